@@ -1,0 +1,63 @@
+"""Train PyTorch models on any hardware, with the result of one device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from abreast.version import __version__
+
+if TYPE_CHECKING:
+    from abreast import callbacks, data, errors, metrics, optim, strategies
+    from abreast.batchnorm import sync_batchnorm
+    from abreast.comm import World
+    from abreast.engine import Engine
+    from abreast.history import History
+    from abreast.launching import launch, world
+    from abreast.output import Output, position
+    from abreast.precision import Precision
+    from abreast.trainer import Trainer
+
+__all__ = [
+    "Engine",
+    "History",
+    "Output",
+    "Precision",
+    "Trainer",
+    "World",
+    "__version__",
+    "callbacks",
+    "data",
+    "errors",
+    "launch",
+    "metrics",
+    "optim",
+    "position",
+    "strategies",
+    "sync_batchnorm",
+    "world",
+]
+
+# Each name is imported when first used, so that `abreast --help` does not wait for torch.
+_HOMES = {
+    "Engine": "engine",
+    "History": "history",
+    "Output": "output",
+    "Precision": "precision",
+    "Trainer": "trainer",
+    "World": "comm",
+    "launch": "launching",
+    "position": "output",
+    "sync_batchnorm": "batchnorm",
+    "world": "launching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+    module = import_module(f"abreast.{_HOMES.get(name, name)}")
+    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import torch
+from hypothesis import HealthCheck, settings
+
+# Scripts that tests start import the tests' own modules.
+ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
