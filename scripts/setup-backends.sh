@@ -1,0 +1,112 @@
+#!/usr/bin/env bash
+# Installs what `make test-backends` needs on Debian or Ubuntu. Running it again changes nothing.
+#
+#   system    Slurm, munge, Open MPI and iproute2; no service is started or enabled
+#   horovod   built once into a cached wheel, and installed into ./.venv
+#   xla       an environment with torch 2.9 and PyTorch/XLA, linked as ./.venv-xla
+#
+# Usage: scripts/setup-backends.sh [system] [horovod] [xla]     (all three by default)
+set -euo pipefail
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast
+python=$PWD/.venv/bin/python
+horovod_version=0.28.1
+xla_version=2.9.0
+xla_packages=(numpy safetensors cloudpickle psutil tqdm pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+install_system() {
+    local package missing=()
+    for package in slurmctld slurmd slurm-client munge openmpi-bin iproute2 cmake g++ make; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "Installing ${missing[*]}"
+    as_root apt-get update -qq
+    (
+        # Debian starts a daemon on installing it, unless this policy file forbids that.
+        policy=/usr/sbin/policy-rc.d
+        if [ ! -e $policy ]; then
+            trap 'as_root rm -f $policy' EXIT
+            printf '#!/bin/sh\nexit 101\n' | as_root tee $policy >/dev/null
+            as_root chmod +x $policy
+        fi
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+    )
+    if [ -d /run/systemd/system ]; then
+        for package in "${missing[@]}"; do
+            case $package in slurmctld | slurmd | munge) as_root systemctl disable "$package" ;; esac
+        done
+    fi
+}
+
+install_horovod() {
+    # The extension is compiled against one torch and one Python, so each pair has its own wheel.
+    local key wheels
+    key=$("$python" -c 'import importlib.metadata as m, sys; print(sys.implementation.cache_tag, m.version("torch"), sep="-torch-")')
+    wheels=$cache/horovod-$horovod_version-$key-$(uname -m)
+    [ "$(cat .venv/horovod-build 2>/dev/null)" != "$wheels" ] || return 0
+
+    "$python" -m pip install -q setuptools wheel cloudpickle psutil pyyaml packaging cffi
+    if [ ! -d "$wheels" ]; then
+        echo "Building Horovod $horovod_version (about five minutes, once)"
+        rm -rf "$wheels.partial"
+        mkdir "$wheels.partial"
+        # Horovod asks for an older C++ than torch's headers need. No optimisation: this build is only for tests.
+        printf '#!/bin/sh\nexec g++ "$@" -std=c++20 -O0 -g0\n' >"$cache/horovod-c++"
+        chmod +x "$cache/horovod-c++"
+        CXX=$cache/horovod-c++ MAKEFLAGS=-j$(nproc) \
+            HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 \
+            HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
+            "$python" -m pip wheel -q --no-build-isolation --no-cache-dir --no-deps \
+            --wheel-dir "$wheels.partial" "horovod==$horovod_version"
+        mv "$wheels.partial" "$wheels"
+    fi
+    "$python" -m pip install -q --force-reinstall --no-deps "$wheels"/horovod-*.whl
+    "$python" -c 'import horovod.torch as hvd; assert hvd.gloo_built()'
+    echo "$wheels" >.venv/horovod-build
+}
+
+install_xla() {
+    local env=$cache/xla-$xla_version
+    if [ ! -e "$env/has-torch" ]; then
+        echo "Making the XLA environment (a few minutes, once)"
+        rm -rf "$env"
+        # conda-forge has a CPU build of torch 2.9. PyPI's brings several gigabytes of CUDA.
+        if ! { command -v micromamba >/dev/null &&
+            micromamba create -q -y -p "$env" --override-channels -c conda-forge \
+                python=3.11 'pytorch=2.9.1=cpu_generic*' pip; }; then
+            rm -rf "$env"
+            "$python" -m venv "$env"
+            "$env/bin/python" -m pip install -q "torch==$xla_version"
+        fi
+        touch "$env/has-torch"
+    fi
+    # Never the `tpu` extra: libtpu looks for a cloud metadata server.
+    local wanted=("torch-xla==$xla_version" "${xla_packages[@]}")
+    if [ "$(cat "$env/has-packages" 2>/dev/null)" != "${wanted[*]}" ]; then
+        "$env/bin/python" -m pip install -q "${wanted[@]}"
+        PJRT_DEVICE=CPU "$env/bin/python" -c 'import torch, torch_xla; assert torch.ones(2, device="xla").sum().item() == 2'
+        echo "${wanted[*]}" >"$env/has-packages"
+    fi
+    ln -sfn "$env" .venv-xla
+}
+
+[ $# -gt 0 ] || set -- system horovod xla
+for part in "$@"; do
+    case $part in
+    system | horovod | xla) ;;
+    *) echo "Unknown part '$part'. Choose from: system, horovod, xla." >&2 && exit 2 ;;
+    esac
+done
+[ -x "$python" ] || { echo "There is no ./.venv yet. Run 'make setup' first." >&2 && exit 1; }
+mkdir -p "$cache"
+for part in "$@"; do
+    # Two checkouts may share the cache.
+    (flock 9 && "install_$part") 9>"$cache/$part.lock"
+done
