@@ -1,0 +1,175 @@
+"""Metrics that count a classifier's decisions: in constant memory, and without reading from the device in `update`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.errors import AbreastWarning, check_count, unknown_name
+from abreast.metrics.inputs import Classification, Samples, tally
+
+MAX_CONFUSION_CLASSES = 4096
+
+
+class Decisions(Classification):
+    def __init__(
+        self,
+        task: str | None,
+        num_classes: int | None,
+        threshold: float | None,
+        class_dim: int | None,
+        ignore_index: int | None,
+    ) -> None:
+        super().__init__(task, num_classes, class_dim, ignore_index)
+        if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
+            raise self._error(f"threshold must be a number, such as 0 for logits or 0.5, not {threshold!r}.")
+        self._threshold = threshold
+
+    @abstractmethod
+    def _count(self, guess: Tensor, samples: Samples) -> Tensor:
+        """What to add to the counts, given the predicted label for each target value."""
+
+    def update(self, preds: Any, target: Any) -> None:
+        samples = self._read(preds, target)
+        if samples is None:
+            return
+        preds, notes = samples.preds, samples.notes
+        if self._threshold is not None and (samples.choices or not preds.is_floating_point()):
+            given = "a score per class, of which the highest wins" if samples.choices else "labels"
+            raise self._error(f"threshold={self._threshold} has no effect, since preds holds {given}. Leave it out.")
+        if samples.choices:
+            best, guess = preds.max(-1)
+            notes["max_score"] = torch.where(samples.keep, best, 0).max()
+        elif preds.is_floating_point():
+            scores = torch.where(samples.keep, preds if preds.itemsize > 2 else preds.float(), 0)
+            notes["min_score"], notes["max_score"] = torch.aminmax(scores)
+            guess = (scores > (self._threshold or 0)).long()
+            if self._threshold is None:
+                notes["counts_if_probabilities"] = self._count((scores > 0.5).long(), samples)
+        else:
+            guess = preds.long() * samples.keep
+            notes["min_preds"], notes["max_preds"] = torch.aminmax(guess)
+            if samples.classes:
+                guess = guess.clamp(0, 1 if samples.task == "multilabel" else samples.classes - 1)
+        notes["counts"] = self._count(guess, samples)
+        if self._state and ("counts_if_probabilities" in notes) != ("counts_if_probabilities" in self._state):
+            raise self._error("preds held scores for some samples and labels for others. Pass the same kind each time.")
+        self._add(notes)
+
+    def _counts(self) -> Tensor:
+        self._check()
+        state = self._state
+        counts, others = state["counts"].cpu(), state.get("counts_if_probabilities")
+        # With no threshold both readings were counted, so that no single batch decides between them.
+        if others is None or state["min_score"] < 0 or state["max_score"] > 1 or torch.equal(counts, others.cpu()):
+            return counts
+        warnings.warn(
+            f"{type(self).__name__} has no threshold and saw only scores between 0 and 1, so it cuts them at 0.5. "
+            "Say what they are: threshold=0.5 for probabilities, threshold=0 for logits.",
+            AbreastWarning,
+            stacklevel=3,
+        )
+        return others.cpu()
+
+    def _known_classes(self, samples: Samples) -> int:
+        if not samples.classes:
+            raise self._error(
+                "preds holds labels, which do not tell how many classes there are. "
+                "Pass num_classes (or task='multilabel' for columns of 0 and 1), or pass scores as preds."
+            )
+        return samples.classes
+
+
+def two_by_two(guess: Tensor, samples: Samples) -> Tensor:
+    """Each label's confusion matrix, for a multilabel task."""
+    first = torch.arange(0, 4 * samples.classes, 4, device=guess.device)
+    return tally(first + 2 * samples.target.clamp(0, 1) + guess, samples.keep, 4 * samples.classes).view(-1, 2, 2)
+
+
+class Accuracy(Decisions):
+    """The share of target values that were predicted, or whose class is among the `top_k` highest scores."""
+
+    def __init__(
+        self,
+        *,
+        top_k: int = 1,
+        task: str | None = None,
+        num_classes: int | None = None,
+        threshold: float | None = None,
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(task, num_classes, threshold, class_dim, ignore_index)
+        check_count("top_k", top_k)
+        self._top_k = top_k
+
+    def _has_label_axis(self, preds: Tensor) -> bool:
+        # All decisions count alike, so the rows of N x T scores may differ in length from batch to batch.
+        return self._num_classes is not None and super()._has_label_axis(preds)
+
+    def _count(self, guess: Tensor, samples: Samples) -> Tensor:
+        hit = guess == samples.target if self._top_k == 1 else self._among_best(samples)
+        return torch.stack((hit & samples.keep, samples.keep)).flatten(1).sum(1)
+
+    def _among_best(self, samples: Samples) -> Tensor:
+        if not samples.choices or samples.classes < self._top_k:
+            raise self._error(
+                f"top_k={self._top_k} needs scores for at least {self._top_k} classes, "
+                f"but preds has shape {tuple(samples.preds.shape)}."
+            )
+        scores, target = samples.preds, samples.target.clamp(0, samples.classes - 1).unsqueeze(-1)
+        own = scores.gather(-1, target)
+        # Of equal scores the lowest class comes first, as in argmax. torch.topk breaks ties differently on each device.
+        earlier = torch.arange(samples.classes, device=scores.device) < target
+        return torch.where(earlier, scores >= own, scores > own).sum(-1) < self._top_k
+
+    def compute(self) -> float:
+        right, total = self._counts().tolist() if self._state else (0, 0)
+        return right / total if total else math.nan
+
+
+class ConfusionMatrix(Decisions):
+    """Rows are true classes and columns predicted ones. A multilabel task gives a 2 x 2 matrix for each label.
+
+    `normalize` divides by the sum of each row ("true"), of each column ("pred") or of the matrix ("all").
+    """
+
+    def __init__(
+        self,
+        *,
+        normalize: str | None = None,
+        task: str | None = None,
+        num_classes: int | None = None,
+        threshold: float | None = None,
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(task, num_classes, threshold, class_dim, ignore_index)
+        if normalize is not None and normalize not in _SUMMED_AXES:
+            raise unknown_name("normalize", normalize, (*_SUMMED_AXES, None))
+        self._normalize = normalize
+
+    def _count(self, guess: Tensor, samples: Samples) -> Tensor:
+        if samples.task == "multilabel":
+            return two_by_two(guess, samples)
+        classes = self._known_classes(samples)
+        if classes > MAX_CONFUSION_CLASSES:
+            raise self._error(f"{classes} classes are more than the limit of {MAX_CONFUSION_CLASSES}. Try F1.")
+        cell = torch.add(guess, samples.target.clamp(0, classes - 1), alpha=classes)
+        return tally(cell, samples.keep, classes * classes).view(classes, classes)
+
+    def compute(self) -> Tensor:
+        classes = self._num_classes or 0
+        counts = self._counts() if self._state else torch.zeros(classes, classes, dtype=torch.long)
+        if self._normalize is None:
+            return counts.clone()
+        return counts.double() / counts.sum(_SUMMED_AXES[self._normalize], keepdim=True).clamp(min=1)
+
+
+_SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
