@@ -1,0 +1,1 @@
+"""Loggers, one a file. Each gets plain records from the hub."""

@@ -1,0 +1,123 @@
+"""What `fit` returns, and how its column names belong together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from importlib import import_module
+from importlib.util import find_spec
+from os import PathLike
+from typing import Any
+
+from abreast.errors import unknown_name
+
+MAX_PANELS = 36
+
+
+class History(list[dict[str, Any]]):
+    """One row per epoch and per validation within one. `history[-1]` is a row, `history["val_loss"]` a column."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self for name in row))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A column has one value per row: NaN where the row has none."""
+        if isinstance(key, slice):
+            return History(super().__getitem__(key))
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if self and not any(key in row for row in self):
+            raise KeyError(f"The history has no column {key!r}. It has: {', '.join(self.columns[:50])}.")
+        return [row.get(key, math.nan) for row in self]
+
+    def to_pandas(self) -> Any:
+        """The rows as a DataFrame."""
+        require("pandas", "plot", "History.to_pandas()")
+        return import_module("pandas").DataFrame(list(self))
+
+    def plot(self, *names: str, path: str | PathLike[str] | None = None) -> Any:
+        """A matplotlib figure, saved to `path` if given, with one panel per quantity over the steps.
+
+        A name is a column, or a quantity such as "loss" for its training and validation columns together.
+        By default all are drawn but those with sub-names, such as "f1/cat".
+        """
+        require("matplotlib", "plot", "History.plot()")
+        chosen = self._choose(names)
+        pyplot = import_module("matplotlib.pyplot")
+        across = min(len(chosen), 3)
+        down = math.ceil(len(chosen) / across)
+        figure = pyplot.figure(figsize=(4.4 * across, 3.2 * down), layout="constrained")
+        for number, (title, columns) in enumerate(chosen.items(), start=1):
+            axes = figure.add_subplot(down, across, number, xlabel="step")
+            lines = []
+            for column in columns:
+                steps, values = zip(*((row["step"], row[column]) for row in self if column in row), strict=True)
+                lines += axes.plot(steps, values, marker="." if len(steps) < 50 else "", label=column)
+            axes.set_title(title, parse_math=False)  # a dollar sign in a name is no formula
+            for text in axes.legend(lines, columns).get_texts():
+                text.set_parse_math(False)
+            axes.grid(alpha=0.3)
+        if path is not None:
+            figure.savefig(path)
+        if path is not None or "inline" in pyplot.get_backend():  # a notebook would show the result twice
+            pyplot.close(figure)
+        return figure
+
+    def _choose(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        columns = [name for name in self.columns if name not in ("epoch", "step")]
+        if not columns:
+            raise ValueError("The history is empty, so there is nothing to plot. Call fit first.")
+        known = panels(columns)
+        for name in names:
+            if name not in known and name not in columns:
+                raise unknown_name("column", name, columns[:50])
+        chosen = {name: known.get(name, [name]) for name in names or headline(known)}
+        if len(chosen) > MAX_PANELS:
+            raise ValueError(f"{len(chosen)} panels are more than {MAX_PANELS}. Name some: history.plot('loss').")
+        return chosen
+
+
+def require(package: str, extra: str, user: str) -> None:
+    if find_spec(package) is None:
+        raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
+
+
+def headline(names: Iterable[str]) -> list[str]:
+    """The names that sum a run up: all but the values per class and the cells of matrices."""
+    return [name for name in names if "/" not in name or name.endswith("/loss")]
+
+
+def panels(columns: Collection[str]) -> dict[str, list[str]]:
+    """Columns by what they measure: "loss" holds "loss", "val_loss" and each named loader's "NAME_loss"."""
+    losses = [name for name in columns if name.endswith("_loss")]
+    # "kl_loss" beside "val_kl_loss" is a logged value, and neither names a loader.
+    prefixes = [a[:-4] for a in losses if not any(b.endswith(f"_{a}") or a.endswith(f"_{b}") for b in losses)]
+    prefixes = sorted({"val_", *prefixes}, key=len, reverse=True)
+    found: dict[str, list[str]] = {}
+    for name in columns:
+        prefix = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
+        found.setdefault(name[len(prefix) :], []).append(name)
+    return found
+
+
+def matrices(names: Collection[str]) -> dict[str, list[str]]:
+    """The labels of each square matrix whose cells are among `names` as "NAME/row/column"."""
+    diagonals: dict[str, list[str]] = {}
+    for name in names:
+        cut = name.find("/")
+        while cut >= 0:  # names and labels may hold slashes themselves, so look for "label/label" after each
+            label = name[cut + 1 : (cut + 1 + len(name)) // 2]
+            if name[cut + 1 :] == f"{label}/{label}":
+                diagonals.setdefault(name[:cut], []).append(label)
+            cut = name.find("/", cut + 1)
+    return {
+        name: labels
+        for name, labels in diagonals.items()
+        if len(labels) > 1 and all(f"{name}/{a}/{b}" in names for a in labels for b in labels)
+    }
+
+
+def without_matrices(values: dict[str, Any]) -> dict[str, Any]:
+    cells = {f"{name}/{a}/{b}" for name, labels in matrices(values).items() for a in labels for b in labels}
+    return {name: value for name, value in values.items() if name not in cells}
