@@ -2,5 +2,27 @@
 
 from abreast.metrics.base import Metric
 from abreast.metrics.decisions import Accuracy, ConfusionMatrix
+from abreast.metrics.functions import EpochFunction
+from abreast.metrics.per_class import F1, ClassScore, Dice, FBeta, IoU, Precision, Recall, Support, Tversky
+from abreast.metrics.ranking import AUC, AveragePrecision, BinnedAUC
+from abreast.metrics.suite import compute_together
 
-__all__ = ["Accuracy", "ConfusionMatrix", "Metric"]
+__all__ = [
+    "AUC",
+    "F1",
+    "Accuracy",
+    "AveragePrecision",
+    "BinnedAUC",
+    "ClassScore",
+    "ConfusionMatrix",
+    "Dice",
+    "EpochFunction",
+    "FBeta",
+    "IoU",
+    "Metric",
+    "Precision",
+    "Recall",
+    "Support",
+    "Tversky",
+    "compute_together",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -50,6 +51,12 @@ class Totals(Metric):
     def __init__(self) -> None:
         self.reset()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Totals:
+        """Copies neither tensors nor a user's function, which may be a method of something large."""
+        twin = copy.copy(self)
+        twin._state = Totals.state_dict(self)
+        return twin
+
     def reset(self) -> None:
         self._state = {}
 
@@ -87,3 +94,9 @@ class Totals(Metric):
 
 
 _EXTREMES = {"min_": torch.minimum, "max_": torch.maximum}
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    """For keeping, since the step may write to its tensors again. NumPy has no bfloat16, and float16 sums overflow."""
+    tensor = tensor.detach()
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.clone()

@@ -1,0 +1,82 @@
+"""How a suite holds one metric, whether it is ours, a plain function or one of torchmetrics."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+from abreast.metrics.base import Metric
+
+
+class Slot(ABC):
+    """Pieces are staged one by one, then kept or dropped together. A state is tensors and plain values."""
+
+    kind: str
+    """Tells whether a checkpoint's state is this metric's."""
+
+    @abstractmethod
+    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+    @abstractmethod
+    def state(self) -> Any:
+        """What was committed on this rank."""
+
+    @abstractmethod
+    def load(self, states: list[Any]) -> None:
+        """Starts again from these states together."""
+
+    @abstractmethod
+    def merge(self, states: list[Any]) -> Any:
+        """One state in place of several. The slot itself does not change."""
+
+    @abstractmethod
+    def compute(self, states: list[Any]) -> Any:
+        """The value of these states together. The slot itself does not change."""
+
+
+class MetricSlot(Slot):
+    """A batch's pieces go into a second copy of the metric, so that no logits have to be kept."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.kind = type(metric).__name__
+        self._blank = copy.deepcopy(metric)
+        self._blank.reset()
+        self._total, self._pending = copy.deepcopy(self._blank), copy.deepcopy(self._blank)
+
+    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None:
+        self._pending.update(preds, target)
+
+    def commit(self) -> None:
+        self._total.merge(self._pending)
+        self._pending.reset()
+
+    def discard(self) -> None:
+        self._pending.reset()
+
+    def state(self) -> Any:
+        return self._total.state_dict()
+
+    def load(self, states: list[Any]) -> None:
+        self._total = self._merged(states)
+        self._pending.reset()
+
+    def merge(self, states: list[Any]) -> Any:
+        return self._merged(states).state_dict()
+
+    def compute(self, states: list[Any]) -> Any:
+        return self._merged(states).compute()
+
+    def _merged(self, states: list[Any]) -> Metric:
+        total = copy.deepcopy(self._blank)
+        for state in states:
+            part = copy.deepcopy(self._blank)
+            part.load_state_dict(state)
+            total.merge(part)
+        return total
