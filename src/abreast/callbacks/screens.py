@@ -119,9 +119,8 @@ class Notebook:
         if status is not None:
             value = "" if status.fraction is None else f' value="{status.fraction:.3f}"'
             plain.append(status.head + GAP + status.text())
-            rich.append(
-                GAP.join([f"<b>{escape(status.head)}</b>", f"<progress{value}></progress>", escape(status.text())])
-            )
+            bar = f"<b>{escape(status.head)}</b>{GAP}<progress{value}></progress>"
+            rich.append(bar + GAP + escape(status.text()))
         body = "\n".join(rich)
         bundle = {"text/plain": "\n".join(plain), "text/html": f'<pre style="white-space:pre-wrap">{body}</pre>'}
         if self._handle is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import mmap
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
@@ -54,22 +54,35 @@ def is_void(record: Record, start: Record) -> bool:
     return record["kind"] == "epoch" and record["epoch"] >= start["epoch"]
 
 
-def reopen(path: Path, start: Record, stays: Callable[[bytes], bool]) -> BinaryIO:
-    """Opens a file of lines for appending, after the last line that `stays`. It reads only what it takes back."""
+def reopen(path: Path, start: Record, parse: Callable[[bytes], Record], header: bool = False) -> BinaryIO:
+    """Opens a file of lines for appending, less those at its end that are void or that a kill cut short."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if start["step"] == 0 and not start.get("restarted") and path.is_file() and path.stat().st_size:
-        names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-        path.rename(next(name for name in names if not name.exists()))  # it may be another run's
-    if path.is_file() and (end := path.stat().st_size):
-        with path.open("r+b") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-                while end and not stays(text[(begin := text.rfind(b"\n", 0, end - 1) + 1) : end]):
-                    end = begin
-                if not end and not start.get("restarted") and b"\n" in text[:]:
-                    raise ValueError(f"{path} is not a log of this run, so it is left as it is. Move it away.")
-                unfinished = end and text[end - 1 : end] != b"\n"
-            file.truncate(end)
-            if unfinished:
-                file.seek(0, os.SEEK_END)
-                file.write(b"\n")
+    if path.is_file() and path.stat().st_size:
+        end, rest = _survivors(path, start, parse, header) if start["step"] or start["restarted"] else (0, b"")
+        if end or rest:
+            with path.open("r+b") as file:
+                file.truncate(end)
+                file.seek(end)
+                file.write(rest)
+        else:  # nothing in it belongs to this run, so it may be another's
+            names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
     return path.open("ab")
+
+
+def _survivors(path: Path, start: Record, parse: Callable[[bytes], Record], header: bool) -> tuple[int, bytes]:
+    """How many bytes stay as they are, and what stays of the rest. Steps never fall, so only the end is read."""
+    kept: list[bytes] = []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end, top = len(text), text.find(b"\n") + 1 if header else 0
+        while end > top:
+            begin = text.rfind(b"\n", 0, end - 1) + 1
+            line = text[begin:end]
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                record = parse(line)
+                if record["step"] < start["step"] and line.endswith(b"\n"):
+                    break
+                if not is_void(record, start):
+                    kept.append(line if line.endswith(b"\n") else line + b"\n")
+            end = begin
+    return (end, b"".join(reversed(kept))) if kept or end > top else (0, b"")

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from abreast.callbacks.base import Record
-from abreast.callbacks.loggers.files import FileLogger, is_void, reopen
+from abreast.callbacks.loggers.files import FileLogger, reopen
 from abreast.version import __version__
 
 LOG_NAME = "log.jsonl"
@@ -20,13 +20,7 @@ class JSONLinesLogger(FileLogger):
     _name = LOG_NAME
 
     def open(self, start: Record) -> None:
-        def stays(line: bytes) -> bool:
-            try:
-                return not is_void(json.loads(line), start)
-            except (ValueError, KeyError, TypeError, RecursionError):  # half written when its process was killed
-                return False
-
-        self._file = reopen(self._locate(start["run_dir"]), start, stays)
+        self._file = reopen(self._locate(start["run_dir"]), start, json.loads)
         self._lines: list[str] = []
         self.log({"kind": "start", "format": FORMAT, "abreast": __version__, **start})
 

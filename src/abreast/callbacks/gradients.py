@@ -1,0 +1,112 @@
+"""Gradients by parameter name: as norms, as histograms, or saved whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abreast.callbacks.base import Callback
+from abreast.callbacks.loggers.files import locate
+from abreast.errors import check_count, unknown_name
+
+if TYPE_CHECKING:
+    from abreast.fitting.run import Run
+
+FORMS = ("norms", "histograms", "whole")
+BINS = 64
+
+
+class Gradients(Callback):
+    """Records the whole batch's gradients, before clipping, at each step whose number is a multiple of `every`.
+
+    "norms" and "histograms" go to the loggers. "whole" writes a safetensors file per step into the folder `path`,
+    by default `run_dir/gradients`. `names` picks parameters by patterns such as "encoder.*.weight".
+    """
+
+    _asks_late = True
+
+    def __init__(
+        self,
+        form: str = "norms",
+        *,
+        every: int = 50,
+        names: str | Sequence[str] = "*",
+        path: str | PathLike[str] | None = None,
+    ) -> None:
+        if form not in FORMS:
+            raise unknown_name("form of Gradients", form, FORMS)
+        check_count("every", every)
+        if path is not None and form != "whole":
+            raise ValueError(f"Gradients({form!r}) goes to the loggers and writes no file. Leave out path.")
+        self._form, self._every, self._path = form, every, path
+        self._patterns = [names] if isinstance(names, str) else list(names)
+        if not self._patterns or not all(isinstance(pattern, str) for pattern in self._patterns):
+            raise ValueError(f"names must be a pattern such as 'head.*', or a list of them, not {names!r}.")
+        self._found: dict[str, Any] = {}
+
+    def on_fit_start(self, run: Run) -> None:
+        names = [name for name, _ in run.engine.module.named_parameters()]
+        for pattern in self._patterns:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ValueError(f"Gradients: no parameter is named like {pattern!r}. Some names: {names[:20]}.")
+        self._names = {name for name in names if any(fnmatchcase(name, pattern) for pattern in self._patterns)}
+        self._found = {}
+        if self._form == "whole":
+            self._folder = locate(self._path, run.run_dir, "gradients", self)
+
+    def on_gradients(self, run: Run, optimizer: str) -> None:
+        if (run.step + 1) % self._every:
+            return
+        gradients = run.engine.gradients()
+        if run.world.is_main:
+            measure = {"norms": _norm, "histograms": _histogram, "whole": _copy}[self._form]
+            self._found |= {name: measure(value.detach()) for name, value in gradients.items() if name in self._names}
+
+    def on_step_end(self, run: Run) -> None:
+        found, self._found = self._found, {}
+        if not found:
+            return
+        if self._form == "norms":
+            run.emit("grad_norm", values={name: float(norm) for name, norm in found.items()})
+        elif self._form == "histograms":
+            for name, histogram in found.items():
+                run.emit("histogram", name=f"gradient/{name}", **histogram)
+        else:
+            from safetensors.torch import save_file
+
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft = self._folder / ".new"
+            save_file(found, draft)
+            draft.replace(self._folder / f"step-{run.step:08}.safetensors")
+
+
+def _real(gradient: Tensor) -> Tensor:
+    """The stored values as real numbers of at least 32 bits: the rows that a sparse gradient leaves out stay out."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(_real(gradient))
+
+
+def _histogram(gradient: Tensor) -> dict[str, Any]:
+    import numpy
+
+    values = _real(gradient).cpu().numpy().ravel()
+    finite = values[numpy.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    room = max(abs(low), abs(high)) * 1e-6 or 1e-6
+    edges = numpy.linspace(low, high, BINS + 1) if high - low > room else numpy.linspace(low - room, high + room, 2)
+    counts, _ = numpy.histogram(finite, edges)
+    return {"edges": edges.tolist(), "counts": counts.tolist(), "non_finite": values.size - finite.size}
+
+
+def _copy(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,101 @@
+"""A run in an MLflow tracking store."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from abreast.callbacks.base import Logger, Record
+from abreast.callbacks.loggers.scalars import scalars, unsent
+from abreast.history import require
+
+MAX_BATCH = 1000  # MLflow's limit
+
+
+class MLflowLogger(Logger):
+    """Logs curves to `tracking_uri`, by default MLflow's own setting. A resumed fit continues the same MLflow run."""
+
+    def __init__(
+        self,
+        experiment: str = "Default",
+        *,
+        tracking_uri: str | None = None,
+        name: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        require("mlflow", "mlflow", "MLflowLogger")
+        self._experiment, self._uri, self._name = experiment, tracking_uri, name
+        self._params, self._tags = dict(params or {}), dict(tags or {})
+        self._sender: ThreadPoolExecutor | None = None
+        self.run_id: str | None = None
+        """The MLflow run's id, once a fit has started."""
+
+    def open(self, start: Record) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric
+
+        self._client, self._metric = MlflowClient(self._uri), Metric
+        note = None if start["run_dir"] is None else Path(start["run_dir"], "mlflow-run.txt")
+        if not (start["step"] or start["restarted"]):
+            self.run_id = None
+        elif note is not None and note.is_file():
+            self.run_id = note.read_text("utf-8-sig").strip() or None
+        if self.run_id is None:
+            self.run_id = self._create(start)
+            if note is not None:
+                note.write_text(self.run_id + "\n", "utf-8")
+        self._id = self.run_id
+        self._client.update_run(self._id, status="RUNNING")
+        self._sent = {last.key: last.step for last in self._client.get_run(self._id).data.to_proto().metrics}
+        self._status = "FAILED"
+        self._waiting: deque[Any] = deque()
+        self._sends: deque[Future[None]] = deque()
+        self._sender = ThreadPoolExecutor(1, "abreast-mlflow")  # a distant server must not hold up the steps
+
+    def _create(self, start: Record) -> str:
+        found = self._client.get_experiment_by_name(self._experiment)
+        experiment = self._client.create_experiment(self._experiment) if found is None else found.experiment_id
+        name = self._name or (start["run_dir"] and Path(start["run_dir"]).name)
+        run_id = self._client.create_run(experiment, tags=self._tags, run_name=name).info.run_id
+        for key, value in {"seed": start["seed"], **self._params}.items():
+            self._client.log_param(run_id, key, value)
+        return run_id
+
+    def log(self, record: Record) -> None:
+        if record["kind"] == "end":
+            self._status = "KILLED" if record["status"] == "interrupted" else "FINISHED"
+        values = {_key(name): value for name, value in scalars(record).items()}
+        for key, value in unsent(values, record["step"], self._sent).items():
+            self._waiting.append(self._metric(key, float(value), int(record["time"] * 1000), record["step"]))
+
+    def flush(self) -> None:
+        assert self._sender is not None
+        while self._sends and self._sends[0].done():
+            self._sends.popleft().result()
+        if self._waiting:
+            self._sends.append(self._sender.submit(self._send))
+
+    def _send(self) -> None:
+        while count := min(len(self._waiting), MAX_BATCH):
+            self._client.log_batch(self._id, [self._waiting.popleft() for _ in range(count)], synchronous=True)
+
+    def close(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            try:
+                for send in self._sends:
+                    send.result()
+            finally:
+                sender.shutdown(wait=False, cancel_futures=True)
+            self._client.set_terminated(self._id, self._status)
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and nothing that a path would resolve."""
+    parts = re.sub(r"[^\w./ -]", lambda found: f"_{ord(found[0]):x}_", name).split("/")
+    return "/".join(part if part.strip(".") else f"_{part}" for part in parts)[:250]

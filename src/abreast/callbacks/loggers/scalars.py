@@ -1,0 +1,25 @@
+"""How records become named curves, for loggers that know only a name, a step and a number."""
+
+from __future__ import annotations
+
+from numbers import Real
+
+from abreast.callbacks.base import Record
+from abreast.history import without_matrices
+
+
+def scalars(record: Record) -> dict[str, float]:
+    """A history row keeps its names ("val_loss"); any other value is named after its record ("step/loss")."""
+    kind, values = record["kind"], record.get("values")
+    if not isinstance(values, dict):
+        return {}
+    if kind in ("epoch", "validation"):
+        return {"epoch": record["epoch"], **without_matrices(values)}
+    return {f"{kind}/{name}": float(value) for name, value in values.items() if isinstance(value, Real)}
+
+
+def unsent(values: dict[str, float], step: int, sent: dict[str, int]) -> dict[str, float]:
+    """For stores that cannot forget: the values whose curves end before `step`, which `sent` then notes."""
+    fresh = {name: value for name, value in values.items() if sent.get(name, -1) < step}
+    sent.update(dict.fromkeys(fresh, step))
+    return fresh

@@ -1,0 +1,57 @@
+"""Event files for TensorBoard."""
+
+from __future__ import annotations
+
+import io
+import time
+from os import PathLike
+from typing import Any
+
+from abreast.callbacks.base import Record
+from abreast.callbacks.loggers.files import FileLogger
+from abreast.callbacks.loggers.scalars import scalars
+from abreast.callbacks.wording import printable
+from abreast.history import require
+
+
+class TensorBoardLogger(FileLogger):
+    """Writes curves and histograms into the folder `path`, by default `run_dir/tensorboard`."""
+
+    _name = "tensorboard"
+
+    def __init__(self, path: str | PathLike[str] | None = None) -> None:
+        require("tensorboard", "tensorboard", "TensorBoardLogger")
+        super().__init__(path)
+
+    def open(self, start: Record) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder = self._locate(start["run_dir"])
+        folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads files in the order of their names, and torch's writer can disorder two from one second.
+        number = len(list(folder.glob("events.out.tfevents.*")))
+        self._file = (folder / f"events.out.tfevents.{time.time():010.0f}.abreast.{number:06}").open("xb")
+        self._group = io.BytesIO()
+        self._writer, self._event = RecordWriter(self._group), Event
+        self._write(start, file_version="brain.Event:2")
+        # This mark makes readers drop what earlier files hold from its step on.
+        self._write({**start, "step": start["step"] + 1}, session_log={"status": SessionLog.START})
+        self.flush()
+
+    def log(self, record: Record) -> None:
+        values = [{"tag": printable(name), "simple_value": value} for name, value in scalars(record).items()]
+        if record["kind"] == "histogram":
+            edges, counts = record["edges"], record["counts"]
+            bins = {"min": edges[0], "max": edges[-1], "num": sum(counts), "bucket_limit": edges[1:], "bucket": counts}
+            values.append({"tag": printable(record["name"]), "histo": bins})
+        if values:
+            self._write(record, summary={"value": values})
+
+    def flush(self) -> None:
+        self._append(self._group.getvalue())
+        self._group.seek(0)
+        self._group.truncate()
+
+    def _write(self, record: Record, **what: Any) -> None:
+        self._writer.write(self._event(wall_time=record["time"], step=record["step"], **what).SerializeToString())

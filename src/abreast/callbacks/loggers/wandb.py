@@ -1,0 +1,74 @@
+"""A run in Weights & Biases."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from abreast.callbacks.base import Logger, Record
+from abreast.callbacks.loggers.scalars import scalars, unsent
+from abreast.callbacks.wording import printable
+from abreast.history import require
+
+
+class WandbLogger(Logger):
+    """Logs curves and histograms, offline unless `mode` or WANDB_MODE says otherwise. `options` go to `wandb.init`.
+
+    A resumed fit keeps the run's id, so `wandb sync` joins its parts.
+    """
+
+    def __init__(self, project: str | None = None, **options: Any) -> None:
+        require("wandb", "wandb", "WandbLogger")
+        self._options = {"project": project, **options}
+        self._memory: dict[str, Any] = {"id": None, "sent": {}}
+        self._run: Any = None
+
+    def open(self, start: Record) -> None:
+        import wandb
+
+        folder = None if start["run_dir"] is None else Path(start["run_dir"])
+        self._note = folder and folder / "wandb-run.json"
+        if not (start["step"] or start["restarted"]):
+            self._memory = {"id": None, "sent": {}}
+        elif self._note and self._note.is_file():
+            self._memory = json.loads(self._note.read_bytes())
+        mode = os.environ.get("WANDB_MODE", "offline")
+        options = {"mode": mode, "dir": folder, "name": folder and folder.name, "reinit": "create_new", **self._options}
+        if self._memory["id"] is not None:
+            options.setdefault("id", self._memory["id"])
+            if options["mode"] == "online":
+                options.setdefault("resume", "allow")
+        self._run, self._histogram = wandb.init(**options), wandb.Histogram
+        self._memory["id"] = self._run.id
+        self._rows: dict[int, dict[str, Any]] = {}
+        self._exit_code = 1
+        self._remember()
+
+    def log(self, record: Record) -> None:
+        if record["kind"] == "end":
+            self._exit_code = int(record["status"] == "interrupted")
+        values = {printable(name): value for name, value in scalars(record).items()}
+        if record["kind"] == "histogram":
+            values[printable(record["name"])] = self._histogram(np_histogram=(record["counts"], record["edges"]))
+        if fresh := unsent(values, record["step"], self._memory["sent"]):
+            self._rows.setdefault(record["step"], {}).update(fresh)
+
+    def flush(self) -> None:
+        rows, self._rows = self._rows, {}
+        if rows:
+            self._remember()  # first, so that a kill between the two repeats no step
+        for step, row in rows.items():
+            self._run.log(row, step=step)
+
+    def _remember(self) -> None:
+        if self._note:
+            draft = self._note.with_name(f".{self._note.name}.new")
+            draft.write_text(json.dumps(self._memory), "utf-8")
+            draft.replace(self._note)
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.finish(exit_code=self._exit_code)

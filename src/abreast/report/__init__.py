@@ -1,0 +1,1 @@
+"""One HTML page about run folders, made from their logs alone."""

@@ -1,0 +1,152 @@
+"""Reading a run's log into curves, in 16 bytes a value."""
+
+from __future__ import annotations
+
+import json
+from array import array
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from abreast.callbacks.base import Record
+from abreast.callbacks.loggers.jsonl import FORMAT, LOG_NAME
+from abreast.callbacks.wording import PHASES
+from abreast.errors import SetupError
+from abreast.history import matrices, without_matrices
+
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+@dataclass
+class Curve:
+    steps: array[int] = field(default_factory=lambda: array("q"))
+    values: array[float] = field(default_factory=lambda: array("d"))
+
+
+@dataclass
+class Matrix:
+    step: int
+    labels: list[str]
+    rows: list[list[float]]
+
+
+class RunLog:
+    """What one log says. `curves` is by group ("history", "step", "grad_norm", ...) and then by name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path / LOG_NAME if path.is_dir() else path
+        self.curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
+        self.matrices: dict[str, Matrix] = {}
+        self.events: list[tuple[int, str, str]] = []
+        self.summaries: list[Record] = []
+        self.damaged: list[int] = []
+        self.plan, self.status = "", ""
+        self.step = self.epochs = self.samples = 0
+        self.seconds = 0.0
+        """Spent in fits, without the pauses between them."""
+        self._time = 0.0
+        if not self.path.is_file():
+            raise SetupError(f"There is no log at {self.path}. Name a folder that a Trainer had as its run_dir.")
+        try:
+            self._read()
+        except UnicodeError as error:
+            raise SetupError(f"{self.path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        if not self.status:
+            raise SetupError(f"{self.path} is empty: its run has not started.")
+
+    def _read(self) -> None:
+        decode = json.JSONDecoder().raw_decode  # json.loads spends a third of its time around this
+        with self.path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, start=1):
+                if not (text := line.strip()):
+                    continue
+                try:
+                    record, length = decode(text)
+                    if length < len(text) or not (self.status or record["kind"] == "start"):
+                        raise ValueError(text)
+                    self._take(record)
+                except SetupError:
+                    raise
+                except _DAMAGE:
+                    if not self.status:
+                        raise SetupError(
+                            f"{self.path} is not the log of a run: line {number} should be a JSON object "
+                            f'of the kind "start", on one line, and is {text[:60]!r}.'
+                        ) from None
+                    if line.endswith("\n"):  # otherwise it is being written, or its writer was killed
+                        self.damaged.append(number)
+
+    def _take(self, record: Record) -> None:
+        kind, step, time = record["kind"], record["step"], float(record["time"])
+        if type(step) is not int or not 0 <= step < 2**63 or not 0 <= time < 1e11:
+            raise ValueError(record)
+        if kind == "step":
+            self._extend("step", step, record["values"])
+            self.samples += int(record["samples"])
+        elif kind == "start":
+            self._start(record)
+            self._time = time
+        elif kind in ("epoch", "validation"):
+            self._row(step, record["values"])
+            self.epochs = int(record["epoch"]) + (kind == "epoch")
+        elif kind == "event":
+            self.events.append((step, str(record.get("name", "")), str(record.get("message", ""))))
+        elif kind == "summary":
+            self.summaries.append(_checked_summary(record))
+        elif kind == "end":
+            self.status = str(record["status"])
+        elif isinstance(record.get("values"), dict):  # gradient norms, and a user's own records
+            self._extend(str(kind), step, {k: v for k, v in record["values"].items() if _is_number(v)})
+        if time > self._time:
+            self.seconds += time - self._time
+            self._time = time
+        self.step = step
+
+    def _start(self, record: Record) -> None:
+        if record["format"] > FORMAT:
+            raise SetupError(
+                f"{self.path} has format {record['format']}, and this abreast reads up to {FORMAT}. Upgrade abreast."
+            )
+        self.plan, self.status, self.epochs = str(record["plan"]), "unfinished", int(record["epoch"])
+        for group in self.curves.values():  # the writer removes void records, but logs can be joined by hand
+            for curve in group.values():
+                keep = bisect_right(curve.steps, record["step"])
+                del curve.steps[keep:], curve.values[keep:]
+        self.events = [event for event in self.events if event[0] <= record["step"]]
+
+    def _row(self, step: int, values: dict[str, Any]) -> None:
+        for name, labels in matrices(values).items():
+            rows = [[float(values[f"{name}/{a}/{b}"]) for b in labels] for a in labels]
+            self.matrices[name] = Matrix(step, labels, rows)
+        self._extend("history", step, without_matrices(values))
+
+    def _extend(self, group: str, step: int, values: dict[str, Any]) -> None:
+        curves = self.curves[group]
+        for name, value in values.items():
+            curve = curves[name]
+            curve.values.append(float(value))
+            curve.steps.append(step)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) or value in ("NaN", "Infinity", "-Infinity")
+
+
+def _checked_summary(record: Record) -> Record:
+    """With its numbers known to be numbers, so that damage shows here, by line, and not while drawing."""
+
+    def amount(value: Any) -> float:
+        if not 0 <= value < 1e18:
+            raise ValueError(value)
+        return value
+
+    return {
+        "ranks": [{phase: amount(rank["seconds"].get(phase, 0)) for phase in PHASES} for rank in record["ranks"]],
+        "host_memory": amount(record["host_memory"]),
+        "device_memory": record["device_memory"] and amount(record["device_memory"]),
+        "slowest_rank": range(len(record["ranks"])).index(record["slowest_rank"]),
+        "lag": amount(record["lag"]),
+        "advice": record["advice"] and str(record["advice"]),
+    }
