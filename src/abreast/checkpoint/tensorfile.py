@@ -1,0 +1,105 @@
+"""Safetensors files. They are read with the library, but written here, as a stream that needs no second copy."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from abreast.errors import CheckpointError
+
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+MAX_HEADER = 100_000_000  # what the library agrees to read
+SHARDING = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for each piece's offsets
+
+
+class Pieces:
+    """A tensor that is put together only when needed, so that a large model passes through memory one at a time."""
+
+    def __init__(self, pieces: Sequence[tuple[Sequence[int], Tensor]], dtype: torch.dtype | None = None) -> None:
+        self.pieces = [(offsets, piece) for offsets, piece in pieces if piece.numel()] or list(pieces[:1])
+        ends = [[o + n for o, n in zip(offsets, piece.shape, strict=True)] for offsets, piece in self.pieces]
+        self.shape = torch.Size(max(along) for along in zip(*ends, strict=True))
+        self.dtype = dtype or pieces[0][1].dtype
+        if sum(piece.numel() for _, piece in self.pieces) != self.shape.numel():
+            raise ValueError(f"the shards do not fill a tensor of shape {tuple(self.shape)}")
+
+    def join(self) -> Tensor:
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for offsets, piece in self.pieces:
+            whole[tuple(slice(o, o + n) for o, n in zip(offsets, piece.shape, strict=True))] = piece
+        return whole
+
+
+def size_in_bytes(tensor: Tensor | Pieces) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def fits(name: Any, value: Any) -> bool:
+    """Whether a safetensors file can hold this entry of a state_dict as it is."""
+    dense = isinstance(value, Tensor) and value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
+    return (dense or isinstance(value, Pieces)) and value.dtype in DTYPES and name != "__metadata__"
+
+
+def chunks(tensors: Mapping[str, Tensor | Pieces], offsets: Mapping[str, Sequence[int]] | None = None) -> Iterator[Any]:
+    """The bytes of a file that holds these CPU tensors. With `offsets` it is one shard of a sharded checkpoint."""
+    metadata = {"format": "pt"}
+    if offsets is not None:
+        places = {name: {"saved_offsets": list(offsets[name])} for name in tensors}
+        metadata |= {SHARDING: json.dumps(places), "DCP_VERSION": "1.0"}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps them all aligned
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + size_in_bytes(tensor)
+        dtype, shape = (DTYPES[tensor.dtype], tensor.shape) if tensor.dtype in DTYPES else ("U8", [end - start])
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise CheckpointError(f"{len(names):,} tensors are too many for one safetensors file. Stack the small ones.")
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        tensor = tensors[name]
+        if size_in_bytes(tensor):
+            whole = tensor.join() if isinstance(tensor, Pieces) else tensor.contiguous()
+            yield whole.as_strided([whole.numel()], [1]).view(torch.uint8).numpy()
+
+
+def map_file(path: Path) -> dict[str, Tensor]:
+    """The file's tensors, mapped into memory: read when touched, and never written back."""
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def map_shards(paths: Iterable[Path]) -> dict[str, Pieces]:
+    found: dict[str, list[tuple[Sequence[int], Tensor]]] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            for name, place in json.loads(file.metadata()[SHARDING]).items():
+                found.setdefault(name, []).append((place["saved_offsets"], file.get_tensor(name)))
+    return {name: Pieces(pieces) for name, pieces in found.items()}

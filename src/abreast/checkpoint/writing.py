@@ -1,0 +1,203 @@
+"""Writing checkpoints in the background, one at a time.
+
+Rank 0 writes a plain checkpoint alone. For a sharded one every rank writes its file and then a receipt, and rank 0
+finishes the checkpoint when it has them all. The threads use no collectives, since training is using those.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from abreast.checkpoint.disk import Receipt, write_file
+from abreast.checkpoint.encoding import Encoded, is_sharded
+from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.manifest import SHARDS, TENSORS, TREE, WEIGHTS, shard_name, write_manifest
+from abreast.checkpoint.staging import Stage
+from abreast.checkpoint.tensorfile import chunks
+from abreast.checkpoint.together import together
+from abreast.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from abreast.comm import World
+
+RECEIPT_SECONDS = 120.0  # how long a network file system may take to show rank 0 a file that is written
+
+
+@dataclass
+class Write:
+    """One checkpoint on its way to the disk, to be published under each of `names`."""
+
+    step: int
+    names: Sequence[str]
+    scratch: Path
+    sharded: bool
+    failure: str | None = None
+    reported: bool = False
+    deadline: float = math.inf  # for the receipts, once all ranks are known to be done
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    thread: threading.Thread | None = None
+
+    def join(self, seconds: float | None = None) -> bool:
+        if self.thread is not None:
+            self.thread.join(seconds)
+        return self.thread is None or not self.thread.is_alive()
+
+
+class Writer:
+    def __init__(self, folder: RunFolder, world: World, *, keep: int | None = None) -> None:
+        self._folder, self._world, self._keep = folder, world, keep
+        self._stage = Stage()
+        self._held = ExitStack()
+        self.write: Write | None = None
+        if world.is_main:
+            self._held.enter_context(folder.writing())
+            folder.tidy()
+
+    def check(self, snapshot: Mapping[str, Any]) -> None:
+        """Collective: raises if the snapshot holds something that cannot be stored."""
+        together(self._world, lambda: bool(Encoded(snapshot)), here=self._world.is_main)
+
+    def start(self, snapshot: Mapping[str, Any], names: Sequence[str], **facts: Any) -> None:
+        """Collective: copies the state and starts writing it. The write before must have been waited for."""
+        world, encoded = self._world, []
+
+        def prepare() -> Path:
+            encoded.append(Encoded(snapshot))
+            return self._folder.scratch()
+
+        # Only rank 0's state is saved, so the others look at theirs only to find their shards.
+        sharded = any(map(is_sharded, snapshot["weights"].values()))
+        scratch = self._folder.checkpoints / together(world, prepare, here=world.is_main or sharded)[0].name
+        self.write = write = Write(snapshot["step"], names, scratch, sharded)
+        if not encoded:
+            return
+        files = self._stage_files(encoded[0], sharded)
+        facts = {"step": snapshot["step"], "epoch": snapshot["epoch"], **facts}
+        if sharded and not self._share(write):
+            return
+        write.thread = threading.Thread(target=self._run, args=(write, files, facts), name="checkpoint", daemon=True)
+        write.thread.start()
+
+    def _stage_files(self, encoded: Encoded, sharded: bool) -> dict[str, Callable[[], Iterable[Any]]]:
+        """Copies this rank's tensors, and returns what makes the bytes of each of its files."""
+        main = self._world.is_main
+        spread = {name: tensor for name, tensor in encoded.tensors.items() if is_sharded(tensor)}
+        whole = {name: tensor for name, tensor in encoded.tensors.items() if main and name not in spread}
+        pieces: dict[str, Tensor] = {}
+        offsets: dict[str, list[int]] | None = None
+        if sharded:
+            from abreast.checkpoint.shards import own_shards
+
+            pieces, offsets = own_shards(spread)
+            offsets |= {name: [0] * tensor.dim() for name, tensor in whole.items()}
+        elif spread:
+            raise CheckpointError(f"Cannot save the DTensor {next(iter(spread))} beside a model that is not sharded.")
+        rest = self._stage.copy(whole | pieces)
+        first = {name: rest.pop(name) for name in [*encoded.weight_names, *pieces] if name in rest}
+        files: dict[str, Callable[[], Iterable[Any]]] = {
+            shard_name(self._world.rank) if sharded else WEIGHTS: lambda: chunks(first, offsets)
+        }
+        if main:
+            tree = encoded.tree
+            files[TENSORS] = lambda: chunks(rest)
+            files[TREE] = lambda: [json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()]
+        return files
+
+    def _share(self, write: Write) -> bool:
+        """Collective: makes the folder that all ranks write to. False, with a failure noted, if it cannot be made."""
+        if self._world.is_main:
+            try:
+                (write.scratch / SHARDS).mkdir(parents=True)
+            except OSError as error:
+                write.failure = str(error)
+        if self._world.broadcast_object(write.failure):
+            return False
+        seen = self._world.all_gather_object(write.scratch.is_dir())
+        if not all(seen):
+            raise CheckpointError(
+                f"A sharded checkpoint needs a run_dir that all nodes share, but rank {seen.index(False)} does not "
+                f"see what rank 0 writes in {self._folder.path}."
+            )
+        return True
+
+    def _run(self, write: Write, files: dict[str, Callable[[], Iterable[Any]]], facts: dict[str, Any]) -> None:
+        try:
+            if not write.sharded:
+                write.scratch.mkdir(parents=True)
+            receipts = {name: write_file(write.scratch / name, _until(write, make())) for name, make in files.items()}
+            if self._world.is_main:
+                self._finish(write, receipts, facts)
+            else:
+                receipt = write.scratch / f"receipt-{self._world.rank}"
+                write_file(receipt.with_suffix(".part"), [json.dumps(receipts).encode()])
+                receipt.with_suffix(".part").rename(receipt)
+        except Exception as error:
+            write.failure = str(error) or type(error).__name__
+            with suppress(OSError):  # this also tells rank 0 to stop waiting, which a full disk cannot prevent
+                self._folder.remove(write.scratch.rename(self._folder.scratch()))
+            self._folder.remove(write.scratch)
+
+    def _finish(self, write: Write, receipts: dict[str, Receipt], facts: dict[str, Any]) -> None:
+        for rank in range(1, self._world.size if write.sharded else 1):
+            receipt = write.scratch / f"receipt-{rank}"
+            while receipt.name not in os.listdir(write.scratch):
+                if write.abandoned.wait(0.01) or time.monotonic() > write.deadline:
+                    raise CheckpointError(f"the shard of rank {rank} did not arrive")
+            receipts |= json.loads(receipt.read_bytes())
+            receipt.unlink()
+        write_manifest(write.scratch, facts, receipts)
+        self._folder.publish(write.scratch, write.names[0])
+        for name in write.names[1:]:
+            self._folder.publish_twin(write.names[0], name)
+        if self._keep is not None and write.names[0].startswith("step-"):
+            self._folder.prune(self._keep, write.step)
+
+    def wait(self) -> Write | None:
+        """Collective: the last write, once it is over, with the same `failure` on all ranks. None if there is none."""
+        write, world = self.write, self._world
+        if write is None:
+            return None
+        failures = []
+        if write.sharded:
+            if not world.is_main:
+                write.join()
+            own = world.all_gather_object(None if world.is_main else write.failure)
+            failures = [f"rank {rank}: {failure}" for rank, failure in enumerate(own) if failure]
+            write.deadline = time.monotonic() + (0 if failures else RECEIPT_SECONDS)
+        write.join()
+        failures.append(world.broadcast_object(write.failure))
+        # The first rank to fail takes the folder away, so the others then only miss a file.
+        write.failure = min(filter(None, failures), key=lambda text: "No such file" in text, default=None)
+        self.write = None
+        return write
+
+    def close(self, *, at_once: bool = False) -> Write | None:
+        """Not collective, since other ranks may be gone. Returns a write that had not been waited for."""
+        write, self.write = self.write, None
+        try:
+            if write is not None:
+                # After a fault, the shards that rank 0 is waiting for may never come.
+                if at_once or (write.sharded and not write.join(1.0)):
+                    write.abandoned.set()
+                write.join(1.0 if at_once else None)
+        finally:
+            self._held.close()
+        return write
+
+
+def _until(write: Write, parts: Iterable[Any]) -> Iterator[Any]:
+    for part in parts:
+        if write.abandoned.is_set():
+            raise CheckpointError("the job ended first")
+        yield part

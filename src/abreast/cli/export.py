@@ -1,0 +1,108 @@
+"""`abreast export`: a checkpoint's weights as one file that needs no abreast."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from abreast.errors import SetupError
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, help="a checkpoint, or a run's folder for its newest whole one")
+    parser.add_argument("output", type=Path, help="a .safetensors file, or .pt, .pth or .bin for torch.save's format")
+    parser.add_argument("--best", action="store_true", help="take the run's best checkpoint instead")
+    parser.add_argument("--average", action="store_true", help="write the averaged weights instead")
+    parser.add_argument(
+        "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="convert the floating-point weights"
+    )
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    parser.epilog = "Shards are joined. Exit codes: 0 written, 1 the checkpoint is damaged or too new, 2 bad input."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = arguments.output
+    _check_output(output, arguments.force)
+
+    from abreast.checkpoint.folder import locate
+    from abreast.checkpoint.reading import load
+
+    path, manifest, damaged = locate(arguments.path, best=arguments.best)
+    for message in damaged:
+        print(f"abreast export: {message} Taking {path.name} instead.", file=sys.stderr)
+    snapshot = load(path, manifest, lazy=True)
+    weights = snapshot["weights"]
+    if arguments.average:
+        average = snapshot["state"].get("engine", {}).get("average")
+        if not average:
+            raise SetupError(f"{path} holds no averaged weights: the run kept none. Leave out --average.")
+        weights = weights | dict(average)
+    if arguments.dtype:
+        weights = {key: _converted(key, value, arguments.dtype) for key, value in weights.items()}
+    _write(weights, output)
+    print(f"Wrote the weights of step {snapshot['step']} to {output} ({output.stat().st_size:,} bytes).")
+    return 0
+
+
+def _check_output(output: Path, force: bool) -> None:
+    if output.suffix.lower() not in SUFFIXES or output.is_dir():
+        raise SetupError(f"The output must be a file that ends in {', '.join(SUFFIXES)}, which {output} is not.")
+    if (output.parent / "manifest.json").exists() and (output.parent / "state.json").exists():
+        raise SetupError(f"{output} is inside a checkpoint, which must stay as it is. Choose another folder.")
+    if output.exists() and not force:
+        raise SetupError(f"{output} exists. Choose another name, or pass --force to replace it.")
+
+
+def _converted(key: str, value: Any, dtype: str) -> Any:
+    import torch
+
+    from abreast.checkpoint.tensorfile import Pieces
+
+    if not isinstance(value, (torch.Tensor, Pieces)) or not value.dtype.is_floating_point:
+        return value
+    if torch.nn.parameter.is_lazy(value):
+        return value
+    kind = getattr(torch, dtype)
+    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        return value.to(kind)
+    pieces = value.pieces if isinstance(value, Pieces) else [([0] * value.dim(), value)]
+    if any(piece.to(kind).isinf().sum() > piece.double().isinf().sum() for _, piece in pieces):
+        raise SetupError(f"{key} holds values too large for {dtype}. Choose a wider dtype, such as bfloat16.")
+    return Pieces(pieces, kind)
+
+
+def _write(weights: dict[str, Any], output: Path) -> None:
+    import torch
+
+    from abreast.checkpoint.disk import write_file
+    from abreast.checkpoint.tensorfile import Pieces, chunks, fits
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, Pieces):
+            return value.join()
+        return value.clone() if type(value) is torch.Tensor else value  # a view would bring its whole file along
+
+    as_safetensors = output.suffix.lower() == ".safetensors"
+    if as_safetensors and (unfit := [key for key, value in weights.items() if not fits(key, value)]):
+        raise SetupError(f"A safetensors file cannot hold {', '.join(unfit[:5])}. Export to a .pt file instead.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        if as_safetensors:
+            write_file(partial, chunks(weights))
+        else:
+            with open(partial, "xb") as file:
+                torch.save({key: whole(value) for key, value in weights.items()}, file)
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(output)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        raise OSError(f"Cannot write {output}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
