@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -48,9 +49,7 @@ def problems(draw, task, least_classes=2, every_class=False):
         if every_class:
             target[0], target[1] = 0, 1
     cuts = [0, *sorted(draw(st.lists(st.integers(0, samples), max_size=6))), samples]
-    return Problem(
-        scores, target, [(draw(st.integers(0, 3)), slice(a, b)) for a, b in zip(cuts, cuts[1:], strict=False)]
-    )
+    return Problem(scores, target, [(draw(st.integers(0, 3)), slice(a, b)) for a, b in pairwise(cuts)])
 
 
 def value_of(metric, preds, target):

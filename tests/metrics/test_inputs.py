@@ -104,7 +104,7 @@ def test_arrays_lists_and_a_squeezed_single_sample():
 
 def test_an_ambiguous_axis_is_refused_unless_declared_or_seen_before():
     preds, target = randn(5, 4, 4), labels(4, 5, 4)
-    with pytest.raises(ValueError, match="either axis. Pass class_dim"):
+    with pytest.raises(ValueError, match=r"either axis\. Pass class_dim"):
         Accuracy().update(preds, target)
     for dim in (1, -1):
         assert value_of(Accuracy(class_dim=dim), preds, target) == close((preds.argmax(dim) == target).double().mean())
@@ -127,7 +127,7 @@ def test_a_batch_of_logits_between_0_and_1_is_not_taken_for_probabilities():
 
 def test_scores_that_are_all_between_0_and_1_are_cut_at_a_half_with_a_warning():
     scores, target = torch.tensor([0.1, 0.3, 0.9]), torch.tensor([0, 0, 1])
-    with pytest.warns(AbreastWarning, match="threshold=0.5 for probabilities, threshold=0 for logits"):
+    with pytest.warns(AbreastWarning, match=r"threshold=0\.5 for probabilities, threshold=0 for logits"):
         assert value_of(Accuracy(), scores, target) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -258,10 +258,24 @@ def test_bad_options_are_refused_at_once(kind, options, message):
         kind(**options)
 
 
+@pytest.mark.parametrize("kind", [Accuracy, F1, ConfusionMatrix])
+def test_later_batches_on_the_cpu_are_counted_and_checked_like_the_first(kind):
+    scores, target = randn(30, 3).round(), labels(3, 30)
+    target[25] = -100
+    metric = kind()
+    for batch in zip(scores.split(10), target.split(10), strict=True):
+        metric.update(*batch)
+    np.testing.assert_array_equal(metric.compute(), value_of(kind(), scores, target))
+    for score, label, message in [(math.nan, 0, "NaN"), (0.0, 3, "label 3"), (0.0, -1, "label -1")]:
+        metric.reset()
+        with pytest.raises(ValueError, match=message):
+            value_of(metric, torch.tensor([[1.0, score, 0.0]]), torch.tensor([label]))
+
+
 def test_a_change_in_the_number_of_classes_is_refused_and_loses_nothing():
     metric = F1()
     before = value_of(metric, randn(9, 3), labels(3, 9))
-    with pytest.raises(ValueError, match="classes was 3 .* is 4"):
+    with pytest.raises(ValueError, match=r"classes was 3 .* is 4"):
         metric.update(randn(9, 4), labels(4, 9))
     assert metric.compute() == before
 

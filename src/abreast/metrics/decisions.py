@@ -8,6 +8,7 @@ import warnings
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,12 +31,41 @@ class Decisions(Classification):
         if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
             raise self._error(f"threshold must be a number, such as 0 for logits or 0.5, not {threshold!r}.")
         self._threshold = threshold
+        self._host_shape: tuple[int, ...] | None = None
 
     @abstractmethod
     def _count(self, guess: Tensor, samples: Samples) -> Tensor:
         """What to add to the counts, given the predicted label for each target value."""
 
+    @abstractmethod
+    def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray | None:
+        """The same for rows of a multiclass task whose labels are all in range, or None to leave it to `_count`."""
+
+    def _update_on_host(self, preds: Any, target: Any) -> bool:
+        """A short cut for clean N x C scores on the CPU, where reading values is free and NumPy's calls cost less."""
+        if not (type(preds) is type(target) is Tensor and preds.is_cpu and target.is_cpu and target.ndim == 1):
+            return False
+        if preds.dtype not in (torch.float32, torch.float64) or target.dtype != torch.int64:
+            return False
+        scores, truth = preds.numpy(force=True), target.numpy()
+        if scores.shape[1:] != self._host_shape or not 0 < len(scores) == len(truth):
+            return False
+        # argmax costs less than max. It stops at a NaN, and without its sign a negative label is huge.
+        classes, state = scores.shape[1], self._state
+        if not 0 <= truth.item(truth.view(np.uint64).argmax()) < classes or math.isnan(scores.item(scores.argmax())):
+            return False
+        counts = self._count_on_host(scores.argmax(1), truth, classes)
+        if counts is None:
+            return False
+        if state.get("classes") == classes and state["task"] == "multiclass":
+            state["counts"] = torch.from_numpy(state["counts"].numpy(force=True) + counts)
+        else:
+            self._add({"task": "multiclass", "classes": classes, "counts": torch.from_numpy(counts)})
+        return True
+
     def update(self, preds: Any, target: Any) -> None:
+        if self._update_on_host(preds, target):
+            return
         samples = self._read(preds, target)
         if samples is None:
             return
@@ -53,7 +83,7 @@ class Decisions(Classification):
             if self._threshold is None:
                 notes["counts_if_probabilities"] = self._count((scores > 0.5).long(), samples)
         else:
-            guess = preds.long() * samples.keep
+            guess = torch.where(samples.keep, preds.long(), 0)
             notes["min_preds"], notes["max_preds"] = torch.aminmax(guess)
             if samples.classes:
                 guess = guess.clamp(0, 1 if samples.task == "multilabel" else samples.classes - 1)
@@ -61,6 +91,8 @@ class Decisions(Classification):
         if self._state and ("counts_if_probabilities" in notes) != ("counts_if_probabilities" in self._state):
             raise self._error("preds held scores for some samples and labels for others. Pass the same kind each time.")
         self._add(notes)
+        if samples.choices and self._ignored_class() is None:
+            self._host_shape = (samples.classes,)  # the options are now known to fit such scores
 
     def _counts(self) -> Tensor:
         self._check()
@@ -117,6 +149,9 @@ class Accuracy(Decisions):
         hit = guess == samples.target if self._top_k == 1 else self._among_best(samples)
         return torch.stack((hit & samples.keep, samples.keep)).flatten(1).sum(1)
 
+    def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray | None:
+        return np.array((np.count_nonzero(guess == target), len(target))) if self._top_k == 1 else None
+
     def _among_best(self, samples: Samples) -> Tensor:
         if not samples.choices or samples.classes < self._top_k:
             raise self._error(
@@ -163,6 +198,9 @@ class ConfusionMatrix(Decisions):
             raise self._error(f"{classes} classes are more than the limit of {MAX_CONFUSION_CLASSES}. Try F1.")
         cell = torch.add(guess, samples.target.clamp(0, classes - 1), alpha=classes)
         return tally(cell, samples.keep, classes * classes).view(classes, classes)
+
+    def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray:
+        return np.bincount(target * classes + guess, minlength=classes * classes).reshape(classes, classes)
 
     def compute(self) -> Tensor:
         classes = self._num_classes or 0

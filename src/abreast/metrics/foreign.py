@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.metrics.base import own_copy
-from abreast.metrics.slots import Slot
+from abreast.metrics.slots import Place, Slot
 from abreast.tree import map_tensors, tensors
 
 
@@ -80,7 +80,7 @@ class TorchmetricsSlot(Slot):
         members = self._live.children() if _is_collection(self._live) else [self._live]
         self._members = [(member, inspect.signature(member.update).parameters) for member in members]
 
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None:
+    def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
         if self._live is None:
             self._start(preds)
         if self._undo is None:

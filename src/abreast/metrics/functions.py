@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from abreast.data.joining import join
 from abreast.metrics.base import Totals, own_copy
-from abreast.metrics.slots import MetricSlot
+from abreast.metrics.slots import MetricSlot, Place
 from abreast.tree import map_tensors
 
 
@@ -49,15 +51,15 @@ class EpochFunction(Totals):
         return function(*arguments, extra=extra) if self._extra_by_name else function(*arguments)
 
     def update(self, preds: Any, target: Any, extra: Any = None) -> None:
-        self._keep(preds, target, extra, (0, 0))
+        self._keep(preds, target, extra, Place())
 
-    def _keep(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None:
+    def _keep(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
         if self._extra_third and extra is None:
             raise self._error(
                 "the function takes a third argument, but there is no Output.extra. Return it from the step."
             )
         values = [preds, target, extra if self._extra_third or self._extra_by_name else None]
-        self._add({"pieces": [[*order, map_tensors(own_copy, values)]]})
+        self._add({"pieces": [[*place, *map_tensors(_kept, values)]]})
 
     def merge(self, other: Totals) -> None:
         known = len(self._state.get("pieces", ()))
@@ -66,17 +68,24 @@ class EpochFunction(Totals):
             self._state["pieces"][known:] = [map_tensors(Tensor.cpu, piece) for piece in self._state["pieces"][known:]]
 
     def compute(self) -> Any:
-        from abreast.data.joining import join
-
         if not self._state:
-            return float("nan")
-        pieces = [map_tensors(Tensor.cpu, values) for *_, values in sorted(self._state["pieces"], key=lambda p: p[:2])]
-        preds, target, extra = (None if parts[0] is None else join(list(parts)) for parts in zip(*pieces, strict=True))
-        return self._call(self._function, preds, target, extra)
+            return math.nan
+        _, _, sizes, *columns = zip(*sorted(self._state["pieces"], key=lambda piece: piece[:2]), strict=True)
+        return self._call(self._function, *(_joined(parts, sizes) for parts in columns))
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    return own_copy(tensor if tensor.ndim else tensor[None])  # squeeze() leaves a piece of one sample no axis
+
+
+def _joined(parts: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    # Sizes tell a list of samples from a list of fields. A bare tensor may have any rows, such as one per token.
+    counted = None not in sizes and not isinstance(parts[0], Tensor)
+    return join([map_tensors(Tensor.cpu, part) for part in parts], sizes if counted else None)
 
 
 class FunctionSlot(MetricSlot):
     _pending: EpochFunction
 
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None:
-        self._pending._keep(preds, target, extra, order)
+    def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
+        self._pending._keep(preds, target, extra, place)

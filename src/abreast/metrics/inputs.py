@@ -78,7 +78,7 @@ class Classification(Totals):
         keep = torch.ones_like(whole, dtype=torch.bool) if ignore is None else whole != ignore
         if target.is_floating_point():
             notes["max_fraction"] = torch.where(target == whole, -math.inf, target.float()).max()
-        whole = whole * keep
+        whole = torch.where(keep, whole, 0)
         notes["min_target"], notes["max_target"] = torch.aminmax(whole)
         return Samples(preds, whole, keep, choices, task, classes, notes)
 

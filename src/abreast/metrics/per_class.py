@@ -84,6 +84,9 @@ class PerClass(Decisions):
         right = keep * (guess == target)
         return torch.stack((tally(target, right, classes), tally(guess, keep, classes), tally(target, keep, classes)))
 
+    def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray:
+        return np.array([np.bincount(found, minlength=classes) for found in (target[guess == target], guess, target)])
+
     def _scores(self, counts: Tensor) -> np.ndarray:
         right, predicted, occurred = counts.double()
         scores = torch.as_tensor(self._score(right.clone(), predicted - right, occurred - right), dtype=torch.float64)

@@ -130,22 +130,34 @@ def _second_over_first(scores: Tensor, ignored: np.ndarray) -> Tensor:
     return second if (((first + second - 1).abs() < 1e-6) | torch.from_numpy(ignored)).all() else second - first
 
 
+def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct values, how often each occurs, and where it first does."""
+    starts = np.flatnonzero(np.concatenate(([True], ordered[1:] != ordered[:-1])))
+    return ordered[starts], np.diff(starts, append=len(ordered)), starts
+
+
 class AUC(ExactRanking):
     """The area under the ROC curve: the chance that a positive outranks a negative, with ties counting half."""
 
     def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
-        pairs = len(positives) * len(negatives)
-        halves = sum(int(negatives.searchsorted(positives, side).sum()) for side in ("left", "right"))
-        return halves / (2 * pairs) if pairs else math.nan
+        if not len(positives) or not len(negatives):
+            return math.nan
+        scores, repeats, _ = _runs(positives)
+        below = negatives.searchsorted(scores)
+        tied = np.flatnonzero(negatives.take(below, mode="clip") == scores)
+        equal = negatives.searchsorted(scores[tied], "right") - below[tied]
+        return (2 * int(below @ repeats) + int(equal @ repeats[tied])) / (2 * len(positives) * len(negatives))
 
 
 class AveragePrecision(ExactRanking):
     """The mean, over the positives, of the precision among all that score at least as high."""
 
     def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
-        right = len(positives) - positives.searchsorted(positives)
-        wrong = len(negatives) - negatives.searchsorted(positives)
-        return float(np.mean(right / (right + wrong))) if len(positives) else math.nan
+        if not len(positives):
+            return math.nan
+        scores, repeats, starts = _runs(positives)
+        right, wrong = len(positives) - starts, len(negatives) - negatives.searchsorted(scores)
+        return float((repeats * right / (right + wrong)).sum()) / len(positives)
 
 
 class BinnedAUC(Ranking):

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.metrics.base import Metric
+
+
+class Place(NamedTuple):
+    """Where a piece stands in the data."""
+
+    batch: int = 0
+    offset: int = 0
+    size: int | None = None
 
 
 class Slot(ABC):
@@ -16,7 +24,7 @@ class Slot(ABC):
     """Tells whether a checkpoint's state is this metric's."""
 
     @abstractmethod
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None: ...
+    def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None: ...
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -50,7 +58,7 @@ class MetricSlot(Slot):
         self._blank.reset()
         self._total, self._pending = copy.deepcopy(self._blank), copy.deepcopy(self._blank)
 
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int]) -> None:
+    def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
         self._pending.update(preds, target)
 
     def commit(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from abreast.metrics.base import Metric
 from abreast.metrics.foreign import TorchmetricsSlot, is_torchmetrics, read_states
 from abreast.metrics.functions import EpochFunction, FunctionSlot
-from abreast.metrics.slots import MetricSlot, Slot
+from abreast.metrics.slots import MetricSlot, Place, Slot
 from abreast.output import Output
 from abreast.tree import MAX_DEPTH, map_tensors
 
@@ -29,8 +29,8 @@ class Suite:
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def stage(self, output: Output, order: tuple[int, int]) -> None:
-        """Takes one piece. `order` is the batch's index and the piece's offset."""
+    def stage(self, output: Output, order: tuple[int, int], size: int | None = None) -> None:
+        """Takes one piece. `order` is the batch's index and the piece's offset; `size` counts its samples."""
         if output.preds is None:
             self._lacked_preds = True
             return
@@ -38,7 +38,7 @@ class Suite:
         self._staged = True
         for name, slot in self._slots.items():
             try:
-                slot.stage(preds, target, extra, order)
+                slot.stage(preds, target, extra, Place(*order, size))
             except Exception as error:
                 raise _named(name, error) from error.__cause__
 
