@@ -216,6 +216,6 @@ def locate(path: Path, *, best: bool = False) -> tuple[Path, Manifest, list[str]
     found, manifest, damaged = (None, {}, {}) if best else folder.newest_whole()
     if found is None:
         raise FileNotFoundError(
-            f"There is no {'best ' * best}checkpoint in {path}. Give a run's folder, or one like RUN/checkpoints/step-*."
+            f"There is no {'best ' * best}checkpoint in {path}. Give a run's folder or RUN_DIR/checkpoints/step-N."
         )
     return found, manifest, list(damaged.values())

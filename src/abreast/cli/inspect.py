@@ -77,9 +77,7 @@ def _as_text(facts: dict[str, Any], list_weights: bool) -> str:
         "weights": f"{len(weights)} entries, {facts['values']:,} values ({dtypes})",
         "state": ", ".join(f"{key} ({', '.join(parts)})" if parts else key for key, parts in facts["state"].items()),
         "score": score and f"{score['metric']} {score['value']:.6g}",
-        "last row": ", ".join(
-            f"{key} {value if type(value) is int else f'{value:.6g}'}" for key, value in logs.items()
-        ),
+        "last row": ", ".join(f"{key} {x if type(x) is int else f'{x:.6g}'}" for key, x in logs.items()),
     }
     lines = [f"{label:<11}{text}" for label, text in rows.items() if text]
     if list_weights:
