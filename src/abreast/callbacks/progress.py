@@ -38,6 +38,7 @@ class Progress(Logger):
             self._samples += record["samples"]
             self._first, self._last = self._first or record, record
         elif kind == "epoch":
+            self._held.pop("validation", None)  # this row is newer
             began, samples = self._epoch_began
             self._epoch_began = (self._now, self._samples)
             self._offer("epoch", {**record, "seconds": self._now - began, "samples": self._samples - samples}, free=10)
@@ -103,7 +104,7 @@ class Progress(Logger):
         self._say(GAP.join(fields))
 
     def _finish(self, end: Record) -> None:
-        for topic, record in sorted(self._held.items(), key=lambda item: (item[1]["step"], item[1]["time"])):
+        for topic, record in sorted(self._held.items(), key=lambda item: (item[1]["step"], item[0] != "epoch")):
             self._show(topic, record)
         text = f"{end['status']} at step {end['step']:,} after {duration(end['time'] - self._start['time'])}"
         self._first = self._last = None

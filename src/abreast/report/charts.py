@@ -81,7 +81,7 @@ def chart(title: str, lines: list[Line], *, logarithmic: bool = True) -> str:
     scale = "<small>log scale</small>" if logarithmic else ""
     return (
         f'<figure class="card"><figcaption>{text(title)}{scale}</figcaption>'
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{text(title)} by step">{"".join(parts)}</svg>'
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{text(title)}">{"".join(parts)}</svg>'
         f'<ul class="legend">{"".join(map(_legend, lines))}</ul></figure>'
     )
 

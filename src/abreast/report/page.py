@@ -109,10 +109,8 @@ def _curves(runs: Runs) -> tuple[list[str], list[str]]:
         main += _charts(runs, group, {name: known.pop(name) for name in first})
         if known:
             title = {"history": "Values per class", "grad_norm": "Gradient norms"}.get(group, text(group))
-            cards = "".join(_charts(runs, group, known))
-            details.append(
-                f'<details><summary>{title} ({len(known):,})</summary><div class="cards">{cards}</div></details>'
-            )
+            cards = f'<div class="cards">{"".join(_charts(runs, group, known))}</div>'
+            details.append(f"<details><summary>{title} ({len(known):,})</summary>{cards}</details>")
     return main, details
 
 

@@ -79,8 +79,8 @@ class RunLog:
                         self.damaged.append(number)
 
     def _take(self, record: Record) -> None:
-        kind, step, time = record["kind"], record["step"], float(record["time"])
-        if type(step) is not int or not 0 <= step < 2**63 or not 0 <= time < 1e11:
+        kind, step, time = record["kind"], int(record["step"]), float(record["time"])
+        if step != record["step"] or not 0 <= step < 2**63 or not 0 <= time < 1e11:
             raise ValueError(record)
         if kind == "step":
             self._extend("step", step, record["values"])
