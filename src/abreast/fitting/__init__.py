@@ -1,0 +1,1 @@
+"""The parts of the Trainer: what runs on each rank, and what travels between the ranks and the caller."""

@@ -1,0 +1,154 @@
+"""One call of the Trainer as a rank runs it, in a worker or in the calling process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from abreast import comm
+from abreast.callbacks.base import Callback
+from abreast.callbacks.timing import Timing
+from abreast.checkpoint.folder import RunFolder
+from abreast.comm import World
+from abreast.data.moving import to_device
+from abreast.data.seeding import preserved
+from abreast.engine import Engine
+from abreast.errors import CheckpointError
+from abreast.fitting import handing
+from abreast.fitting.building import Given
+from abreast.fitting.keeping import states_of
+from abreast.fitting.loop import Goal, Loop
+from abreast.fitting.run import Deliver, Run
+from abreast.launching import attempt, catching_signals, to_caller
+from abreast.update.recipe import Recipe
+from abreast.update.rig import CPU
+
+
+@dataclass
+class Call:
+    stage: str
+    seed: int
+    """For a run that was given none."""
+    memory: dict[str, Any] | None
+    """Where the Trainer's last `fit` ended."""
+    run_dir: Path | None
+    plan: str = ""
+    goal: Goal | None = None
+    resume: bool = False
+    listening: bool = False
+    """Whether a logger or the progress display wants records."""
+
+
+@dataclass
+class Outcome:
+    value: Any = None
+    memory: dict[str, Any] | None = None
+    signal: int = 0
+    failed_save: CheckpointError | None = None
+    """Raised in the caller once it has the weights, so that a full disk loses nothing."""
+    packed: dict[str, Any] = field(default_factory=dict)
+
+
+def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
+    world, call, settings = comm.current(), parts["call"], parts["settings"]
+    assert world is not None
+    handing.restore_optimizer_extras(parts["optimizer's attributes"])
+    recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
+    if parts["trained so far"]:
+        handing.unpack(recipe, parts["trained so far"])
+    outcome, data = Outcome(), (*parts["data"], *parts["fn"])
+    run_stage(call, recipe, world, parts["callbacks"], parts["stateful"], data, to_caller, outcome)
+    if world.local_rank != 0:
+        return None
+    if call.stage == "fit":
+        outcome.packed = handing.pack(recipe) | to_device(states_of(parts["callbacks"], parts["stateful"]), CPU)
+    return outcome
+
+
+def run_stage(
+    call: Call,
+    recipe: Recipe,
+    world: World,
+    callbacks: Sequence[Callback],
+    stateful: Mapping[str, Any],
+    data: Any,
+    deliver: Deliver | None,
+    outcome: Outcome,
+) -> None:
+    """Fills `outcome`, which after a failure in a lone process still says how far the run came."""
+    with ExitStack() as stack:
+        stack.enter_context(comm.using(world))
+        stack.enter_context(preserved(world.device))
+        engine = Engine._of(recipe, world, call.seed)
+        stack.callback(engine.close)
+        listening = call.listening if world.size == 1 else world.broadcast_object(call.listening)
+        timing = [Timing()] if listening else []
+        run = Run(engine, [*callbacks, *timing], stateful, call.run_dir, deliver if listening else None)
+        stack.callback(run._flush)
+        if call.memory:
+            engine._load_progress(call.memory["engine"], strict=False)
+            run._recall(call.memory)
+        stack.callback(run._fire, "teardown", call.stage)
+        run._fire("setup", call.stage)
+        if call.stage == "fit":
+            with catching_signals() as run._signals:
+                _fit(call, run, *data, outcome)
+        else:
+            outcome.value = engine.evaluate(*data) if call.stage == "evaluate" else engine.predict(*data)
+
+
+def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome) -> None:
+    engine, goal = run.engine, call.goal
+    assert goal is not None
+    snapshot = RunFolder(call.run_dir).newest(run.world) if call.run_dir and (call.resume or attempt()) else None
+    if resumed := snapshot is not None:
+        run._restore(snapshot)
+        del snapshot
+    loop = Loop(run, train, val, goal)
+    with _remembering(run, outcome):
+        if loop.reached():
+            run.world.warn(
+                f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to train. "
+                "`epochs` and `steps` are totals for the run: raise them to go on."
+            )
+            return
+        run.emit(
+            "start",
+            plan=call.plan,
+            devices=run.world.size,
+            epochs=goal.epochs,
+            steps=goal.steps,
+            batches=loop.length,
+            batch=engine.batch,
+            seed=engine._rig.seed,
+            resumed=resumed,
+            run_dir=call.run_dir and str(call.run_dir),
+        )
+        if resumed:
+            run.emit("event", name="resume", message=f"Resumed from step {run.step} on {run.world.size} device(s).")
+        run._flush()
+        try:
+            loop.fit()
+        except CheckpointError as error:
+            if run._status == "running":
+                raise
+            outcome.failed_save = error
+        outcome.signal = run._signal
+        run.emit("end", status=run._status)
+
+
+@contextmanager
+def _remembering(run: Run, outcome: Outcome) -> Iterator[None]:
+    def remember() -> None:
+        outcome.memory = {"engine": to_device(run.engine._progress(), CPU), **run._memory()}
+
+    try:
+        yield
+    except BaseException:
+        if run.world.size == 1:  # the caller's own model has moved on, so its count of steps must too
+            remember()
+        raise
+    remember()

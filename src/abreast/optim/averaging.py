@@ -1,0 +1,59 @@
+"""An exponential moving average of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+
+class EMA:
+    """Averages the parameters after every step, as torch's AveragedModel does. Buffers are the model's own.
+
+    With `evaluate`, validation, `evaluate` and `predict` use the average.
+    """
+
+    def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
+        if isinstance(decay, bool) or not isinstance(decay, (int, float)) or not 0 <= decay < 1:
+            raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
+        self.decay, self.evaluate = decay, evaluate
+        self._averages: dict[str, Tensor] = {}
+
+    def weights(self) -> dict[str, Tensor]:
+        """The averaged parameters by name, for `model.load_state_dict(..., strict=False)`. Empty before a step."""
+        return dict(self._averages)
+
+    @torch.no_grad()
+    def _update(self, parameters: Mapping[str, Tensor]) -> None:
+        if not self._averages:  # half precision would round a small update away
+            self._averages = {
+                name: parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+                for name, parameter in parameters.items()
+                if parameter.is_floating_point()
+            }
+            return
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for name, average in self._averages.items():
+            averages, latest = by_dtype.setdefault(average.dtype, ([], []))
+            averages.append(average)
+            latest.append(parameters[name].detach().to(average.dtype))
+        for averages, latest in by_dtype.values():
+            get_ema_multi_avg_fn(self.decay)(averages, latest, None)
+
+    @contextmanager
+    def _applied(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+        originals = {name: parameters[name].detach().clone() for name in self._averages}
+        try:
+            _assign(parameters, self._averages)
+            yield
+        finally:
+            _assign(parameters, originals)
+
+
+@torch.no_grad()
+def _assign(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        parameters[name].copy_(value)

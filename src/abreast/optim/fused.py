@@ -1,0 +1,131 @@
+"""Stepping Adam, AdamW and SGD through torch's fused kernels, where that changes only the rounding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+Group = dict[str, Any]
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, only faster. The optimizer's options and the layout of its state stay as they are."""
+    kind = type(optimizer)
+    if kind in (Adam, AdamW, SGD) and not _watched(optimizer):
+        work = [_usable(group) for group in optimizer.param_groups]
+        if None not in work:
+            apply = _sgd if kind is SGD else _adam
+            with torch.no_grad():
+                for group, found in zip(optimizer.param_groups, work, strict=True):
+                    if found and found[0]:
+                        apply(optimizer.state, group, *found)
+            return
+    optimizer.step()
+
+
+def _watched(optimizer: Optimizer) -> bool:
+    patch = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or (patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"))
+    )
+
+
+def _usable(group: Group) -> tuple[list[Tensor], list[Tensor]] | None:
+    """The group's parameters that have gradients, and those; None if the kernels cannot or should not take it."""
+    chosen = group["foreach"] is not None or group["fused"] is False
+    if chosen or group["differentiable"] or group.get("capturable") or group.get("amsgrad"):
+        return None
+    if isinstance(group["lr"], Tensor) or isinstance(group.get("betas", (0,))[0], Tensor):
+        return None
+    parameters, gradients = [], []
+    for parameter in group["params"]:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        # The kernels walk memory in order, so the layouts must agree.
+        if type(gradient) is not Tensor or gradient.is_sparse or gradient.stride() != parameter.stride():
+            return None
+        parameters.append(parameter)
+        gradients.append(gradient)
+    if parameters:
+        first = parameters[0]
+        dtype, device = first.dtype, first.device
+        if dtype not in (torch.float32, torch.float64) or not (first.is_cpu or first.is_cuda):
+            return None
+        for parameter in parameters:
+            if parameter.dtype is not dtype or parameter.device != device or not _dense(parameter):
+                return None
+    return parameters, gradients
+
+
+def _dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _like(state: dict[str, Any], name: str, parameter: Tensor) -> Tensor:
+    value = state[name]
+    if value.stride() != parameter.stride():  # a state that was loaded may be laid out differently
+        value = state[name] = torch.empty_like(parameter).copy_(value)
+    return value
+
+
+def _adam(states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+    means, squares, steps = [], [], []
+    on_host = parameters[0].is_cpu
+    for parameter in parameters:
+        state = states[parameter]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        elif not on_host and state["step"].is_cpu:
+            state["step"] = state["step"].to(parameter.device, torch.float32)
+        means.append(_like(state, "exp_avg", parameter))
+        squares.append(_like(state, "exp_avg_sq", parameter))
+        steps.append(state["step"])
+    if on_host:
+        torch._foreach_add_(steps, _ONE, alpha=1.0)
+    else:
+        torch._foreach_add_(steps, 1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    kernel(
+        parameters,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=group["maximize"],
+    )
+
+
+def _sgd(states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+    # A parameter's first step fills its momentum, and the kernel takes one such flag per call.
+    calls: dict[bool, tuple[list[Tensor], list[Tensor], list[Tensor]]] = {}
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        first = bool(group["momentum"]) and states[parameter].get("momentum_buffer") is None
+        weights, slopes, momenta = calls.setdefault(first, ([], [], []))
+        weights.append(parameter)
+        slopes.append(gradient)
+        if first:
+            states[parameter]["momentum_buffer"] = torch.empty_like(parameter)
+        if group["momentum"]:
+            momenta.append(_like(states[parameter], "momentum_buffer", parameter))
+    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+    for first, tensors in calls.items():
+        torch._fused_sgd_(*tensors, **options, is_first_step=first)

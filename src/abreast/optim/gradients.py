@@ -1,0 +1,59 @@
+"""Small operations on lists of gradients, dense or sparse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+
+def check_number(name: str, value: object, *, zero: bool = False) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0, not {value!r}.")
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The values of the gradients that exist. Changing them in place changes `.grad`."""
+    found = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if gradient.is_sparse:
+            parameter.grad = gradient = gradient.coalesce()
+            gradient = gradient._values()
+        found.append(gradient)
+    return found
+
+
+def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
+    """The norm of all the values together, in at least float32, without waiting for the device."""
+    wide = [tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors if tensor.numel()]
+    if not wide:
+        return torch.zeros((), device=tensors[0].device if tensors else None)
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide, order)), order)
+
+
+def host_norm(tensors: Sequence[Tensor]) -> float:
+    """The 2-norm of tensors on the CPU. A dot product is several times faster there than torch's norm."""
+    squares = 0.0
+    for tensor in tensors:
+        flat = tensor.reshape(-1)
+        if flat.dtype is not torch.float32 and flat.dtype is not torch.float64:
+            flat = flat.abs().double() if flat.is_complex() else flat.float()
+        squares += flat.dot(flat).item()
+    if squares == math.inf:  # perhaps only the squares overflowed
+        return math.hypot(*(torch.linalg.vector_norm(tensor.abs().double()).item() for tensor in tensors))
+    return math.sqrt(squares)
+
+
+def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

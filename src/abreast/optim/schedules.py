@@ -1,0 +1,60 @@
+"""When a scheduler steps, if not after every optimizer step; and scaling the learning rate with the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from abreast.errors import check_count, unknown_name
+
+
+@dataclass(frozen=True)
+class PerEpoch:
+    """Steps `scheduler` at the end of each epoch."""
+
+    scheduler: Any
+
+
+@dataclass(frozen=True)
+class OnMetric:
+    """Gives `scheduler` (a ReduceLROnPlateau, say) each new value of `metric`, a column of the history."""
+
+    scheduler: Any
+    metric: str = "val_loss"
+
+
+def bare(schedule: Any) -> Any:
+    return schedule.scheduler if isinstance(schedule, (PerEpoch, OnMetric)) else schedule
+
+
+def scale_lr(
+    optimizer: Optimizer, devices: int, *, rule: Literal["linear", "sqrt"] = "linear", scheduler: Any = None
+) -> None:
+    """Multiplies the learning rates by `devices` or its root, for a batch that was grown by that factor.
+
+    Pass the scheduler if one is already built, so that its base rates follow.
+    """
+    check_count("devices", devices)
+    if rule not in ("linear", "sqrt"):
+        raise unknown_name("rule", rule, ["linear", "sqrt"])
+    if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
+        raise ValueError("This optimizer has a scheduler, which would undo the scaling. Pass it as scheduler=.")
+    factor = devices if rule == "linear" else devices**0.5
+    for group in optimizer.param_groups:
+        for name in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}:
+            group[name] = group[name] * factor
+    for part in _parts(bare(scheduler)):
+        for name in vars(part).keys() & {"base_lrs", "max_lrs", "min_lrs", "_last_lr"}:
+            setattr(part, name, [rate * factor for rate in getattr(part, name)])
+        if hasattr(part, "eta_min"):
+            part.eta_min *= factor
+
+
+def _parts(scheduler: Any) -> Iterator[Any]:
+    if scheduler is not None:
+        yield scheduler
+        for inner in getattr(scheduler, "_schedulers", ()):
+            yield from _parts(inner)

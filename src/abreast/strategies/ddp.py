@@ -1,0 +1,191 @@
+"""Data parallelism over any World: gradients are summed in flat buckets, and the model needs no wrapper."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from abreast import comm
+from abreast.comm import World
+from abreast.errors import unknown_name
+from abreast.optim.gradients import check_number, gradients_of
+from abreast.strategies.base import Finished, Job, Number, Replica, Strategy
+from abreast.strategies.needs import Needs
+
+LABEL = "gradient exchange"
+# What a rank says about each parameter. The sums over up to 4095 ranks can still be told apart.
+IN_BUCKET, LOOSE, SPARSE = 1.0, 2.0**12, 2.0**24
+
+
+class DDP(Strategy):
+    """The default strategy, with options.
+
+    `transport` is "shm" (shared memory), "torch" (gloo or NCCL) or "auto". Where the exchange overlaps the backward
+    pass, gradients travel in buckets of `bucket_mb` megabytes.
+    """
+
+    def __init__(self, *, transport: Literal["auto", "shm", "torch"] = "auto", bucket_mb: float | None = None) -> None:
+        if transport not in ("auto", "shm", "torch"):
+            raise unknown_name("transport", transport, ["auto", "shm", "torch"])
+        if bucket_mb is not None:
+            check_number("bucket_mb", bucket_mb)
+        self.needs = Needs(transport=transport)
+        self._bucket_mb = bucket_mb
+
+    @classmethod
+    def _with(cls, needs: Needs) -> DDP:
+        strategy = cls()
+        strategy.needs = needs
+        return strategy
+
+    def _replicate(self, job: Job, world: World) -> Replica:
+        return Replica(job, world) if world.size == 1 else BucketReplica(job, world, self._bucket_mb)
+
+
+class Bucket:
+    def __init__(self, world: World, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        self.flat = comm.summable(world, sum(parameter.numel() for parameter in parameters), parameters[0].dtype)
+        parts = self.flat.split([parameter.numel() for parameter in parameters])
+        self.views = [_shaped(part, parameter) for part, parameter in zip(parts, parameters, strict=True)]
+        self.awaited = 0
+        """How many of its gradients the running backward pass has yet to give."""
+
+    def fill(self, taken: set[int]) -> None:
+        """Moves the dense gradients in, and adds their parameters' ids to `taken`."""
+        views, gradients = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse:
+                view.zero_()
+            else:
+                views.append(view)
+                gradients.append(gradient.detach() if gradient.requires_grad else gradient)
+                taken.add(id(parameter))
+                parameter.grad = None
+        if views:
+            torch._foreach_copy_(views, gradients)
+
+
+def _shaped(part: Tensor, parameter: Tensor) -> Tensor:
+    """A view with the parameter's own layout, which the fused optimizers need."""
+    if not parameter.is_contiguous() and parameter.is_contiguous(memory_format=torch.channels_last):
+        return part.as_strided(parameter.shape, parameter.stride())
+    return part.view(parameter.shape)
+
+
+class BucketReplica(Replica):
+    def __init__(self, job: Job, world: World, bucket_mb: float | None = None) -> None:
+        super().__init__(job, world)
+        # Half copies hand their gradients to the masters only after backward.
+        self.overlaps = comm.overlaps(world) and not job.formats.working
+        megabytes = bucket_mb or (4 if self.reads_are_free else 25)
+        self.bucket_bytes = megabytes * 2**20 if self.overlaps else math.inf
+        self.layouts: dict[tuple[int, ...], list[Bucket]] = {}
+        self.hooks: dict[int, Any] = {}
+        self.buckets: list[Bucket] = []
+        self.awaiting: dict[int, Bucket] = {}
+        self.sent: list[Any] = []
+        self.taken: set[int] = set()
+
+    def begin(self, parameters: list[Tensor]) -> None:
+        key = tuple(id(parameter) for parameter in parameters if parameter.requires_grad)
+        if key not in self.layouts:  # the first pass, or layers were frozen or thawed
+            self.layouts = {old: buckets for old, buckets in self.layouts.items() if set(old).isdisjoint(key)}
+            self.buckets = []
+            self.layouts[key] = self._lay_out([parameter for parameter in parameters if parameter.requires_grad])
+        self.buckets, self.sent, self.taken = self.layouts[key], [], set()
+
+    def _lay_out(self, parameters: list[Tensor]) -> list[Bucket]:
+        layers = self.job.model.module.modules()
+        sparse = {id(p) for layer in layers if getattr(layer, "sparse", None) is True for p in layer.parameters(False)}
+        groups: list[list[Tensor]] = []
+        filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+        for parameter in reversed(parameters):  # roughly the order in which backward reaches them
+            if id(parameter) in sparse:
+                continue
+            group, size = filling.get(parameter.dtype, ([], 0))
+            if not group or size >= self.bucket_bytes:
+                group, size = [], 0
+                groups.append(group)
+            group.append(parameter)
+            filling[parameter.dtype] = group, size + parameter.nbytes
+            if self.overlaps and id(parameter) not in self.hooks:
+                self.hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
+        return [Bucket(self.world, group) for group in groups]
+
+    def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
+        # Buckets must not come between the step's own backward collectives, whose order ranks have to share.
+        if self.overlaps and piece.last and not piece.communicated and not self.job.own_backward:
+            for bucket in self.buckets[:-1]:  # the last travels with the totals
+                bucket.awaited = len(bucket.parameters)
+                self.awaiting.update(dict.fromkeys(map(id, bucket.parameters), bucket))
+        try:
+            super().backward(piece, run)
+        finally:
+            self.awaiting.clear()
+
+    def _arrived(self, parameter: Tensor) -> None:
+        if bucket := self.awaiting.pop(id(parameter), None):
+            bucket.awaited -= 1
+            while len(self.sent) < len(self.buckets) - 1 and not self.buckets[len(self.sent)].awaited:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self.buckets[len(self.sent)]
+        bucket.fill(self.taken)
+        self.sent.append(comm.sum_in_place(self.world, [bucket.flat], LABEL, async_op=True))
+
+    def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+        while self.overlaps and len(self.sent) < len(self.buckets) - 1:
+            self._send_next()
+        rest = self.buckets[len(self.sent) :]
+        for bucket in rest:
+            bucket.fill(self.taken)
+        vector = self.vector([*totals, *map(self._claim, parameters)])
+        comm.sum_in_place(self.world, [*(bucket.flat for bucket in rest), vector], LABEL)
+        for handle in self.sent:
+            handle.wait()
+        norm = self.norm([bucket.flat for bucket in self.buckets])
+        if isinstance(norm, Tensor):
+            *sums, norm = self.fetch(torch.cat([vector, norm.to(vector).view(1)]))
+        else:
+            sums = vector.tolist()
+        if self._hand_out(parameters, sums[len(totals) :]):
+            (norm,) = self.read([self.norm(gradients_of(parameters))])
+        return sums[: len(totals)], norm
+
+    def _claim(self, parameter: Tensor) -> float:
+        if parameter.grad is not None:  # sparse, thawed during the step, or added to after its bucket left
+            return (SPARSE if parameter.grad.is_sparse else LOOSE) + (id(parameter) in self.taken)
+        return IN_BUCKET if id(parameter) in self.taken else 0.0
+
+    def _hand_out(self, parameters: list[Tensor], claims: list[float]) -> bool:
+        """Sets `.grad` to the sums, and says whether any gradient had to travel outside the buckets."""
+        views = {
+            id(p): view for bucket in self.buckets for p, view in zip(bucket.parameters, bucket.views, strict=True)
+        }
+        for parameter, claim in zip(parameters, claims, strict=True):
+            summed = views[id(parameter)] if claim % LOOSE else None
+            if claim >= LOOSE:
+                loose = self._sum_loose(parameter, sparse=claim % SPARSE < LOOSE)
+                summed = loose if summed is None else summed.add_(loose)
+            parameter.grad = summed
+        return max(claims, default=0.0) >= LOOSE
+
+    def _sum_loose(self, parameter: Tensor, sparse: bool) -> Tensor:
+        own = parameter.grad
+        if not sparse:
+            return self.world.all_reduce(torch.zeros_like(parameter) if own is None else own.detach().to_dense())
+        parts = self.world.all_gather_object(None if own is None else own.coalesce().cpu())
+        present = [part.to(self.device) for part in parts if part is not None]
+        return sum(present[1:], present[0]).coalesce()
+
+    def release(self) -> None:
+        for hook in self.hooks.values():
+            hook.remove()
+        self.hooks, self.layouts, self.buckets = {}, {}, []

@@ -1,0 +1,91 @@
+"""Moving and casting a model so that its ties and the optimizer's references hold."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast.optim.gradients import parameters_of
+from abreast.precision import Formats, cast_layers
+
+
+def place(
+    modules: Iterable[nn.Module], optimizers: Iterable[Optimizer], device: torch.device | None, formats: Formats
+) -> None:
+    """Puts all tensors on `device` (None leaves them where they are), and casts them to the stored dtype."""
+    moved: dict[Tensor, Tensor] = {}
+    seen: set[Tensor] = set()
+    for module in modules:
+        before = len(moved)
+        cast = set(cast_layers(module, formats)) if formats.stored else set()
+        for layer in module.modules():
+            dtype = formats.stored if layer in cast else None
+            for parameter in layer._parameters.values():
+                if parameter is not None and parameter not in seen:
+                    seen.add(parameter)
+                    _move_parameter(parameter, device, dtype, moved)
+            for name, buffer in layer._buffers.items():
+                if buffer is not None and _differs(buffer, device, dtype):
+                    layer._buffers[name] = moved.setdefault(buffer, _converted(buffer, device, dtype))
+        if device is not None and len(moved) > before:
+            module.to(device)  # lets layers that keep more, such as an RNN's flat weights, follow
+    for optimizer in optimizers:
+        for outsider in parameters_of(optimizer):
+            if outsider not in seen:
+                _move_parameter(outsider, device, formats.stored, moved)
+        if moved and optimizer.state:
+            optimizer.load_state_dict(optimizer.state_dict())  # casts each state to its parameter
+
+
+def _differs(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> bool:
+    recast = dtype is not None and tensor.is_floating_point() and tensor.dtype != dtype
+    return recast or (device is not None and tensor.device != device)
+
+
+def _converted(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+
+@torch.no_grad()
+def _move_parameter(
+    parameter: Tensor, device: torch.device | None, dtype: torch.dtype | None, moved: dict[Tensor, Tensor]
+) -> None:
+    if not _differs(parameter, device, dtype):
+        return
+    value = _converted(parameter.data, device, dtype)
+    parameter.grad = None
+    if torch._has_compatible_shallow_copy_type(parameter, value):
+        parameter.data = value
+    else:
+        twin = nn.Parameter(value, parameter.requires_grad)
+        vars(twin).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, twin)
+    moved[parameter] = parameter
+
+
+def modules_used_by(function: Any, depth: int = 3) -> list[nn.Module]:
+    """The modules that a step refers to by name, such as a loss with class weights."""
+    if isinstance(function, nn.Module):
+        return [function]
+    if depth == 0:
+        return []
+    reached: Iterable[Any] = ()
+    if isinstance(function, functools.partial):
+        reached = [function.func, *function.args, *function.keywords.values()]
+    elif inspect.ismethod(function):
+        reached = [function.__func__, function.__self__, *getattr(function.__self__, "__dict__", {}).values()]
+    elif inspect.isfunction(function):
+        reached = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        reached += [function.__globals__.get(name) for name in function.__code__.co_names]
+        reached += [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
+    elif isinstance(function, Mapping):
+        reached = [value for value in function.values() if callable(value)]
+    elif callable(function) and not isinstance(function, type):
+        reached = getattr(function, "__dict__", {}).values()
+    return [module for value in reached for module in modules_used_by(value, depth - 1)]

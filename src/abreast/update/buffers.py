@@ -1,0 +1,174 @@
+"""Buffers follow the step: every piece starts from the same ones, and their results are merged afterwards."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from abreast import comm
+from abreast.precision import BatchNorm
+from abreast.strategies.base import Number, Replica
+
+LARGE = 1 << 16
+
+
+class Slot(NamedTuple):
+    """Where a buffer is kept. A step may put another tensor there."""
+
+    owner: nn.Module
+    name: str
+    path: str
+
+    def get(self) -> Any:
+        return self.owner._buffers.get(self.name)
+
+
+class Buffers:
+    """The model's buffers, in groups that are copied and compared as one flat tensor."""
+
+    def __init__(self, module: nn.Module, replica: Replica) -> None:
+        self.module, self.replica = module, replica
+        self.caches: set[str] = set()
+        """Buffers that a step has resized. They cannot be merged, so each rank keeps its own."""
+        self.find()
+
+    def find(self) -> None:
+        groups: dict[Any, list[Slot]] = {}
+        for prefix, layer in self.module.named_modules():
+            for name, buffer in layer._buffers.items():
+                path = f"{prefix}.{name}" if prefix else name
+                if path not in self.caches and _writable(buffer):
+                    assert buffer is not None
+                    # A large buffer, usually a constant, goes alone, so that it is sent only if it changed.
+                    key = path if buffer.numel() > LARGE else (buffer.dtype, isinstance(layer, BatchNorm))
+                    groups.setdefault(key, []).append(Slot(layer, name, path))
+        self.groups = list(groups.values())
+
+    def hold(self) -> Held:
+        return Held(self)
+
+
+def _writable(buffer: Tensor | None) -> bool:
+    if buffer is None or is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_quantized:
+        return False
+    return all(stride or size == 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+class Group:
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = [slot for slot in slots if slot.get() is not None]
+        self.tensors = [slot.get() for slot in self.slots]
+        self.shapes = [tensor.shape for tensor in self.tensors]
+        self.start = _flat(self.tensors) if self.tensors else torch.empty(0)
+        self.first: Tensor | None = None
+        self.weighted: Tensor | None = None
+        self.changed: Number = 0.0
+
+    def resized(self) -> list[str]:
+        pairs = zip(self.slots, self.shapes, strict=True)
+        return [slot.path for slot, shape in pairs if getattr(slot.get(), "shape", None) != shape]
+
+    def write(self, flat: Tensor) -> None:
+        parts = flat.split([shape.numel() for shape in self.shapes]) if self.shapes else ()
+        targets, values = [], []
+        for slot, tensor, shape, part in zip(self.slots, self.tensors, self.shapes, parts, strict=True):
+            if getattr(slot.get(), "shape", None) == shape:
+                slot.owner._buffers[slot.name] = tensor
+                targets.append(tensor.detach() if tensor.requires_grad else tensor)
+                values.append(part.view(shape))
+        if targets:
+            torch._foreach_copy_(targets, values)
+
+
+class Held:
+    """The buffers as a pass found them, and what this rank's pieces made of them."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers, self.replica = buffers, buffers.replica
+        self.groups = [Group(slots) for slots in buffers.groups]
+        self.first_piece: int | None = None
+        self.resized: set[str] = set()
+
+    def restore(self) -> None:
+        for group in self.groups:
+            group.write(group.start)
+
+    def collect(self, piece: int, samples: int) -> None:
+        """Notes what a piece left, unless it has no `samples` that count, and puts the start back."""
+        if samples and self.first_piece is None:
+            self.first_piece = piece
+        for group in self.groups:
+            if resized := group.resized():
+                self.resized.update(resized)
+            if resized or not group.slots:
+                continue
+            now = _flat([slot.get() for slot in group.slots])
+            differs = not torch.equal(now, group.start) if self.replica.reads_are_free else (now != group.start).any()
+            if samples:
+                group.changed = group.changed + differs
+                if group.first is None:
+                    group.first = now
+                if now.is_floating_point():
+                    share = now.to(self.replica.wide) * samples
+                    group.weighted = share if group.weighted is None else group.weighted + share
+            if differs is not False:
+                group.write(group.start)
+
+    def numbers(self) -> list[Number]:
+        """What the other ranks must know; it rides with the gradient."""
+        world = self.replica.world
+        firsts = [0.0] * world.size
+        firsts[world.rank] = 0.0 if self.first_piece is None else self.first_piece + 1.0
+        return [float(len(self.resized)), *firsts, *(group.changed for group in self.groups)]
+
+    def forget_resized(self, sums: list[float]) -> bool:
+        """If any rank saw a buffer change its shape, all stop following it. The pass must then be done again."""
+        if not sums[0]:
+            return False
+        self.buffers.caches.update(*self.replica.world.all_gather_object(self.resized))
+        self.buffers.find()
+        return True
+
+    def merge(self, sums: list[float], samples: float, pieces: int) -> None:
+        world = self.replica.world
+        firsts, changes = sums[1 : 1 + world.size], sums[1 + world.size :]
+        changed = [group for group, change in zip(self.groups, changes, strict=True) if change]
+        if not changed:
+            return
+        leads = firsts[world.rank] == min(first for first in firsts if first)
+        flats = []
+        for group in changed:
+            first = group.first if leads and group.first is not None else torch.zeros_like(group.start)
+            group.first = first.to(torch.uint8) if first.dtype == torch.bool else first
+            flats.append(torch.view_as_real(group.first).view(-1) if first.is_complex() else group.first)
+            if first.is_floating_point():
+                if group.weighted is None:
+                    group.weighted = torch.zeros_like(first, dtype=self.replica.wide)
+                flats.append(group.weighted)
+        if world.size > 1:
+            comm.sum_in_place(world, flats, "buffer exchange")
+        for group in changed:
+            group.write(_merged(group, samples, pieces).to(group.start.dtype))
+            if group.weighted is None and pieces > 1 and not isinstance(group.slots[0].owner, BatchNorm):
+                world.warn(
+                    f"The step changes an integer buffer (among {[slot.path for slot in group.slots[:5]]}), which "
+                    "takes the first piece's value. If it is a counter or a queue, the result depends on how batches "
+                    "are cut; fix that with a number for micro_batch_size."
+                )
+
+
+def _merged(group: Group, samples: float, pieces: int) -> Tensor:
+    assert group.first is not None
+    if group.weighted is None:
+        return group.first
+    mean, first = group.weighted / samples, group.first.to(group.weighted.dtype)
+    # A mean of equal values can be off by rounding, and a value that all pieces agree on must stay exact.
+    agreed = (mean - first).abs() <= first.abs() * (torch.finfo(mean.dtype).eps * (pieces + 2))
+    return torch.where(agreed & first.isfinite(), first, mean)

@@ -1,0 +1,146 @@
+"""One rank's model, set up on its device, and the running of a user's function on one piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from abreast import comm
+from abreast.comm import World
+from abreast.data.feed import Feed
+from abreast.data.moving import to_device
+from abreast.data.seeding import seed_all
+from abreast.errors import DataError
+from abreast.output import Position, here
+from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
+from abreast.strategies.placing import place
+from abreast.update import state
+from abreast.update.recipe import Recipe
+
+# The first number of a seed's path says what the random numbers are for.
+TRAINING, EVALUATION, BUILDING, CALLBACKS = range(4)
+NOTHING: AbstractContextManager[Any] = nullcontext()
+CPU = torch.device("cpu")
+
+
+class Rig:
+    """Set-up, in its one order: place or shard the model, take rank 0's state, compile."""
+
+    def __init__(self, recipe: Recipe, world: World, seed: int) -> None:
+        self.recipe, self.settings, self.world = recipe, recipe.settings, world
+        self.model, self.formats = recipe.model, recipe.settings.formats
+        self.seed = seed
+        self.micro_batch_size = self.settings.micro_batch_size
+        self.notes: list[tuple[str, str]] = []
+        """Events, by name and message, that the next result will carry."""
+        self.seconds = {"data": 0.0, "compute": 0.0, "exchange": 0.0}
+        self.replica = self.settings.strategy._replicate(recipe.job, world)
+        self.lazy = any(map(is_lazy, (*self.model.module.parameters(), *self.model.module.buffers())))
+        self.replica.place()
+        if world.size > 1:
+            self._follow_main()
+        self.compiled = []
+        if self.settings.compile is not None:
+            self.compiled = [root for root in self.model.roots if root._compiled_call_impl is None]
+            for root in self.compiled:
+                root.compile(**self.settings.compile)  # in place, so that attributes and keys stay as they are
+        self.half = self.formats.working or (self.formats.stored if self.formats.fp32_outside else None)
+        self.layers = cast_layers(self.model.module, self.formats) if self.half else []
+
+    def _follow_main(self) -> None:
+        self.replica.broadcast()
+        shared = None
+        if self.world.is_main and self.replica.replicated:
+            shared = to_device(state.training_state(self.recipe), CPU)
+        self.seed, shared = self.world.broadcast_object((self.seed, shared))
+        if shared is not None and not self.world.is_main:
+            state.load_training_state(self.recipe, shared)
+
+    def close(self) -> None:
+        for root in self.compiled:
+            root._compiled_call_impl = None
+        self.replica.release()
+        for parameter in self.model.module.parameters():
+            parameter.grad = None
+        if self.formats.fp32_outside and not self.formats.working:
+            place(
+                [self.model.module], self.recipe.optimizers.values(), None, self.formats._replace(stored=torch.float32)
+            )
+
+    def feed(self, data: Any, training: bool) -> Feed:
+        move: Callable[[Any], Any] | None = None if self.replica.reads_are_free else self.replica.move
+        dtype = self.formats.stored
+        if dtype and not self.formats.fp32_outside:
+            move = lambda piece: cast_floats(self.replica.move(piece), dtype)  # noqa: E731
+        feed = Feed(data, self.world, seed=self.seed, training=training, move=move)
+        feed.check_ranks_agree()
+        return feed
+
+    def around_piece(self) -> AbstractContextManager[Any]:
+        """Holds for a piece's forward and backward."""
+        if not self.half:
+            return NOTHING
+        stack = ExitStack()
+        if self.formats.working:
+            stack.enter_context(working_copies(self.layers, self.half))
+        stack.enter_context(fp32_outside(self.model.roots, self.layers, self.half))
+        return stack
+
+    def forward(
+        self, step: Callable[..., Any], data: Any, position: Position, path: tuple[int, ...], last: bool
+    ) -> Any:
+        """Runs the user's function. The position stays set for the backward pass; the caller clears it."""
+        seed_all(self.seed, *path, position.piece, device=self.replica.device)
+        here.position = position
+        try:
+            if self.formats.autocast is None:
+                return self.replica.forward(step, data, last)
+            with torch.autocast(self.replica.device.type, self.formats.autocast):
+                return self.replica.forward(step, data, last)
+        except ValueError as error:
+            if "Expected more than 1 value per channel" not in str(error):
+                raise
+            raise DataError(
+                f"A piece of {position.size} sample reached a BatchNorm layer, which needs at least two ({error}). "
+                "Give the loader drop_last=True if only its last batch is short; otherwise use larger pieces, or "
+                "abreast.sync_batchnorm(model) for statistics over all processes."
+            ) from error
+
+    def materialise(self, step: Callable[..., Any], piece: Any, position: Position) -> None:
+        """Gives lazy modules their shapes, and the same first weights on any number of ranks."""
+        self.lazy = False
+        try:
+            with self.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
+                self.forward(step, piece.load(), position._replace(piece=0), (BUILDING,), True)
+        finally:
+            here.position = None
+        if self.world.size > 1:
+            self.replica.broadcast()
+
+    def halve(self, batch: Any) -> Any:
+        """After memory ran out on some rank: the batch in smaller pieces."""
+        largest = -(-batch.size // batch.count)
+        if largest <= 1:
+            raise torch.OutOfMemoryError(
+                'Memory ran out even with pieces of one sample. Use shorter samples, a lower precision or strategy="fsdp".'
+            )
+        self.micro_batch_size = (largest + 1) // 2
+        self.notes.append(("micro_batch_size", f"Memory ran out, so micro_batch_size is now {self.micro_batch_size}."))
+        if self.replica.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return batch.recut(self.micro_batch_size)
+
+    def announce_size(self) -> None:
+        self.world.warn(
+            f'micro_batch_size="auto" settled on {self.micro_batch_size} after memory ran out. Pass '
+            f"micro_batch_size={self.micro_batch_size} to get this result on other hardware."
+        )
+
+    def survives(self, error: RuntimeError) -> bool:
+        """Whether this error only means that the pieces must be smaller."""
+        exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        return exhausted and self.settings.auto_size
