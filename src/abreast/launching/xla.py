@@ -1,0 +1,150 @@
+"""Finding and opening XLA's cores. torch_xla is imported only once XLA has been chosen."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast import comm
+from abreast.comm import World
+from abreast.errors import SetupError
+
+GOOGLE = "0x1ae0"
+TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+"""The PCI vendor and devices that torch_xla looks for."""
+POD_PORT = 12355
+"""The one that torch_xla's own rendezvous takes. A pod's hosts have no other way to agree, and run one job."""
+
+
+def available() -> bool:
+    """Whether "auto" should mean XLA. XLA's CPU device has to be asked for."""
+    if importlib.util.find_spec("torch_xla") is None:
+        return False
+    if kind := os.environ.get("PJRT_DEVICE"):
+        return kind != "CPU"
+    cards = (Path(folder) for folder in glob.glob("/sys/bus/pci/devices/*"))
+    return any(
+        (card / "vendor").read_text().strip() == GOOGLE and (card / "device").read_text().strip() in TPUS
+        for card in cards
+    )
+
+
+def _runtime() -> Any:
+    try:
+        from torch_xla import runtime
+    except ImportError as error:
+        raise SetupError(
+            f"XLA devices need PyTorch/XLA, which cannot be imported: {error}. Install the release of torch_xla "
+            f"that matches torch {torch.__version__}; on a TPU that is 'torch_xla[tpu]'."
+        ) from error
+    return runtime
+
+
+def layout() -> tuple[int, int]:
+    """How many processes this host needs, and how many cores they have in all. The device stays closed."""
+    kind = _runtime().device_type()
+    from torch_xla._internal import tpu
+    from torch_xla.experimental import plugins
+
+    if kind == "CPU":
+        cores = os.environ.get("CPU_NUM_DEVICES", "1")
+        if not cores.isdecimal() or not 1 <= int(cores) <= 128:
+            raise SetupError(f"CPU_NUM_DEVICES must be a whole number from 1 to 128, not {cores!r}.")
+        return 1, int(cores)
+    try:
+        processes = plugins.default().physical_chip_count()
+    except KeyError:
+        raise SetupError(f"torch_xla has no plugin for PJRT_DEVICE={kind!r}. Set it to 'TPU' or 'CPU'.") from None
+    if not processes:
+        raise SetupError(f"PJRT_DEVICE is {kind!r}, but this host has no such device. 'CPU' runs XLA without one.")
+    return processes, processes * (tpu.num_logical_cores_per_chip() if kind == "TPU" else 1)
+
+
+def pod() -> tuple[int, int, str, int] | None:
+    """This host's number, the count of hosts, and the first one's address and port, if it is part of a TPU pod."""
+    if _runtime().device_type() != "TPU":
+        return None
+    from torch_xla._internal import tpu
+
+    hosts = tpu.get_worker_ips()
+    return (tpu.worker_id(), len(hosts), hosts[0], POD_PORT) if len(hosts) > 1 else None
+
+
+def one_core(index: int | None, *, timeout: float) -> World:
+    runtime = _runtime()
+    import torch_xla
+    from torch_xla._internal import pjrt
+
+    if runtime.is_spmd():
+        raise SetupError("This process has used 'xla-spmd', which XLA cannot undo. Run strategy 'xla' in a new one.")
+    processes, cores = layout()
+    chip, core = divmod(index or 0, cores // processes)
+    if not torch_xla._XLAC._xla_runtime_is_initialized():
+        if runtime.device_type() == "TPU":
+            os.environ.setdefault("TPU_VISIBLE_CHIPS", str(chip))
+        pjrt.initialize_singleprocess()
+    if runtime.addressable_device_count() == cores:
+        core = index or 0
+    elif os.environ.get("TPU_VISIBLE_CHIPS", str(chip)) != str(chip) and index:
+        raise SetupError(
+            f"xla:{index} is on chip {chip}, but this process is bound to TPU_VISIBLE_CHIPS="
+            f"{os.environ['TPU_VISIBLE_CHIPS']}. Choose the core before anything else uses the TPU."
+        )
+    return comm.alone(torch_xla.device(core))  # which also makes it the default
+
+
+def spmd(*, timeout: float) -> World:
+    runtime = _runtime()
+    import torch_xla
+
+    if pod():
+        raise SetupError("Strategy 'xla-spmd' runs on one host, and this is a pod. Use strategy='xla'.")
+    if not runtime.is_spmd():
+        runtime.use_spmd()
+    return comm.alone(torch_xla.device())
+
+
+def thread_worlds(across: World | None, *, timeout: float) -> list[World]:
+    """A World for each core of this process. `across` joins the job's processes on the host side."""
+    runtime = _runtime()
+    import torch_xla
+    from torch_xla._internal import pjrt
+
+    from abreast.comm.xla import XLATransport
+
+    # A core that waits in a collective holds one of XLA's threads, of which there are only as many as CPUs.
+    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(max(os.cpu_count() or 1, 2 * layout()[1])))
+    pjrt.initialize_multiprocess(*((across.local_rank, across.local_size) if across else (0, 1)))
+    devices = torch_xla.devices()
+    ordinals = [torch_xla._XLAC._xla_get_device_ordinal(str(device)) for device in devices]
+    if across is not None:
+        ordinals = [ordinal for theirs in across.all_gather_object(ordinals) for ordinal in theirs]
+    cores = runtime.global_device_count()
+    if cores > len(ordinals):
+        raise SetupError(
+            f"XLA has {cores} cores, but only {len(ordinals)} have joined. Run the same command on every host."
+        )
+    linked = sorted(ordinals) == list(range(cores))
+
+    def wrap(host: Any, device: torch.device) -> XLATransport:
+        return XLATransport(host, device, [ordinals] if linked else [], ordinals)
+
+    return comm.thread_worlds(devices, across=across, timeout=timeout, wrap=wrap)
+
+
+@contextmanager
+def pinned(world: World) -> Iterator[None]:
+    """Makes the world's core the calling thread's default."""
+    import torch_xla
+
+    torch_xla.device(world.device.index)
+    # Autograd's own threads would run a backward collective under another core's default.
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
