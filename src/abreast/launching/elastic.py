@@ -1,0 +1,145 @@
+"""One node's share of `abreast run`, on torch's elastic agent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from torch.distributed import DistError
+from torch.distributed.elastic.agent.server.api import WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from abreast.errors import CollectiveError, WorkerError
+from abreast.launching import meeting
+from abreast.launching.failures import Failure
+from abreast.launching.signals import CAUGHT
+
+# Reads lines of pids until we are gone, and then kills the process groups on the last one.
+_REAPER = """
+import contextlib, os, sys
+for pid in ("\\n" + sys.stdin.read()).splitlines()[-1].split():
+    with contextlib.suppress(OSError):
+        os.killpg(int(pid), 9)
+"""
+
+
+@dataclass(frozen=True)
+class Nodes:
+    least: int = 1
+    most: int = 1
+    rank: int | None = 0
+    address: str = "127.0.0.1"
+    port: int = 0
+
+
+class _Agent(LocalElasticAgent):
+    """torch's agent gives workers 30 s after a signal. This one passes the signal on and lets them finish and save."""
+
+    received = 0
+    pids: Sequence[int] = ()
+    reaper: IO[str] | None = None
+
+    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        started = super()._start_workers(worker_group)
+        self.pids = list(started.values())
+        if self.reaper is not None:
+            print(*self.pids, file=self.reaper, flush=True)
+        for number in CAUGHT:
+            signal.signal(number, self._pass_on)
+        return started
+
+    def _stop_workers(self, *arguments: Any, **options: Any) -> None:
+        super()._stop_workers(*arguments, **options)
+        self.pids = ()
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        if not self.pids:
+            raise SignalException("interrupted between two attempts", sigval=signal.Signals(number))
+        again = self.received == number == signal.SIGINT
+        self.received, self._remaining_restarts = self.received or number, 0
+        for pid in self.pids:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL if again else number)
+
+
+def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: int, timeout: float) -> int:
+    """Runs the command on this node's processes. Returns 0, or 128 plus the signal that interrupted the job."""
+    # Ours comes first so that a loopback address is listened to on loopback only. torch's then shares its socket.
+    store = meeting.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
+    port = store.port if store else nodes.port
+    host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
+    own = nodes.address if nodes.address in meeting.LOOPBACK else meeting.own_address(nodes.address)
+    # Nodes can restart together, or come and go, only if they vote on each round.
+    fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
+    seconds = max(1, round(timeout))
+    options: dict[str, Any] = {"rank": nodes.rank, "timeout": seconds}
+    if not fixed:
+        options = {"join_timeout": seconds, "read_timeout": seconds, "last_call_timeout": 5}
+        options |= {} if nodes.rank is None else {"is_host": nodes.rank == 0}
+    job = uuid.uuid4().hex if nodes.most == 1 else "abreast"
+    try:
+        with tempfile.TemporaryDirectory(prefix="abreast-") as logs, _reaper() as reaper:
+            rendezvous = get_rendezvous_handler(
+                RendezvousParameters(
+                    "static" if fixed else "c10d", f"{host}:{port}", job, nodes.least, nodes.most, own, **options
+                )
+            )
+            spec = WorkerSpec(
+                role="rank",
+                local_world_size=processes,
+                rdzv_handler=rendezvous,
+                entrypoint=command[0],
+                args=tuple(command[1:]),
+                max_restarts=restarts,
+                master_addr=nodes.address if fixed else None,
+                master_port=port if fixed else None,
+                local_addr=own,
+            )
+            agent = _Agent(spec, DefaultLogsSpecs(log_dir=logs))
+            agent.reaper = reaper
+            result = agent.run()
+            rendezvous.shutdown()
+    except SignalException as error:
+        return 128 + error.sigval
+    except (RendezvousError, DistError) as error:
+        raise CollectiveError(
+            f"{nodes.least} nodes did not gather at {host}:{port} within {seconds} s, or lost each other. Check that "
+            f"`abreast run` was started on each with the same --nodes and --address. ({type(error).__name__}: {error})"
+        ) from None
+    if agent.received:
+        return 128 + agent.received
+    if result is None or not result.is_failed():
+        return 0
+    # The agent ends the others with SIGTERM, and they may have met a broken collective before that.
+    codes = {rank: failure.exitcode for rank, failure in result.failures.items()}
+    rank = min(codes, key=lambda r: (codes[r] in (-signal.SIGTERM, 128 + signal.SIGTERM), codes[r] > 0, r))
+    if codes[rank] - 128 in CAUGHT:
+        return codes[rank]
+    raise WorkerError(Failure.of_death(rank, codes[rank]).text)
+
+
+@contextlib.contextmanager
+def _reaper() -> Iterator[IO[str] | None]:
+    """A pipe to a small process that ends the workers if this one is killed."""
+    if os.name != "posix":
+        yield None
+        return
+    command, quiet = [sys.executable, "-IS", "-c", _REAPER], subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, start_new_session=True
+    ) as process:
+        try:
+            yield process.stdin
+        finally:
+            process.kill()

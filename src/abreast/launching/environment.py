@@ -1,0 +1,225 @@
+"""Reading a launcher's environment variables. Nothing here touches the network or the process."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from abreast.errors import SetupError
+
+SWITCH = "ABREAST_DETECT"
+_HINT = f"If this process is not part of such a job, set {SWITCH}=0."
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One process's place among those that a launcher started. What is None is found out when they meet."""
+
+    launcher: str
+    source: str
+    """The variables that gave the size, for messages."""
+    rank: int
+    size: int
+    local_rank: int | None = None
+    local_size: int | None = None
+    node_rank: int | None = None
+    address: str | None = None
+    """Where rank 0 listens. Without it, all the processes must be on this host."""
+    port: int = 0
+    job: str = ""
+    """What tells this job from another on the same host, if the launcher says."""
+    per_node: bool = False
+    """Whether each process stands for a node, and may start that node's workers."""
+    store_exists: bool = False
+    """Whether the launcher, and not rank 0, listens at the address."""
+
+
+class _Variables:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.environ = environ
+
+    def text(self, name: str) -> str:
+        return self.environ.get(name, "").strip()
+
+    def first(self, *names: str) -> str:
+        """The first of the names that is set, or else the last."""
+        return next((name for name in names if self.text(name)), names[-1])
+
+    def show(self, *names: str) -> str:
+        return ", ".join(f"{name}={self.text(name)}" for name in names if self.text(name))
+
+    def number(self, name: str) -> int | None:
+        if not (text := self.text(name)):
+            return None
+        if not re.fullmatch(r"[0-9]{1,10}", text):
+            raise SetupError(f"{name}={text!r} must be a whole number of at least 0. {_HINT}")
+        return int(text)
+
+    def require(self, because: str, *names: str) -> None:
+        if missing := [name for name in names if not self.text(name)]:
+            raise SetupError(f"The environment has {because} but not {' and '.join(missing)}. Set that too. {_HINT}")
+
+    def at_most(self, small: str, large: str, *, strictly: bool) -> None:
+        low, high = self.number(small), self.number(large)
+        if low is not None and high is not None and low + strictly > high:
+            relation = "be less than" if strictly else "not exceed"
+            raise SetupError(f"{self.show(small)} must {relation} {self.show(large)}. {_HINT}")
+
+    def cluster(self, launcher: str, rank: str, size: str, local_rank: str, local_size: str, node: str) -> Cluster:
+        self.require(self.show(rank, size, local_rank), rank, size)
+        for index, count in ((rank, size), (local_rank, local_size), (local_rank, size), (node, size)):
+            self.at_most(index, count, strictly=True)
+        self.at_most(local_size, size, strictly=False)
+        port = self.number("MASTER_PORT")
+        if port is not None and not 0 < port < 65536:
+            raise SetupError(f"MASTER_PORT={port} must be between 1 and 65535.")
+        return Cluster(
+            launcher,
+            self.show(size),
+            self.number(rank) or 0,
+            self.number(size) or 0,
+            *map(self.number, (local_rank, local_size, node)),
+            address=self.text("MASTER_ADDR") or None,
+            port=port or 0,
+        )
+
+
+def detection_is_on(environ: Mapping[str, str]) -> bool:
+    value = environ.get(SWITCH, "").strip().lower()
+    if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
+        raise SetupError(f"{SWITCH}={value!r} must be 0 or 1.")
+    return value not in ("0", "off", "false", "no")
+
+
+def detect(environ: Mapping[str, str], nodes: int | None = None, per_node: int = 1) -> Cluster | None:
+    """The launcher nearest to this process: torchrun inside srun is torchrun.
+
+    `nodes` and `per_node` (the workers on each) serve a plain NODE_RANK, which says neither.
+    """
+    if not detection_is_on(environ):
+        return None
+    variables = _Variables(environ)
+    if variables.text("RANK") not in ("", "-1"):
+        return _torchrun(variables)
+    if variables.text("HOROVOD_RANK"):
+        names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK")
+        return variables.cluster("horovodrun", *(f"HOROVOD_{name}" for name in names))
+    if variables.text("OMPI_COMM_WORLD_RANK") or variables.text("OMPI_COMM_WORLD_SIZE"):
+        names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "")
+        return _mpi(variables, *(name and f"OMPI_COMM_WORLD_{name}" for name in names))
+    slurm = _slurm(variables) if variables.text("SLURM_PROCID") or variables.text("SLURM_STEP_ID") else None
+    # srun sets PMI's variables as well; MPICH's mpirun inside an allocation starts its proxies with srun.
+    if variables.text("PMI_RANK") and (slurm is None or variables.text("MPI_LOCALRANKID")):
+        return _mpi(variables, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "")
+    if slurm is not None and slurm.size > 1:
+        return slurm
+    if variables.text("NODE_RANK") or (nodes or 1) > 1:
+        return _plain_nodes(variables, nodes, per_node)
+    if variables.text("WORLD_SIZE") not in ("", "1") or variables.text("LOCAL_RANK") not in ("", "-1", "0"):
+        variables.require(variables.show("WORLD_SIZE", "LOCAL_RANK"), "RANK")
+    return None
+
+
+def restarts_by_launcher(environ: Mapping[str, str]) -> int:
+    variables = _Variables(environ)
+    names = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT") if detection_is_on(environ) else ()
+    return sum(variables.number(name) or 0 for name in names)
+
+
+def _torchrun(variables: _Variables) -> Cluster:
+    launcher = "torchrun" if variables.text("TORCHELASTIC_RUN_ID") else "RANK and WORLD_SIZE"
+    node = variables.first("GROUP_RANK", "NODE_RANK")
+    cluster = variables.cluster(launcher, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", node)
+    if cluster.size > 1:
+        variables.require(variables.show("RANK", "WORLD_SIZE"), "MASTER_ADDR", "MASTER_PORT")
+    return replace(cluster, store_exists=variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
+
+
+def _mpi(variables: _Variables, *names: str) -> Cluster:
+    cluster = variables.cluster("mpirun", *names)
+    job = variables.show("PMIX_NAMESPACE", "PMI_JOBID")
+    return _with_address(variables, replace(cluster, job=job), variables.show(names[1], names[3]))
+
+
+def _slurm(variables: _Variables) -> Cluster | None:
+    """None in a batch script or an interactive shell: they have the job's variables but are one process."""
+    in_step = any(name.startswith(("SLURM_STEP_", "SLURM_STEPID")) for name in variables.environ)
+    step = variables.first("SLURM_STEPID", "SLURM_STEP_ID")
+    special = variables.text(step).startswith("-") or (variables.number(step) or 0) >= _FIRST_SPECIAL_STEP
+    if not in_step or special or variables.text("SLURM_PTY_PORT"):
+        return None
+    size = variables.first("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    count = variables.first("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+    cluster = variables.cluster("srun", "SLURM_PROCID", size, "SLURM_LOCALID", "", "SLURM_NODEID")
+    nodes = variables.number(count)
+    variables.at_most("SLURM_NODEID", count, strictly=True)
+    if nodes is not None and nodes > 1:
+        variables.require(variables.show(count), "SLURM_NODEID")
+    local_size = cluster.size if nodes == 1 else _tasks_on_node(variables, cluster.node_rank or 0)
+    per_node = nodes == cluster.size
+    cluster = replace(
+        cluster, local_size=1 if per_node else local_size, per_node=per_node, job=variables.show("SLURM_JOB_ID", step)
+    )
+    return _with_address(variables, cluster, variables.show(size, count))
+
+
+def _tasks_on_node(variables: _Variables, node: int) -> int | None:
+    """From a list such as 2(x3),1."""
+    name = variables.first("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    for tasks, repeats in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", variables.text(name)):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return None
+
+
+def first_host(nodelist: str) -> str:
+    """gpu07 from gpu[07-09,12],cpu3."""
+    return re.sub(r"\[([^-,\]]*)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+def _with_address(variables: _Variables, cluster: Cluster, because: str) -> Cluster:
+    """Fills in the address and port that Slurm and MPI leave unsaid."""
+    if cluster.local_size == cluster.size and not (cluster.address and cluster.port):
+        return replace(cluster, address=None)
+    names = ("SLURM_STEP_NODELIST",) if cluster.launcher == "srun" else ()
+    address = cluster.address or first_host(
+        variables.text(variables.first(*names, "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
+    )
+    if not address and cluster.local_size is None:
+        return cluster
+    if not address:
+        variables.require(f"{because}, which is several hosts,", "MASTER_ADDR", "MASTER_PORT")
+    if not cluster.port and not cluster.job:
+        variables.require(f"{because}, which is several hosts,", "MASTER_PORT")
+    # Below 32768, where the kernel starts handing out ports of its own.
+    return replace(cluster, address=address, port=cluster.port or 15000 + zlib.crc32(cluster.job.encode()) % 15000)
+
+
+def _plain_nodes(variables: _Variables, nodes: int | None, per_node: int) -> Cluster | None:
+    name = variables.first("NNODES", "NUM_NODES")
+    count, total, source = variables.number(name), variables.number("WORLD_SIZE"), variables.show(name)
+    if nodes is not None:
+        if count not in (None, nodes):
+            raise SetupError(f"nodes={nodes} contradicts {source}. Drop one of them.")
+        count, source = nodes, f"nodes={nodes}"
+    elif count is None and total is not None and total % per_node == 0:
+        count, source = total // per_node, f"WORLD_SIZE={total} at {per_node} a node"
+    if count is None:
+        raise SetupError(
+            f"The environment has {variables.show('NODE_RANK', 'WORLD_SIZE')}, which does not give the number of nodes "
+            f"(with {per_node} on each). Set NNODES, or pass nodes= to the Trainer. {_HINT}"
+        )
+    variables.require(source, "NODE_RANK")
+    node = variables.number("NODE_RANK") or 0
+    if node >= count:
+        raise SetupError(f"NODE_RANK={node} must be less than the number of nodes ({source}). {_HINT}")
+    if count == 1:
+        return None
+    variables.require(f"NODE_RANK={node}", "MASTER_ADDR", "MASTER_PORT")
+    filled = _Variables({**variables.environ, "NNODES": str(count)})
+    cluster = filled.cluster("NODE_RANK", "NODE_RANK", "NNODES", "", "", "NODE_RANK")
+    return replace(cluster, source=source, local_rank=0, local_size=1, per_node=True)

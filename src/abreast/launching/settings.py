@@ -1,0 +1,101 @@
+"""What a worker takes over from its caller, so that a function behaves there as it would have here."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import multiprocessing
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+# Each is an attribute of torch. The newer precision settings are read, since the older ones raise once both are used.
+_ATTRIBUTES = (
+    "backends.fp32_precision",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cudnn.enabled",
+    "backends.cudnn.benchmark",
+    "backends.cudnn.deterministic",
+    "backends.mkldnn.enabled",
+    "backends.mkldnn.deterministic",
+    "utils.deterministic.fill_uninitialized_memory",
+)
+_cuda = torch.backends.cuda
+_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "cudnn tf32": (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "flash": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    "efficient": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    "math": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    "cudnn attention": (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    "deterministic": (
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda pair: torch.use_deterministic_algorithms(pair[0], warn_only=pair[1]),
+    ),
+    "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
+    "argv": (lambda: sys.argv, functools.partial(setattr, sys, "argv")),
+    "log level": (lambda: logging.root.level, logging.root.setLevel),
+    "start method": (
+        # Python 3.14's default would have loader workers import torch afresh, and the user's script too.
+        lambda: multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None),
+        functools.partial(multiprocessing.set_start_method, force=True),
+    ),
+}
+
+
+def _attribute(path: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    *owners, name = path.split(".")
+    return (
+        lambda: getattr(functools.reduce(getattr, owners, torch), name),
+        lambda value: setattr(functools.reduce(getattr, owners, torch), name, value),
+    )
+
+
+_SWITCHES.update({path: _attribute(path) for path in _ATTRIBUTES})
+
+
+def read_switches() -> dict[str, Any]:
+    values = {}
+    for name, (read, _) in _SWITCHES.items():
+        try:
+            values[name] = read()
+        except (AttributeError, RuntimeError):  # not in this torch, or superseded by a newer setting
+            continue
+    return values
+
+
+def apply_switches(values: dict[str, Any]) -> None:
+    present = read_switches()
+    for name, value in values.items():
+        if present.get(name) != value or name == "start method":
+            _SWITCHES[name][1](value)
+            present = read_switches()  # some settings are views of others
+
+
+def read_generators() -> tuple[Any, Any, bytes]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
+
+
+def apply_generators(states: tuple[Any, Any, bytes], rank: int) -> None:
+    """Rank 0 goes on from where the caller's generators stand. The others get streams of their own, derived from them."""
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))
+    if rank == 0:
+        torch.cuda.manual_seed_all(torch.initial_seed())
+        return
+    random.seed(f"{random.getrandbits(64)} {rank}")
+    np.random.seed([np.random.randint(2**31), rank])
+    torch.manual_seed(random.Random(f"{int(torch.randint(2**62, ()))} {rank}").getrandbits(63))
