@@ -1,0 +1,44 @@
+"""World, written once over small transports."""
+
+from abreast.comm.channel import Handle
+from abreast.comm.connecting import (
+    abort,
+    alone,
+    announce_finished,
+    close,
+    connect,
+    is_broken,
+    set_timeout,
+    transport_name,
+)
+from abreast.comm.context import current, set_current, taking_part, using
+from abreast.comm.gradients import Tape
+from abreast.comm.summing import overlaps, sum_in_place, summable
+from abreast.comm.threads import shares_process, taking_turns, thread_worlds
+from abreast.comm.transport import Transport
+from abreast.comm.world import World
+
+__all__ = [
+    "Handle",
+    "Tape",
+    "Transport",
+    "World",
+    "abort",
+    "alone",
+    "announce_finished",
+    "close",
+    "connect",
+    "current",
+    "is_broken",
+    "overlaps",
+    "set_current",
+    "set_timeout",
+    "shares_process",
+    "sum_in_place",
+    "summable",
+    "taking_part",
+    "taking_turns",
+    "thread_worlds",
+    "transport_name",
+    "using",
+]

@@ -13,10 +13,15 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
     "max": torch.maximum,
     "product": torch.mul,
 }
+TICK = 0.1
 
 
 class Mismatch(Exception):
     """The ranks' digests differ. Every rank raises it at the same point, so the transport stays usable."""
+
+
+class Lost(Exception):
+    """A peer has died or cannot be reached."""
 
 
 class Transport:
@@ -34,7 +39,7 @@ class Transport:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.tick: Callable[[], None] = lambda: None
-        """Call this about ten times a second while blocked. It raises once the wait is hopeless."""
+        """Call this every TICK seconds while blocked. It raises once the wait is hopeless."""
 
     def all_gather(self, flat: Tensor) -> Tensor:
         """Every rank's `flat`, as the rows of a matrix."""
@@ -76,6 +81,9 @@ class Transport:
         """Zeros that `sum_in_place` is fastest on. All ranks call it together."""
         return torch.zeros(numel, dtype=dtype, device=device)
 
+    def set_timeout(self, seconds: float) -> None:
+        """For a back end that blocks where it cannot call `tick`."""
+
     def close(self) -> None:
         """Frees what this rank holds, without waiting for the others."""
 
@@ -92,6 +100,9 @@ class Alone(Transport):
 
     def split(self, groups: list[list[int]]) -> Transport:
         return Alone()
+
+    def all_reduce(self, flat: Tensor, op: str) -> Tensor:
+        return flat.clone()
 
     def meet(self, digest: int, number: int = 0) -> list[int]:
         return [number]

@@ -1,0 +1,114 @@
+"""BatchNorm with the statistics of all ranks' pieces, on any device and transport."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from abreast.comm import World, current
+from abreast.comm.running import eagerly
+
+M = TypeVar("M", bound="nn.Module | Mapping[Any, nn.Module]")
+
+
+def sync_batchnorm(model: M) -> M:
+    """Makes every BatchNorm in `model` (a module or a dict of them) normalise over the whole world, and returns it.
+
+    The layers change in place and keep their parameters, hooks and `state_dict` keys, so an optimizer that was made
+    earlier still works. On one process they are the plain layers.
+    """
+    roots: dict[Any, Any] = dict(model) if isinstance(model, Mapping) else {"": model}
+    layers = []
+    for prefix, root in roots.items():
+        if not isinstance(root, nn.Module):
+            raise TypeError(f"sync_batchnorm takes an nn.Module or a dict of them, not a {type(root).__name__}.")
+        for name, layer in root.named_modules(prefix=str(prefix)):
+            if isinstance(layer, _BatchNorm) and not isinstance(layer, _Synced):
+                _check_forward(name, layer)
+                layers.append(layer)
+    for layer in dict.fromkeys(layers):
+        layer.__class__ = _synced(type(layer))
+    return model
+
+
+def _check_forward(name: str, layer: _BatchNorm) -> None:
+    for kind in type(layer).__mro__:
+        if kind in (_BatchNorm, nn.SyncBatchNorm):
+            return
+        code = getattr(vars(kind).get("forward"), "__code__", None)
+        if code and not {"super", "forward"} <= set(code.co_names):
+            raise TypeError(
+                f"sync_batchnorm cannot convert {name or 'the model'!r}: {kind.__name__}.forward does its own "
+                "normalising. Let it call super().forward(x), or use a plain BatchNorm layer."
+            )
+
+
+@functools.cache
+def _synced(plain: type[_BatchNorm]) -> type[_BatchNorm]:
+    # Below the layer's own class, so that a subclass's `super().forward` arrives here.
+    bases = (_Synced, plain) if plain is nn.SyncBatchNorm else (plain, _Synced)
+    attributes: dict[str, Any] = {"_plain": plain, "__module__": __name__}
+    if later := getattr(plain, "cls_to_become", None):  # a lazy layer changes its class when first used
+        attributes["cls_to_become"] = _synced(later)
+    return type(f"Synced{plain.__name__}", bases, attributes)
+
+
+def _blank(plain: type[_BatchNorm]) -> _BatchNorm:
+    return object.__new__(_synced(plain))
+
+
+class _Synced(_BatchNorm):
+    _plain: type[_BatchNorm]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._plain,), self.__getstate__()  # pickle cannot find the class by name
+
+    def forward(self, input: Tensor) -> Tensor:
+        world = current()
+        if world is None or world.size == 1 or not (self.training or self.running_mean is None):
+            return _BatchNorm.forward(self, input)
+        self._check_input_dim(input)
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        dims, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
+        count = x.shape[0] * x.shape[2:].numel()
+        # Sums around this piece's own mean lose no digits, however far that mean is from 0.
+        pivot = x.detach().sum(dims) / max(count, 1)
+        centred = x - pivot.view(shape)
+        drift = centred.sum(dims) / max(count, 1)
+        variance = centred.square().sum(dims) / max(count, 1) - drift.square()
+        mine = torch.stack([torch.full_like(pivot, count), pivot + drift, variance])
+        mean, variance = eagerly(self._combine, world, mine, count)
+
+        scale = torch.rsqrt(variance + self.eps)
+        scale = scale if self.weight is None else scale * self.weight
+        shift = (pivot - mean) * scale
+        shift = shift if self.bias is None else shift + self.bias
+        return torch.addcmul(shift.view(shape), centred, scale.view(shape)).to(input.dtype)
+
+    def _combine(self, world: World, mine: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        counts, means, variances = world.all_gather(mine, stack=True).unbind(1)
+        counts = counts.detach()
+        total = counts.sum(0)
+        if count <= 1 and total[0] == 1:  # only a tiny piece makes the host read the total
+            raise ValueError(
+                "Expected more than 1 value per channel when training, but the whole batch has 1. "
+                "Pass drop_last=True to the DataLoader."
+            )
+        shares = counts / total.clamp(min=1)
+        mean = (shares * means).sum(0)
+        variance = (shares * (variances + (means - mean).square())).sum(0)
+        if self.training and self.track_running_stats:
+            self._track(mean.detach(), variance.detach() * total / (total - 1).clamp(min=1), total > 0)
+        return mean, variance
+
+    def _track(self, mean: Tensor, variance: Tensor, seen: Tensor) -> None:
+        steps: Any = 1 if self.num_batches_tracked is None else self.num_batches_tracked.add_(1)
+        rate = seen.to(mean.dtype) / steps if self.momentum is None else seen.to(mean.dtype) * self.momentum
+        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
+            if running is not None:
+                running.data.copy_(torch.lerp(running.to(value.dtype), value, rate))  # as torch: no new version

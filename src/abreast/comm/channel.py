@@ -1,0 +1,202 @@
+"""Running calls on a transport in order, now or in the background, and noting them for the watchdog."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+import torch
+
+from abreast.comm.calls import Signature, by_rank, describe, site_of
+from abreast.comm.objects import gather_bytes
+from abreast.comm.transport import TICK, Lost, Mismatch, Transport
+from abreast.errors import AbreastWarning, CollectiveError
+
+if TYPE_CHECKING:
+    from abreast.comm.gradients import Tape
+    from abreast.comm.watchdog import Watchdog
+
+T = TypeVar("T")
+Call = tuple["Channel", int, Signature]
+"""The number counts the channel's calls, so all ranks give the same call the same number."""
+
+EXPLAIN_WITHIN = 2.0
+
+
+class Member:
+    """One rank of a job: what all its groups share. The watchdog reads it from another thread."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self.rank, self.timeout = rank, timeout
+        self.thread: int | None = None
+        self.issued: dict[str, int] = {}
+        self.waiting: Call | None = None
+        self.queued: tuple[Call, Callable[[], bool]] | None = None
+        """A call left to an accelerator, and how to ask whether it is done."""
+        self.finished = 0
+        """A count, because a worker that is kept warm finishes many jobs."""
+        self.ending = "has finished"
+        self.failure: str | None = None
+        self.report: tuple[Call, str] | None = None
+        """What the watchdog last found out about a long wait."""
+        self.warning: str | None = None
+        self.warned: set[object] = set()
+        self.tape: Tape | None = None
+        self.watchdog: Watchdog | None = None
+        self.channels: list[weakref.ref[Channel]] = []
+        self.turns: Channel | None = None
+        self.siblings: Sequence[Member] = ()
+
+    def fail(self, message: str) -> None:
+        self.failure = self.failure or message
+
+    def transports(self) -> list[Transport]:
+        return [channel.transport for ref in self.channels if (channel := ref())]
+
+
+class Handle(Generic[T]):
+    """A collective under way."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+
+    def wait(self) -> T:
+        """Blocks until the result is there, and returns it."""
+        if self._finish is not None:
+            self._result, self._finish = self._finish(), None
+        return self._result
+
+
+class Channel:
+    """One ordered stream of calls among `ranks`, which are numbered as in the whole job."""
+
+    def __init__(self, transport: Transport, member: Member, name: str, ranks: Sequence[int]) -> None:
+        self.transport, self.member, self.name, self.ranks = transport, member, name, ranks
+        self._background: tuple[Call, threading.Thread] | None = None
+        self._running: Call | None = None
+        self._blocked: tuple[Call | None, float] = (None, 0.0)
+        member.issued[name] = 0
+        member.channels.append(weakref.ref(self))
+        transport.tick = self._tick
+        transport.set_timeout(member.timeout)
+
+    def issue(self, signature: Signature) -> Call:
+        member = self.member
+        if member.failure:
+            raise CollectiveError(member.failure)
+        member.thread = threading.get_ident()
+        member.issued[self.name] = number = member.issued[self.name] + 1
+        return self, number, signature
+
+    def call(self, signature: Signature, work: Callable[..., T], *args: Any) -> T:
+        if self._background:
+            self._join(*self._background)
+            self._background = None
+        return self.block(self.issue(signature), work, *args)
+
+    def block(self, call: Call, work: Callable[..., T], *args: Any) -> T:
+        self.member.waiting = call
+        try:
+            return self._run(call, "", work, args)
+        finally:
+            self.member.waiting = None
+
+    def start(self, signature: Signature, device: torch.device, work: Callable[[], T]) -> Callable[[], T]:
+        """Runs `work` on a thread, after the calls before it. Returns a function that waits for its result."""
+        if not self.transport.background:
+            result = self.call(signature, work)
+            return lambda: result
+        call, site = self.issue(signature), site_of(sys._getframe())
+        before = self._background and self._background[1]
+        stream = torch.accelerator.current_stream(device) if device.type in ("cuda", "xpu") else None
+        outcome: dict[str, Any] = {}
+
+        def run() -> None:
+            try:
+                if before:
+                    before.join()
+                if self.member.failure:
+                    raise CollectiveError(self.member.failure)
+                if stream is not None:
+                    torch.accelerator.set_stream(stream)
+                outcome["result"] = self._run(call, site, work, ())
+            except BaseException as error:
+                outcome["error"] = error
+
+        def finish() -> T:
+            self._join(call, thread)
+            if "error" in outcome:
+                raise outcome["error"]
+            return outcome["result"]
+
+        thread = threading.Thread(target=run, name="abreast-collective", daemon=True)
+        thread.start()
+        self._background = call, thread
+        return finish
+
+    def _join(self, call: Call, thread: threading.Thread) -> None:
+        self.member.waiting = call
+        try:
+            thread.join()
+        finally:
+            self.member.waiting = None
+
+    def _run(self, call: Call, site: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+        self._running = call
+        try:
+            try:
+                return work(*args)
+            except Mismatch:
+                disagreement = self._compare(call, site)
+        except Lost as error:
+            self._give_up(call, f"lost touch with another rank ({error})", EXPLAIN_WITHIN)
+        except BaseException as error:
+            # The others are somewhere inside this call, so later calls would pair up wrongly.
+            self.member.fail(
+                f"rank {self.member.rank} left {describe(call[2])} with {error!r}, so the world is broken."
+            )
+            raise
+        raise CollectiveError(disagreement)
+
+    def _compare(self, call: Call, site: str) -> str:
+        mine = f"{describe(call[2])} at {site or site_of(sys._getframe())}"
+        lines = gather_bytes(self.transport, 0, mine.encode(errors="replace"))
+        return (
+            "The ranks disagree about a collective call:\n"
+            + by_rank({rank: bytes(line).decode() for rank, line in zip(self.ranks, lines, strict=True)})
+            + "\nAll ranks must make the same calls in the same order, with the same options, dtypes and shapes"
+            " (only the length along `dim` may differ, in all_gather and all_to_all)."
+        )
+
+    def _tick(self) -> None:
+        member, call = self.member, self._running
+        if member.failure:
+            raise CollectiveError(member.failure)
+        if call is None:
+            return
+        if self._blocked[0] is not call:
+            self._blocked = call, time.monotonic() - TICK
+        if member.warning:
+            text, member.warning = member.warning, None
+            warnings.warn(text, AbreastWarning, stacklevel=1)
+        if time.monotonic() - self._blocked[1] > member.timeout - TICK:
+            self._give_up(
+                call, f"reached the timeout of {member.timeout:g} s (raise `timeout` if such a wait is normal)"
+            )
+
+    def _give_up(self, call: Call, why: str, patience: float = 0.0) -> NoReturn:
+        """Raises, after giving the watchdog `patience` seconds to find a better explanation."""
+        member = self.member
+        deadline = time.monotonic() + (patience if member.watchdog else 0.0)
+        earlier = member.report
+        while not member.failure and member.report is earlier and time.monotonic() < deadline:
+            time.sleep(0.02)
+        report = member.report
+        found = report[1] if report and report[0] is call else f"It was called at {site_of(sys._getframe())}."
+        member.fail(f"rank {member.rank} {why} in {describe(call[2])}.\n{found}")
+        raise CollectiveError(member.failure) from None

@@ -1,0 +1,82 @@
+"""From what the ranks last posted, whether a wait can ever end and who is holding it up.
+
+The posts are from different moments, and still a cycle in them is a real deadlock: no rank leaves a call before all
+its group have issued it, so no rank in the cycle can have been the first to move on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from abreast.comm.calls import by_rank, name_ranks
+
+State = dict[str, Any]
+
+
+def hopeless(states: dict[int, State], me: int, size: int) -> str | None:
+    """The error message, if `me` waits (perhaps through others) for a rank that has finished or for a deadlock."""
+    waits_for = _reach(states, me, size)
+    finished = [rank for rank in sorted(waits_for) if states[rank]["finished"] > states[me]["finished"]]
+    if finished:
+        headline = f"A collective can never end, because {name_ranks(finished)} finished without joining it:"
+    else:
+        stuck = set(waits_for)
+        while free := {rank for rank in stuck if stuck.isdisjoint(waits_for[rank])}:
+            stuck -= free
+        if not stuck:
+            return None
+        headline = "The ranks are waiting for each other in different collectives:"
+    return (
+        f"{headline}\n{_table(states, me, size)}\nAll ranks must make the same collective calls in the same order. "
+        "Look for one under a condition such as `if world.is_main`, or in a loop whose length differs."
+    )
+
+
+def awaited(states: dict[int, State], me: int, size: int) -> list[int]:
+    """The ranks that `me` waits for, and that are not themselves waiting for another."""
+    others = sorted(rank for rank, missing in _reach(states, me, size).items() if not missing and rank != me)
+    return others or [rank for rank in range(size) if not states.get(rank, {}).get("fresh")]
+
+
+def explain(states: dict[int, State], late: list[int], size: int) -> str:
+    table = _table(states, None, size)
+    if not late:
+        return f"No rank is missing, so the link between them is slow or cut:\n{table}"
+    stacks = [(rank, states[rank]["stack"]) for rank in late[:3] if states.get(rank, {}).get("fresh")]
+    shown = "".join(f"\nThe stack of rank {rank}:\n{stack}" for rank, stack in stacks if stack)
+    return f"The wait is for {name_ranks(late)}:\n{table}{shown}"
+
+
+def _reach(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]:
+    """For `me` and each rank that it waits for in the end: the ranks that have not issued the call it is in."""
+    waits_for: dict[int, list[int]] = {}
+    by_call: dict[tuple[str, int], list[int]] = {}
+    todo = {me}
+    while todo:
+        rank = todo.pop()
+        call = states[rank]["call"]
+        waits_for[rank] = []
+        if call:
+            channel, number = key = call["channel"], call["number"]
+            if key not in by_call:
+                known = (other for other in call["ranks"] or range(size) if other in states)
+                by_call[key] = [other for other in known if states[other]["issued"].get(channel, 0) < number]
+                todo.update(other for other in by_call[key] if other not in waits_for)
+            waits_for[rank] = by_call[key]
+    return waits_for
+
+
+def _table(states: dict[int, State], me: int | None, size: int) -> str:
+    least = min(state["finished"] for state in states.values())
+    return by_rank({rank: _doing(states.get(rank), least, certain=me is not None) for rank in range(size)})
+
+
+def _doing(state: State | None, finished: int, certain: bool) -> str:
+    if state and state["finished"] > finished:
+        return state["ending"]
+    if state and state["call"] and (state["fresh"] or certain):
+        group = f" in the group {state['call']['ranks']}" if state["call"]["ranks"] else ""
+        return f"{state['call']['text']}{group} at {state['site']}"
+    if state and state["fresh"]:
+        return f"in no collective, at {state['site']}"
+    return "does not answer (it is dead, stopped, cut off, or in native code that holds the interpreter's lock)"

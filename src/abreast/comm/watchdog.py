@@ -1,0 +1,199 @@
+"""A thread that explains long waits. Ranks post what they are doing to the store, but only when one of them asks."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from abreast.comm import diagnosis
+from abreast.comm.calls import describe, site_of, stack_of
+from abreast.comm.channel import Call, Member
+
+PERIOD = 0.2
+WARN_AFTER = 30.0
+"""Or after a quarter of the timeout, if that is less."""
+
+_running: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+
+
+class _Wait:
+    def __init__(self, call: Call) -> None:
+        self.call, self.began = call, time.monotonic()
+        self.ask_at = self.began
+        self.asked = 0
+        """The number of the question whose answers have not been read yet."""
+
+
+class Watchdog:
+    """Watches this process's ranks, of which the job has `size`."""
+
+    def __init__(self, store: Any, members: Sequence[Member], size: int) -> None:
+        self.store, self.size = store, size
+        self._members = [weakref.ref(member) for member in members]
+        self._waits: dict[int, _Wait] = {}
+        self._states: dict[int, diagnosis.State] = {}
+        self._answered = 0
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._period = max(PERIOD, size / 1000)  # spares the store in a large job
+        store.add("asked", 0)
+        store.compare_set("verdict", "", "-")
+        for member in members:
+            member.watchdog = self
+            self._post(member)
+        self._thread = threading.Thread(target=self._watch, name="abreast-watchdog", daemon=True)
+        self._thread.start()
+        _running.add(self)
+
+    def announce(self, member: Member) -> None:
+        """Posts now, since the process may be gone when somebody asks."""
+        with contextlib.suppress(RuntimeError), self._lock:
+            if self.store is not None:
+                self._post(member)
+                if member.failure:
+                    self.store.compare_set("verdict", "-", member.failure)
+
+    def leave(self, patience: float) -> None:
+        """Gives the others a moment to finish, or to learn that they never will. This process may hold the store."""
+        deadline, store = time.monotonic() + patience, self.store
+        with contextlib.suppress(RuntimeError):
+            if store is not None:
+                store.add("left", 1)
+                store.add("asked", 1)
+            while store is not None and int(store.get("left")) < self.size and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def drop(self, member: Member) -> None:
+        with self._lock:
+            member.watchdog, self._members = None, [ref for ref in self._members if ref() not in (member, None)]
+        if not self._members:
+            self.stop()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(1.0)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(self._period) and self._look():
+            pass
+
+    def _look(self) -> bool:
+        members = [member for ref in self._members if (member := ref())]
+        waiting = [(member, wait) for member in members if (wait := self._long_wait(member))]
+        try:
+            if self.store is not None:
+                self._talk(members, waiting)
+        except RuntimeError:  # the store's host has gone; what was last heard may still explain a wait
+            self.store = None
+        for member, wait in waiting:
+            if self.store is None:
+                self._judge(member, wait)
+            if member.failure and member.queued and member.queued[0] is wait.call:
+                wait.call[0].transport.close()  # the only way to free a host that waits for its accelerator
+        return bool(members)
+
+    def _talk(self, members: list[Member], waiting: list[tuple[Member, _Wait]]) -> None:
+        for member, wait in waiting:
+            if member.failure:
+                continue
+            if wait.asked:
+                self._read(range(self.size))
+                self._judge(member, wait)
+                wait.asked, wait.ask_at = 0, time.monotonic() + min(2.0, (time.monotonic() - wait.began) / 10)
+            elif time.monotonic() >= wait.ask_at:
+                wait.asked = self.store.add("asked", 1)
+        asked, verdict = self.store.multi_get(["asked", "verdict"])
+        for member in members:
+            if verdict != b"-":
+                member.fail(verdict.decode())
+            elif member.failure and member.watchdog:
+                self.store.compare_set("verdict", "-", member.failure)
+        if int(asked) != self._answered:
+            self._answered = int(asked)
+            with self._lock:
+                for member in members:
+                    self._post(member)
+            self._read([0])  # the store may go when rank 0 does
+
+    def _long_wait(self, member: Member) -> _Wait | None:
+        """The wait that the member was already in at the last look."""
+        call, wait = _awaited(member), self._waits.pop(member.rank, None)
+        if call is None:
+            return None
+        if wait is None or wait.call is not call:
+            self._waits[member.rank] = _Wait(call)
+            return None
+        self._waits[member.rank] = wait
+        return wait
+
+    def _judge(self, member: Member, wait: _Wait) -> None:
+        mine = self._state(member)
+        if _awaited(member) is not wait.call or mine["call"] is None:
+            return
+        states = {rank: {**state, "fresh": state["answers"] >= wait.asked > 0} for rank, state in self._states.items()}
+        states[member.rank] = {**mine, "fresh": True}
+        if verdict := diagnosis.hopeless(states, member.rank, self.size):
+            member.fail(verdict)
+            return
+        late = diagnosis.awaited(states, member.rank, self.size)
+        report = diagnosis.explain(states, late, self.size)
+        member.report = wait.call, report
+        waited, news = time.monotonic() - wait.began, (mine["site"], *late)
+        speaker = min(rank for rank, state in states.items() if state["call"] and state["fresh"])
+        if waited > min(WARN_AFTER, member.timeout / 4) and speaker == member.rank and news not in member.warned:
+            member.warned.add(news)
+            member.warning = (
+                f"rank {member.rank} has waited {waited:.0f} s in a collective, "
+                f"and gives up at the timeout of {member.timeout:g} s.\n{report}"
+            )
+            if member.waiting is None:  # blocked on its accelerator, where it cannot speak
+                print(member.warning, file=sys.stderr)
+
+    def _read(self, ranks: Sequence[int]) -> None:
+        keys = [f"rank{rank}" for rank in ranks]
+        if self.store.check(keys):
+            self._states.update(zip(ranks, map(json.loads, self.store.multi_get(keys)), strict=True))
+
+    def _post(self, member: Member) -> None:
+        self.store.set(f"rank{member.rank}", json.dumps(self._state(member)))
+
+    def _state(self, member: Member) -> diagnosis.State:
+        call, issued = _awaited(member), dict(member.issued)
+        frames = sys._current_frames()
+        main = frames.get(threading.main_thread().ident or 0)
+        frame = frames.get(member.thread or 0, main)
+        site = site_of(frame)
+        if not site:  # an accelerator's backward runs on a thread of torch's
+            frame, site = main, site_of(main)
+        waiting = None
+        if call is not None and call is _awaited(member):
+            channel, number, signature = call
+            ranks = None if len(channel.ranks) == self.size else list(channel.ranks)
+            waiting = {"channel": channel.name, "number": number, "ranks": ranks, "text": describe(signature)}
+        return {
+            "answers": self._answered,
+            "issued": issued,
+            "finished": member.finished,
+            "ending": member.ending,
+            "call": waiting,
+            "site": site,
+            "stack": "" if waiting or not self._answered else stack_of(frame),
+        }
+
+
+def _awaited(member: Member) -> Call | None:
+    queued = member.queued
+    return member.waiting or (queued[0] if queued and not queued[1]() else None)
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A thread that is inside torch when the interpreter ends aborts the process.
+    for watchdog in list(_running):
+        watchdog.stop()

@@ -1,0 +1,234 @@
+"""The ranks of a job, and the calls that they make together."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import torch
+
+from abreast.comm import collectives, objects
+from abreast.comm.calls import Signature, digest_of
+from abreast.comm.channel import Channel, Handle, Member
+from abreast.comm.running import refuse, run
+from abreast.comm.transport import Transport
+from abreast.errors import AbreastWarning, CollectiveError
+
+if TYPE_CHECKING:
+    from abreast.comm.summing import Sums
+
+T = TypeVar("T")
+
+
+class World:
+    """This rank's view of a job, or of a group in it.
+
+    All ranks make the same calls in the same order. A call takes a tensor or a nested container of tensors, leaves it
+    alone and returns the result; with `async_op=True` it returns a handle whose `wait()` does.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        *,
+        device: torch.device | str = "cpu",
+        local_rank: int | None = None,
+        local_size: int | None = None,
+        node_rank: int = 0,
+        timeout: float = 1800.0,
+        _channel: Channel | None = None,
+    ) -> None:
+        self.rank, self.size, self.is_main = transport.rank, transport.size, transport.rank == 0
+        self.local_rank = self.rank if local_rank is None else local_rank
+        self.local_size = self.size if local_size is None else local_size
+        self.node_rank, self.device = node_rank, torch.device(device)
+        self._channel = _channel or Channel(transport, Member(self.rank, timeout), "world", range(self.size))
+        self._transport, self._member = transport, self._channel.member
+        self._one_node = self.local_size == self.size
+        self._node: World | None = None
+        self._groups: dict[str, World] = {}
+        self._sums: Sums | None = None
+
+    def all_reduce(self, tensor: Any, op: str = "sum", *, async_op: bool = False) -> Any:
+        """The "sum", "mean", "min", "max" or "product" over the ranks, element by element. Differentiable."""
+        return run(self._channel, self.device, "all_reduce", collectives.AllReduce, tensor, (("op", op),), async_op)
+
+    def all_gather(
+        self, tensor: Any, dim: int = 0, stack: bool = False, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        """The ranks' tensors in rank order, joined along `dim` or stacked in a new one. Differentiable.
+
+        When joined, lengths along `dim` may differ or be 0, and a scalar counts as one row.
+        """
+        options = (("dim", dim), ("stack", bool(stack)))
+        return run(self._channel, self.device, "all_gather", collectives.AllGather, tensor, options, async_op, out)
+
+    def reduce_scatter(self, tensor: Any, op: str = "sum", dim: int = 0, *, async_op: bool = False) -> Any:
+        """This rank's part of `all_reduce`, cut along `dim` as `torch.tensor_split` does. Differentiable."""
+        options = (("op", op), ("dim", dim))
+        return run(self._channel, self.device, "reduce_scatter", collectives.ReduceScatter, tensor, options, async_op)
+
+    def all_to_all(self, tensor: Any, dim: int = 0, *, async_op: bool = False) -> Any:
+        """Cuts along `dim` as `torch.tensor_split` does, sends part r to rank r, and joins what came. Differentiable."""
+        return run(self._channel, self.device, "all_to_all", collectives.AllToAll, tensor, (("dim", dim),), async_op)
+
+    def broadcast(self, tensor: Any, src: int = 0, *, async_op: bool = False) -> Any:
+        """Rank `src`'s value, detached. The other ranks pass tensors of the same shape and dtype."""
+        options = (("src", self._source("broadcast", src)),)
+        return run(self._channel, self.device, "broadcast", collectives.Broadcast, tensor, options, async_op)
+
+    def barrier(self, *, async_op: bool = False) -> Any:
+        """Returns once all ranks have called it."""
+        return self._call(("barrier", (), ()), self._transport.meet, lambda _: None, async_op)
+
+    def all_gather_object(self, value: Any, *, async_op: bool = False) -> Any:
+        """A list with a copy of each rank's picklable value. Tensors in it arrive on the CPU."""
+        tape = self._member.tape
+        data = objects.dump(value, self.rank) if tape is None or tape.present else b""
+        return self._call(
+            ("all_gather_object", (), ()),
+            lambda digest: objects.gather_bytes(self._transport, digest, data),
+            lambda parts: [objects.load(part) for part in parts if len(part)],
+            async_op,
+        )
+
+    def broadcast_object(self, value: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
+        """Rank `src`'s picklable value: there the value itself, elsewhere a copy with its tensors on the CPU."""
+        return self._share("broadcast_object", value, self._source("broadcast_object", src), async_op)
+
+    def split(self, groups: Iterable[Iterable[int]]) -> World:
+        """This rank's group. All ranks pass the same groups, which hold each rank once. Ranks keep their order."""
+        try:
+            parts = sorted(sorted(rank.__index__() for rank in group) for group in groups)
+        except (TypeError, AttributeError):
+            parts = [[]]
+        if not all(parts) or sorted(rank for part in parts for rank in part) != list(range(self.size)):
+            problem = ValueError(
+                f"split needs groups that hold each rank from 0 to {self.size - 1} exactly once, "
+                f"such as [[0, 2], [1, 3]], not {groups!r}."
+            )
+            refuse(self._channel, ("split", (), ()), problem)
+        key = str(parts)
+
+        def make(digest: int) -> World:
+            self._transport.meet(digest)
+            if key not in self._groups:  # so that splitting in every step opens nothing new
+                self._groups[key] = self._group(parts)
+            return self._groups[key]
+
+        return self._call(("split", (("groups", key),), ()), make, lambda group: group, False)
+
+    @property
+    def node(self) -> World:
+        """The group of the ranks on this rank's node."""
+        if self._one_node:
+            return self
+        if self._node is None:
+            nodes = self.all_gather_object(self.node_rank)
+            self._node = self.split([[rank for rank, at in enumerate(nodes) if at == node] for node in set(nodes)])
+            self._node._one_node = True
+        return self._node
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The main rank runs the block first (to download something, say), and then the others do."""
+        if self.is_main:
+            with self._telling_of_failure("main_first"):
+                yield
+        self._hear("main_first", None)
+        if not self.is_main:
+            yield
+
+    def on_main(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls `function` on the main rank only. All ranks wait for it, and get its picklable result."""
+        result = None
+        if self.is_main:
+            with self._telling_of_failure("on_main"):
+                result = function(*args, **kwargs)
+        return self._hear("on_main", result)
+
+    def print(self, *values: object, **options: Any) -> None:
+        """`print`, on the main rank only."""
+        if self.is_main:
+            print(*values, **options)
+
+    def warn(self, text: str) -> None:
+        """An AbreastWarning on the main rank only, once per job for each text."""
+        if self.is_main and text not in self._member.warned:
+            self._member.warned.add(text)
+            warnings.warn(text, AbreastWarning, stacklevel=2)
+
+    def self_test(self) -> int:
+        """Checks every collective against known answers. Returns the number of checks, or raises CollectiveError."""
+        from abreast.comm.conformance import self_test
+
+        return self_test(self)
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, device='{self.device}', transport={self._transport.name!r})"
+
+    def __deepcopy__(self, memo: object) -> World:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A World belongs to its process. Call abreast.world() in the function that needs it.")
+
+    def _call(
+        self, signature: Signature, work: Callable[[int], Any], then: Callable[[Any], Any], async_op: bool
+    ) -> Any:
+        if self._member.tape:
+            self._member.tape.used = True
+        digest = digest_of(signature)
+        if not async_op:
+            return then(self._channel.call(signature, work, digest))
+        wait = self._channel.start(signature, self.device, lambda: work(digest))
+        return Handle(lambda: then(wait()))
+
+    def _share(self, name: str, value: Any, src: int, async_op: bool = False) -> Any:
+        if self.size == 1:
+            return Handle(lambda: value) if async_op else value
+        data = objects.dump(value, self.rank) if self.rank == src else b""
+        return self._call(
+            (name, (("src", src),) if name == "broadcast_object" else (), ()),
+            lambda digest: objects.broadcast_bytes(self._transport, digest, data, src),
+            lambda sent: value if self.rank == src and objects.is_sendable(data) else objects.load(sent),
+            async_op,
+        )
+
+    @contextmanager
+    def _telling_of_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._member.failure:
+                self._share(name, (repr(error), None), 0)
+            raise
+
+    def _hear(self, name: str, result: Any) -> Any:
+        failure, result = self._share(name, (None, result), 0)
+        if failure:
+            raise CollectiveError(f"rank {self._channel.ranks[0]} failed in {name}: {failure}")
+        return result
+
+    def _source(self, name: str, src: int) -> int:
+        if isinstance(src, bool) or not hasattr(src, "__index__") or not 0 <= src < self.size:
+            problem = ValueError(f"src={src!r} is not a rank of this world. Choose one from 0 to {self.size - 1}.")
+            refuse(self._channel, (name, (), ()), problem)
+        return int(src)
+
+    def _group(self, parts: list[list[int]]) -> World:
+        channel, mine = self._channel, next(part for part in parts if self.rank in part)
+        transport = self._transport.split(parts)
+        name = f"{channel.name}/{len(self._groups)}.{mine[0]}"
+        group = World(
+            transport,
+            device=self.device,
+            local_rank=self.local_rank,
+            local_size=self.local_size,
+            node_rank=self.node_rank,
+            _channel=Channel(transport, self._member, name, [channel.ranks[rank] for rank in mine]),
+        )
+        group._one_node = self._one_node
+        return group
