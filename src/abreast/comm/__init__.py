@@ -10,6 +10,7 @@ from abreast.comm.connecting import (
     is_broken,
     set_timeout,
     transport_name,
+    watched,
 )
 from abreast.comm.context import current, set_current, taking_part, using
 from abreast.comm.gradients import Tape
@@ -41,4 +42,5 @@ __all__ = [
     "thread_worlds",
     "transport_name",
     "using",
+    "watched",
 ]

@@ -157,9 +157,7 @@ class Channel:
             self._give_up(call, f"lost touch with another rank ({error})", EXPLAIN_WITHIN)
         except BaseException as error:
             # The others are somewhere inside this call, so later calls would pair up wrongly.
-            self.member.fail(
-                f"rank {self.member.rank} left {describe(call[2])} with {error!r}, so the world is broken."
-            )
+            self.member.fail(f"rank {self.member.rank} left {describe(call[2])} with {error!r}.")
             raise
         raise CollectiveError(disagreement)
 

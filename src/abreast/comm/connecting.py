@@ -75,10 +75,15 @@ def connect(
             f"rank {rank} cannot connect to the others ({error}). GLOO_SOCKET_IFNAME chooses the network interface."
         ) from error
     world = World(chosen, node_rank=node_rank, timeout=timeout, **place)
-    # A connection of its own, because a store serves one request at a time and some requests block.
-    Watchdog(prefixed("watch", store.clone()), [world._member], size)
-    _open[world] = os.getpid()
     world._one_node = len(set(nodes)) == 1
+    return watched(world, store)
+
+
+def watched(world: World, store: Any) -> World:
+    """Gives a new world hang diagnosis through `store`, its node group, and a clean end at exit. All ranks call it."""
+    # A connection of its own, because a store serves one request at a time and some requests block.
+    Watchdog(torch.distributed.PrefixStore("watch", store.clone()), [world._member], world.size)
+    _open[world] = os.getpid()
     world.node  # noqa: B018 (made now, so that a single rank may ask for it later)
     return world
 

@@ -12,10 +12,14 @@ from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
 from abreast.comm.collectives import Collective
 from abreast.comm.gradients import Origin, attach
+from abreast.comm.moves import Reduce
+from abreast.comm.transport import Transport
 from abreast.tree import MAX_DEPTH, children, rebuild
 
 T = TypeVar("T")
 Options = tuple[tuple[str, Any], ...]
+_PLAIN = {torch.float32, torch.float64, torch.int32, torch.int64}
+_SUM = Reduce()
 
 
 def eagerly(function: Callable[..., T], *args: Any) -> T:
@@ -86,6 +90,25 @@ def run(
         return finish(channel.call(signature, work))
     wait = channel.start(signature, device, work)
     return Handle(lambda: finish(wait()))
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `plain_sum` can take `x`."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.dtype not in _PLAIN or x.requires_grad:
+        return False
+    return x.is_cpu and x.layout is torch.strided and x.numel() > 0
+
+
+def plain_sum(channel: Channel, x: Tensor) -> Tensor:
+    """What `run` does for the commonest call, in half the time. One rank may take this way and another that one."""
+    signature: Signature = ("all_reduce", (("op", "sum"),), (("", x.dtype, x.shape),))
+    return channel.call(signature, _sum, channel.transport, digest_of(signature), x)
+
+
+def _sum(transport: Transport, digest: int, x: Tensor) -> Tensor:
+    transport.expect(digest)
+    result = _SUM.run(transport, x)
+    return result if result.is_cpu else result.cpu()
 
 
 def refuse(channel: Channel, signature: Signature, error: Exception) -> NoReturn:

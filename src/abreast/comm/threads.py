@@ -121,7 +121,10 @@ class Threads(Transport):
 
 
 def thread_worlds(
-    devices: Sequence[torch.device | str], across: World | None = None, timeout: float = 1800.0
+    devices: Sequence[torch.device | str],
+    across: World | None = None,
+    timeout: float = 1800.0,
+    wrap: Callable[[Transport, torch.device], Transport] = lambda transport, device: transport,
 ) -> list[World]:
     """One World for each thread of this process. All ranks of `across` call it together, and their threads join."""
     places, home, link, store = [0] * len(devices), 0, None, torch.distributed.HashStore()
@@ -137,7 +140,7 @@ def thread_worlds(
     on_node = [rank for rank, place in enumerate(places) if nodes[place] == nodes[home]]
     worlds = [
         World(
-            Threads(rank, places, meeting, link),
+            wrap(Threads(rank, places, meeting, link), torch.device(device)),
             device=device,
             local_rank=on_node.index(rank),
             local_size=len(on_node),
@@ -180,7 +183,7 @@ def shares_process(world: World) -> bool:
 
 @contextmanager
 def taking_turns(world: World) -> Iterator[None]:
-    """All threads of a process enter together, and each runs the block while the others wait. It holds no collective."""
+    """All threads of a process enter together, and each runs the block (with no collective) while the others wait."""
     turns = world._member.turns
     if turns is None:
         yield

@@ -12,7 +12,7 @@ import torch
 from abreast.comm import collectives, objects
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle, Member
-from abreast.comm.running import refuse, run
+from abreast.comm.running import is_plain, plain_sum, refuse, run
 from abreast.comm.transport import Transport
 from abreast.errors import AbreastWarning, CollectiveError
 
@@ -53,6 +53,8 @@ class World:
 
     def all_reduce(self, tensor: Any, op: str = "sum", *, async_op: bool = False) -> Any:
         """The "sum", "mean", "min", "max" or "product" over the ranks, element by element. Differentiable."""
+        if op == "sum" and not async_op and self._member.tape is None and is_plain(tensor):
+            return plain_sum(self._channel, tensor)
         return run(self._channel, self.device, "all_reduce", collectives.AllReduce, tensor, (("op", op),), async_op)
 
     def all_gather(
@@ -71,7 +73,7 @@ class World:
         return run(self._channel, self.device, "reduce_scatter", collectives.ReduceScatter, tensor, options, async_op)
 
     def all_to_all(self, tensor: Any, dim: int = 0, *, async_op: bool = False) -> Any:
-        """Cuts along `dim` as `torch.tensor_split` does, sends part r to rank r, and joins what came. Differentiable."""
+        """Cuts along `dim` like `torch.tensor_split`, sends part r to rank r, and joins what came. Differentiable."""
         return run(self._channel, self.device, "all_to_all", collectives.AllToAll, tensor, (("dim", dim),), async_op)
 
     def broadcast(self, tensor: Any, src: int = 0, *, async_op: bool = False) -> Any:
