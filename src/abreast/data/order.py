@@ -1,0 +1,130 @@
+"""Rule 1: the user's sampler decides the order, seeded from the seed and the epoch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Generator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from abreast.comm import World
+from abreast.data.seeding import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
+from abreast.errors import DataError
+
+END: Any = object()
+
+
+def samplers_in(holder: Any) -> list[Any]:
+    """`holder` (a loader or a sampler) and the samplers inside it."""
+    found = [holder]
+    for outer in found:
+        for name, inner in getattr(outer, "__dict__", {}).items():
+            is_sampler = name in ("sampler", "batch_sampler") or isinstance(inner, Sampler)
+            if is_sampler and inner is not None and not any(inner is known for known in found):
+                found.append(inner)
+    return found
+
+
+def set_epoch(holder: Any, epoch: int) -> None:
+    """Tells a loader, sampler or dataset, and those inside it, the epoch."""
+    for _ in range(8):
+        for thing in samplers_in(holder):
+            if callable(getattr(type(thing), "set_epoch", None)):
+                thing.set_epoch(epoch)
+        holder = getattr(holder, "__dict__", {}).get("dataset")
+        if holder is None:
+            return
+
+
+def drawn(sampler: Any, seed: int, epoch: int) -> Generator[Any, None, None]:
+    """What any sampler yields. It may draw lazily, between steps, so it is seeded for each batch."""
+    with own_generators_seeded(samplers_in(sampler), seed, OWN_GENERATOR, epoch):
+        seed_all(seed, ORDER, epoch, 0)
+        iterator = iter(sampler)
+        for index in count(1):
+            indices = next(iterator, END)
+            if indices is END:
+                return
+            yield indices
+            seed_all(seed, ORDER, epoch, index)
+
+
+def stock_order(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:
+    """The indices that `drawn` would yield, as one tensor, if these are PyTorch's own samplers."""
+    if type(batch_sampler) is not BatchSampler:
+        return None
+    sampler: Any = batch_sampler.sampler
+    kind = type(sampler)
+    if kind is SequentialSampler:
+        order = torch.arange(len(sampler), device="cpu")
+    elif kind is RandomSampler and not sampler.replacement and sampler.num_samples <= len(sampler.data_source):
+        generator = _generator(sampler, seed, epoch)
+        if sampler.generator is None:
+            generator.manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)))
+        order = torch.randperm(len(sampler.data_source), generator=generator, device="cpu")[: sampler.num_samples]
+    elif kind is SubsetRandomSampler and (indices := as_indices(sampler.indices)) is not None:
+        order = indices[torch.randperm(len(indices), generator=_generator(sampler, seed, epoch), device="cpu")]
+    elif kind is WeightedRandomSampler and sampler.weights.is_cpu:
+        generator = _generator(sampler, seed, epoch)
+        order = torch.multinomial(sampler.weights, sampler.num_samples, sampler.replacement, generator=generator)
+    else:
+        return None
+    return order[: len(order) - len(order) % batch_sampler.batch_size] if batch_sampler.drop_last else order
+
+
+def _generator(sampler: Any, seed: int, epoch: int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(seed, ORDER if sampler.generator is None else OWN_GENERATOR, epoch, 0))
+
+
+def as_indices(values: Any) -> Tensor | None:
+    """`values` as a tensor, if they are whole numbers."""
+    if isinstance(values, range):
+        values = np.arange(values.start, values.stop, values.step)
+    elif isinstance(values, Tensor):
+        values = values.cpu().numpy()
+    elif not isinstance(values, (list, tuple, np.ndarray)) or not len(values) or not np.isscalar(values[0]):
+        return None
+    array = np.array(values)
+    return (
+        torch.from_numpy(array.astype(np.int64, copy=False)) if array.ndim == 1 and array.dtype.kind in "iu" else None
+    )
+
+
+def distributed_sampler(loader: Any, world: World) -> Any:
+    """The DistributedSampler that shards `loader` over this world, if there is one."""
+    for sampler in samplers_in(loader):
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            if sampler.num_replicas == world.size:
+                return sampler
+            text = (
+                f"The loader's DistributedSampler is for {sampler.num_replicas} ranks, but this run has {world.size}, "
+                "so some samples are never seen. Remove the sampler: abreast shares out each batch itself."
+            )
+            if world.size > 1:
+                raise DataError(text)
+            world.warn(text)
+    return None
+
+
+def with_changed(outer: Any, inner: Any, **attributes: Any) -> Any:
+    """A copy of the sampler `outer` in which the sampler `inner` has these attributes."""
+    if not any(sampler is inner for sampler in samplers_in(outer)):
+        return outer
+    twin = copy.copy(outer)
+    if outer is not inner:
+        attributes = {name: with_changed(value, inner, **attributes) for name, value in vars(outer).items()}
+    vars(twin).update(attributes)
+    return twin

@@ -1,0 +1,191 @@
+"""Counting and cutting batches that arrive already collated. Where the samples' axis is in doubt, it is an error."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from abreast.data.declared import Batches
+from abreast.data.moving import check_depth
+from abreast.errors import DataError
+from abreast.tree import children, rebuild
+
+Path = tuple[int, ...]
+Cut = Callable[[int, int], Any]
+
+_LABELS = (str, bytes, type(None))  # the same for every sample, so each piece may have them
+_REMEDY = (
+    "Say how with abreast.data.Batches(data, size=lambda batch: ..., cut=lambda batch, start, stop: ...), "
+    "or use a DataLoader with a batch_size, whose batches are cut before they are collated."
+)
+
+
+class Cutter:
+    """Reads the batches of one source, and remembers what their lists stood for."""
+
+    def __init__(self, declared: Batches | None) -> None:
+        self._declared = declared
+        self._holds_samples: dict[Path, bool] = {}
+
+    def read(self, batch: Any) -> tuple[int, Cut]:
+        """The batch's number of samples, and a function that cuts out those from `start` to `stop`."""
+        if self._declared is not None:
+            return _declared_size(self._declared, batch), partial(_declared_cut, self._declared, batch)
+        size = _flat_size(batch)
+        if size is not None:
+            return size, partial(self._cut, batch, batch, (), size)
+        sizes = self._sizes(batch, ())
+        if sizes is None or len(sizes) != 1:
+            raise DataError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_REMEDY}")
+        (size,) = sizes
+        self._learn(batch, (), size)
+        return size, partial(self._cut, batch, batch, (), size)
+
+    def _sizes(self, node: Any, path: Path) -> set[int] | None:
+        """Every sample count that `node` could have; None where it has no say."""
+        if isinstance(node, (Tensor, np.ndarray)):
+            return {node.size(0) if isinstance(node, Tensor) else len(node)} if node.ndim else None
+        if isinstance(node, PackedSequence):
+            return {int(node.batch_sizes[0])}
+        values = children(node)
+        if values is None:
+            return None
+        check_depth(len(path))
+        if not is_sequence(node):
+            return self._field_sizes(values, path)
+        as_samples, as_fields = self._readings(node, path)
+        if as_samples and as_fields and path in self._holds_samples:
+            return as_samples if self._holds_samples[path] else as_fields
+        return as_samples | as_fields if values else None
+
+    def _field_sizes(self, values: Iterable[Any], path: Path) -> set[int] | None:
+        found = [sizes for k, value in enumerate(values) if (sizes := self._sizes(value, (*path, k))) is not None]
+        return set.intersection(*found) if found else None
+
+    def _readings(self, node: Sequence[Any], path: Path) -> tuple[set[int], set[int]]:
+        """A list's sample counts if its items are samples, and if they are fields."""
+        if all(_is_single(item) or (type(item) is list and path and _all_numbers(item)) for item in node):
+            return {len(node)}, set()
+        # At the top, [a, b] is how fields are collated, so two time-major tensors must not pass for two samples.
+        as_samples = {len(node)} if path and alike(node) else set()
+        if alike(node) and len(node) > 1 and any(map(_is_number, children(node[0]) or ())):
+            return as_samples, set()  # uncollated samples, such as [(x, 3), (x, 1)]
+        return as_samples, self._field_sizes(node, path) or set()
+
+    def _items_are_samples(self, node: Sequence[Any], path: Path, size: int) -> bool | None:
+        as_samples, as_fields = (size in sizes for sizes in self._readings(node, path))
+        return self._holds_samples.get(path) if as_samples == as_fields else as_samples
+
+    def _learn(self, node: Any, path: Path, size: int) -> None:
+        """Notes what each list stands for: a later batch of 2 with two views, [2 rows, 2 rows], reads both ways."""
+        if is_sequence(node):
+            samples = self._items_are_samples(node, path, size)
+            if samples is not None:
+                self._holds_samples[path] = samples
+            if samples is not False:
+                return
+        for k, value in enumerate(children(node) or ()):
+            self._learn(value, (*path, k), size)
+
+    def _cut(self, batch: Any, node: Any, path: Path, size: int, start: int, stop: int) -> Any:
+        if isinstance(node, np.ndarray) and node.ndim:
+            return node[start:stop]
+        if isinstance(node, Tensor) and node.ndim and node.layout == torch.strided:
+            return node[start:stop]
+        values = children(node)
+        if isinstance(node, _LABELS) or values == []:
+            return node
+        if values is None or isinstance(node, PackedSequence):
+            raise _uncuttable(batch, f"{_describe(node)} has no first axis with one entry per sample")
+        if is_sequence(node) and (path or not any(isinstance(value, Tensor) and value.ndim for value in values)):
+            samples = self._items_are_samples(node, path, size)
+            if samples is None:
+                raise _uncuttable(batch, f"the {size} items of {_describe(node)} could be samples or fields")
+            if samples:
+                return node[start:stop]
+        return rebuild(node, [self._cut(batch, v, (*path, k), size, start, stop) for k, v in enumerate(values)])
+
+
+def _flat_size(batch: Any) -> int | None:
+    """The usual case, quickly: a tuple, list or dict of tensors of one length."""
+    kind, size = type(batch), None
+    if kind is tuple or kind is list or kind is dict:
+        for value in batch.values() if kind is dict else batch:
+            shape = value.shape if type(value) is Tensor and not value.is_nested else ()
+            if not shape or (size is not None and shape[0] != size):
+                return None
+            size = shape[0]
+    return size
+
+
+def _declared_size(declared: Batches, batch: Any) -> int:
+    size = declared._size(batch)
+    try:
+        return operator.index(size)
+    except TypeError:
+        raise DataError(f"The size function of Batches must return a whole number, not {_describe(size)}.") from None
+
+
+def _declared_cut(declared: Batches, batch: Any, start: int, stop: int) -> Any:
+    if declared._cut is None:
+        raise DataError(
+            "A batch must be cut for several processes or for micro_batch_size, but Batches was given no cut. "
+            "Add cut=lambda batch, start, stop: ..., which returns a batch of just those samples."
+        )
+    part = declared._cut(batch, start, stop)
+    if (size := _declared_size(declared, part)) != stop - start:
+        raise DataError(f"Batches: cut(batch, {start}, {stop}) returned {size} samples by size(), not {stop - start}.")
+    return part
+
+
+def is_sequence(node: Any) -> bool:
+    return isinstance(node, (list, tuple)) and not hasattr(node, "_fields")
+
+
+def alike(items: Sequence[Any]) -> bool:
+    """Whether these could be samples of one kind."""
+    return len({_kind(item) for item in items if item is not None}) <= 1
+
+
+def _kind(item: Any) -> object:
+    if isinstance(item, (Tensor, np.ndarray)):
+        return item.dtype, item.ndim
+    return frozenset(item) if isinstance(item, Mapping) else type(item)
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, (int, float, np.number)) or (isinstance(item, (Tensor, np.ndarray)) and not item.ndim)
+
+
+def _all_numbers(items: list[Any]) -> bool:
+    return not items or (_is_number(items[0]) and _is_number(items[-1]))
+
+
+def _is_single(item: Any) -> bool:
+    return not item.ndim if isinstance(item, (Tensor, np.ndarray)) else children(item) is None
+
+
+def _uncuttable(batch: Any, why: str) -> DataError:
+    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {_REMEDY}")
+
+
+def _describe(node: Any, depth: int = 0) -> str:
+    if isinstance(node, (Tensor, np.ndarray)) and not getattr(node, "is_nested", False):
+        return f"{type(node).__name__}{list(node.shape)}"
+    values = children(node)
+    if values is None or depth == 3 or isinstance(node, PackedSequence):
+        return type(node).__name__
+    shown = [_describe(value, depth + 1) for value in values[:6]]
+    if isinstance(node, Mapping) or dataclasses.is_dataclass(node):
+        names = islice(node, 6) if isinstance(node, Mapping) else (field.name for field in dataclasses.fields(node))
+        shown = [f"{name}: {text}" for name, text in zip(names, shown, strict=False)]
+    return f"{type(node).__name__}({', '.join(shown)}{', ...' * (len(values) > 6)})"

@@ -1,0 +1,52 @@
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, TensorDataset
+
+from abreast.comm import alone
+from abreast.data.feed import Feed
+from abreast.data.moving import to_device
+from abreast.tree import tensors
+from tests.data.support import Counting, Noisy, open_feed, read, real_pieces
+
+pytestmark = pytest.mark.gpu
+
+DATA = {
+    "tensors": DataLoader(TensorDataset(torch.arange(4000.0).view(40, 100)), 6, shuffle=True),
+    "dataset": DataLoader(Noisy(), 5),
+    "pinned by workers": DataLoader(Noisy(), 5, num_workers=1, pin_memory=True),
+    "stream": DataLoader(Counting(11), 4),
+    "list": [{"x": torch.arange(5.0).expand(4, 5) + k, "y": torch.zeros(1).expand(4)} for k in range(3)],
+}
+
+
+def on_cuda(data):
+    device = torch.device("cuda", 0)
+    return closing(Feed(data, alone(device), seed=0, training=True, move=partial(to_device, device=device)))
+
+
+@pytest.mark.parametrize("most_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("data", DATA.values(), ids=DATA)
+def test_prefetched_pieces_equal_the_hosts_also_on_replay_and_after_a_recut(data, most_bytes, monkeypatch):
+    monkeypatch.setattr("abreast.data.prefetch.MOST_BYTES", most_bytes)
+    with open_feed(data) as feed:
+        expected = read(feed, micro=2)
+    micro, seen = None, []
+    with on_cuda(data) as feed:
+        for batch in feed.batches(0, micro_batch_size=lambda: micro):
+            if micro is None:
+                batch = batch.recut(micro := 2)
+            for tensor in tensors([piece.load() for piece in batch.pieces]):
+                assert tensor.is_cuda
+                tensor.zero_()
+            seen.append(real_pieces(batch))
+    assert seen == expected
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
+    with on_cuda(DataLoader([torch.ones(3), torch.ones(2)], 2, collate_fn=pack_sequence)) as feed:
+        packed = next(feed.batches(0, micro_batch_size=lambda: None)).pieces[0].load()
+    assert packed.data.is_cuda and packed.batch_sizes.is_cpu

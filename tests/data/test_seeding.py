@@ -1,0 +1,65 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from abreast.data.seeding import own_generators_seeded, preserved, seed_all
+from tests.data.support import draws
+
+
+def after(*path):
+    seed_all(*path)
+    return draws()
+
+
+def test_a_position_decides_all_three_streams():
+    assert after(3, 1, 2) == after(np.int64(3), 1, 2)
+
+
+def test_no_stream_repeats_between_positions_or_between_libraries():
+    paths = [(seed, step, piece) for seed in (0, 1, 2**64 - 1, -1) for step in range(30) for piece in range(12)]
+    values = [value for path in [*paths, (0,), (0, 0)] for value in after(*path)]
+    assert len(set(values)) == len(values)
+    assert np.abs(np.corrcoef(np.reshape(values, (-1, 3)).T) - np.eye(3)).max() < 0.1
+
+
+def test_the_callers_generators_survive_an_error_with_their_cached_gaussians():
+    def begin():
+        seed_all(5)
+        return random.gauss(0, 1), np.random.randn(), torch.randn(())
+
+    def go_on():
+        return random.gauss(0, 1), np.random.randn(), torch.randn(()).item(), draws()
+
+    begin()
+    expected = go_on()
+    begin()
+    with pytest.raises(KeyError), preserved():
+        after(6)
+        raise KeyError
+    assert go_on() == expected
+
+
+class Holder:
+    def __init__(self, seed):
+        self.generators = self.a, self.b, self.c, self.d = (
+            torch.Generator().manual_seed(seed),
+            random.Random(seed),
+            np.random.RandomState(seed),
+            np.random.default_rng(seed),
+        )
+
+    def draw(self):
+        return torch.rand((), generator=self.a).item(), self.b.random(), self.c.random(), self.d.random()
+
+
+def test_own_generators_follow_the_path_and_are_put_back():
+    def seeded(holder, epoch):
+        with own_generators_seeded([holder], 0, epoch):
+            return holder.draw()
+
+    holder = Holder(1)
+    assert seeded(holder, 0) == seeded(Holder(2), 0)
+    assert not set(seeded(holder, 0)) & set(seeded(holder, 1))
+    assert holder.draw() == Holder(1).draw()
