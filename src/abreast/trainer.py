@@ -21,7 +21,7 @@ from abreast.fitting.building import Given
 from abreast.fitting.keeping import load_states
 from abreast.fitting.stages import Call, Outcome, run_in_worker, run_stage
 from abreast.history import History
-from abreast.launching import attempt, join, leave_interrupted, run_workers
+from abreast.launching import Plan, attempt, catching_signals, join, leave_interrupted, run_workers
 from abreast.optim.averaging import EMA
 from abreast.precision import Precision
 from abreast.update.joining import checked_timeout, make_plan
@@ -136,7 +136,7 @@ class Trainer:
         arguments.check_can_train(self._settings, self._given, resume, self._run_dir)
         plan = self._plan()
         world = None if plan.starts else join(plan, timeout=self._timeout)
-        is_main = plan.node_rank == 0 if world is None else world.is_main
+        is_main = plan.is_main if world is None else world.is_main
         call = Call("fit", self._seed, self._memory, self._run_dir, plan.describe(), goal, resume)
         if train is self._last_train and self._memory and not resume:
             train = arguments.where_it_was_left(train, self._memory["engine"]["cursor"]["batch"])
@@ -144,6 +144,7 @@ class Trainer:
             self._last_train = train
         outcome = Outcome()
         with ExitStack() as stack:
+            signals = stack.enter_context(catching_signals())
             hubs: list[Hub] = []
             if world is not None and world.size > 1:
                 world.on_main(self._open_run, resume, stack, hubs)
@@ -154,8 +155,8 @@ class Trainer:
                 outcome = self._run(call, plan, world, (train, loaders), hubs[0].deliver if hubs else None, outcome)
             finally:
                 self._memory = outcome.memory or self._memory
-        if outcome.signal:
-            leave_interrupted(outcome.signal, self._run_dir is not None and not outcome.failed_save, is_main)
+        if signal := outcome.signal or signals.received:
+            leave_interrupted(signal, self._run_dir is not None and not outcome.failed_save, is_main)
         if outcome.failed_save:
             raise outcome.failed_save
         return self.history
@@ -172,14 +173,14 @@ class Trainer:
             raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
         return self._ask("predict", data, fn)
 
-    def _ask(self, stage: str, data: Any, *rest: Any) -> Any:
+    def _ask(self, stage: str, data: Any, fn: Step | None = None) -> Any:
         check_data(data, 1)
         plan = self._plan()
         world = None if plan.starts else join(plan, timeout=self._timeout)
         call = Call(stage, self._seed, self._memory, self._run_dir)
-        return self._run(call, plan, world, (data, *rest), None, Outcome()).value
+        return self._run(call, plan, world, (data, fn), None, Outcome()).value
 
-    def _plan(self) -> Any:
+    def _plan(self) -> Plan:
         return make_plan(self._settings, self._given.model, self._devices, self._nodes)
 
     def _objects(self) -> Given:
@@ -200,7 +201,7 @@ class Trainer:
         hubs.append(Hub(self._loggers, run_dir=self._run_dir, progress=self._progress))
         stack.callback(hubs[0].close)
 
-    def _run(self, call: Call, plan: Any, world: World | None, data: Any, deliver: Any, outcome: Outcome) -> Outcome:
+    def _run(self, call: Call, plan: Plan, world: World | None, data: Any, deliver: Any, outcome: Outcome) -> Outcome:
         if world is not None:
             self._objects()
             run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver, outcome)
@@ -212,16 +213,17 @@ class Trainer:
             "metrics": self._settings.metrics,
             "callbacks": self._callbacks,
             "stateful": self._stateful,
-            "data": data[:2] if call.stage == "fit" else data[:1],
-            "fn": data[1:] if call.stage == "predict" else (),
+            "data": data[0],
+            "validation data" if call.stage == "fit" else "fn": data[1],
             "settings": self._settings,
-            "optimizer's attributes": [] if deferred else handing.optimizer_extras(self._recipe),
             "trained so far": handing.pack(self._recipe) if deferred and self._built else self._packed,
             "call": call,
         }
         restarts = self._restarts if call.stage == "fit" else 0
-        options = {"timeout": self._timeout, "on_message": deliver, "restarts": restarts, "keep_shared": ("data",)}
-        outcome = run_workers(plan, run_in_worker, parts, **options)[0]
+        shared = parts.keys() & {"data", "validation data"}
+        outcome, *_ = run_workers(
+            plan, run_in_worker, parts, timeout=self._timeout, on_message=deliver, restarts=restarts, keep_shared=shared
+        )
         if outcome.packed:
             load_states(self._callbacks, self._stateful, outcome.packed)
             if self._built:

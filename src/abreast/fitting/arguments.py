@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checkpointing import Checkpoint
+from abreast.data.choosing import is_one_shot
 from abreast.data.feed import check_data
 from abreast.errors import SetupError, check_count
 from abreast.fitting.building import Given
 from abreast.fitting.keeping import keeps_state
 from abreast.fitting.loop import Goal
+from abreast.launching import Plan
 from abreast.update.recipe import Settings
 
 
@@ -59,7 +61,7 @@ def checked_stateful(stateful: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(stateful or {})
 
 
-def check_restarts(restarts: int, run_dir: Path | None, plan: Any) -> None:
+def check_restarts(restarts: int, run_dir: Path | None, plan: Plan) -> None:
     check_count("restarts", restarts, least=0)
     if restarts and run_dir is None:
         raise SetupError("`restarts` continues from the last checkpoint, so it needs a run_dir.")
@@ -102,4 +104,4 @@ def checked_goal(
 
 def where_it_was_left(train: Any, batches_done: int) -> Any:
     """A run that goes on skips the batches it has had. An iterator has already lost them, so they are stood in for."""
-    return chain(repeat(None, batches_done), train) if isinstance(train, Iterator) and batches_done else train
+    return chain(repeat(None, batches_done), train) if is_one_shot(train) and batches_done else train

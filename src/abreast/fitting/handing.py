@@ -1,43 +1,18 @@
-"""Carrying the user's objects to a worker whole, and what training did to them back."""
+"""Carrying what training did to the user's objects back to the caller."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from abreast.data.moving import to_device
-from abreast.optim.wrappers import Wrapper, layers_of
 from abreast.strategies.placing import place
 from abreast.update import state
 from abreast.update.recipe import Recipe
 from abreast.update.rig import CPU
-
-Extras = list[tuple[Optimizer, dict[str, Any], bool]]
-
-
-def optimizer_extras(recipe: Recipe) -> Extras:
-    """What pickling an optimizer leaves out: its hooks, a subclass's attributes and a scheduler's patch."""
-    extras = []
-    for optimizer in (layer for outer in recipe.optimizers.values() for layer in layers_of(outer)):
-        kept = {"step", *optimizer.__getstate__()}
-        plain = not isinstance(optimizer, Wrapper) and type(optimizer).__getstate__ is Optimizer.__getstate__
-        attributes = {name: value for name, value in vars(optimizer).items() if plain and name not in kept}
-        extras.append((optimizer, attributes, hasattr(optimizer.step, "_wrapped_by_lr_sched")))
-    return extras
-
-
-def restore_optimizer_extras(extras: Extras) -> None:
-    for optimizer, attributes, scheduled in extras:
-        vars(optimizer).update(attributes)
-        if scheduled and "step" not in vars(optimizer):  # a scheduler warns if its mark is gone
-            step = functools.partial(type(optimizer).step, optimizer)
-            vars(step)["_wrapped_by_lr_sched"] = True
-            vars(optimizer)["step"] = step
 
 
 def pack(recipe: Recipe) -> dict[str, Any]:

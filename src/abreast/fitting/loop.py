@@ -58,6 +58,10 @@ class Loop:
         if engine.batch == 0:
             run._fire("on_epoch_start")
         for batch in engine.batches(self.train):
+            if engine.batch == self.length:  # the data is longer than it claimed
+                self.length = None
+                if self.reached():
+                    return
             self._step(batch)
             last = engine.batch == self.length
             if not last:

@@ -55,11 +55,10 @@ class Outcome:
 def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     world, call, settings = comm.current(), parts["call"], parts["settings"]
     assert world is not None
-    handing.restore_optimizer_extras(parts["optimizer's attributes"])
     recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
     if parts["trained so far"]:
         handing.unpack(recipe, parts["trained so far"])
-    outcome, data = Outcome(), (*parts["data"], *parts["fn"])
+    outcome, data = Outcome(), (parts["data"], parts["validation data"] if call.stage == "fit" else parts["fn"])
     run_stage(call, recipe, world, parts["callbacks"], parts["stateful"], data, to_caller, outcome)
     if world.local_rank != 0:
         return None
@@ -95,9 +94,9 @@ def run_stage(
         run._fire("setup", call.stage)
         if call.stage == "fit":
             with catching_signals() as run._signals:
-                _fit(call, run, *data, outcome)
+                _fit(call, run, data[0], data[1], outcome)
         else:
-            outcome.value = engine.evaluate(*data) if call.stage == "evaluate" else engine.predict(*data)
+            outcome.value = engine.evaluate(data[0]) if call.stage == "evaluate" else engine.predict(*data)
 
 
 def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome) -> None:

@@ -93,7 +93,7 @@ class Cursor:
         self.epoch, self.batch, self._batches = self.epoch + 1, 0, None
 
     def state_dict(self) -> dict[str, Any]:
-        stream = self._stream if self.feed is None else self.feed.state_dict() if self.batch else {}
+        stream = self._stream if self.feed is None else self.feed.state_dict()
         return {
             "step": self.step,
             "epoch": self.epoch,

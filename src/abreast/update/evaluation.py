@@ -40,7 +40,7 @@ class Evaluator:
                 if output.loss is not None and (isinstance(weight, Tensor) or weight):
                     means.add_output(output, weight, self.replica, f"{name}/loss" if name else "loss")
                 if suite and name == lead:
-                    suite.stage(output, (index, piece.offset))
+                    suite.stage(output, (index, piece.offset), piece.size)
             return means
 
         with closing(self._batches(data, steps, keep, suite.discard, step, epoch, limit)) as batches:
@@ -57,7 +57,7 @@ class Evaluator:
         if chosen is None:
             raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
 
-        def keep(name: str, result: Any, piece: Any, index: int) -> tuple[tuple[int, int], Any]:
+        def keep(name: str, result: Any, piece: Any, index: int) -> tuple[tuple[int, int], Any, int]:
             if function is None and result is not None:
                 result = result.preds if isinstance(result, Output) else None
                 if result is None:
@@ -65,13 +65,14 @@ class Evaluator:
                         "The step gives no predictions. Return abreast.Output(loss, preds=...), or pass a function: "
                         "predict(data, lambda model, batch: model(batch[0]))."
                     )
-            return (index, piece.offset), to_host(result)
+            return (index, piece.offset), to_host(result), piece.size
 
         with closing(self._batches(data, {"": chosen}, keep, lambda: None, step, epoch, None)) as batches:
             parts = [part for kept in batches for part in kept if part[1] is not None]
         if self.world.size > 1:
             parts = [part for ranks_parts in self.world.all_gather_object(parts) for part in ranks_parts]
-        return join([result for _, result in sorted(parts, key=lambda part: part[0])]) if parts else None
+        parts.sort(key=lambda part: part[0])
+        return join([result for _, result, _ in parts], [size for _, _, size in parts]) if parts else None
 
     def _batches(
         self,

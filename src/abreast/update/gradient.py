@@ -185,7 +185,7 @@ class Differentiator:
                 self._count(output, weight, piece.size, gradient)
                 tally.differentiable += loss.requires_grad
                 if suite:
-                    suite.stage(output, (request.batch.index, piece.offset))
+                    suite.stage(output, (request.batch.index, piece.offset), piece.size)
             share = self.scale.value if gradient.reference is None else weight * (self.scale.value / gradient.reference)
             loss = _times(loss, share) if loss.requires_grad else None
         communicated = tape is not None and tape.used

@@ -9,12 +9,11 @@ from torch import nn
 
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launching import join, plan_for
+from abreast.launching import Plan, join, plan_for
+from abreast.launching.joining import DEFAULT_TIMEOUT
 from abreast.optim.gradients import check_number
 from abreast.strategies.registry import resolve
 from abreast.update.recipe import Settings
-
-DEFAULT_TIMEOUT = 1800.0
 
 
 def checked_timeout(timeout: float | None) -> float:
@@ -23,7 +22,7 @@ def checked_timeout(timeout: float | None) -> float:
     return DEFAULT_TIMEOUT if timeout is None else timeout
 
 
-def make_plan(settings: Settings, model: Any, devices: Any, nodes: int | None = None) -> Any:
+def make_plan(settings: Settings, model: Any, devices: Any, nodes: int | None = None) -> Plan:
     """Also settles what the strategy "auto" stands for."""
     strategy = settings.requested
     roots = model.values() if isinstance(model, Mapping) else [model]

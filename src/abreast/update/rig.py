@@ -126,7 +126,7 @@ class Rig:
         largest = -(-batch.size // batch.count)
         if largest <= 1:
             raise torch.OutOfMemoryError(
-                'Memory ran out even with pieces of one sample. Use shorter samples, a lower precision or strategy="fsdp".'
+                'Memory ran out even with pieces of one sample. Use shorter samples, a lower precision or "fsdp".'
             )
         self.micro_batch_size = (largest + 1) // 2
         self.notes.append(("micro_batch_size", f"Memory ran out, so micro_batch_size is now {self.micro_batch_size}."))
