@@ -28,8 +28,6 @@ class Gradients(Callback):
     by default `run_dir/gradients`. `names` picks parameters by patterns such as "encoder.*.weight".
     """
 
-    _asks_late = True
-
     def __init__(
         self,
         form: str = "norms",
@@ -50,7 +48,7 @@ class Gradients(Callback):
         self._found: dict[str, Any] = {}
 
     def on_fit_start(self, run: Run) -> None:
-        names = [name for name, _ in run.engine.module.named_parameters()]
+        names = list(run.engine._recipe.named_parameters())
         for pattern in self._patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
                 raise ValueError(f"Gradients: no parameter is named like {pattern!r}. Some names: {names[:20]}.")
@@ -65,7 +63,11 @@ class Gradients(Callback):
         gradients = run.engine.gradients()
         if run.world.is_main:
             measure = {"norms": _norm, "histograms": _histogram, "whole": _copy}[self._form]
-            self._found |= {name: measure(value.detach()) for name, value in gradients.items() if name in self._names}
+            held = {id(p) for group in run.engine.optimizers[optimizer].param_groups for p in group["params"]}
+            for name, parameter in run.engine._recipe.named_parameters().items():
+                # Another optimizer's gradients may still be there, and clipped by now.
+                if name in gradients and name in self._names and id(parameter) in held:
+                    self._found[name] = measure(gradients[name].detach())
 
     def on_step_end(self, run: Run) -> None:
         found, self._found = self._found, {}

@@ -26,8 +26,6 @@ class Profile(Callback):
     Each stretch of consecutive steps gives one Chrome trace per process. `options` go to `torch.profiler.profile`.
     """
 
-    _asks_late = True
-
     def __init__(
         self, steps: Collection[int] = range(11, 14), *, path: str | PathLike[str] | None = None, **options: Any
     ) -> None:

@@ -23,8 +23,6 @@ ADVICE_AFTER = 1.0  # seconds; a shorter fit is mostly warm-up
 class Timing(Callback):
     """Emits the "summary" record at the end of a fit."""
 
-    _asks_late = True
-
     def on_fit_start(self, run: Run) -> None:
         self._began, self._first_step = perf_counter(), run.step
 
@@ -101,8 +99,6 @@ class TimeLimit(Callback):
     With `each_fit` the clock starts again at every call of `fit`, as a cluster's limit on a job does.
     """
 
-    _asks_late = True
-
     def __init__(self, *, hours: float = 0, minutes: float = 0, seconds: float = 0, each_fit: bool = False) -> None:
         given = (hours, minutes, seconds)
         if not all(isinstance(part, Real) and 0 <= part < math.inf for part in given) or not any(given):
@@ -130,7 +126,7 @@ class TimeLimit(Callback):
         now = perf_counter()
         self._spent, self._ticked = self._spent + now - self._ticked, now
         if self._spent >= self._limit and run.world.is_main:  # rank 0's clock is the one that is saved
-            run.stop(f"the time limit of {duration(self._limit)} is reached")
+            run.stop(f"The time limit of {duration(self._limit)} is reached.")
 
     def state_dict(self) -> dict[str, float]:
         return {"seconds": self._spent}

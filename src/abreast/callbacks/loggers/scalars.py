@@ -19,7 +19,7 @@ def scalars(record: Record) -> dict[str, float]:
 
 
 def unsent(values: dict[str, float], step: int, sent: dict[str, int]) -> dict[str, float]:
-    """For stores that cannot forget: the values whose curves end before `step`, which `sent` then notes."""
+    """The values whose curves end before `step`, which `sent` then notes."""
     fresh = {name: value for name, value in values.items() if sent.get(name, -1) < step}
     sent.update(dict.fromkeys(fresh, step))
     return fresh

@@ -9,7 +9,7 @@ from typing import Any
 
 from abreast.callbacks.base import Record
 from abreast.callbacks.loggers.files import FileLogger
-from abreast.callbacks.loggers.scalars import scalars
+from abreast.callbacks.loggers.scalars import scalars, unsent
 from abreast.callbacks.wording import printable
 from abreast.history import require
 
@@ -33,6 +33,7 @@ class TensorBoardLogger(FileLogger):
         number = len(list(folder.glob("events.out.tfevents.*")))
         self._file = (folder / f"events.out.tfevents.{time.time():010.0f}.abreast.{number:06}").open("xb")
         self._group = io.BytesIO()
+        self._sent: dict[str, int] = {}
         self._writer, self._event = RecordWriter(self._group), Event
         self._write(start, file_version="brain.Event:2")
         # This mark makes readers drop what earlier files hold from its step on.
@@ -40,7 +41,8 @@ class TensorBoardLogger(FileLogger):
         self.flush()
 
     def log(self, record: Record) -> None:
-        values = [{"tag": printable(name), "simple_value": value} for name, value in scalars(record).items()]
+        fresh = unsent(scalars(record), record["step"], self._sent)  # a stream's epoch can end on a validated step
+        values: list[Record] = [{"tag": printable(name), "simple_value": value} for name, value in fresh.items()]
         if record["kind"] == "histogram":
             edges, counts = record["edges"], record["counts"]
             bins = {"min": edges[0], "max": edges[-1], "num": sum(counts), "bucket_limit": edges[1:], "bucket": counts}
