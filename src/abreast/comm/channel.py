@@ -77,6 +77,7 @@ class Channel:
 
     def __init__(self, transport: Transport, member: Member, name: str, ranks: Sequence[int]) -> None:
         self.transport, self.member, self.name, self.ranks = transport, member, name, ranks
+        self.after_disagreement: Callable[[], None] = lambda: None
         self._background: tuple[Call, threading.Thread] | None = None
         self._running: Call | None = None
         self._blocked: tuple[Call | None, float] = (None, 0.0)
@@ -153,6 +154,7 @@ class Channel:
                 return work(*args)
             except Mismatch:
                 disagreement = self._compare(call, site)
+                self.after_disagreement()
         except Lost as error:
             self._give_up(call, f"lost touch with another rank ({error})", EXPLAIN_WITHIN)
         except BaseException as error:
@@ -183,11 +185,11 @@ class Channel:
             text, member.warning = member.warning, None
             warnings.warn(text, AbreastWarning, stacklevel=1)
         if time.monotonic() - self._blocked[1] > member.timeout - TICK:
-            self._give_up(
-                call, f"reached the timeout of {member.timeout:g} s (raise `timeout` if such a wait is normal)"
-            )
+            explained = member.timeout > EXPLAIN_WITHIN or (member.report and member.report[0] is call)
+            why = f"reached the timeout of {member.timeout:g} s (raise `timeout` if such a wait is normal)"
+            self._give_up(call, why, 0.0 if explained else EXPLAIN_WITHIN)
 
-    def _give_up(self, call: Call, why: str, patience: float = 0.0) -> NoReturn:
+    def _give_up(self, call: Call, why: str, patience: float) -> NoReturn:
         """Raises, after giving the watchdog `patience` seconds to find a better explanation."""
         member = self.member
         deadline = time.monotonic() + (patience if member.watchdog else 0.0)

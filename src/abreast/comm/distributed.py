@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -24,7 +25,7 @@ _NATIVE = {
 }
 _TICK = timedelta(seconds=TICK)
 _NEVER = timedelta(days=20)  # `tick` keeps the time, and can say who is missing
-GATHER_BELOW = 1 << 19
+GATHER_BELOW = 1 << 18
 """Up to this many gathered bytes, gloo is faster at gathering and adding locally than at its own ring."""
 
 
@@ -35,6 +36,7 @@ class Distributed(Transport):
         self._store, self._device, self._timeout, self._loopback = store, device, timeout, loopback
         self._splits = 0
         self._unfinished: set[Any] = set()
+        self._queued: Any = None
         try:
             self._gloo = self._open_gloo()
         except RuntimeError as error:
@@ -86,7 +88,7 @@ class Distributed(Transport):
             spare = parts[0].new_zeros(-sum(map(len, parts)) % 16)
             work, rows = self._start_gather(self._gloo, torch.cat([*parts, spare]))
             works.append((self._gloo, work))
-        self._unfinished.update(work for _, work in works)
+        self._unfinished.update(work for group, work in works if group is self._gloo)
 
         def finish() -> None:
             for group, work in works:
@@ -118,6 +120,9 @@ class Distributed(Transport):
         self._strand()
         nccl, self._gloo, self._nccl = self._nccl, None, None
         if nccl is not None:
+            deadline = time.monotonic() + 2.0  # peers may still need the last kernel, but it may also never end
+            while self._queued and not self._queued.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.01)
             nccl.abort()
 
     def __del__(self) -> None:
@@ -170,9 +175,13 @@ class Distributed(Transport):
         return group.allreduce([data], self._options("Allreduce", reduceOp=getattr(self._dist.ReduceOp, op.upper())))
 
     def _wait(self, group: Any, work: Any) -> None:
+        if group is not self._gloo:  # this makes the current stream wait, and not the host
+            work.wait()
+            self._queued = work
+            return
         self._unfinished.add(work)
         try:
-            while group is self._gloo and not _done_within_a_tick(work):
+            while not _done_within_a_tick(work):
                 self.tick()
             work.wait()
         except RuntimeError as error:

@@ -59,11 +59,13 @@ class Sums:
     def run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
         while self.put_off:
             self.put_off.popleft()()
-        self.channel.call(signature, self.channel.transport.sum_in_place, flats, digest_of(signature))
+        self.sum(signature, flats)
 
     def start(self, signature: Signature, flats: Sequence[Tensor]) -> Handle[None]:
-        channel = self.channel
-        return self.later(lambda: channel.call(signature, channel.transport.sum_in_place, flats, digest_of(signature)))
+        return self.later(lambda: self.sum(signature, flats))
+
+    def sum(self, signature: Signature, flats: Sequence[Tensor]) -> None:
+        self.channel.call(signature, self.channel.transport.sum_in_place, flats, digest_of(signature))
 
     def later(self, action: Callable[[], None]) -> Handle[None]:
         def catch_up() -> None:
@@ -85,8 +87,13 @@ class Overlapped(Sums):
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
         self.lane: Channel | None = None
+        self.forget()
+        channel.after_disagreement = self.forget
+
+    def forget(self) -> None:
         self.last, self.repeats = 0, 0
         self.followers: dict[tuple[int, int], int] = {}
+        self.put_off.clear()
 
     def run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
         self.start(signature, flats).wait()
@@ -116,12 +123,7 @@ class Overlapped(Sums):
 
     def compare(self, digest: int) -> None:
         channel = self.channel
-        try:
-            channel.transport.meet(digest)
-        except BaseException:
-            self.last, self.repeats, self.followers = 0, 0, {}  # the ranks' histories differ now
-            self.put_off.clear()
-            raise
+        channel.transport.meet(digest)
         if self.lane is None:
             twin = channel.transport.split([list(range(channel.transport.size))])
             self.lane = Channel(twin, channel.member, f"{channel.name}/sums", channel.ranks)

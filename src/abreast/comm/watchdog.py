@@ -5,11 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import queue
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from abreast.comm import diagnosis
@@ -40,7 +41,7 @@ class Watchdog:
         self._waits: dict[int, _Wait] = {}
         self._states: dict[int, diagnosis.State] = {}
         self._answered = 0
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._errands: queue.SimpleQueue[tuple[Callable[[], None], threading.Event]] = queue.SimpleQueue()
         self._period = max(PERIOD, size / 1000)  # spares the store in a large job
         store.add("asked", 0)
         store.compare_set("verdict", "", "-")
@@ -53,37 +54,50 @@ class Watchdog:
 
     def announce(self, member: Member) -> None:
         """Posts now, since the process may be gone when somebody asks."""
-        with contextlib.suppress(RuntimeError), self._lock:
-            if self.store is not None:
-                self._post(member)
-                if member.failure:
-                    self.store.compare_set("verdict", "-", member.failure)
+        self._do(lambda: self._post(member), 2.0)
 
     def leave(self, patience: float) -> None:
         """Gives the others a moment to finish, or to learn that they never will. This process may hold the store."""
-        deadline, store = time.monotonic() + patience, self.store
-        with contextlib.suppress(RuntimeError):
-            if store is not None:
-                store.add("left", 1)
-                store.add("asked", 1)
-            while store is not None and int(store.get("left")) < self.size and time.monotonic() < deadline:
-                time.sleep(0.01)
+        deadline = time.monotonic() + patience
+
+        def linger() -> None:
+            self.store.add("asked", 1)
+            self.store.add("left", 1)
+            while int(self.store.get("left")) < self.size and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+        self._do(linger, patience + 0.5)
 
     def drop(self, member: Member) -> None:
-        with self._lock:
-            member.watchdog, self._members = None, [ref for ref in self._members if ref() not in (member, None)]
+        member.watchdog, self._members = None, [ref for ref in self._members if ref() not in (member, None)]
         if not self._members:
             self.stop()
 
     def stop(self) -> None:
-        self._stopped.set()
+        _running.discard(self)
+        self._members = []
+        self._errands.put((lambda: None, threading.Event()))
         self._thread.join(1.0)
 
-    def _watch(self) -> None:
-        while not self._stopped.wait(self._period) and self._look():
-            pass
+    def _do(self, errand: Callable[[], None], patience: float) -> None:
+        """Only the watchdog's thread touches the store, because over a cut link a request never returns."""
+        if self._thread.is_alive():
+            self._errands.put((errand, done := threading.Event()))
+            done.wait(patience)
 
-    def _look(self) -> bool:
+    def _watch(self) -> None:
+        while self._members:
+            try:
+                errand, done = self._errands.get(timeout=self._period)
+            except queue.Empty:
+                self._look()
+                continue
+            with contextlib.suppress(RuntimeError):
+                if self.store is not None:
+                    errand()
+            done.set()
+
+    def _look(self) -> None:
         members = [member for ref in self._members if (member := ref())]
         waiting = [(member, wait) for member in members if (wait := self._long_wait(member))]
         try:
@@ -96,30 +110,32 @@ class Watchdog:
                 self._judge(member, wait)
             if member.failure and member.queued and member.queued[0] is wait.call:
                 wait.call[0].transport.close()  # the only way to free a host that waits for its accelerator
-        return bool(members)
+        if not members:
+            self._members = []
 
     def _talk(self, members: list[Member], waiting: list[tuple[Member, _Wait]]) -> None:
-        for member, wait in waiting:
-            if member.failure:
-                continue
-            if wait.asked:
-                self._read(range(self.size))
-                self._judge(member, wait)
-                wait.asked, wait.ask_at = 0, time.monotonic() + min(2.0, (time.monotonic() - wait.began) / 10)
-            elif time.monotonic() >= wait.ask_at:
-                wait.asked = self.store.add("asked", 1)
+        waiting, now = [(member, wait) for member, wait in waiting if not member.failure], time.monotonic()
+        for _, wait in waiting:
+            if not wait.asked and now >= wait.ask_at:
+                wait.asked, wait.ask_at = self.store.add("asked", 1), now
+        if any(wait.asked for _, wait in waiting):
+            self._read(range(self.size))
         asked, verdict = self.store.multi_get(["asked", "verdict"])
-        for member in members:
-            if verdict != b"-":
+        if verdict != b"-":
+            for member in members:
                 member.fail(verdict.decode())
-            elif member.failure and member.watchdog:
-                self.store.compare_set("verdict", "-", member.failure)
-        if int(asked) != self._answered:
+        if int(asked) != self._answered or (verdict == b"-" and any(member.failure for member in members)):
             self._answered = int(asked)
-            with self._lock:
-                for member in members:
-                    self._post(member)
+            for member in members:
+                self._post(member)
             self._read([0])  # the store may go when rank 0 does
+        for member, wait in waiting:
+            answers = sum(
+                state["answers"] >= wait.asked or state["finished"] > member.finished for state in self._states.values()
+            )
+            if wait.asked and (answers == self.size or now > wait.ask_at + 3.5 * self._period):
+                self._judge(member, wait)
+                wait.asked, wait.ask_at = 0, now + min(2.0, (now - wait.began) / 10)
 
     def _long_wait(self, member: Member) -> _Wait | None:
         """The wait that the member was already in at the last look."""
@@ -161,6 +177,8 @@ class Watchdog:
             self._states.update(zip(ranks, map(json.loads, self.store.multi_get(keys)), strict=True))
 
     def _post(self, member: Member) -> None:
+        if member.failure and member.watchdog:  # first, so that nobody takes this rank's end for the cause
+            self.store.compare_set("verdict", "-", member.failure.encode(errors="replace").decode())
         self.store.set(f"rank{member.rank}", json.dumps(self._state(member)))
 
     def _state(self, member: Member) -> diagnosis.State:
