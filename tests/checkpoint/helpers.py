@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -88,5 +89,6 @@ def _bits(tensor):
 def fill(disk, spare=0):
     """Takes all the room on a small disk but `spare` bytes, and returns the file that holds it."""
     ballast = disk / "ballast"
-    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - spare))
+    with suppress(OSError):  # a log may take a page meanwhile
+        ballast.write_bytes(bytes(shutil.disk_usage(disk).free - spare))
     return ballast

@@ -56,10 +56,6 @@ class Checkpoint(Callback):
         self._best_was_named = isinstance(best, str)
         self._writer: Writer | None = None
 
-    def setup(self, run: Run, stage: str) -> None:
-        if stage == "fit" and run.run_dir is None:
-            raise SetupError("Checkpoint needs a folder to write to. Give the Trainer a run_dir.")
-
     def on_fit_start(self, run: Run) -> None:
         assert run.run_dir is not None
         self._folder = RunFolder(run.run_dir)
@@ -75,7 +71,7 @@ class Checkpoint(Callback):
         best, path = None, self._folder.checkpoints / BEST
         if self._watch is not None and path.exists():
             try:
-                score = verify(path).get("score", {})
+                score = verify(path).get("score") or {}
                 if (score.get("metric"), score.get("mode")) == (self._watch.name(run), self._watch.mode):
                     best = score["value"]
             except Damaged as error:
@@ -125,7 +121,7 @@ class Checkpoint(Callback):
         assert self._writer is not None
         if not names:
             return
-        self._writer.start(run._snapshot(), names, **({"score": score} if score else {}))
+        self._writer.start(run._snapshot(), names, score=score, ties=_ties(run))
         self._best_before = self._best
         if score is not None and BEST in names:
             self._best = score["value"]
@@ -169,6 +165,13 @@ class Checkpoint(Callback):
             write = writer.close(at_once=isinstance(sys.exc_info()[1], KeyboardInterrupt))
             if write is not None and write.failure is not None and not write.reported and run.world.is_main:
                 warnings.warn(self._describe_failure(write), AbreastWarning, stacklevel=1)
+
+
+def _ties(run: Run) -> dict[str, str]:
+    """For each further key of a tied parameter, its first."""
+    model, first = run.engine._recipe.model, dict[int, str]()
+    named = [(model.plain_key(key), id(value)) for key, value in model.module.named_parameters(remove_duplicate=False)]
+    return {key: first[identity] for key, identity in named if first.setdefault(identity, key) != key}
 
 
 def _moment(run: Run) -> tuple[int, int, int]:

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from abreast.callbacks.base import Callback
 from abreast.callbacks.watching import Watch
@@ -80,9 +81,10 @@ class EarlyStopping(Callback):
         if state["waited"] == 0:
             state["mark"] = value
         if self._watch.beats(value, state["best"]):
-            state |= {"best": value, "best_step": run.step, "weights": None}
+            state |= {"best": value, "best_step": run.step, "weights": None, "average": None}
             if self._restore_best:
-                state["weights"] = {key: _copy(value) for key, value in run.engine.weights().items()}
+                state["weights"] = _copies(run, run.engine._recipe.model.weights())
+                state["average"] = _copies(run, _average(run))
         if state["waited"] >= self._patience:
             run.stop(self._reason())
 
@@ -92,19 +94,45 @@ class EarlyStopping(Callback):
         return f"{state['watching'][0]} has not improved {state['waited']} times in a row{best}"
 
     def on_fit_end(self, run: Run) -> None:
-        if not self._restore_best or self.best is None or run._status == "interrupted":
-            return
-        if self._state["weights"] is None:
+        if run._status != "interrupted" and self._restore(run):
+            run.emit("event", name="restore_best", message=f"Restored the best weights, of step {self.best_step}.")
+
+    def _restore(self, run: Run) -> bool:
+        """Also called by a `fit` that has nothing left to train, so that it ends as the one before did."""
+        state = self._state
+        if not self._restore_best or self.best is None:
+            return False
+        # A run that ends in the middle of an epoch is measured once more, and may be at its best just then.
+        last = run.logs.get(state["watching"][0]) if run._provisional else None
+        if last is not None and self._watch.beats(last, self.best):
+            return False
+        if state["weights"] is None:
             run.world.warn(f"The weights of step {self.best_step} cannot be restored: restore_best was off back then.")
-            return
-        run.engine.load_weights(self._state["weights"])
-        run.emit("event", name="restore_best", message=f"Restored the best weights, of step {self.best_step}.")
+            return False
+        run.engine.load_weights(state["weights"])
+        for key, average in _average(run).items():
+            if key in state["average"]:
+                average.copy_(run.engine._rig.replica.part(state["average"][key], average))
+        return True
 
 
 def _fresh() -> dict[str, Any]:
     # "mark" is the last value that counted as an improvement. Smaller gains move "best" but not the mark.
-    return dict.fromkeys(["watching", "best", "best_step", "mark", "judged_step", "weights"]) | {"waited": 0}
+    return dict.fromkeys(["watching", "best", "best_step", "mark", "judged_step", "weights", "average"]) | {"waited": 0}
 
 
-def _copy(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+def _average(run: Run) -> dict[str, Tensor]:
+    """The live averaged weights, which are what a validation measures if there are any."""
+    average = run.engine._recipe.settings.average
+    return average.weights() if average else {}
+
+
+def _copies(run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Collective: whole copies on the host, one at a time so that a sharded model never fills the device."""
+    whole = run.engine._rig.replica.whole
+    return {
+        key: whole(value).detach().to("cpu", copy=True)
+        if isinstance(value, Tensor) and not is_lazy(value)
+        else copy.deepcopy(value)
+        for key, value in values.items()
+    }

@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         average = snapshot["state"].get("engine", {}).get("average")
         if not average:
             raise SetupError(f"{path} holds no averaged weights: the run kept none. Leave out --average.")
-        weights = weights | dict(average)
+        ties = manifest.get("ties", {})
+        weights = {key: average.get(ties.get(key, key), value) for key, value in weights.items()}
     if arguments.dtype:
         weights = {key: _converted(key, value, arguments.dtype) for key, value in weights.items()}
     _write(weights, output)

@@ -1,0 +1,107 @@
+"""How long a checkpoint stalls training, against torch.save with fsync, and how much memory it takes.
+
+python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--folder DIR]
+
+It fails unless the median stall is at most a third of torch.save's time and memory grows by at most one copy of the
+state (and 10% for the allocator). Choose a folder on the disk that your runs use.
+"""
+
+import argparse
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import abreast
+from abreast.callbacks import Callback, Checkpoint
+
+WIDTH = 1024
+EVERY = 12  # steps between saves: long enough for a write to finish
+
+
+class Clock(Callback):
+    """Notes the time between steps, which is where a save happens, and the time in them."""
+
+    def __init__(self):
+        self.between, self.within, self.ended = {}, {}, None
+
+    def on_step_start(self, run):
+        self.began = time.perf_counter()
+        if self.ended is not None:
+            self.between[run.step] = self.began - self.ended
+
+    def on_step_end(self, run):
+        self.ended = time.perf_counter()
+        self.within[run.step] = self.ended - self.began
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def train(model, optimizer, steps, **options):
+    clock, data = Clock(), DataLoader(torch.randn(64 * (steps + 1), WIDTH), batch_size=64)
+    callbacks = [clock, *options.pop("callbacks", [])]
+    trainer = abreast.Trainer(
+        model,
+        optimizer,
+        lambda m, x: m(x).square().mean(),
+        devices="cpu",
+        callbacks=callbacks,
+        progress=False,
+        **options,
+    )
+    trainer.fit(data, steps=steps)
+    return clock
+
+
+def torch_save(state, path):
+    began = time.perf_counter()
+    with open(path, "wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    return time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--saves", type=int, default=7)
+    parser.add_argument("--folder", type=Path)
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    layers = max(1, round(arguments.megabytes * 1e6 / (12 * WIDTH**2)))  # weights and Adam's two moments
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(layers)))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    size, steps = 3 * sum(p.nbytes for p in model.parameters()), EVERY * arguments.saves + 1
+
+    without = train(model, optimizer, steps)
+    before = peak_bytes()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        clock = train(model, optimizer, steps, run_dir=folder, callbacks=[Checkpoint(every=EVERY, keep=2, best=False)])
+        growth = peak_bytes() - before
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))
+
+    stalls = [clock.between[step] for step in range(EVERY, steps, EVERY)]
+    slowed = (sum(clock.within.values()) - sum(without.within.values())) / arguments.saves
+    print(f"state                      {size / 1e6:.0f} MB")
+    print(f"torch.save with fsync      {plain * 1e3:.0f} ms (median of {arguments.saves})")
+    for name, stall in {"median": median(stalls), "first save": stalls[0], "longest": max(stalls)}.items():
+        print(f"stall, {name:<20}{stall * 1e3:.0f} ms, {stall / plain:.2f} of that")
+    print(f"steps beside a write       {slowed * 1e3:+.0f} ms in all per save")
+    print(f"peak memory                {growth / 1e6:+.0f} MB, {growth / size:.2f} copies of the state")
+    return int(median(stalls) > plain / 3 or growth > 1.1 * size)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
