@@ -1,8 +1,9 @@
-"""Running scripts and launchers for tests: with a timeout, leaving nothing behind, and off the network if they listen."""
+"""Running scripts and launchers: with a timeout, leaving nothing behind, and off the network if they listen."""
 
 import contextlib
 import functools
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,12 +20,12 @@ ABREAST = [sys.executable, "-m", "abreast"]
 _LOOPBACK_UP = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo"
 
 
-def wait_for(condition, seconds=120, what="the condition"):
+def wait_for(condition, seconds=120, what="the condition", every=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} did not come about in {seconds} s"
-        time.sleep(0.01)
+        time.sleep(every)
     return value
 
 
@@ -55,6 +56,23 @@ def loopback_only(command):
     if _unshare() is None:
         pytest.skip("needs a network namespace (unshare and ip)")
     return [*_unshare(), "sh", "-c", f'{_LOOPBACK_UP} && exec "$@"', "sh", *command]
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A loopback port that nobody else is given meanwhile, and that a server with SO_REUSEADDR can listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
+def host():
+    """A loopback-only network namespace for several commands. Yields the words that run a command in it."""
+    with Job(["sh", "-c", "echo ready && exec sleep 3600"], isolated=True) as holder:
+        holder.wait_for(lambda: holder.output()[0])
+        yield ["nsenter", "--target", str(holder.pid), "--net"]
 
 
 class Job:

@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from abreast.errors import WorkerError
+from abreast.errors import CollectiveError, WorkerError
 from abreast.launching import parcel, warm
 from abreast.launching.failures import Failure, cause_among
 from abreast.launching.server import Channel
@@ -37,35 +37,33 @@ class Crew:
         self, orders: Sequence[Orders], packed: parcel.Parcel, on_message: Callable[[Any], None] | None
     ) -> None:
         self._orders, self._packed, self._on_message = orders, packed, on_message
+        self._warm = orders[0].device.type != "xla"
         self._pids: dict[int, int] = {}
         self._ended: set[int] = set()
         self._reported: set[int] = set()
         self._done: set[int] = set()
         self._unpacked = 0
-        self._imported: list[str] = []
         self._warned: set[tuple[str, str, int]] = set()
         self._unsent: list[int] = []
         self._deadline: float | None = None
         self.on_unpacked: Callable[[], None] = lambda: None
-        self.results: dict[int, Any] = {}
+        self.results: dict[int, list[Any]] = {}
         self.failures: list[Failure] = []
         self.interrupted = 0
 
     def run(self, signals: Signals) -> None:
-        if signals.received:
-            self._unsent.append(signals.received)
         with contextlib.ExitStack() as self._cleanup:
             self._selector = self._cleanup.enter_context(selectors.DefaultSelector())
             self._folder = tempfile.mkdtemp(prefix="abreast-")
             self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
             signals.listeners.append(self._forward)
             self._cleanup.callback(signals.listeners.remove, self._forward)
+            if signals.received and not self._unsent:
+                self._unsent.append(signals.received)
             streams = [self._stream("stdout"), self._stream("stderr")]
             if self._start(streams, signals):
                 self._listen(lambda: len(self._done) == len(self._orders))
                 self._dismiss()
-        if self._orders[0].device.type != "xla":
-            warm.learn(self._imported)
 
     def _start(self, streams: list[int], signals: Signals) -> bool:
         ends = [Channel.pair() for _ in self._orders]
@@ -94,7 +92,7 @@ class Crew:
     def _fork(self, channels: list[Channel], signals: Signals) -> bool:
         """False if a signal came first. A server ends when an import makes it unsafe, and then the next is tried."""
         for _ in range(8):
-            self._keeper = warm.new_keeper(self._folder, warm=self._orders[0].device.type != "xla")
+            self._keeper = warm.new_keeper(self._folder, warm=self._warm)
             self._cleanup.callback(self._hang_up, self._keeper)
             with contextlib.suppress(EOFError, ConnectionError):
                 for index, channel in enumerate(channels):
@@ -137,7 +135,7 @@ class Crew:
         self._deadline = time.monotonic() + (UNWIND_WAIT / 2 if self.failures else EXIT_WAIT)
         for index in self._done - self._ended:
             with contextlib.suppress(OSError):
-                self._channels[index].send("dismissed")
+                self._channels[index].send(None)
         self._listen(lambda: self._done <= self._ended)
 
     def _hear(self, index: int) -> None:
@@ -149,21 +147,22 @@ class Crew:
         if kind in ("results", "failure"):
             self._reported.add(index)
             try:
-                (value,) = parcel.unpack(details[0], fds, known=self._packed.definitions)[0].values()
+                values = list(parcel.unpack(details[0], fds, known=self._packed.definitions)[0].values())
             finally:
                 for fd in fds:
                     os.close(fd)
             if kind == "results":
-                self.results.update(value)
+                self.results[index] = values
             else:
-                self._fail(value)
+                self._fail(values[0])
         elif kind == "interrupted":
             self._reported.add(index)
             self.interrupted = details[0]
-        elif kind == "imported":
+        elif kind == "done":
             self._done.add(index)
-            self._imported += details[0]
+            self._learn(details[0])
         elif kind == "unpacked":
+            self._learn(details[0])
             self._unpacked += 1
             if self._unpacked == len(self._orders):
                 self.on_unpacked()
@@ -173,6 +172,10 @@ class Crew:
             self._warn(*details)
         elif kind == "log":
             logging.root.handle(logging.makeLogRecord(details[0]))
+
+    def _learn(self, modules: list[str]) -> None:
+        if self._warm:
+            warm.learn(modules)
 
     def _hear_keeper(self) -> None:
         try:
@@ -200,6 +203,10 @@ class Crew:
     def _fail(self, failure: Failure) -> None:
         self.failures.append(failure)
         self._deadline = self._deadline or time.monotonic() + UNWIND_WAIT
+        if CollectiveError not in failure.kinds:  # which the others are about to find out in more detail
+            for channel in self._channels:
+                with contextlib.suppress(OSError):
+                    channel.send(f"rank {failure.rank} has failed.")
 
     @property
     def cause(self) -> Failure | None:

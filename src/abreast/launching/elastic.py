@@ -22,15 +22,17 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from abreast.errors import CollectiveError, WorkerError
 from abreast.launching import meeting
+from abreast.launching.environment import Cluster
 from abreast.launching.failures import Failure
 from abreast.launching.signals import CAUGHT
 
-# Reads lines of pids until we are gone, and then kills the process groups on the last one.
+# Reads lines of pids until we are gone, and then kills the process groups on the last one and removes a folder.
 _REAPER = """
-import contextlib, os, sys
+import contextlib, os, shutil, sys
 for pid in ("\\n" + sys.stdin.read()).splitlines()[-1].split():
     with contextlib.suppress(OSError):
         os.killpg(int(pid), 9)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 
 
@@ -51,12 +53,18 @@ class _Agent(LocalElasticAgent):
     reaper: IO[str] | None = None
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        early: list[int] = []
+        for number in CAUGHT:
+            signal.signal(number, lambda number, _: early.append(number))
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"
         started = super()._start_workers(worker_group)
         self.pids = list(started.values())
         if self.reaper is not None:
             print(*self.pids, file=self.reaper, flush=True)
         for number in CAUGHT:
             signal.signal(number, self._pass_on)
+        for number in early:
+            self._pass_on(number, None)
         return started
 
     def _stop_workers(self, *arguments: Any, **options: Any) -> None:
@@ -78,6 +86,13 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
     # Ours comes first so that a loopback address is listened to on loopback only. torch's then shares its socket.
     store = meeting.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
     port = store.port if store else nodes.port
+    if nodes.least == nodes.most > 1 and not restarts:  # torch would time out too, but not say who is missing
+        assert nodes.rank is not None
+        cluster = Cluster(
+            "abreast run", f"--nodes {nodes.most}", nodes.rank, nodes.most, 0, 1, nodes.rank, nodes.address, port
+        )
+        with contextlib.nullcontext(store) if store else meeting.opened_store(cluster, timeout) as shared:
+            meeting.roll_call(shared, cluster, timeout, processes)
     host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
     own = nodes.address if nodes.address in meeting.LOOPBACK else meeting.own_address(nodes.address)
     # Nodes can restart together, or come and go, only if they vote on each round.
@@ -89,7 +104,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
         options |= {} if nodes.rank is None else {"is_host": nodes.rank == 0}
     job = uuid.uuid4().hex if nodes.most == 1 else "abreast"
     try:
-        with tempfile.TemporaryDirectory(prefix="abreast-") as logs, _reaper() as reaper:
+        with tempfile.TemporaryDirectory(prefix="abreast-") as logs, _reaper(logs) as reaper:
             rendezvous = get_rendezvous_handler(
                 RendezvousParameters(
                     "static" if fixed else "c10d", f"{host}:{port}", job, nodes.least, nodes.most, own, **options
@@ -130,12 +145,12 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
 
 
 @contextlib.contextmanager
-def _reaper() -> Iterator[IO[str] | None]:
+def _reaper(folder: str) -> Iterator[IO[str] | None]:
     """A pipe to a small process that ends the workers if this one is killed."""
     if os.name != "posix":
         yield None
         return
-    command, quiet = [sys.executable, "-IS", "-c", _REAPER], subprocess.DEVNULL
+    command, quiet = [sys.executable, "-IS", "-c", _REAPER, folder], subprocess.DEVNULL
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, start_new_session=True
     ) as process:

@@ -116,7 +116,7 @@ def detect(environ: Mapping[str, str], nodes: int | None = None, per_node: int =
         return _mpi(variables, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "")
     if slurm is not None and slurm.size > 1:
         return slurm
-    if variables.text("NODE_RANK") or (nodes or 1) > 1:
+    if variables.text("NODE_RANK") or (nodes or 1) > 1 or _expects_nodes(variables):
         return _plain_nodes(variables, nodes, per_node)
     if variables.text("WORLD_SIZE") not in ("", "1") or variables.text("LOCAL_RANK") not in ("", "-1", "0"):
         variables.require(variables.show("WORLD_SIZE", "LOCAL_RANK"), "RANK")
@@ -197,6 +197,11 @@ def _with_address(variables: _Variables, cluster: Cluster, because: str) -> Clus
         variables.require(f"{because}, which is several hosts,", "MASTER_PORT")
     # Below 32768, where the kernel starts handing out ports of its own.
     return replace(cluster, address=address, port=cluster.port or 15000 + zlib.crc32(cluster.job.encode()) % 15000)
+
+
+def _expects_nodes(variables: _Variables) -> bool:
+    """Without an address, a count of nodes is only some batch script's variable."""
+    return variables.text("NNODES") not in ("", "1") and bool(variables.text("MASTER_ADDR"))
 
 
 def _plain_nodes(variables: _Variables, nodes: int | None, per_node: int) -> Cluster | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import signal
 import traceback
 from collections.abc import Sequence
@@ -17,17 +16,23 @@ class Failure(NamedTuple):
     text: str
     kinds: Sequence[type] = ()
     """The exception's class and its bases, the most specific first."""
+    attributes: Sequence[tuple[str, Any]] = ()
     died: bool = False
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Failure:
+        if isinstance(inner := vars(error).get("_failure"), Failure):  # of a rank that is one of this rank's threads
+            return inner
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_globals.get("__package__") == __package__:
             trace = trace.tb_next
         lines = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
         headline = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
-        return cls(rank, f"rank {rank} raised {headline}\n\nOn rank {rank}: {lines}", kinds)
+        attributes = [(name, value) for name, value in vars(error).items() if name != "__notes__"]
+        if isinstance(error, OSError):
+            attributes += [(name, getattr(error, name)) for name in ("errno", "strerror", "filename")]
+        return cls(rank, f"rank {rank} raised {headline}\n\nOn rank {rank}: {lines}", kinds, attributes)
 
     @classmethod
     def of_death(cls, rank: int, status: int) -> Failure:
@@ -42,31 +47,30 @@ class Failure(NamedTuple):
         return cls(rank, f"rank {rank} was killed by {name}.{hint}", died=True)
 
     def error(self) -> WorkerError:
-        return _worker_error(self.text, self.kinds)
+        """A WorkerError that `except OriginalType` catches too."""
+        error = WorkerError(self.text)
+        members = {"__module__": WorkerError.__module__, "__str__": lambda _: self.text, "__reduce__": _reduce}
+        for kind in self.kinds:
+            if issubclass(WorkerError, kind) or issubclass(kind, (WorkerError, StopIteration, SyntaxError)):
+                break  # the last two mean something else to a loop and to a traceback
+            with contextlib.suppress(Exception):  # some classes cannot be combined, or made without arguments
+                both: Any = type("WorkerError", (WorkerError, kind), members)
+                error = kind.__new__(both) if issubclass(kind, OSError) else both.__new__(both)
+                error.args = (self.text,)
+                break
+        for name, value in self.attributes:
+            with contextlib.suppress(Exception):
+                setattr(error, name, value)
+        vars(error)["_failure"] = self
+        return error
+
+
+def _reduce(error: WorkerError) -> tuple[Any, ...]:
+    return Failure.error, (vars(error)["_failure"],)
 
 
 def cause_among(failures: Sequence[Failure]) -> Failure:
-    """A death explains the exceptions, and any exception explains the broken collectives of the others."""
-    return min(failures, key=lambda failure: (not failure.died, CollectiveError in failure.kinds, failure.rank))
-
-
-def _worker_error(text: str, kinds: Sequence[type]) -> WorkerError:
-    """A WorkerError that `except OriginalType` catches too."""
-    for kind in kinds:
-        if issubclass(WorkerError, kind) or issubclass(kind, (StopIteration, WorkerError)):
-            break
-        with contextlib.suppress(Exception):  # some classes cannot be combined, or cannot be made without arguments
-            members = {"__str__": lambda _: text, "__reduce__": lambda _: _reduced(text, kinds)}
-            both: Any = type("WorkerError", (WorkerError, kind), {"__module__": WorkerError.__module__, **members})
-            error = both.__new__(both)
-            error.args = (text,)
-            return error
-    return WorkerError(text)
-
-
-def _reduced(text: str, kinds: Sequence[type]) -> tuple[Any, ...]:
-    try:
-        pickle.dumps(kinds)
-    except (pickle.PicklingError, AttributeError):
-        kinds = ()
-    return _worker_error, (text, kinds)
+    """Takes failures in the order they came. A death explains exceptions, and those explain broken collectives."""
+    first = min(failures, key=lambda failure: (not failure.died, CollectiveError in failure.kinds))
+    alike = (failure for failure in failures if (failure.died, failure.kinds) == (first.died, first.kinds))
+    return min(alike, key=lambda failure: failure.rank)

@@ -159,7 +159,7 @@ def roll_call(store: dist.Store, cluster: Cluster, timeout: float, workers: int 
         "host": _host(),
         "cores": hash(tuple(usable_cores())),
     }
-    word = "node" if cluster.launcher == "NODE_RANK" else "rank"
+    word = "node" if cluster.launcher in ("NODE_RANK", "abreast run") else "rank"
     prefix, cards = "", [card]
 
     def finished_list() -> list[dict[str, Any]] | None:
@@ -196,9 +196,15 @@ def roll_call(store: dist.Store, cluster: Cluster, timeout: float, workers: int 
         while cluster.rank == 0 and store.add(f"{prefix}/read", 0) < len(everyone) and time.monotonic() < deadline:
             time.sleep(0.002)  # the store may end with this process, so let all read the list first
     except dist.DistError as error:
-        raise CollectiveError(f"Rank 0 left before the job had gathered: {absent()}.") from error
+        raise CollectiveError(f"The job did not gather before rank 0 left: {absent()}.") from error
+    except CollectiveError:
+        if cluster.rank == 0:
+            store.set(f"{prefix}/all", json.dumps(cards))
+        raise
     if conflict:
         raise SetupError(f"The environments that {cluster.launcher} gave disagree: {conflict}.")
+    if len(everyone) < cluster.size:
+        raise CollectiveError(f"The job did not gather within rank 0's timeout: {absent()}.")
     nodes = [(other["node"],) if other["node"] is not None else other["host"] for other in everyone]
     here = [rank for rank, node in enumerate(nodes) if node == nodes[cluster.rank]]
     return prefix, Seat(

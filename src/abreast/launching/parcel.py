@@ -9,7 +9,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import io
+import linecache
+import marshal
 import mmap
 import os
 import pickle
@@ -23,6 +26,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn import UninitializedBuffer, UninitializedParameter
 from torch.optim import Optimizer
 
 from abreast.errors import SetupError
@@ -112,6 +116,19 @@ def _stored(*arguments: Any) -> Any:
     raise pickle.UnpicklingError("A parcel can only be opened by unpack().")
 
 
+def _cell_of(code: types.CodeType) -> Any:
+    """linecache's entry for source that is in no file."""
+    entry: Any = linecache.cache.get(code.co_filename, ())
+    return entry if len(entry) == 4 and entry[1] is None else None
+
+
+def _code(data: bytes, source: Any) -> types.CodeType:
+    code = marshal.loads(data)
+    if source is not None:
+        linecache.cache[code.co_filename] = source
+    return code
+
+
 class _Packer(cloudpickle.Pickler):
     def __init__(self, stream: IO[bytes], known: Sequence[Any]) -> None:
         # The callback must not hold the packer, or a cycle would keep all that was packed alive.
@@ -140,10 +157,14 @@ class _Packer(cloudpickle.Pickler):
         if id(obj) in self._known:
             return _stored, (self._known[id(obj)],)
         kind = type(obj)
+        if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and diagnoses need
+            return _code, (marshal.dumps(obj), _cell_of(obj))
         if kind is torch.storage.TypedStorage:
             return self._reduce_storage(obj._untyped_storage, obj.dtype)
         if kind is torch.UntypedStorage:
-            return self._reduce_storage(obj, None)
+            return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
+        if kind in (UninitializedParameter, UninitializedBuffer):  # their own pickles drop the dtype
+            return kind, (obj.requires_grad, None, obj.dtype)
         if kind is torch.Tensor and obj.device.type == "xla":
             return obj.detach().cpu().__reduce_ex__(5)
         if (
@@ -156,6 +177,8 @@ class _Packer(cloudpickle.Pickler):
             return np.memmap, (obj.filename, obj.dtype, obj.mode.replace("w", "r"), obj.offset, obj.shape, order)
         if issubclass(kind, Optimizer) and kind.__getstate__ is Optimizer.__getstate__:
             return object.__new__, (kind,), whole_state(obj), None, None, restore_optimizer
+        if kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
         if kind is types.ModuleType:
             self._goes_by_value(obj.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -164,7 +187,7 @@ class _Packer(cloudpickle.Pickler):
                 self.definitions[id(obj)] = obj
         return super().reducer_override(obj)
 
-    def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Any:
+    def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
         if storage._cdata not in self._storages:
             on_host = storage.cpu()
             data = _bytes_of(on_host) if on_host.nbytes() else memoryview(b"")
@@ -257,7 +280,7 @@ class _Contents:
             done += os.preadv(self._private, [target[done:]], offset + done)
         return target
 
-    def stored(self, place: Any, kind: str = "cpu", dtype: torch.dtype | None = None) -> Any:
+    def stored(self, place: Any, kind: str = "cpu", dtype: torch.dtype = torch.uint8) -> Any:
         if isinstance(place, int):
             return self._known[place]
         if place not in self._storages:
@@ -270,10 +293,7 @@ class _Contents:
                     self._read(_bytes_of(storage), offset)
             moves = self._device is not None and kind == self._device.type != "cpu"
             self._storages[place] = storage.to(device=self._device) if moves else storage
-        storage = self._storages[place]
-        return (
-            storage if dtype is None else torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-        )
+        return torch.storage.TypedStorage(wrap_storage=self._storages[place], dtype=dtype, _internal=True)
 
 
 def _unsendable(key: str, value: Any, error: Exception) -> SetupError:

@@ -119,7 +119,7 @@ def run_workers(
         raise cause.error()
     if crew.interrupted or cause is not None or (signals.received and not catching):
         leave_interrupted(crew.interrupted or signals.received, saved=False, is_main=False)
-    return [crew.results[index] for index in sorted(crew.results)]
+    return [result for index in sorted(crew.results) for result in crew.results[index]]
 
 
 def _orders(

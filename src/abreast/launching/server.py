@@ -20,6 +20,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -100,7 +101,11 @@ def _preload(names: list[str]) -> str | None:
             with contextlib.suppress(Exception, SystemExit):  # the worker that needs it will report the error
                 importlib.import_module(name)
             if _has_threads():
-                return name
+                if os.fork() == 0:  # a pool that knows about fork, as OpenBLAS's does, ends its threads now
+                    os._exit(0)
+                time.sleep(0.01)
+                if _has_threads():
+                    return name
     gc.freeze()
     return None
 

@@ -36,8 +36,6 @@ class Signals:
 
 class _State:
     active: Signals | None = None
-    leaving = 0
-    """The signal for which this process has stopped in good order."""
 
 
 state = _State()
@@ -65,15 +63,19 @@ def catching_signals() -> Iterator[Signals]:
 
 def leave_interrupted(signum: int, saved: bool, is_main: bool) -> NoReturn:
     """Ends a run that stopped for a signal. After Slurm's warning signal, a job that saved is requeued."""
-    state.leaving = signum
-    if signum == signal.SIGINT:
-        raise KeyboardInterrupt
-    if signum != signal.SIGTERM and saved and is_main:
+    error = KeyboardInterrupt() if signum == signal.SIGINT else SystemExit(128 + signum)
+    vars(error)["_signal"] = signum
+    if signum not in (signal.SIGINT, signal.SIGTERM) and saved and is_main:
         _requeue()
     handler = signal.getsignal(signum)
-    if callable(handler) and state.active is None:  # the script's own, which we held back
+    if signum != signal.SIGINT and callable(handler) and state.active is None:  # the script's own, held back so far
         handler(signum, None)
-    raise SystemExit(128 + signum)
+    raise error
+
+
+def signal_behind(error: BaseException) -> int:
+    """The signal for which `leave_interrupted` raised this, or 0."""
+    return vars(error).get("_signal", 0)
 
 
 def _requeue() -> None:

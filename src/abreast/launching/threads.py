@@ -19,7 +19,7 @@ from abreast.comm import World
 from abreast.errors import SetupError
 from abreast.launching import joining, parcel
 from abreast.launching.failures import Failure, cause_among
-from abreast.launching.signals import state
+from abreast.launching.signals import signal_behind
 
 STRAGGLER_WAIT = 2.0
 
@@ -60,12 +60,11 @@ def run_in_threads(
             comm.announce_finished(world)
         except BaseException as error:
             errors[world.rank] = error
-            if not (state.leaving and isinstance(error, (KeyboardInterrupt, SystemExit))):
+            if not signal_behind(error):
                 comm.abort(world, f"rank {world.rank} raised {type(error).__name__}")
         finally:
             here.on_message = outer
 
-    state.leaving = 0
     others = [
         threading.Thread(target=run, args=(i,), name=f"rank {worlds[i].rank}", daemon=True)
         for i in range(1, len(worlds))
@@ -83,9 +82,12 @@ def run_in_threads(
         raise
     finally:
         torch.set_num_threads(before)
+        if not any(thread.is_alive() for thread in others):
+            for world in worlds:
+                comm.close(world)
     errors = dict(errors)
     for error in errors.values():
-        if isinstance(error, KeyboardInterrupt) or (state.leaving and isinstance(error, SystemExit)):
+        if isinstance(error, KeyboardInterrupt) or signal_behind(error):
             raise error
     if errors:
         raise cause_among([Failure.of(rank, error) for rank, error in errors.items()]).error()
@@ -114,9 +116,9 @@ def replicate(parts: dict[str, Any], keep_shared: Collection[str]) -> dict[str, 
     for original in originals:
         if isinstance(original, Optimizer) and type(original).__getstate__ is Optimizer.__getstate__:
             parcel.restore_optimizer(memo[id(original)], copy.deepcopy(parcel.whole_state(original), memo))
-    for original in originals:  # deepcopy leaves functions alone, so look for them in every dict that it made
-        if type(original) is dict:
-            holder = memo[id(original)]
+    for made in (memo[id(original)] for original in originals):  # deepcopy leaves functions alone
+        holder = made if type(made) is dict else getattr(made, "__dict__", None)
+        if type(holder) is dict:
             holder.update({name: _rebound(value, memo) for name, value in holder.items() if callable(value)})
     return {key: _rebound(part, memo) for key, part in copies.items()}
 

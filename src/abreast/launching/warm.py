@@ -28,10 +28,9 @@ class _Server:
         self.settings = settings
         self.known: set[str] = set()
         self.channel, theirs = Channel.pair()
-        # It must stay on one thread, and off the GPU, to be forked.
-        environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        if environ.get("OMP_NUM_THREADS", "1") != "1":
-            environ["OPENBLAS_NUM_THREADS"] = os.environ.get("OPENBLAS_NUM_THREADS", environ["OMP_NUM_THREADS"])
+        environ = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or asking about CUDA would forbid forking
+        if "OMP_NUM_THREADS" not in environ:  # NumPy's pool would otherwise take all the cores in every worker
+            environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self.process = subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, server.__file__, str(theirs.fileno())],
@@ -80,12 +79,17 @@ def _server(warm: bool) -> _Server:
         _servers.pop(warm).close()
     if warm not in _servers:
         _servers[warm] = _Server(settings)
-    if warm and sys.platform == "linux" and not _unsafe & {"torch", "abreast"}:  # macOS's libraries do not survive fork
+    if warm and _can_preload():
         # Optimizers import dynamo. Other packages wait until a worker has needed them: the caller may have many.
         ours = [name for name in list(sys.modules) if name.startswith("abreast.") and _is_for_workers(name)]
         dynamo = ["torch._dynamo"] if "torch._dynamo" in sys.modules else []
         _servers[warm].preload(["torch", *dynamo, "abreast.launching.worker", *ours, *_learned])
     return _servers[warm]
+
+
+def _can_preload() -> bool:
+    """macOS's libraries do not survive a fork, so there each worker imports them itself."""
+    return sys.platform == "linux" and not _unsafe & {"torch", "abreast"}
 
 
 def _is_for_workers(name: str) -> bool:
@@ -110,8 +114,8 @@ def learn(modules: list[str]) -> None:
     """Has the server import, while it is idle, what a worker had to."""
     with _lock:
         _learned.update(dict.fromkeys(modules))
-        if True in _servers:
-            _server(warm=True)
+        if True in _servers and _can_preload():
+            _servers[True].preload(modules)
 
 
 def installed_modules(before: set[str]) -> list[str]:

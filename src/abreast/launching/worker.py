@@ -66,14 +66,15 @@ def work(caller: Channel, folder: str) -> None:
             parts, definitions = parcel.unpack(orders.manifest, fds, device=orders.device)
             for fd in fds:
                 os.close(fd)
-            caller.send(("unpacked",))
+            caller.send(("unpacked", warm.installed_modules(before)))
             _publish(definitions)
             settings.apply_generators(orders.generators, orders.seat.rank)
             results = _run(caller, folder, orders, parts)
-            _send(caller, "results", {f"the result of rank {orders.seat.rank}": results}, definitions)
+            named = {f"The result of rank {rank}": result for rank, result in results}
+            _send(caller, "results", named, definitions)
         except BaseException as error:
-            if signals.state.leaving and isinstance(error, (KeyboardInterrupt, SystemExit)):
-                caller.send(("interrupted", signals.state.leaving))
+            if number := signals.signal_behind(error):
+                caller.send(("interrupted", number))
             else:
                 _send_failure(caller, Failure.of(orders.seat.rank, error), definitions)
         # Peers that wait for this rank fail now, but its connections stay open: a broken one would hide the cause.
@@ -82,7 +83,7 @@ def work(caller: Channel, folder: str) -> None:
                 comm.announce_finished(world)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
         _flush()
-        caller.send(("imported", warm.installed_modules(before)))
+        caller.send(("done", warm.installed_modules(before)))
         dismissed.wait()
     for world in joining.member.worlds.values():
         with contextlib.suppress(Exception):
@@ -129,9 +130,9 @@ def _send(caller: Channel, kind: str, parts: dict[str, Any], definitions: list[A
 def _send_failure(caller: Channel, failure: Failure, definitions: list[Any]) -> None:
     try:
         _send(caller, "failure", {"failure": failure}, definitions)
-    except Exception:  # the exception's class cannot be sent
+    except Exception:  # the exception's class or attributes cannot be sent
         kinds = [kind for kind in failure.kinds if kind.__module__ == "builtins"]
-        _send(caller, "failure", {"failure": failure._replace(kinds=kinds)}, [])
+        _send(caller, "failure", {"failure": failure._replace(kinds=kinds, attributes=())}, [])
 
 
 def _flush() -> None:
@@ -141,11 +142,14 @@ def _flush() -> None:
 
 
 def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
-    """Ends this worker and its children when the caller is gone, should the keeper be gone too."""
+    """Hears of another rank's failure, and ends this worker's group if the caller and the keeper are both gone."""
     with contextlib.suppress(EOFError, OSError):
         while True:
-            caller.receive()
-            dismissed.set()
+            if (reason := caller.receive()[0]) is None:
+                dismissed.set()
+            else:
+                for world in list(joining.member.worlds.values()):
+                    comm.abort(world, reason)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
