@@ -29,13 +29,14 @@ from abreast.precision import Precision
 from abreast.update import state, watching
 from abreast.update.cursor import Cursor
 from abreast.update.evaluation import Evaluator
+from abreast.update.execution import updater_for
 from abreast.update.gradient import Request, Vote
 from abreast.update.joining import world_for
 from abreast.update.recipe import Backward, Recipe, Settings, seed_of
 from abreast.update.rig import NOTHING, Rig
 from abreast.update.tally import Means, with_metrics
 from abreast.update.tasks import Step, Task
-from abreast.update.updater import OnGradients, Result, Updater
+from abreast.update.updater import OnGradients, Result
 
 
 class Engine:
@@ -106,7 +107,7 @@ class Engine:
         self._recipe, self._guard = recipe, guard
         self._rig = Rig(recipe, world, seed)
         self._cursor = Cursor(self._rig)
-        self._updater = Updater(self._rig)
+        self._updater = updater_for(self._rig)
         self._evaluator = Evaluator(self._rig)
         self._last_epoch: dict[str, float] = {}
         self._training = False
@@ -170,9 +171,13 @@ class Engine:
 
     def backward(self, batch: Any, step: Step | None = None) -> Result:
         """Manual optimization: leaves the whole batch's gradient in `.grad`, or None if the result is `skipped`."""
-        if self._recipe.settings.clip is not None or self._recipe.schedules or self._recipe.settings.average:
-            raise SetupError("`backward` does not clip, schedule or average. Do that in your loop, or use `update`.")
-        return self._run([Task("", self._recipe.settings.steps.get(""), {})], batch, step, None, None)
+        settings = self._recipe.settings
+        if settings.clip is not None or self._recipe.schedules or settings.average or settings.execution != "eager":
+            raise SetupError(
+                "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
+                "`update`."
+            )
+        return self._run([Task("", settings.steps.get(""), {})], batch, step, None, None)
 
     def _run(
         self, tasks: list[Task], batch: Any, step: Step | None, vote: Vote | None, on_gradients: OnGradients | None
@@ -180,7 +185,7 @@ class Engine:
         rig, cursor, updater = self._rig, self._cursor, self._updater
         seconds, began = rig.seconds, perf_counter()
         elsewhere = seconds["data"] + seconds["exchange"]
-        result, moved, cut = Result(batch.size), False, batch
+        result, moved, cut = updater.new_result(batch.size), False, batch
         with self._generators():
             for task in tasks:
                 function = step or task.step
@@ -201,6 +206,7 @@ class Engine:
 
     def epoch_values(self) -> dict[str, float]:
         """The training loss, logs and metrics of this epoch so far; at its start, those of the one before."""
+        self._updater.catch_up()
         if self._cursor.batch == 0:
             return dict(self._last_epoch)
         suite = self._updater.suite
@@ -208,6 +214,7 @@ class Engine:
 
     def observe(self, values: Mapping[str, float]) -> None:
         """Steps each `OnMetric` scheduler whose metric is among `values`."""
+        self._updater.catch_up()
         for schedule in self._recipe.schedules.values():
             if isinstance(schedule, OnMetric) and schedule.metric in values:
                 schedule.scheduler.step(values[schedule.metric])
@@ -256,10 +263,12 @@ class Engine:
         return tree.map_tensors(self._rig.replica.whole, self._state())
 
     def _state(self) -> dict[str, Any]:
+        self._updater.catch_up()
         return {"weights": self._recipe.model.weights(), **state.training_state(self._recipe), **self._progress()}
 
     def _progress(self) -> dict[str, Any]:
         rig = self._rig
+        self._updater.catch_up()
         return {
             "seed": rig.seed,
             "micro_batch_size": rig.micro_batch_size,
@@ -294,7 +303,10 @@ class Engine:
     def close(self) -> None:
         """Ends the loader's workers and leaves an ordinary model: whole, uncompiled and without gradients."""
         self._cursor.close()
-        self._rig.close()
+        try:
+            self._updater.catch_up()
+        finally:
+            self._rig.close()
 
     def _generators(self) -> AbstractContextManager[Any]:
         """Leaves the caller's random generators as they were."""

@@ -126,6 +126,7 @@ def fp32_outside(roots: Sequence[nn.Module], layers: Sequence[nn.Module], dtype:
 def working_copies(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
     """Inside, the layers hold half copies of their tensors. Outside, all see the masters and their gradients."""
     owned = (tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False)))
+    owned = (tensor for tensor in owned if not hasattr(tensor, "placements"))  # FSDP2 casts shards as it gathers them
     masters = {tensor: (tensor.data, tensor.grad) for tensor in owned if tensor.is_floating_point()}
     for tensor, (master, _) in masters.items():
         tensor.grad, tensor.data = None, master.to(dtype)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
@@ -27,6 +27,9 @@ from abreast.precision import Precision
 from abreast.update.joining import checked_timeout, make_plan
 from abreast.update.recipe import Backward, Recipe, Settings, seed_of
 from abreast.update.tasks import Step
+
+if TYPE_CHECKING:
+    from abreast.verifying import Verdict
 
 
 class Trainer:
@@ -92,7 +95,6 @@ class Trainer:
         self._packed: dict[str, Any] = {}
         """What workers made of a model that this process has not built."""
         self._memory: dict[str, Any] | None = None
-        self._last_train: Any = None
         if self._given.deferred:
             self._given.check_deferred()
         else:
@@ -132,16 +134,15 @@ class Trainer:
         `val` is a loader or a dict of them by name. It is evaluated after each epoch and every `validate_every` steps,
         and `trial_batches` of it are tried before training. `resume` continues from the newest checkpoint, if any.
         """
-        goal, loaders = arguments.checked_goal(train, val, epochs, steps, validate_every, trial_batches)
+        goal, loaders = arguments.checked_goal(val, epochs, steps, validate_every, trial_batches)
+        done = self._memory["engine"]["cursor"]["epoch"] if self._memory else 0
+        # A resume, or a total of steps, may leave fewer epochs to run than were asked for.
+        arguments.check_loaders(train, loaders, goal, None if resume or steps or not epochs else max(epochs - done, 1))
         arguments.check_can_train(self._settings, self._given, resume, self._run_dir)
         plan = self._plan()
         world = None if plan.starts else join(plan, timeout=self._timeout)
         is_main = plan.is_main if world is None else world.is_main
         call = Call("fit", self._seed, self._memory, self._run_dir, plan.describe(), goal, resume)
-        if train is self._last_train and self._memory and not resume:
-            train = arguments.where_it_was_left(train, self._memory["engine"]["cursor"]["batch"])
-        else:
-            self._last_train = train
         outcome = Outcome()
         with ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
@@ -172,6 +173,18 @@ class Trainer:
         if not callable(fn) and (fn is not None or not self._settings.eval_steps):
             raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
         return self._ask("predict", data, fn)
+
+    def verify(self, data: Any, *, steps: int = 3, devices: Any = None) -> Verdict:
+        """Runs a few steps on copies, on one process and on several. The verdict is true if the results agree."""
+        from abreast.verifying import verify
+
+        plan = self._plan()
+        verdict = verify(
+            self._objects(), self._settings, data, plan=plan, seed=self._seed, steps=steps, devices=devices
+        )
+        if self._progress:
+            print(verdict)
+        return verdict
 
     def _ask(self, stage: str, data: Any, fn: Step | None = None) -> Any:
         check_data(data, 1)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checkpointing import Checkpoint
-from abreast.data.choosing import is_one_shot
 from abreast.data.feed import check_data
 from abreast.errors import SetupError, check_count
 from abreast.fitting.building import Given
@@ -82,7 +80,7 @@ def check_can_train(settings: Settings, given: Given, resume: bool, run_dir: Pat
 
 
 def checked_goal(
-    train: Any, val: Any, epochs: int | None, steps: int | None, validate_every: int | None, trial_batches: int
+    val: Any, epochs: int | None, steps: int | None, validate_every: int | None, trial_batches: int
 ) -> tuple[Goal, dict[str, Any]]:
     """Also the validation loaders, by the prefix of their columns."""
     for name, count in (("epochs", epochs), ("steps", steps), ("validate_every", validate_every)):
@@ -94,14 +92,12 @@ def checked_goal(
     loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
     if not loaders and (validate_every or trial_batches):
         raise SetupError("`validate_every` and `trial_batches` need validation data: fit(train, val, ...).")
-    check_data(train, epochs if steps is None else None)
-    for name, data in loaders.items():
-        if not isinstance(name, str) or not name:
-            raise SetupError(f"Validation loaders are named by text, not by {name!r}.")
-        check_data(data, 2 if validate_every or trial_batches else epochs)
+    if strangers := [name for name in loaders if not isinstance(name, str) or not name]:
+        raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
     return Goal(epochs, steps, validate_every, trial_batches), loaders
 
 
-def where_it_was_left(train: Any, batches_done: int) -> Any:
-    """A run that goes on skips the batches it has had. An iterator has already lost them, so they are stood in for."""
-    return chain(repeat(None, batches_done), train) if is_one_shot(train) and batches_done else train
+def check_loaders(train: Any, loaders: Mapping[str, Any], goal: Goal, epochs_left: int | None) -> None:
+    check_data(train, epochs_left)
+    for data in loaders.values():
+        check_data(data, 2 if goal.validate_every or goal.trial_batches else epochs_left)

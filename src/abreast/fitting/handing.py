@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.data.moving import to_device
+from abreast.strategies.base import overwrite
 from abreast.strategies.placing import place
 from abreast.update import state
 from abreast.update.recipe import Recipe
@@ -40,8 +41,8 @@ def unpack(recipe: Recipe, packed: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for name, buffer in model.module.named_buffers():
             value = packed["other buffers"].get(name)
-            if value is not None and value.shape == buffer.shape and 0 not in buffer.stride():
-                buffer.copy_(value)
+            if value is not None and value.shape == buffer.shape:
+                overwrite(buffer, value)
     model.set_modes(packed["modes"])
     for name, parameter in recipe.named_parameters().items():
         parameter.grad = None

@@ -10,7 +10,7 @@ from typing import Any
 
 from abreast.errors import SetupError
 from abreast.fitting.run import Run
-from abreast.optim.schedules import OnMetric
+from abreast.optim.schedules import OnMetric, rates_of
 
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
 
@@ -30,8 +30,9 @@ class Loop:
         self.length = self.engine.length(train)
         alone = run.world.size == 1
         # The wishes of a user's callback are agreed at once, so that a stop falls on the same step at any size.
-        self.agrees_each_step = alone or any(run.world.all_gather_object(bool(run._users & STEP_EVENTS)))
-        self.vote = None if self.agrees_each_step else run._vote
+        at_once = alone or any(run.world.all_gather_object(bool(run._users & STEP_EVENTS)))
+        self.vote = None if at_once else run._vote
+        self.steps_per_agreement = 1 if at_once or self.engine._rig.settings.execution == "eager" else 64
         self.on_gradients = partial(run._fire, "on_gradients") if run._hooks["on_gradients"] else None
 
     def reached(self) -> bool:
@@ -78,28 +79,15 @@ class Loop:
     def _step(self, batch: Any) -> None:
         run, engine = self.run, self.engine
         run._fire("on_step_start")
-        rates = self._rates() if run._deliver else {}
+        rates = rates_of(engine.optimizers) if run._deliver else {}
         run.result = result = engine.update(batch, vote=self.vote, on_gradients=self.on_gradients)
         if run._deliver:
-            run.emit(
-                "step", batch=engine.batch, samples=result.size, values={"loss": result.loss, **result.logs, **rates}
-            )
-            for name, message in result.events:
-                run.emit("event", name=name, message=message)
+            run._report(result, rates)
         run._fire("on_step_end")
-        if self.agrees_each_step or not result.votes:
-            run._agree()
-        else:
+        if result.votes:
             run._accept(result.votes)
-
-    def _rates(self) -> dict[str, float]:
-        rates = {}
-        for name, optimizer in self.engine.optimizers.items():
-            key, groups = f"lr/{name}" if name else "lr", optimizer.param_groups
-            for index, group in enumerate(groups):
-                if (rate := group.get("lr")) is not None:
-                    rates[key if len(groups) == 1 else f"{key}/{index}"] = float(rate)
-        return rates
+        elif engine.step % self.steps_per_agreement == 0:
+            run._agree()
 
     def _add_row(self, kind: str) -> None:
         run = self.run

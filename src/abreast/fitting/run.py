@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -58,6 +59,7 @@ class Run:
         self._signal = 0
         self._deliver = deliver if self.world.is_main else None
         self._records: list[Record] = []
+        self._unfilled: list[tuple[dict[str, float], Result]] = []
         self._delivered_at = 0.0
         self._closing_epoch = False
 
@@ -90,8 +92,19 @@ class Run:
             if kind != "start" and abs(now - self._delivered_at) > SECONDS_BETWEEN_DELIVERIES:
                 self._flush()
 
+    def _report(self, result: Result, rates: dict[str, float]) -> None:
+        """The step's values are filled in at delivery, since looking at a result may wait for the device."""
+        values = {"loss": math.nan, **rates}
+        self._unfilled.append((values, result))
+        self.emit("step", batch=self.engine.batch, samples=result.size, values=values)
+        for name, message in result.events:
+            self.emit("event", name=name, message=message)
+
     def _flush(self) -> None:
         if self._deliver is not None and self._records:
+            unfilled, self._unfilled = self._unfilled, []
+            for values, result in unfilled:
+                values.update(result.logs, loss=result.loss)
             records, self._records = self._records, []
             self._deliver(records)
             self._delivered_at = time.time() if records[-1]["kind"] != "start" else 0.0

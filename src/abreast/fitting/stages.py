@@ -10,6 +10,7 @@ from typing import Any
 
 from abreast import comm
 from abreast.callbacks.base import Callback
+from abreast.callbacks.stopping import EarlyStopping
 from abreast.callbacks.timing import Timing
 from abreast.checkpoint.folder import RunFolder
 from abreast.comm import World
@@ -56,6 +57,7 @@ def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     world, call, settings = comm.current(), parts["call"], parts["settings"]
     assert world is not None
     recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
+    recipe.job.wanted = call.stage == "fit" and world.local_rank == 0
     if parts["trained so far"]:
         handing.unpack(recipe, parts["trained so far"])
     outcome, data = Outcome(), (parts["data"], parts["validation data"] if call.stage == "fit" else parts["fn"])
@@ -113,6 +115,9 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome
                 f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to train. "
                 "`epochs` and `steps` are totals for the run: raise them to go on."
             )
+            for stopper in run._callbacks:
+                if isinstance(stopper, EarlyStopping):
+                    stopper._restore(run)  # so that this call ends with the same weights as the one that trained
             return
         run.emit(
             "start",
@@ -127,7 +132,7 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome
             run_dir=call.run_dir and str(call.run_dir),
         )
         if resumed:
-            run.emit("event", name="resume", message=f"Resumed from step {run.step} on {run.world.size} device(s).")
+            run.emit("event", name="resume", message=f"Resumed from step {run.step}.")
         run._flush()
         try:
             loop.fit()

@@ -28,6 +28,17 @@ def step(optimizer: Optimizer) -> None:
     optimizer.step()
 
 
+def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
+    """A step that the device leaves out where `skip` is 1, with each group's rate from the device too."""
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if parameters:
+            gradients = [_laid_out(parameter.grad.to_dense(), parameter) for parameter in parameters]
+            with torch.no_grad():
+                apply = _sgd if type(optimizer) is SGD else _adam
+                apply(optimizer.state, {**group, "lr": rate}, parameters, gradients, skip)
+
+
 def _watched(optimizer: Optimizer) -> bool:
     patch = vars(optimizer).get("step")
     return bool(
@@ -72,13 +83,17 @@ def _dense(tensor: Tensor) -> bool:
 
 
 def _like(state: dict[str, Any], name: str, parameter: Tensor) -> Tensor:
-    value = state[name]
-    if value.stride() != parameter.stride():  # a state that was loaded may be laid out differently
-        value = state[name] = torch.empty_like(parameter).copy_(value)
+    value = state[name] = _laid_out(state[name], parameter)  # a state that was loaded may be laid out differently
     return value
 
 
-def _adam(states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+def _laid_out(value: Tensor, parameter: Tensor) -> Tensor:
+    return value if value.stride() == parameter.stride() else torch.empty_like(parameter).copy_(value)
+
+
+def _adam(
+    states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor], skip: Tensor | None = None
+) -> None:
     means, squares, steps = [], [], []
     on_host = parameters[0].is_cpu
     for parameter in parameters:
@@ -111,10 +126,15 @@ def _adam(states: Any, group: Group, parameters: list[Tensor], gradients: list[T
         eps=group["eps"],
         amsgrad=False,
         maximize=group["maximize"],
+        found_inf=skip,
     )
+    if skip is not None:
+        torch._foreach_sub_(steps, [skip] * len(steps))
 
 
-def _sgd(states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+def _sgd(
+    states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor], skip: Tensor | None = None
+) -> None:
     # A parameter's first step fills its momentum, and the kernel takes one such flag per call.
     calls: dict[bool, tuple[list[Tensor], list[Tensor], list[Tensor]]] = {}
     for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -123,9 +143,9 @@ def _sgd(states: Any, group: Group, parameters: list[Tensor], gradients: list[Te
         weights.append(parameter)
         slopes.append(gradient)
         if first:
-            states[parameter]["momentum_buffer"] = torch.empty_like(parameter)
+            states[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         if group["momentum"]:
             momenta.append(_like(states[parameter], "momentum_buffer", parameter))
     options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
     for first, tensors in calls.items():
-        torch._fused_sgd_(*tensors, **options, is_first_step=first)
+        torch._fused_sgd_(*tensors, **options, is_first_step=first and skip is None, found_inf=skip)

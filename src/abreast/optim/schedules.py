@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +28,17 @@ class OnMetric:
 
 def bare(schedule: Any) -> Any:
     return schedule.scheduler if isinstance(schedule, (PerEpoch, OnMetric)) else schedule
+
+
+def rates_of(optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
+    """Every group's learning rate, under the name that it is logged by."""
+    rates = {}
+    for name, optimizer in optimizers.items():
+        key, groups = f"lr/{name}" if name else "lr", optimizer.param_groups
+        for index, group in enumerate(groups):
+            if (rate := group.get("lr")) is not None:
+                rates[key if len(groups) == 1 else f"{key}/{index}"] = float(rate)
+    return rates
 
 
 def scale_lr(

@@ -15,6 +15,7 @@ from abreast.comm import World
 from abreast.data.moving import to_device
 from abreast.errors import SetupError
 from abreast.optim import fused
+from abreast.optim.averaging import EMA
 from abreast.optim.gradients import gradients_of, host_norm, multiply, parameters_of, total_norm
 from abreast.precision import Formats
 from abreast.strategies.model import Model
@@ -37,6 +38,10 @@ class Job:
     retries: bool
     """Whether a rank that runs out of memory must be able to leave a piece halfway."""
     own_backward: bool
+    compiled: bool
+    average: EMA | None
+    wanted: bool = True
+    """Whether this rank's model is of use to anybody afterwards."""
 
 
 class Finished(NamedTuple):
@@ -99,11 +104,14 @@ class Replica:
         outsiders = [parameter for optimizer in self.job.optimizers.values() for parameter in parameters_of(optimizer)]
         everything = dict.fromkeys([*module.parameters(), *module.buffers(), *outsiders])
         with torch.no_grad():
-            for chunk in _chunks(tensor for tensor in everything if not nn.parameter.is_lazy(tensor)):
+            for chunk in _chunks(each for each in everything if not (nn.parameter.is_lazy(each) or each.is_meta)):
                 values = self.world.broadcast([tensor.detach() for tensor in chunk])
                 if not self.world.is_main:
                     for tensor, value in zip(chunk, values, strict=True):
                         overwrite(tensor, value)
+
+    def shard(self, seed: int) -> None:
+        """All ranks now have the same state. A strategy that divides it among them does so here."""
 
     def whole(self, tensor: Tensor) -> Tensor:
         """All of a weight, gradient or optimizer state of which this rank may hold a part. All ranks call it."""
@@ -150,6 +158,15 @@ class Replica:
         *sums, norm = self.read([*totals, self.norm(gradients_of(parameters))])
         return sums, norm
 
+    def exchange_unread(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
+        """`exchange` with no read. The third result says whether it needed one, so that the gradients are wrong."""
+        sums = torch.stack([n.to(self.wide) if isinstance(n, Tensor) else self._filled(n, self.wide) for n in totals])
+        sparse = any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters)
+        return sums, total_norm(gradients_of(parameters)).to(self.device), self._filled(sparse, torch.bool)
+
+    def _filled(self, value: float, dtype: torch.dtype) -> Tensor:
+        return torch.full((), value, dtype=dtype, device=self.device)  # a CUDA graph can hold this, but not a copy
+
     def norm(self, gradients: list[Tensor]) -> Number:
         return host_norm(gradients) if self.reads_are_free else total_norm(gradients)
 
@@ -186,10 +203,11 @@ class Replica:
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """`tensor.copy_(value)`, also where `tensor` is an expanded view."""
-    if not tensor.is_sparse and 0 in tensor.stride():
-        tensor.data = value.to(tensor).clone()
-    else:
-        tensor.copy_(value)
+    if not tensor.is_sparse and tensor.numel():
+        for dim, stride in enumerate(tensor.stride()):
+            if stride == 0:
+                tensor, value = tensor.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+    tensor.copy_(value)
 
 
 def _chunks(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:

@@ -140,7 +140,8 @@ class BucketReplica(Replica):
         bucket.fill(self.taken)
         self.sent.append(comm.sum_in_place(self.world, [bucket.flat], LABEL, async_op=True))
 
-    def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+    def _sum(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Number]:
+        """The sums of `totals` and of what the ranks claim about each parameter, and the norm of the buckets."""
         while self.overlaps and len(self.sent) < len(self.buckets) - 1:
             self._send_next()
         rest = self.buckets[len(self.sent) :]
@@ -150,7 +151,18 @@ class BucketReplica(Replica):
         comm.sum_in_place(self.world, [*(bucket.flat for bucket in rest), vector], LABEL)
         for handle in self.sent:
             handle.wait()
-        norm = self.norm([bucket.flat for bucket in self.buckets])
+        return vector, self.norm([bucket.flat for bucket in self.buckets])
+
+    def exchange_unread(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
+        vector, norm = self._sum(parameters, totals)
+        expected = [float(parameter.requires_grad) for parameter in parameters]
+        self._hand_out(parameters, expected)
+        claims = vector[len(totals) :]
+        irregular = ((claims.sign() != self.vector(list(expected))) | (claims >= LOOSE)).any()
+        return vector[: len(totals)], torch.as_tensor(norm), irregular
+
+    def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+        vector, norm = self._sum(parameters, totals)
         if isinstance(norm, Tensor):
             *sums, norm = self.fetch(torch.cat([vector, norm.to(vector).view(1)]))
         else:
@@ -170,7 +182,7 @@ class BucketReplica(Replica):
             id(p): view for bucket in self.buckets for p, view in zip(bucket.parameters, bucket.views, strict=True)
         }
         for parameter, claim in zip(parameters, claims, strict=True):
-            summed = views[id(parameter)] if claim % LOOSE else None
+            summed = views.get(id(parameter)) if claim % LOOSE else None
             if claim >= LOOSE:
                 loose = self._sum_loose(parameter, sparse=claim % SPARSE < LOOSE)
                 summed = loose if summed is None else summed.add_(loose)

@@ -142,8 +142,27 @@ class Held:
         changed = [group for group, change in zip(self.groups, changes, strict=True) if change]
         if not changed:
             return
-        leads = firsts[world.rank] == min(first for first in firsts if first)
-        flats = []
+        self._combine(changed, firsts[world.rank] == min(first for first in firsts if first), samples, pieces)
+        for group in changed:
+            if group.weighted is None and pieces > 1 and not isinstance(group.slots[0].owner, BatchNorm):
+                world.warn(
+                    f"The step changes an integer buffer (among {[slot.path for slot in group.slots[:5]]}), which "
+                    "takes the first piece's value. If it is a counter or a queue, the result depends on how batches "
+                    "are cut; fix that with a number for micro_batch_size."
+                )
+
+    def merge_all(self, samples: Number, pieces: int) -> None:
+        """`merge` for a host that does not know what changed."""
+        self._combine(self.groups, self.replica.world.is_main, samples, pieces)
+
+    def restore_unless(self, keep: Tensor) -> None:
+        for group in self.groups:
+            if group.slots and not group.resized():
+                group.write(torch.where(keep, _flat([slot.get() for slot in group.slots]), group.start))
+
+    def _combine(self, changed: list[Group], leads: bool, samples: Number, pieces: int) -> None:
+        """`leads` says whether this rank ran the first piece that counts."""
+        flats, world = [], self.replica.world
         for group in changed:
             first = group.first if leads and group.first is not None else torch.zeros_like(group.start)
             group.first = first.to(torch.uint8) if first.dtype == torch.bool else first
@@ -156,15 +175,9 @@ class Held:
             comm.sum_in_place(world, flats, "buffer exchange")
         for group in changed:
             group.write(_merged(group, samples, pieces).to(group.start.dtype))
-            if group.weighted is None and pieces > 1 and not isinstance(group.slots[0].owner, BatchNorm):
-                world.warn(
-                    f"The step changes an integer buffer (among {[slot.path for slot in group.slots[:5]]}), which "
-                    "takes the first piece's value. If it is a counter or a queue, the result depends on how batches "
-                    "are cut; fix that with a number for micro_batch_size."
-                )
 
 
-def _merged(group: Group, samples: float, pieces: int) -> Tensor:
+def _merged(group: Group, samples: Number, pieces: int) -> Tensor:
     assert group.first is not None
     if group.weighted is None:
         return group.first

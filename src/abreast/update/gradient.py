@@ -44,7 +44,7 @@ class Gradient:
     """What is known about the gradient that now stands in `.grad`. All ranks know the same, but for `findings`."""
 
     held: Held | None
-    reference: float | None
+    reference: Any
     """The total weight that was expected. None for a batch of one piece, which needs no weighting."""
     careful: bool
     """Whether values are read from the device as they come."""
@@ -133,11 +133,11 @@ class Differentiator:
             parameter.grad = None
 
     def _pass(
-        self, request: Request, careful: bool, suite: Suite | None, vote: Vote | None, searching: bool = False
+        self, request: Request, careful: bool, suite: Any, vote: Vote | None, searching: bool = False
     ) -> Gradient:
         batch, replica = request.batch, self.replica
         held = self.buffers.hold() if self.buffers.groups else None
-        reference = batch.size * self.weight_per_sample if batch.count > 1 else None
+        reference = self._reference(batch.size) if batch.count > 1 else None
         gradient = Gradient(held, reference, careful, searching)
         shared = batch.count > 1 or self.world.size > 1
         self.clear(request.parameters)
@@ -177,6 +177,7 @@ class Differentiator:
         path = (TRAINING, request.step, request.turn)
         output = as_output(rig.forward(request.function, data, _position(request, piece), path, last))
         loss, counts = None, False
+        weight: Number = 0.0
         if output is not None:
             weight = weight_of(output, piece.size, self.replica, gradient.careful)
             counts = not piece.filler and (isinstance(weight, Tensor) or weight > 0)
@@ -186,7 +187,7 @@ class Differentiator:
                 tally.differentiable += loss.requires_grad
                 if suite:
                     suite.stage(output, (request.batch.index, piece.offset), piece.size)
-            share = self.scale.value if gradient.reference is None else weight * (self.scale.value / gradient.reference)
+            share = self._scale() if gradient.reference is None else weight * (self._scale() / gradient.reference)
             loss = _times(loss, share) if loss.requires_grad else None
         communicated = tape is not None and tape.used
         if communicated and request.batch.count > self.world.size:
@@ -195,12 +196,21 @@ class Differentiator:
                 "only its own round's pieces and the result depends on the process count. Leave micro_batch_size out."
             )
         anchor = tape.anchor() if communicated else None
-        own = rig.settings.backward
-        self.replica.backward(
-            Finished(loss, counts, piece.filler, last, anchor, communicated or gradient.searching),
-            (lambda total: own(total, request.name, last)) if own else Tensor.backward,
-        )
+        finished = Finished(loss, counts, piece.filler, last, anchor, communicated or gradient.searching)
+        self._backward(request, finished, weight, gradient)
         return counts
+
+    def _scale(self) -> Number:
+        return self.scale.value
+
+    def _reference(self, samples: int) -> Number:
+        return samples * self.weight_per_sample
+
+    def _backward(self, request: Request, finished: Finished, weight: Number, gradient: Gradient) -> None:
+        own = self.rig.settings.backward
+        self.replica.backward(
+            finished, (lambda loss: own(loss, request.name, finished.last)) if own else Tensor.backward
+        )
 
     def _count(self, output: Output, weight: Number, samples: int, gradient: Gradient) -> None:
         tally = gradient.tally

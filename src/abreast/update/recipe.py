@@ -16,10 +16,10 @@ from abreast.precision import Precision
 from abreast.strategies.base import Job
 from abreast.strategies.model import Model
 from abreast.strategies.registry import resolve
+from abreast.update.execution import EXECUTIONS, check_execution
 from abreast.update.tasks import make_tasks, named_optimizers, named_schedules, named_steps
 
 Backward = Callable[[Tensor, str, bool], object]
-EXECUTIONS = ("eager", "no-read", "cuda-graph")
 
 
 class Settings:
@@ -89,9 +89,17 @@ class Recipe:
         self._check_ownership()
         steps = [*settings.steps.values(), *settings.eval_steps.values()]
         self.job = Job(
-            self.model, self.optimizers, steps, settings.formats, settings.auto_size, bool(settings.backward)
+            self.model,
+            self.optimizers,
+            steps,
+            settings.formats,
+            retries=settings.auto_size,
+            own_backward=settings.backward is not None,
+            compiled=settings.compile is not None,
+            average=settings.average,
         )
         settings.strategy._check(self.job)
+        check_execution(self)
 
     def _check_ownership(self) -> None:
         owned = set(map(id, self.model.module.parameters()))

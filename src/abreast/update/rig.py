@@ -34,6 +34,7 @@ class Rig:
         self.recipe, self.settings, self.world = recipe, recipe.settings, world
         self.model, self.formats = recipe.model, recipe.settings.formats
         self.seed = seed
+        self.seeds = True
         self.micro_batch_size = self.settings.micro_batch_size
         self.notes: list[tuple[str, str]] = []
         """Events, by name and message, that the next result will carry."""
@@ -43,6 +44,7 @@ class Rig:
         self.replica.place()
         if world.size > 1:
             self._follow_main()
+        self.replica.shard(self.seed)
         self.compiled = []
         if self.settings.compile is not None:
             self.compiled = [root for root in self.model.roots if root._compiled_call_impl is None]
@@ -72,7 +74,7 @@ class Rig:
             )
 
     def feed(self, data: Any, training: bool) -> Feed:
-        move: Callable[[Any], Any] | None = None if self.replica.reads_are_free else self.replica.move
+        move: Callable[[Any], Any] | None = None if self.replica.device.type == "cpu" else self.replica.move
         dtype = self.formats.stored
         if dtype and not self.formats.fp32_outside:
             move = lambda piece: cast_floats(self.replica.move(piece), dtype)  # noqa: E731
@@ -94,7 +96,8 @@ class Rig:
         self, step: Callable[..., Any], data: Any, position: Position, path: tuple[int, ...], last: bool
     ) -> Any:
         """Runs the user's function. The position stays set for the backward pass; the caller clears it."""
-        seed_all(self.seed, *path, position.piece, device=self.replica.device)
+        if self.seeds:
+            seed_all(self.seed, *path, position.piece, device=self.replica.device)
         here.position = position
         try:
             if self.formats.autocast is None:

@@ -17,6 +17,7 @@ from abreast.optim.wrappers import layers_of
 from abreast.update.recipe import Recipe
 
 Part = Callable[[Tensor, Tensor], Tensor]
+_REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
 
 
 def _all_of(whole: Tensor, like: Tensor) -> Tensor:
@@ -37,7 +38,10 @@ def training_state(recipe: Recipe) -> dict[str, Any]:
             }
             for name, optimizer in recipe.optimizers.items()
         },
-        "schedulers": {name: bare(schedule).state_dict() for name, schedule in recipe.schedules.items()},
+        "schedulers": {
+            name: {"kind": type(bare(schedule)).__name__, "state": bare(schedule).state_dict()}
+            for name, schedule in recipe.schedules.items()
+        },
         "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
         "average": average.weights() if average else {},
     }
@@ -55,12 +59,16 @@ def load_weights(recipe: Recipe, weights: Mapping[str, Any], part: Part = _all_o
 
 def check_training_state(recipe: Recipe, state: Mapping[str, Any]) -> None:
     """Raises before anything is changed."""
-    for kind, now in (("optimizers", recipe.optimizers), ("schedulers", recipe.schedules)):
-        if state[kind].keys() != now.keys():
+    for kind, present in (("optimizers", recipe.optimizers), ("schedulers", recipe.schedules)):
+        if state[kind].keys() != present.keys():
             raise CheckpointError(
-                f"The checkpoint has {_listed(kind, state[kind])}, but this run has {_listed(kind, now)}. Resume with "
-                "the same ones, or start a new run from the checkpoint's weights."
+                f"The checkpoint has {_listed(kind, state[kind])}, but this run has {_listed(kind, present)}. {_REMEDY}"
             )
+    for name, saved in state["schedulers"].items():
+        if saved["kind"] != (kind := type(bare(recipe.schedules[name])).__name__):
+            raise CheckpointError(f"The checkpoint's scheduler is {saved['kind']}, but this run's is {kind}. {_REMEDY}")
+    if state["average"] and recipe.settings.average is None:
+        raise CheckpointError(f"The checkpoint has averaged weights, but this run has no `average`. {_REMEDY}")
     now = training_state(recipe)["optimizers"]
     for name, saved in state["optimizers"].items():
         groups = now[name]["parameters"]
@@ -70,10 +78,7 @@ def check_training_state(recipe: Recipe, state: Mapping[str, Any]) -> None:
             difference = "holds other parameters than this run's, or holds them in other groups or another order"
         else:
             continue
-        raise CheckpointError(
-            f"The checkpoint's optimizer{f' {name!r}' if name else ''} {difference}. Resume with the same optimizer, "
-            "or start a new run from the checkpoint's weights."
-        )
+        raise CheckpointError(f"The checkpoint's optimizer{f' {name!r}' if name else ''} {difference}. {_REMEDY}")
 
 
 def _listed(kind: str, named: Mapping[str, Any]) -> str:
@@ -84,10 +89,10 @@ def _listed(kind: str, named: Mapping[str, Any]) -> str:
 def load_training_state(recipe: Recipe, state: Mapping[str, Any], part: Part = _all_of) -> None:
     parameters = recipe.named_parameters()
     for name, value in state["outsiders"].items():
-        parameters[name].copy_(value)
+        parameters[name].copy_(part(value, parameters[name]))
     # Schedulers come first, because loading one may set its optimizer's rates.
     for name, schedule in recipe.schedules.items():
-        bare(schedule).load_state_dict(dict(state["schedulers"][name]))
+        bare(schedule).load_state_dict(dict(state["schedulers"][name]["state"]))
     for name, optimizer in recipe.optimizers.items():
         _load_optimizer(optimizer, state["optimizers"][name], parameters, part)
     if average := recipe.settings.average:

@@ -41,7 +41,7 @@ def checked_loss(output: Output) -> Tensor:
 def scalar(value: Any, what: str, replica: Replica, read: bool) -> Number:
     """A float where it may be read, else a wide scalar on the device."""
     if isinstance(value, Tensor) and value.numel() == 1:
-        if read or (value.is_cpu and not replica.reads_are_free):
+        if read or (value.is_cpu and replica.device.type != "cpu"):
             return float(value.item())
         return value.detach().reshape(()).to(replica.wide)
     if isinstance(value, Real):

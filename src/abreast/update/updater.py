@@ -46,9 +46,9 @@ class _Overflow(Exception):
 
 
 class Updater:
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, differentiator: Differentiator) -> None:
         self.rig, self.replica, self.world = rig, rig.replica, rig.world
-        self.differentiator = Differentiator(rig)
+        self.differentiator = differentiator
         self.scale = self.differentiator.scale
         self.suite: Suite = rig.settings.suite
         self.suite.reset()
@@ -69,14 +69,25 @@ class Updater:
                 gradient = self._step(task, request, first, on_gradients)
             except _Overflow as overflow:
                 gradient = overflow.gradient
-        done = bool(first.tally.weight) and gradient.finite
-        self._report(task, first, gradient, result, done)
+        return self._conclude(task, request, first, gradient, result, suite)
+
+    def new_result(self, size: int) -> Result:
+        return Result(size)
+
+    def catch_up(self) -> None:
+        """Makes the host's counts and schedules current. Here they always are."""
+
+    def _conclude(
+        self, task: Task, request: Request, first: Gradient, last: Gradient, result: Result, suite: Suite | None
+    ) -> bool:
+        done = bool(first.tally.weight) and last.finite
+        self._report(task, first, last, result, done)
         if suite:
             (suite.commit if done else suite.discard)()
         if done:
             self._advance(task)
         else:
-            self._skip(task, request, first, gradient)
+            self._skip(task, request, first, last)
         return done
 
     def _step(self, task: Task, request: Request, gradient: Gradient, on_gradients: OnGradients | None) -> Gradient:
@@ -85,22 +96,27 @@ class Updater:
             with task.sam._uphill():
                 gradient = self._replay(request, gradient)
             optimizers = dict.fromkeys(optimizers, task.sam.optimizer)
-        if on_gradients:
-            for name in optimizers:
-                on_gradients(name)
-        for owner, clip in task.clips.items():
-            if owner is None and type(clip) is ClipNorm and clip.order == 2 and not on_gradients:
-                if (factor := clip.limit / (gradient.norm + EPSILON)) < 1:  # the norm is already known
-                    self.replica.multiply(request.parameters, factor)
-            else:
-                held = request.parameters if owner is None else parameters_of(optimizers[owner])
-                clip([parameter for parameter in held if parameter.grad is not None])
+        if task.clips or on_gradients:
+            self._clip(task, request, gradient.norm, on_gradients)
         for optimizer in optimizers.values():
             if task.needs_closure:
                 self._step_with_closure(optimizer, request, gradient)
             else:
                 self.replica.apply(optimizer)
         return gradient
+
+    def _clip(self, task: Task, request: Request, norm: float | None, on_gradients: OnGradients | None) -> None:
+        if on_gradients:
+            norm = None  # it may change them
+            for name in task.optimizers:
+                on_gradients(name)
+        for owner, clip in task.clips.items():
+            if owner is None and norm is not None and type(clip) is ClipNorm and clip.order == 2:
+                if (factor := clip.limit / (norm + EPSILON)) < 1:
+                    self.replica.multiply(request.parameters, factor)
+            else:
+                held = request.parameters if owner is None else parameters_of(task.optimizers[owner])
+                clip([parameter for parameter in held if parameter.grad is not None])
 
     def _replay(self, request: Request, first: Gradient) -> Gradient:
         gradient = self.differentiator.replay(request, first)
@@ -157,7 +173,7 @@ class Updater:
     def _skip(self, task: Task, request: Request, first: Gradient, last: Gradient) -> None:
         if first.held:
             first.held.restore()
-        what = f"Step {request.step}" + (f" of {task.name!r}" if task.name else "")
+        what = f"Step {request.step + 1}" + (f" of {task.name!r}" if task.name else "")
         if first.tally.weight:
             # A dynamic scale finds its level by overflowing, which is no fault.
             routine = self.scale.dynamic and self.scale.value > 1 and math.isfinite(last.tally.loss)
@@ -171,7 +187,7 @@ class Updater:
                 ("skip", f"{what} overflowed and was skipped. The loss scale is now {self.scale.value:g}.")
             )
         else:
-            self._fault(task, f"{what} (epoch {request.epoch}) met NaN or infinity {where}.")
+            self._fault(task, f"{what} (position().step {request.step}) met NaN or infinity {where}.")
 
     def _locate(self, request: Request, gradient: Gradient, replayed: bool) -> str:
         findings = self.world.all_gather_object(gradient.findings)

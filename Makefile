@@ -1,0 +1,47 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+# Many tests start interpreters, which are slow without cached bytecode.
+export PYTHONDONTWRITEBYTECODE :=
+PYTEST := -m pytest -q -n 2 --dist loadfile
+XLA := ABREAST_REQUIRE_BACKENDS=1 PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/src .venv-xla/bin/python
+CORE_TESTS := $(addprefix tests/,comm data metrics optim update fitting checkpoint)
+
+.PHONY: demo test lint test-backends test-gpu bench bench-gpu
+
+demo: .venv/.demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/.dev
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-backends: .venv/.dev
+	scripts/setup-backends.sh
+	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST) -m backend --ignore-glob='*/test_xla*'
+	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
+	$(XLA) $(PYTEST) $(CORE_TESTS)
+
+# These two use the torch that $(PYTHON) already has, since that is the build that fits the GPU.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q -rs -m gpu --ignore-glob='*/test_xla*'
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks.speed --gpu
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.speed
+
+.venv/.demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)' scikit-learn -e .
+	touch $@
+
+.venv/.dev: .venv/.demo requirements-dev.txt
+	$(BIN)/pip install -q '$(TORCH)' -r requirements-dev.txt
+	touch $@
