@@ -1,0 +1,47 @@
+"""Running a step wholly in float64, where rounding can be told from a real difference at a glance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abreast.tree import map_leaves, tensors
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widening():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _Widening(TorchFunctionMode):
+    """The model and the batch are cast already. This casts what the step brings along, such as class weights."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func in _CASTS:
+            func = Tensor.double
+        elif name != "view" and "out" not in kwargs and any(t.dtype == torch.float64 for t in tensors((args, kwargs))):
+            in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+            rest, kwargs = map_leaves(_widened, (args[in_place:], kwargs))
+            args = (*args[:in_place], *rest)
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
