@@ -77,7 +77,7 @@ def test_another_split_is_noticed_between_ranks_and_on_resume(make):
             feed.check_ranks_agree()
 
     on_threads(2, compare)
-    with pytest.raises(DataError, match="between rank 0 and rank 2. Seed before splitting"):
+    with pytest.raises(DataError, match=r"between rank 0 and rank 2\. Seed before splitting"):
         on_threads(3, compare)
     check_same_data(fingerprint(make(0)), fingerprint(make(0)))
     with pytest.raises(DataError, match="Seed before splitting"):

@@ -24,10 +24,19 @@ def test_no_stream_repeats_between_positions_or_between_libraries():
     assert np.abs(np.corrcoef(np.reshape(values, (-1, 3)).T) - np.eye(3)).max() < 0.1
 
 
-def test_the_callers_generators_survive_an_error_with_their_cached_gaussians():
+@pytest.fixture(params=[np.random.MT19937, np.random.PCG64])
+def numpys_kind(request):
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(request.param())
+    yield
+    np.random.set_bit_generator(before)
+
+
+@pytest.mark.parametrize("gaussians", [0, 1, 2, 701])  # after an odd number, one is cached
+def test_the_callers_generators_survive_an_error(gaussians, numpys_kind):
     def begin():
         seed_all(5)
-        return random.gauss(0, 1), np.random.randn(), torch.randn(())
+        return [(random.gauss(0, 1), np.random.randn(), torch.randn(())) for _ in range(gaussians)]
 
     def go_on():
         return random.gauss(0, 1), np.random.randn(), torch.randn(()).item(), draws()
@@ -36,7 +45,8 @@ def test_the_callers_generators_survive_an_error_with_their_cached_gaussians():
     expected = go_on()
     begin()
     with pytest.raises(KeyError), preserved():
-        after(6)
+        assert go_on() == expected
+        seed_all(6), go_on()
         raise KeyError
     assert go_on() == expected
 

@@ -11,7 +11,7 @@ from abreast.data.feed import check_data
 from abreast.errors import AbreastWarning, DataError
 from tests.data.support import Counting, draws, ids_of, on_threads, open_feed, pieces_of, plain, read, real_pieces
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error::abreast.errors.AbreastWarning")
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -174,6 +174,20 @@ def test_a_streams_state_carries_over_a_stop_between_epochs():
         assert read(feed, 1) == [{0: [21]}, {0: [22]}]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_replay_that_differs_from_the_first_reading_is_reported(workers):
+    class Unseeded(IterableDataset):
+        def __init__(self):
+            self.first = next(firsts)
+
+        def __iter__(self):
+            return iter(range(self.first, 9))
+
+    firsts = iter(range(2))
+    with pytest.warns(AbreastWarning, match="order in epoch 1 is not the one"):
+        stop_and_resume(lambda: DataLoader(Unseeded(), 2, num_workers=workers), 2)
+
+
 def test_resuming_a_stream_with_other_workers_is_reported():
     with open_feed(DataLoader(Counting(9), 2, num_workers=2)) as feed:
         batches = feed.batches(0, micro_batch_size=lambda: None)
@@ -194,13 +208,13 @@ def test_a_hugging_face_stream_resumes_exactly(workers, shuffled):
         return DataLoader(stream.shuffle(seed=0, buffer_size=6) if shuffled else stream, 4, num_workers=workers)
 
     alone = make()
-    alone.dataset.set_epoch(1)
+    alone.dataset.set_epoch(1 if shuffled else 0)  # it would shuffle the shards of any stream
     before, after = stop_and_resume(make, 3)
     assert values(before + after) == [batch["values"].tolist() for batch in alone]
     with open_feed(make()) as feed:
         batches = feed.batches(0, micro_batch_size=lambda: None)
         next(batches)
-        assert any(feed.state_dict().get("shards", [])) != shuffled  # a shuffle buffer is not in the state
+        assert (feed.state_dict()["shards"][0][0] is None) == shuffled  # a shuffle buffer is not in the state
 
 
 def test_a_hugging_face_table_is_cut_by_index_and_needs_a_loader():

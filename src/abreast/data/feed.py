@@ -94,7 +94,8 @@ class Feed:
         source, world = self._source, self._world
         if self._passes and not self._uneven:
             self.length = source.length()
-        stages = self._open = [source.batches(epoch, start, micro_batch_size, self._saved_at(epoch, start))]
+        state, beginning = self._saved_at(epoch, start)
+        stages = self._open = [source.batches(epoch, start, micro_batch_size, state)]
         if self._prefetcher is not None:
             stages.append(self._prefetcher.batches(stages[-1], micro_batch_size, source.reads_ahead))
         if self._union is not None:
@@ -103,9 +104,11 @@ class Feed:
             stages.append(in_turns(stages[-1], world))
         if self._union is not None:
             stages.append(self._union.batches(stages[-1], start))
-        return self._checked(stages, epoch, start)
+        return self._checked(stages, epoch, start, beginning if start else None)
 
-    def _checked(self, stages: list[Generator[Batch, None, None]], epoch: int, start: int) -> Iterator[Batch]:
+    def _checked(
+        self, stages: list[Generator[Batch, None, None]], epoch: int, start: int, beginning: str | None
+    ) -> Iterator[Batch]:
         last = stages[-1]
         try:
             batch = next(last, None)
@@ -114,6 +117,12 @@ class Feed:
                 self._compare_beginnings()
             elif self._uneven and self._passes == 1:
                 self._check_shards_differ()
+            if beginning and self._source.beginning() not in (None, beginning):
+                self._world.warn(
+                    f"The data's order in epoch {epoch} is not the one that the run had, so the rest of this epoch may "
+                    "repeat or miss samples. Let the order depend only on the global generators and on a "
+                    "set_epoch(epoch) method, or give a stream state_dict and load_state_dict."
+                )
             if batch is None and not start:
                 spent = is_one_shot(self._data) and (epoch or self._passes > 1)
                 raise one_shot(self._data) if spent else self._ran_dry(epoch)
@@ -178,9 +187,9 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         if self._position is None:
             return dict(self._saved)
-        state = self._source.state()
+        state = [self._source.state(), self._source.beginning()]
         states = self._world.all_gather_object(state) if self._sharded else [state]
-        if not self._sharded and state is None and not self._stream_workers():
+        if not self._sharded and not any(state):
             return {}
         return {"position": list(self._position), "workers": self._stream_workers(), "shards": states}
 
@@ -188,18 +197,19 @@ class Feed:
         self._saved, self._position = state, None
 
     def _saved_at(self, epoch: int, start: int) -> Any:
+        """The source's state and the digest of its beginning, if they were saved at this position."""
         saved, self._saved = self._saved, {}
         if not saved or list(saved["position"]) != [epoch, start]:
-            return None
+            return None, None
         shards, workers = self._world.size if self._sharded else 1, self._stream_workers()
         if (len(saved["shards"]), saved["workers"]) == (shards, workers):
             return saved["shards"][self._world.rank if self._sharded else 0]
         if start:
             self._world.warn(
-                f"The run read its data in {len(saved['shards'])} shard(s) with num_workers={saved['workers']}, and now "
-                f"in {shards} with num_workers={workers}. The rest of epoch {epoch} may repeat or miss some samples."
+                f"The run read its data in {len(saved['shards'])} shard(s) with num_workers={saved['workers']}, and "
+                f"now in {shards} with num_workers={workers}. The rest of epoch {epoch} may repeat or miss samples."
             )
-        return None
+        return None, None
 
     def _stream_workers(self) -> int:
         return self._data.num_workers if isinstance(self._data, DataLoader) and reads_stream(self._data) else 0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -13,15 +12,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from abreast.data.fingerprint import digest_indices
-from abreast.data.order import as_indices, drawn, samplers_in, set_epoch, stock_order
+from abreast.data.order import as_indices, catch_up, drawn, set_epoch, stock_order
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut, deal
 from abreast.data.seeding import LOADING, WORKER, derive, seed_all
 from abreast.data.source import Setting, Source, length_of
 from abreast.data.tensors import Rows
 from abreast.data.threads import once_per_process
 from abreast.data.workers import Workers
-
-_started: weakref.WeakSet[Any] = weakref.WeakSet()  # the samplers that this process has drawn from
 
 
 class Loading:
@@ -66,9 +63,6 @@ class Indexed(Source):
     def length(self) -> int | None:
         return length_of(self._sampler)
 
-    def state(self) -> Any:
-        return self.first_indices
-
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
@@ -86,7 +80,7 @@ class Indexed(Source):
             for index, first in enumerate(range(start * step, total, step), start):
                 yield cut(index, min(step, total - first), partial(rows.fetch, order, first), share, micro())
             return
-        with closing(self._indices(order, epoch, start, saved)) as batches:
+        with closing(self._indices(order, epoch, start)) as batches:
             if self.data.num_workers:
                 yield from self._from_workers(epoch, batches, micro)
                 return
@@ -96,7 +90,7 @@ class Indexed(Source):
                 else:
                     yield self._batch(epoch, index, indices, micro())
 
-    def _indices(self, order: Tensor | None, epoch: int, start: int, saved: Any) -> Generator[Any, None, None]:
+    def _indices(self, order: Tensor | None, epoch: int, start: int) -> Generator[Any, None, None]:
         """Each batch's number and indices, from `start` on."""
         if order is not None:
             step = self._sampler.batch_size
@@ -107,25 +101,13 @@ class Indexed(Source):
         for index, indices in enumerate(batches):
             if index == 0:
                 self.first_indices = digest_indices([indices if self.data.batch_sampler is not None else [indices]])
-                if start and saved not in (None, self.first_indices):
-                    self.setting.world.warn(
-                        f"The sampler's order in epoch {epoch} is not the one that the run had, so the rest of this "
-                        "epoch repeats some samples and misses others. Make the order depend only on the global "
-                        "generators and on a set_epoch(epoch) method."
-                    )
             if index >= start:
                 yield index, indices
 
     def _draw(self, epoch: int) -> Iterator[Any]:
         sampler, seed = self._sampler, self.setting.order_seed
-        # A sampler may count its passes or shuffle in place. One that is new here is taken through the earlier epochs.
-        with suppress(TypeError):  # a list can be neither remembered nor changed by a pass
-            is_new = sampler not in _started
-            _started.add(sampler)
-            knows_epoch = any(hasattr(inner, "set_epoch") for inner in samplers_in(sampler))
-            epoch_ends = is_new and epoch and not knows_epoch and self.length() is not None
-            for earlier in range(epoch if epoch_ends else 0):
-                deque(drawn(sampler, seed, earlier), maxlen=0)
+        if self.length() is not None:
+            catch_up(sampler, seed, epoch)
         # The copy keeps a batch whole where the sampler refills one list.
         batched = self.data.batch_sampler is not None
         return (_listed(indices) if batched else indices for indices in drawn(sampler, seed, epoch))

@@ -46,7 +46,7 @@ def copied(tree: Any, kind: str | None = None, _depth: int = 0) -> Any:
         return tree
     check_depth(_depth)
     if type(tree) is list or type(tree) is tuple:
-        return type(tree)([copied(value, kind, _depth + 1) for value in tree])
+        return type(tree)([x if type(x) in ATOMS else copied(x, kind, _depth + 1) for x in tree])
     if isinstance(tree, np.ndarray):
         return tree.copy()
     values = children(tree)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import weakref
+from collections import deque
 from collections.abc import Generator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -21,10 +24,13 @@ from torch.utils.data import (
 )
 
 from abreast.comm import World
+from abreast.data.hugging_face import is_meant_in_order
 from abreast.data.seeding import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 from abreast.errors import DataError
 
-END: Any = object()
+_END: Any = object()
+_STOCK = ("torch", "torchdata", "builtins", "numpy")
+_started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers drawn from in this process
 
 
 def samplers_in(holder: Any) -> list[Any]:
@@ -42,7 +48,7 @@ def set_epoch(holder: Any, epoch: int) -> None:
     """Tells a loader, sampler or dataset, and those inside it, the epoch."""
     for _ in range(8):
         for thing in samplers_in(holder):
-            if callable(getattr(type(thing), "set_epoch", None)):
+            if callable(getattr(type(thing), "set_epoch", None)) and not is_meant_in_order(thing):
                 thing.set_epoch(epoch)
         holder = getattr(holder, "__dict__", {}).get("dataset")
         if holder is None:
@@ -55,11 +61,23 @@ def drawn(sampler: Any, seed: int, epoch: int) -> Generator[Any, None, None]:
         seed_all(seed, ORDER, epoch, 0)
         iterator = iter(sampler)
         for index in count(1):
-            indices = next(iterator, END)
-            if indices is END:
+            indices = next(iterator, _END)
+            if indices is _END:
                 return
             yield indices
             seed_all(seed, ORDER, epoch, index)
+
+
+def catch_up(sampler: Any, seed: int, epoch: int) -> None:
+    """A user's sampler may count its passes or shuffle in place, so after a resume it goes through those it missed."""
+    samplers = samplers_in(sampler)
+    own = next((inner for inner in samplers if type(inner).__module__.partition(".")[0] not in _STOCK), None)
+    if own is None or id(own) in _started or any(hasattr(inner, "set_epoch") for inner in samplers):
+        return
+    with suppress(TypeError):  # it has __slots__
+        _started[id(own)] = own
+    for earlier in range(epoch):
+        deque(drawn(sampler, seed, earlier), maxlen=0)
 
 
 def stock_order(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:
@@ -106,7 +124,7 @@ def as_indices(values: Any) -> Tensor | None:
 def distributed_sampler(loader: Any, world: World) -> Any:
     """The DistributedSampler that shards `loader` over this world, if there is one."""
     for sampler in samplers_in(loader):
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
             if sampler.num_replicas == world.size:
                 return sampler
             text = (

@@ -6,17 +6,22 @@ import copy
 from itertools import islice
 from typing import Any
 
+from abreast.data.fingerprint import digest_values
+from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face
 from abreast.data.seeding import seed_all
 
 
 class Reader:
     """Yields lists of `batch_size` items of the stream. The last may be short."""
 
+    digest: str | None = None
+    """Of the epoch's first batch, if this reader read it."""
+
     def __init__(self, stream: Any, batch_size: int, drop_last: bool, path: tuple[int, ...], state: Any = None) -> None:
         self._batch_size, self._least, self._path = batch_size, batch_size if drop_last else 1, path
         self.count, self.ended = (state["count"], state["ended"]) if state else (0, False)
         # A Hugging Face dataset would go back to a loaded state whenever that epoch is run again.
-        self._stream = copy.copy(stream) if _is_hugging_face(stream) else stream
+        self._stream = copy.copy(stream) if is_hugging_face(stream) else stream
         if state and state["stream"] is not None:
             self._stream.load_state_dict(copy.deepcopy(state["stream"]))
         seed_all(*path)
@@ -27,7 +32,7 @@ class Reader:
             "stream": self._stream if _is_stateful(self._stream) else None,
             "iterator": self._iterator if self._iterator is not self._stream and _is_stateful(self._iterator) else None,
         }
-        self._resumable = any(owner is not None for owner in self._owners.values()) and not _forgets_samples(stream)
+        self._resumable = any(x is not None for x in self._owners.values()) and not has_shuffle_buffer(stream)
 
     def __iter__(self) -> Reader:
         return self
@@ -40,6 +45,8 @@ class Reader:
         self.ended = len(samples) < self._batch_size
         if len(samples) < self._least:
             raise StopIteration
+        if not self.count:
+            self.digest = digest_values(samples)
         self.count += 1
         return samples
 
@@ -53,16 +60,3 @@ class Reader:
 
 def _is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-
-
-def _is_hugging_face(stream: Any) -> bool:
-    return type(stream).__module__ == "datasets.iterable_dataset"
-
-
-def _forgets_samples(stream: Any) -> bool:
-    """Hugging Face's state leaves out what is in a shuffle buffer, so loading it would drop those samples."""
-    stages = [stream] if _is_hugging_face(stream) else []
-    for stage in stages:
-        stages += [getattr(stage, name) for name in ("_ex_iterable", "ex_iterable") if hasattr(stage, name)]
-        stages += getattr(stage, "ex_iterables", [])
-    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)

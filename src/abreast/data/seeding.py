@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from hashlib import blake2s
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ import torch
 # The first number of a path. The engine uses 0 to 3.
 ORDER, OWN_GENERATOR, LOADING, STREAM, WORKER, RANK, EVALUATION = range(10, 17)
 
+_TWISTER_BYTES = 624 * 4 + 4  # its words, and its place among them
 _split = struct.Struct("<QQQI4x").unpack
 
 
@@ -35,6 +36,8 @@ def seed_all(seed: int, *path: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would visit every kind of device
     random.seed(for_python)
     np.random.seed(for_numpy)  # seeding from an array is ten times slower
+    if type(bits := np.random.get_bit_generator()) is not np.random.MT19937:
+        np.random.set_bit_generator(bits)  # forgets a cached Gaussian, which seeding does only for the default kind
     if device is not None and device.type != "cpu":
         seed_device(seed, *path, device=device)
 
@@ -56,18 +59,36 @@ def seed_device(seed: int, *path: int, device: torch.device) -> None:
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Leaves the global generators as they were found."""
     for_python, for_torch = random.getstate(), torch.default_generator.get_state()
-    for_numpy: Any = np.random.get_state(legacy=False)
+    restore_numpy = _save_numpy()
     restore_device = _save_device(device) if device is not None and device.type != "cpu" else None
     try:
         yield
     finally:
         random.setstate(for_python)
         torch.default_generator.set_state(for_torch)
-        if for_numpy["bit_generator"] == "MT19937":  # NumPy reads a list several times faster than an array
-            for_numpy["state"]["key"] = for_numpy["state"]["key"].tolist()
-        np.random.set_state(for_numpy)
+        restore_numpy()
         if restore_device is not None:
             restore_device()
+
+
+def _save_numpy() -> Callable[[], object]:
+    """NumPy's get_state and set_state copy word by word, which takes half as long as a small model's step."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is np.random.MT19937:
+        address = bits.ctypes.state_address
+        words = ctypes.string_at(address, _TWISTER_BYTES)
+        gaussian = np.random.standard_normal()
+        was_cached = ctypes.string_at(address, _TWISTER_BYTES) == words  # Gaussians are made in pairs
+
+        def restore() -> None:
+            np.random.set_bit_generator(bits)  # this also forgets a cached Gaussian
+            ctypes.memmove(bits.ctypes.state_address, words, _TWISTER_BYTES)
+            if was_cached:
+                np.random.set_state({**bits.state, "has_gauss": 1, "gauss": gaussian})
+
+        restore()
+        return restore
+    return partial(np.random.set_state, np.random.get_state(legacy=False))
 
 
 def _save_device(device: torch.device) -> Callable[[], object]:

@@ -49,6 +49,10 @@ class Source:
     def state(self) -> Any:
         return None
 
+    def beginning(self) -> str | None:
+        """The digest by which a replay can be seen to differ from the pass that it repeats."""
+        return self.first_indices if self.reads_ahead else self.first_values
+
     def close(self) -> None: ...
 
     def cut_ready(self, index: int, batch: Any, micro_batch_size: int | None) -> Batch:

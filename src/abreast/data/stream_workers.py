@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from abreast.data.fingerprint import digest_values
 from abreast.data.order import set_epoch
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut, deal
 from abreast.data.seeding import WORKER, derive
@@ -36,25 +35,23 @@ class _Place(NamedTuple):
 
 class _Job(IterableDataset[Any]):
     def __init__(self, recipe: Recipe, setting: Setting, by_sample: bool, micro: int | None, place: _Place) -> None:
-        self.dataset, self.micro = recipe.dataset, micro
+        self.dataset, self.micro, self.place = recipe.dataset, micro, place
         self.epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # reaches persistent workers
-        self._recipe, self._by_sample, self._place = recipe, by_sample, place
+        self._recipe, self._by_sample = recipe, by_sample
         self._share, self._training = setting.share, setting.training
 
     def __iter__(self) -> Iterator[_Parcel | None]:
         info: Any = get_worker_info()
-        epoch, worker = int(self.epoch), info.id
-        place, self._place = self._place, _Place(0, 0, [None] * info.num_workers)
+        epoch, worker, place = int(self.epoch), info.id, self.place
         if self._training:
             set_epoch(self.dataset, epoch)
         if worker < place.next_worker:
             yield None  # a loader always asks worker 0 first, so those that have had their turn pass
         reader = self._recipe.read(epoch, worker, place.states[worker])
-        for read, samples in enumerate(reader):
-            digest = None if read else digest_values(samples)
+        for samples in reader:
             spans = deal(len(samples), self.micro, self._share)[1] if self._by_sample else [Span(0, 0, len(samples))]
             pieces = [self._recipe.collated(samples[a:b], epoch, worker, reader.count - 1, k) for k, a, b in spans]
-            yield _Parcel(worker, len(samples), pieces, reader.state() if self._training else None, digest)
+            yield _Parcel(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
 
 
 class StreamedByWorkers(Source):
@@ -82,8 +79,6 @@ class StreamedByWorkers(Source):
                 before, parcel = self._place, self._next()
                 if parcel is None:
                     return
-                if before.batches == start:
-                    self.first_values = parcel.digest
                 if self._by_sample:
                     spans = deal(parcel.size, self._job.micro, self.setting.share)[1]
                     fetch = partial(self._fetch, epoch, before, spans, parcel)
@@ -109,7 +104,7 @@ class StreamedByWorkers(Source):
 
     def _open(self, epoch: int, place: _Place, start: int, micro: int | None) -> None:
         """Starts the workers at `place`, and reads on until batch `start` comes next."""
-        if self._workers is None or place.batches or micro != self._job.micro:
+        if self._workers is None or place is not self._job.place or micro != self._job.micro:
             self.close()
             self._job: _Job = _Job(Recipe.of(self.data, self.setting.seed), self.setting, self._by_sample, micro, place)
             self._workers = Workers(self.data, self._job)
@@ -121,6 +116,8 @@ class StreamedByWorkers(Source):
     def _next(self) -> _Parcel | None:
         parcel = next((parcel for parcel in self._parcels if parcel is not None), None)
         if parcel is not None:
+            if not self._place.batches:
+                self.first_values = parcel.digest
             states = [parcel.state if k == parcel.worker else state for k, state in enumerate(self._place.states)]
             self._place = _Place(self._place.batches + 1, (parcel.worker + 1) % len(states), states)
         return parcel

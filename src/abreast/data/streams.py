@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
-from abreast.data.fingerprint import digest_values
 from abreast.data.order import samplers_in, set_epoch
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut
 from abreast.data.reading import Reader
@@ -60,8 +59,7 @@ class Streamed(Source):
         recipe, setting = self._recipe, self.setting
         begin = partial(self._read, epoch, start, saved)
         for index, (self._reader, samples) in enumerate(once_per_process(setting, recipe.dataset, begin), start):
-            if index == start and setting.world.size > 1:
-                self.first_values = digest_values(samples)
+            self.first_values = self._reader.digest
             if self._by_sample:
                 yield cut(index, len(samples), partial(self._fetch, samples, epoch, index), setting.share, micro())
             else:
