@@ -6,6 +6,7 @@ import math
 import numbers
 import warnings
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from abreast.errors import AbreastWarning, check_count, unknown_name
-from abreast.metrics.inputs import Classification, Samples, tally
+from abreast.metrics.inputs import Classification, Samples, check_averaging, extremes, tally
 
 MAX_CONFUSION_CLASSES = 4096
 
@@ -78,13 +79,13 @@ class Decisions(Classification):
             notes["max_score"] = torch.where(samples.keep, best, 0).max()
         elif preds.is_floating_point():
             scores = torch.where(samples.keep, preds if preds.itemsize > 2 else preds.float(), 0)
-            notes["min_score"], notes["max_score"] = torch.aminmax(scores)
+            notes["min_score"], notes["max_score"] = extremes(scores)
             guess = (scores > (self._threshold or 0)).long()
             if self._threshold is None:
                 notes["counts_if_probabilities"] = self._count((scores > 0.5).long(), samples)
         else:
             guess = torch.where(samples.keep, preds.long(), 0)
-            notes["min_preds"], notes["max_preds"] = torch.aminmax(guess)
+            notes["min_preds"], notes["max_preds"] = extremes(guess)
             if samples.classes:
                 guess = guess.clamp(0, 1 if samples.task == "multilabel" else samples.classes - 1)
         notes["counts"] = self._count(guess, samples)
@@ -179,16 +180,17 @@ class ConfusionMatrix(Decisions):
         self,
         *,
         normalize: str | None = None,
+        names: Sequence[str] | None = None,
         task: str | None = None,
         num_classes: int | None = None,
         threshold: float | None = None,
         class_dim: int | None = None,
         ignore_index: int | None = -100,
     ) -> None:
-        super().__init__(task, num_classes, threshold, class_dim, ignore_index)
+        super().__init__(task, check_averaging(None, names, num_classes), threshold, class_dim, ignore_index)
         if normalize is not None and normalize not in _SUMMED_AXES:
             raise unknown_name("normalize", normalize, (*_SUMMED_AXES, None))
-        self._normalize = normalize
+        self._normalize, self._names = normalize, None if names is None else list(names)
 
     def _count(self, guess: Tensor, samples: Samples) -> Tensor:
         if samples.task == "multilabel":
@@ -202,12 +204,16 @@ class ConfusionMatrix(Decisions):
     def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray:
         return np.bincount(target * classes + guess, minlength=classes * classes).reshape(classes, classes)
 
-    def compute(self) -> Tensor:
+    def compute(self) -> Any:
+        """A tensor, or with `names` a dict of dicts."""
         classes = self._num_classes or 0
         counts = self._counts() if self._state else torch.zeros(classes, classes, dtype=torch.long)
-        if self._normalize is None:
+        if self._normalize is not None:
+            counts = counts.double() / counts.sum(_SUMMED_AXES[self._normalize], keepdim=True).clamp(min=1)
+        if self._names is None:
             return counts.clone()
-        return counts.double() / counts.sum(_SUMMED_AXES[self._normalize], keepdim=True).clamp(min=1)
+        rows = zip(self._names, counts.tolist(), strict=True)
+        return {name: row if counts.ndim == 3 else dict(zip(self._names, row, strict=True)) for name, row in rows}
 
 
 _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}

@@ -79,7 +79,7 @@ class Classification(Totals):
         if target.is_floating_point():
             notes["max_fraction"] = torch.where(target == whole, -math.inf, target.float()).max()
         whole = torch.where(keep, whole, 0)
-        notes["min_target"], notes["max_target"] = torch.aminmax(whole)
+        notes["min_target"], notes["max_target"] = extremes(whole)
         return Samples(preds, whole, keep, choices, task, classes, notes)
 
     def _tensor(self, name: str, value: Any) -> Tensor:
@@ -184,6 +184,10 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray, otherwise: float = ma
     """Leaves out the values that are NaN."""
     counted = ~np.isnan(values) & (weights > 0)
     return float(np.average(values[counted], weights=weights[counted])) if counted.any() else otherwise
+
+
+def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    return values.min(), values.max()  # XLA has no aminmax, and would compute it on the host
 
 
 def tally(index: Tensor, keep: Tensor, size: int) -> Tensor:

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from abreast.errors import check_count
 from abreast.metrics.base import Totals
-from abreast.metrics.inputs import Classification, Samples, check_averaging, settle_average, tally, weighted_mean
+from abreast.metrics.inputs import (
+    Classification,
+    Samples,
+    check_averaging,
+    extremes,
+    settle_average,
+    tally,
+    weighted_mean,
+)
 
 MAX_BINS = 2**24
 """For all classes together."""
@@ -195,7 +203,7 @@ class BinnedAUC(Ranking):
         positive = rows.target == (column if rows.choices else 1)
         cell = (2 * column + positive) * bins + (scores * bins).long().clamp(0, bins - 1)
         counts = tally(cell, rows.keep.expand_as(cell), columns * 2 * bins).view(columns, 2, bins)
-        low, high = torch.aminmax(scores)
+        low, high = extremes(scores)
         self._add({**rows.notes, "min_score": low, "max_score": high, "counts": counts})
 
     def _columns(self, average: str | None) -> list[tuple[float, int]]:

@@ -1,0 +1,97 @@
+"""Each example runs as it stands. They assert what they learned; here their last words are checked as well."""
+
+import codecs
+import itertools
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.processes import run_script
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+def run_here(name):
+    """The example's variables. Sharing this interpreter saves its imports, and those of its workers."""
+    with torch.random.fork_rng(devices=[]):
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_demo_reaches_97_percent_and_leaves_nothing_to_trip_a_second_run(tmp_path):
+    printed = run_script(EXAMPLES / "digits.py", cwd=tmp_path, timeout=200).stdout
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) >= 97
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_is_shorter_than_22_lines_beside_data_and_model():
+    before, rest = (EXAMPLES / "digits.py").read_text().split("# Data and model")
+    lines = (before + rest[rest.index("# Training") :]).splitlines()
+    assert sum(1 for line in lines if line.strip() and not line.startswith(("#", '"""'))) < 22
+
+
+def test_gan():
+    found = run_here("gan.py")
+    assert found["fakes"].shape == found["points"].shape
+    assert torch.corrcoef(found["fakes"].T)[0, 1] > 0.5
+
+
+def test_contrastive_learning():
+    found = run_here("contrastive.py")
+    assert found["history"][-1]["val_matched"] > 0.55
+    assert found["model"].log_scale > 2.1
+
+
+def test_segmentation():
+    assert run_here("segmentation.py")["last"]["val_iou"] > 0.8
+
+
+def test_own_loop():
+    assert run_here("own_loop.py")["difference"] < 1e-9
+
+
+def test_the_notebook_in_a_real_kernel(tmp_path, monkeypatch):
+    nbclient, nbformat, *_ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel", "pandas", "matplotlib"))
+    from ipykernel.kernelspec import write_kernel_spec
+    from jupyter_client import AsyncKernelManager
+
+    # A kernel of this very interpreter, over socket files: a free TCP port can be taken before the kernel binds it.
+    write_kernel_spec(tmp_path / "kernels" / "ours")
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    monkeypatch.chdir(tmp_path)
+    kernel = AsyncKernelManager(kernel_name="ours", transport="ipc", ip="kernel")
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, kernel, timeout=200, startup_timeout=120).execute(cleanup_kc=True)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert "from ranks [0, 1]" in "".join(output.get("text", "") for output in outputs)
+
+
+@pytest.mark.backend
+@pytest.mark.timeout(900)
+def test_distilgpt2_has_the_same_loss_curve_on_one_and_two_processes(tmp_path):
+    pytest.importorskip("transformers")
+    parts = itertools.product(["Zoë", "The old ferryman"], ["rows", "drifts slowly"], ["home", "to the far bank"] * 3)
+    lines = [" ".join(words) + "." for words in parts]
+    (tmp_path / "text.txt").write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(["I", *lines]).encode())
+    arguments = [tmp_path / "text.txt", "--steps", "3", "--compare"]
+    printed = run_script(EXAMPLES / "language_model.py", *arguments, cwd=tmp_path, timeout=800).stdout
+    assert "24 samples" in printed
+    assert float(re.search(r"Over 3 steps .* at most (\S+)", printed)[1]) < 1e-3
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "is not UTF-8"), ("utf-16-le", "NUL bytes")])
+def test_a_text_in_another_encoding_is_refused(encoding, message, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    (tmp_path / "text.txt").write_text("Zoë rows." if encoding == "cp1252" else "Zoe rows.", encoding=encoding)
+    monkeypatch.setattr(sys, "argv", ["language_model.py", str(tmp_path / "text.txt")])
+    with pytest.raises(SystemExit):
+        run_here("language_model.py")
+    assert message in capsys.readouterr().err
