@@ -46,19 +46,14 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def train(model, optimizer, steps, **options):
+def step(model, x):
+    return model(x).square().mean()
+
+
+def train(model, optimizer, steps, *callbacks, run_dir=None):
     clock, data = Clock(), DataLoader(torch.randn(64 * (steps + 1), WIDTH), batch_size=64)
-    callbacks = [clock, *options.pop("callbacks", [])]
-    trainer = abreast.Trainer(
-        model,
-        optimizer,
-        lambda m, x: m(x).square().mean(),
-        devices="cpu",
-        callbacks=callbacks,
-        progress=False,
-        **options,
-    )
-    trainer.fit(data, steps=steps)
+    options = {"devices": "cpu", "callbacks": [clock, *callbacks], "run_dir": run_dir, "progress": False}
+    abreast.Trainer(model, optimizer, step, **options).fit(data, steps=steps)
     return clock
 
 
@@ -87,12 +82,12 @@ def main():
     without = train(model, optimizer, steps)
     before = peak_bytes()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        clock = train(model, optimizer, steps, run_dir=folder, callbacks=[Checkpoint(every=EVERY, keep=2, best=False)])
+        clock = train(model, optimizer, steps, Checkpoint(every=EVERY, keep=2, best=False), run_dir=folder)
         growth = peak_bytes() - before
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))
 
-    stalls = [clock.between[step] for step in range(EVERY, steps, EVERY)]
+    stalls = [clock.between[number] for number in range(EVERY, steps, EVERY)]
     slowed = (sum(clock.within.values()) - sum(without.within.values())) / arguments.saves
     print(f"state                      {size / 1e6:.0f} MB")
     print(f"torch.save with fsync      {plain * 1e3:.0f} ms (median of {arguments.saves})")

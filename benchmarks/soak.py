@@ -32,10 +32,9 @@ def measure(path):
     process = psutil.Process()
     maps = Path("/proc/self/maps")
     mappings = maps.read_bytes().count(b"\n") if maps.exists() else 0
+    reading = [process.memory_info().rss / 1e6, process.num_fds(), process.num_threads(), mappings]
     with open(path, "a") as file:
-        print(
-            json.dumps([process.memory_info().rss / 1e6, process.num_fds(), process.num_threads(), mappings]), file=file
-        )
+        print(json.dumps(reading), file=file)
 
 
 class WatchRanks(Callback):
@@ -82,6 +81,7 @@ def main():
             optimizer,
             step,
             devices=["cpu"] * arguments.devices,
+            micro_batch_size=4,
             clip=1.0,
             metrics={"accuracy": abreast.metrics.Accuracy(), "auc": abreast.metrics.AUC()},
             callbacks=[*saving, WatchRanks(folder), WatchCaller(folder)],

@@ -121,8 +121,9 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for self.next in range(start + 1, len(self.data) + 1):
-            yield self.data[self.next - 1]
+        for index in range(start, len(self.data)):
+            self.next = index + 1
+            yield self.data[index]
 
 
 class StatefulStream(Stream):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import abreast
+from abreast.callbacks import EarlyStopping
 from abreast.checkpoint import reading
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.reading import read
@@ -17,6 +18,7 @@ from abreast.cli import main
 from abreast.errors import CheckpointError
 from abreast.tree import map_tensors
 from tests.checkpoint.helpers import assert_identical, fill, listing, save, snapshot, truncate, write
+from tests.checkpoint.runs import At, assert_same_run, rich_run, stop
 from tests.reference import make_loader, make_model, make_sgd, plain_loop
 
 
@@ -149,3 +151,14 @@ def test_a_disk_that_fills_under_any_rank_fails_the_write_on_all_and_keeps_the_l
     assert first == second and first[0][0] and first[-1] == (None, ["step-00000002"])
     for failure, names in first:
         assert failure is None or ("No space left" in failure and names == ["step-00000001"])
+
+
+def test_a_run_moves_into_shards_between_process_counts_and_out_again(tmp_path):
+    def fit(run_dir, *callbacks, **options):
+        return rich_run(run_dir, EarlyStopping(patience=9, restore_best=True), *callbacks, **options)
+
+    fit(tmp_path, At(2, stop))
+    fit(tmp_path, At(5, stop), devices=["cpu"] * 2, strategy="fsdp")
+    fit(tmp_path, At(10, stop), devices=["cpu"] * 3, strategy="fsdp")
+    assert len(list(tmp_path.glob("checkpoints/step-00000010/shards/*"))) == 3
+    assert_same_run(fit(tmp_path), fit(None), 1e-9)

@@ -30,8 +30,6 @@ class Checkpoint(Callback):
     `best` is a column of the history, True for the loss, or False. `mode` is "min" or "max", except for a loss.
     """
 
-    _asks_late = True
-
     def __init__(
         self,
         every: int | None = None,

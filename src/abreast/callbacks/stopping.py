@@ -25,8 +25,6 @@ class EarlyStopping(Callback):
     validation. `mode` is "min" or "max", except for a loss. With `restore_best`, `fit` ends with the best weights.
     """
 
-    _asks_late = True
-
     def __init__(
         self,
         metric: str | None = None,
@@ -129,10 +127,10 @@ def _average(run: Run) -> dict[str, Tensor]:
 
 def _copies(run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
     """Collective: whole copies on the host, one at a time so that a sharded model never fills the device."""
-    whole = run.engine._rig.replica.whole
-    return {
-        key: whole(value).detach().to("cpu", copy=True)
-        if isinstance(value, Tensor) and not is_lazy(value)
-        else copy.deepcopy(value)
-        for key, value in values.items()
-    }
+
+    def copy_of(value: Any) -> Any:
+        if not isinstance(value, Tensor) or is_lazy(value):
+            return copy.deepcopy(value)
+        return run.engine._rig.replica.whole(value).detach().to("cpu", copy=True)
+
+    return {key: copy_of(value) for key, value in values.items()}

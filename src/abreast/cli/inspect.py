@@ -37,7 +37,7 @@ def _facts(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     snapshot = load(path, manifest, lazy=True)
     state = snapshot["state"] if isinstance(snapshot["state"], dict) else {}
     weights = {key: _describe(value) for key, value in snapshot["weights"].items()}
-    row = (state.get("history") or [{}])[-1]
+    row = {str(key): x for key, x in (state.get("history") or [{}])[-1].items() if type(x) in (int, float)}
     return {
         "path": str(path),
         **{key: manifest.get(key) for key in ("version", "step", "epoch", "time", "abreast", "torch", "score")},
