@@ -20,7 +20,10 @@ from tests.reference import assert_same_weights, loss_of, make_loader, make_sgd,
 
 YES, REFUSED = "yes", "refused"
 STRATEGIES = ["ddp", "torch-ddp", "fsdp", "dp", "ddp2", "horovod", "xla", "xla-spmd"]
-REFUSALS = {}
+REFUSALS = {
+    ("torch-ddp", "master weights"): 'the strategy "ddp"',
+    ("fsdp", "L-BFGS"): 'Use "ddp"',
+}
 """The cells that are not YES, with words that the refusal must contain. docs/strategies.md shows the same table."""
 
 
