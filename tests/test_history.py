@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from abreast.history import History, matrices, panels, require, without_matrices
+from abreast.history import History, headline, matrices, panels, require, without_matrices
 
 ROWS = [
     {"epoch": 0, "step": 2, "val_loss": 0.9},
@@ -35,10 +35,10 @@ def test_becomes_a_data_frame():
 def test_plots_training_and_validation_together_and_names_as_text(tmp_path):
     pytest.importorskip("matplotlib").use("agg")
     figure = History(ROWS).plot(path=tmp_path / "curves.png")
-    assert [axes.get_title() for axes in figure.axes] == ["loss", "_cost $x^$"]
+    assert [axes.get_title() for axes in figure.axes] == ["loss", "f1/cat", "_cost $x^$"]
     drawn = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
     assert drawn == {"val_loss": [[2, 0.9], [4, 0.8], [8, 0.6]], "loss": [[4, 1.0], [8, 0.5]]}
-    assert [text.get_text() for text in figure.axes[1].get_legend().get_texts()] == ["_cost $x^$"]
+    assert [text.get_text() for text in figure.axes[2].get_legend().get_texts()] == ["_cost $x^$"]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="Unknown column 'acc'"):
         History(ROWS).plot("acc")
@@ -58,6 +58,14 @@ def test_a_logged_loss_term_is_not_taken_for_a_loader():
         "kl_loss": ["kl_loss", "val_kl_loss"],
         "acc": ["acc", "far_away_acc"],
     }
+
+
+def test_a_few_sub_names_are_headline_values_and_many_are_not():
+    assert headline(["loss/kl", "loss/pixels", "f1", *(f"f1/{n}" for n in range(4))]) == [
+        "loss/kl",
+        "loss/pixels",
+        "f1",
+    ]
 
 
 def test_finds_whole_matrices_only_even_with_slashes_in_labels():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
@@ -40,7 +41,7 @@ class History(list[dict[str, Any]]):
         """A matplotlib figure, saved to `path` if given, with one panel per quantity over the steps.
 
         A name is a column, or a quantity such as "loss" for its training and validation columns together.
-        By default all are drawn but those with sub-names, such as "f1/cat".
+        By default all are drawn but families of four or more sub-names, such as "f1/0" to "f1/9".
         """
         require("matplotlib", "plot", "History.plot()")
         chosen = self._choose(names)
@@ -83,9 +84,10 @@ def require(package: str, extra: str, user: str) -> None:
         raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
 
 
-def headline(names: Iterable[str]) -> list[str]:
-    """The names that sum a run up: all but the values per class and the cells of matrices."""
-    return [name for name in names if "/" not in name or name.endswith("/loss")]
+def headline(names: Collection[str]) -> list[str]:
+    """The names that sum a run up: all but large families of sub-names, such as values per class or a matrix."""
+    family = Counter(name.partition("/")[0] for name in names if "/" in name)
+    return [name for name in names if "/" not in name or family[name.partition("/")[0]] < 4 or name.endswith("/loss")]
 
 
 def panels(columns: Collection[str]) -> dict[str, list[str]]:

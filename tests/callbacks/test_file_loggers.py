@@ -109,6 +109,6 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
     play([start(1), {**row, "step": 2}, record("=kind", 2, values={"note": "=2+2"})], CSVLogger(tmp_path / "t"))
     first, second, third = read_table(tmp_path / "t")
     safe = ["'=1+1", "'+a", "'-b", "'@c", "' =d", "\\t=e", 'a,"b"', "two\\nlines", "time (logged)", "größe"]
-    assert list(first)[4:] == [*safe, "note"]
+    assert list(first)[4:] == [*safe, "'=kind/note"]
     assert all(first[name] == second[name] == "-1.0" for name in safe)
-    assert (third["kind"], third["note"]) == ("'=kind", "'=2+2")
+    assert (third["kind"], third["'=kind/note"]) == ("'=kind", "'=2+2")

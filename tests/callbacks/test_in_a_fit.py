@@ -110,11 +110,11 @@ def test_what_is_logged_shown_and_reported_is_what_a_plain_loop_gives(devices, t
     assert all(summary["seconds"][phase] > 0 for phase in ("data", "compute", "validation", "saving"))
     shown = capsys.readouterr().err  # only this process shows progress
     assert shown.count("abreast: ") == 1
-    assert re.search(f"epoch 2/2  step 10 .*far_loss {history[-1]['far_loss']:.4g} ", shown)
+    assert re.search(f"epoch 2/2  step 10 .*far_loss {history[-1]['far_loss']:.4f} ", shown)
 
     assert main(["report", str(tmp_path)]) == 0
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert all(part in page for part in ("far_confusion", "near_loss", "lr/1", "Where the time went", "checkpoint"))
+    assert all(part in page for part in ("far_confusion", "near_loss", "lr/1", "where the time went", "checkpoint"))
 
 
 def test_the_trial_of_validation_fails_before_training_and_otherwise_changes_nothing():
@@ -196,9 +196,8 @@ def test_gradients_and_traces_are_those_of_the_chosen_steps(devices, tmp_path):
 
     keeper = Keeper()
     watchers = [Gradients(every=2), Gradients("histograms", every=3, names="0.w*"), Gradients("whole", every=5)]
-    make_trainer(keeper, *watchers, Profile([2, 3, 5, 6]), devices=devices, clip=0.01, run_dir=tmp_path).fit(
-        make_loader()
-    )
+    watchers.append(Profile([2, 3, 5, 6]))
+    make_trainer(keeper, *watchers, devices=devices, clip=0.01, run_dir=tmp_path).fit(make_loader())
 
     assert {one["step"]: one["values"] for one in keeper.of("grad_norm")} == {
         number: {name: pytest.approx(value.norm().item(), abs=1e-9) for name, value in expected[number].items()}

@@ -20,8 +20,8 @@ def lines_for(records, capsys):
 def test_a_log_file_gets_the_plan_each_epoch_and_the_end(capsys):
     assert lines_for(fit(0, 8, epochs=2), capsys) == [
         "abreast: 1 CPU process",
-        "epoch 1/2  step 4  loss 0.25  val_loss 0.5  lr 0.1  8 samples/s  4 s",
-        "epoch 2/2  step 8  loss 0.125  val_loss 0.25  lr 0.1  8 samples/s  4 s",
+        "epoch 1/2  step 4  loss 0.2500  val_loss 0.5000  time 4 s  samples/s 8  lr 1.00e-01",
+        "epoch 2/2  step 8  loss 0.1250  val_loss 0.2500  time 4 s  samples/s 8  lr 1.00e-01",
         "finished at step 8 after 8 s",
     ]
 
@@ -29,11 +29,11 @@ def test_a_log_file_gets_the_plan_each_epoch_and_the_end(capsys):
 def test_a_long_epoch_reports_twice_a_minute_with_the_time_left(capsys):
     lines = lines_for(fit(0, 100, batches=100, epochs=3), capsys)
     assert lines[1:4] == [
-        "epoch 1/3   30/100  loss 0.03333  lr 0.1  8 samples/s  1:10 left, 4:30 in all",
-        "epoch 1/3   60/100  loss 0.01667  lr 0.1  8 samples/s  0:40 left, 4:00 in all",
-        "epoch 1/3   90/100  loss 0.01111  lr 0.1  8 samples/s  0:10 left, 3:30 in all",
+        "epoch 1/3   30/100  loss 0.0333  lr 1.00e-01  8 samples/s  1:10 left, 4:30 in all",
+        "epoch 1/3   60/100  loss 0.0167  lr 1.00e-01  8 samples/s  0:40 left, 4:00 in all",
+        "epoch 1/3   90/100  loss 0.0111  lr 1.00e-01  8 samples/s  0:10 left, 3:30 in all",
     ]
-    assert lines[4].endswith("1 min 40 s  3:20 left")
+    assert lines[4].endswith("time 1 min 40 s  samples/s 8  lr 1.00e-01  left 3:20")
 
 
 @pytest.mark.parametrize(
@@ -67,10 +67,17 @@ def test_thousands_of_short_epochs_and_events_take_few_lines_and_the_last_is_sho
     assert sorted(lines[-3:-1]) == ["step 4,321: checkpoint", "step 4,321: skip (4,321 so far)"]
 
 
+def test_an_epoch_that_was_held_back_is_not_shown_after_a_newer_row(capsys):
+    *records, end = fit(0, 74, pace=0.001, steps=74)
+    lines = lines_for([*records, {**end, "kind": "validation", "values": {"loss": 0.5}}, end], capsys)
+    assert [line.split()[3] for line in lines[-3:-1]] == ["40", "74"]
+
+
 def test_matrices_and_control_characters_stay_off_the_screen(capsys):
-    values = {"loss": float("nan"), "a\x1b[2J\nb": 1.0, "confusion/0/0": 3.0, "critic/loss": 2.0}
+    values = {"loss": float("nan"), "a\x1b[2J\nb": 1.0, "critic/loss": 2.0}
+    values |= {f"confusion/{a}/{b}": 3.0 for a in "01" for b in "01"}
     lines = lines_for([start(), record("validation", 1, values=values)], capsys)
-    assert lines[1] == r"epoch 1  step 1  loss nan  a\x1b[2J\nb 1  critic/loss 2"
+    assert lines[1].startswith(r"epoch 1  step 1  loss nan  a\x1b[2J\nb 1.0000  critic/loss 2.0000  time")
 
 
 def test_a_failed_fit_says_how_far_it_got(capsys):
@@ -99,13 +106,17 @@ def test_a_terminal_gets_one_redrawn_line_that_never_wraps(monkeypatch, columns,
     rows = re.sub(r"\x1b\[\d+m", "", received.decode(encoding)).split("\r\n")
     staying = [row.split("\r\x1b[K")[-1] for row in rows]
     passing = [status for row in rows for status in row.split("\r\x1b[K")[:-1] if status]
-    assert [line.split()[0] for line in staying if line] == ["abreast:", "epoch", "epoch", "finished"]
+    assert [line.split()[0] for line in staying if line] == ["abreast:", "epoch", "1/2", "2/2", "finished"]
     assert len(passing) >= 8 and max(map(len, passing)) < columns
     if columns == 120:
         bar = "━" * 12 + "─" * 12 if encoding == "utf-8" else "#" * 12 + "-" * 12
-        assert f"epoch 1/2  {bar}  2/4  loss 0.5000  lr 0.1  8 samples/s  0:02 left, 0:06 in all" in passing
+        assert f"epoch 1/2  {bar}  2/4  loss 0.5000  lr 1.00e-01  8 samples/s  0:02 left, 0:06 in all" in passing
     if columns == 60:
         assert "epoch 1/2  2/4  loss 0.5000  0:02 left, 0:06 in all" in passing
+        assert staying[1:3] == [
+            "  epoch     step     loss  val_loss     time  samples/s",
+            "    1/2        4   0.2500    0.5000      4 s          8",
+        ]
 
 
 def test_a_notebook_gets_one_output_that_is_updated_in_place(tmp_path):
@@ -119,5 +130,5 @@ play(fit(0, 500, batches=1, pace=0.01, epochs=500, plan="<b>plan</b>"), progress
     nbclient.NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
     (output,) = notebook.cells[0].outputs
     lines = output.data["text/plain"].splitlines()
-    assert len(lines) <= 22 and lines[0] == "abreast: <b>plan</b>" and lines[-2].startswith("epoch 500/500")
+    assert len(lines) <= 32 and lines[0] == "abreast: <b>plan</b>" and lines[-2].startswith("500/500")
     assert "&lt;b&gt;plan" in output.data["text/html"]

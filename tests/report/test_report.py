@@ -2,6 +2,7 @@ import json
 import math
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy
 import pytest
@@ -65,7 +66,21 @@ def test_shows_curves_the_matrix_the_time_split_and_events(tmp_path):
     cells = page.words.index("100")
     assert page.words[cells - 3 : cells + 5] == ["plain", "dog", "plain", "100", "101", "dog", "110", "111"]
     assert re.findall(r"width:([\d.]+)%\" title=\"(\w+)", page.source)[:2] == [("25.00", "data"), ("37.50", "compute")]
-    assert {"Events", "plain: 1", "Gradient norms (1)", "rank 1"} <= set(page.words)
+    assert {"events", "plain: 1", "Gradient norms (1)", "rank 1"} <= set(page.words)
+
+
+def test_a_log_of_format_1_opens_for_ever(tmp_path):
+    """The file is a real run's, with a skipped step and a resume. Never write it anew."""
+    path = Path(__file__).with_name("format-1.jsonl")
+    log = RunLog(path)
+    assert (log.status, log.step, log.epochs, log.samples, log.damaged) == ("finished", 4, 2, 32, [])
+    losses = list(log.curves["step"]["loss"].values)
+    assert losses == pytest.approx([1.17376, math.nan, 1.12704, 1.26257], abs=1e-5, nan_ok=True)
+    assert list(log.curves["history"]["val_loss"].steps) == [2, 3, 4]
+    assert log.matrices["confusion"].rows == [[1, 6, 0], [0, 2, 2], [1, 2, 2]]
+    assert [name for _, name, _ in log.events] == ["skip", "checkpoint", "resume", "checkpoint"]
+    assert main(["report", str(path), "-o", str(tmp_path)]) == 0
+    assert "Over 2 fits. The last one:" in Page(tmp_path / "report.html").words
 
 
 def test_a_curve_is_drawn_where_its_axes_say(tmp_path):
@@ -125,7 +140,7 @@ def test_the_page_stays_small_whatever_the_run(tmp_path):
     (tmp_path / "log.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
     page = report(tmp_path)
     assert len(page.source) < 100_000
-    assert {"1,988 more events are in the log.", "164 more curves are in the log."} <= set(page.words)
+    assert {"More events in the log: 1,988.", "More curves in the log: 164."} <= set(page.words)
     assert "The most frequent mistakes among 200 classes." in page.words
 
 

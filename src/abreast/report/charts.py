@@ -100,7 +100,7 @@ def thin(curve: Curve) -> np.ndarray:
 
 
 def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    rough = max((high - low) / 5, 1 if whole else 0)
+    rough = max((high - low) / 6, 1 if whole else 0)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]

@@ -34,10 +34,8 @@ def page(logs: Sequence[RunLog]) -> str:
     main, details = _curves(runs)
     sections = [
         _overview(runs),
-        _section("Curves", main),
-        _section("Confusion matrices", _matrices(runs)),
-        _section("Where the time went", _times(runs)),
-        _section("Events", _events(runs), wide=True),
+        _section("Results", main + _matrices(runs)),
+        _section("Time and events", _times(runs) + _events(runs), wide=True),
         *details,
     ]
     return (
@@ -63,8 +61,12 @@ def _section(title: str, cards: list[str], wide: bool = False) -> str:
     return f'<h2>{title}</h2><div class="{"cards wide" if wide else "cards"}">{"".join(cards)}</div>' if cards else ""
 
 
+def _caption(runs: Runs, name: str, title: str, note: str) -> str:
+    return f"<figcaption>{f'{text(name)}: ' if len(runs) > 1 else ''}{title}<small>{note}</small></figcaption>"
+
+
 def _left_out(count: int, what: str) -> list[str]:
-    return [f'<p class="note">{count:,} more {what} are in the log.</p>'] if count > 0 else []
+    return [f'<p class="note">More {what} in the log: {count:,}.</p>'] if count > 0 else []
 
 
 def _union(groups: Iterable[Iterable[str]]) -> list[str]:
@@ -108,18 +110,19 @@ def _curves(runs: Runs) -> tuple[list[str], list[str]]:
         first = list(known) if group == "step" else headline(known) if group == "history" else []
         main += _charts(runs, group, {name: known.pop(name) for name in first})
         if known:
-            title = {"history": "Values per class", "grad_norm": "Gradient norms"}.get(group, text(group))
+            title = {"history": "Values with sub-names", "grad_norm": "Gradient norms"}.get(group, text(group))
             cards = f'<div class="cards">{"".join(_charts(runs, group, known))}</div>'
             details.append(f"<details><summary>{title} ({len(known):,})</summary>{cards}</details>")
     return main, details
 
 
 def _charts(runs: Runs, group: str, known: dict[str, list[str]]) -> list[str]:
-    cards = []
+    cards: list[str] = []
     for title, columns in list(known.items())[:MAX_CHARTS]:
         lines = []
         for index, (name, log) in enumerate(runs.items()):
-            marks = [(step, event) for step, event, _ in _chosen_events(log) if event != "checkpoint"]
+            events = _chosen_events(log) if group == "step" and not cards else []  # marked on the first chart only
+            marks = [(step, event) for step, event, _ in events if event != "checkpoint"]
             for place, column in enumerate(columns[:MAX_LINES]):
                 if not (curve := log.curves[group].get(column)) or not curve.steps:
                     continue
@@ -128,7 +131,7 @@ def _charts(runs: Runs, group: str, known: dict[str, list[str]]) -> list[str]:
                 label = f"{name} {column}" if len(columns) > 1 else name
                 if len(runs) == 1:
                     style, label = f"c{place}", column
-                lines.append(Line(label, curve, f"r{index} {style}", marks if group == "step" and not cards else ()))
+                lines.append(Line(label, curve, f"r{index} {style}", marks))
         rate = title == "lr" or title.startswith("lr/")
         cards.append(chart(f"{title} per step" if group == "step" else title, lines, logarithmic=not rate))
     return cards + _left_out(len(known) - MAX_CHARTS, "curves")
@@ -141,13 +144,10 @@ def _matrices(runs: Runs) -> list[str]:
         titles = [title for title in log.matrices if f"val_{title}" not in log.matrices]
         for title in titles[:MAX_MATRICES]:
             matrix = log.matrices[title]
-            caption = f"{text(name)}: {text(title)}" if len(runs) > 1 else text(title)
+            caption = _caption(runs, name, text(title), f"step {matrix.step:,}")
             body = _grid(matrix) if len(matrix.labels) <= MAX_LABELS else _worst_cells(matrix)
             broad = " broad" if 14 < len(matrix.labels) <= MAX_LABELS else ""
-            cards.append(
-                f'<figure class="card r{index} c{index % 8}{broad}">'
-                f"<figcaption>{caption}<small>step {matrix.step:,}</small></figcaption>{body}</figure>"
-            )
+            cards.append(f'<figure class="card r{index} c{index % 8}{broad}">{caption}{body}</figure>')
         cards += _left_out(len(titles) - MAX_MATRICES, "matrices")
     return cards
 
@@ -204,7 +204,7 @@ def _times(runs: Runs) -> list[str]:
         body += f'<p class="note">{resources(last).replace("peak", "Peak", 1)}.</p>'
         if last["advice"]:
             body += f'<p class="advice">{text(last["advice"])}</p>'
-        caption = f"<figcaption>{text(name)}<small>{duration(total)}</small></figcaption>"
+        caption = _caption(runs, name, "where the time went", duration(total))
         cards.append(f'<figure class="card r{index}">{caption}{body}</figure>')
     return cards
 
@@ -246,6 +246,6 @@ def _events(runs: Runs) -> list[str]:
         )
         table = f'<table><tr><th>step</th><th class="words">event</th><th></th></tr>{rows}</table>'
         rest = "".join(_left_out(len(log.events) - len(chosen), "events"))
-        caption = f"<figcaption>{text(name)}<small>{tally}</small></figcaption>"
+        caption = _caption(runs, name, "events", tally)
         cards.append(f'<figure class="card r{index}">{caption}{table}{rest}</figure>')
     return cards

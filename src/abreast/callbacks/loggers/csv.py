@@ -41,11 +41,15 @@ class CSVLogger(FileLogger):
         values = record.get("values")
         if not isinstance(values, dict):
             return
-        row = {name: record[name] for name in FIRST} | {"kind": _as_text(record["kind"])}
-        for name, value in (values if record["kind"] == "step" else without_matrices(values)).items():
-            row[_as_text(f"{name} (logged)" if name in FIRST else name)] = (
-                value if isinstance(value, Real) else _as_text(value)
-            )
+        kind = record["kind"]
+        if kind in ("epoch", "validation"):
+            values = without_matrices(values)
+        elif kind != "step":
+            values = {f"{kind}/{name}": value for name, value in values.items()}
+        row = {name: record[name] for name in FIRST} | {"kind": _as_text(kind)}
+        for name, value in values.items():
+            column = _as_text(f"{name} (logged)" if name in FIRST else name)
+            row[column] = value if isinstance(value, Real) else _as_text(value)
         self._rows.append(row)
 
     def flush(self) -> None:

@@ -78,7 +78,7 @@ def _survivors(path: Path, start: Record, parse: Callable[[bytes], Record], head
         while end > top:
             begin = text.rfind(b"\n", 0, end - 1) + 1
             line = text[begin:end]
-            with suppress(ValueError, KeyError, TypeError, RecursionError):
+            with suppress(Exception):  # whatever a parser makes of half a line
                 record = parse(line)
                 if record["step"] < start["step"] and line.endswith(b"\n"):
                     break

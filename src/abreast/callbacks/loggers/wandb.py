@@ -49,7 +49,7 @@ class WandbLogger(Logger):
     def log(self, record: Record) -> None:
         if record["kind"] == "end":
             self._exit_code = int(record["status"] == "interrupted")
-        values = {printable(name): value for name, value in scalars(record).items()}
+        values: dict[str, Any] = {printable(name): value for name, value in scalars(record).items()}
         if record["kind"] == "histogram":
             values[printable(record["name"])] = self._histogram(np_histogram=(record["counts"], record["edges"]))
         if fresh := unsent(values, record["step"], self._memory["sent"]):
