@@ -11,7 +11,7 @@ import torch
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor
 
-from abreast.comm.transport import TICK, Lost, Transport, as_bytes
+from abreast.comm.transport import TICK, Alone, Lost, Transport, as_bytes
 from abreast.errors import SetupError
 
 SUMMABLE = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -60,10 +60,11 @@ class HorovodTransport(Transport):
     def split(self, groups: list[list[int]]) -> Transport:
         teams = [tuple(self.members[rank] for rank in group) for group in groups]
         for team in teams:
-            if len(team) < hvd.size() and team not in _process_sets:
+            if 1 < len(team) < hvd.size() and team not in _process_sets:
                 self._register(team)
         self.splits += 1
-        return HorovodTransport(next(team for team in teams if hvd.rank() in team), f"{self.path}/{self.splits}")
+        mine = next(team for team in teams if hvd.rank() in team)
+        return HorovodTransport(mine, f"{self.path}/{self.splits}") if len(mine) > 1 else Alone()
 
     def _register(self, team: tuple[int, ...]) -> None:
         if not self.whole:

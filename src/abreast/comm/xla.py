@@ -56,7 +56,7 @@ class XLATransport(Transport):
         return sums[0] if sums else self.host.all_reduce(flat.cpu(), op)
 
     def broadcast(self, flat: Tensor, src: int) -> Tensor:
-        sums = self._on_cores([flat if self.rank == src else _nothing(flat)], self._sum)
+        sums = self._on_cores([flat if self.rank == src else torch.zeros_like(flat)], self._sum)
         return sums[0] if sums else self.host.broadcast(flat.cpu(), src)
 
     def sum_in_place(self, flats: Sequence[Tensor], digest: int) -> None:
@@ -101,9 +101,4 @@ class XLATransport(Transport):
         return [xm.all_gather(flat, groups=self.groups, pin_layout=False) for flat in flats]
 
     def _own_row(self, flat: Tensor) -> Tensor:
-        return torch.cat([flat if rank == self.rank else _nothing(flat) for rank in range(self.size)])
-
-
-def _nothing(like: Tensor) -> Tensor:
-    """What changes no sum. Among floats that is -0, since adding 0 would turn a -0 into 0."""
-    return torch.full_like(like, -0.0 if like.is_floating_point() else 0)
+        return torch.cat([flat if rank == self.rank else torch.zeros_like(flat) for rank in range(self.size)])

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from abreast import comm, tree
 from abreast.comm import World
 from abreast.errors import SetupError, check_count
-from abreast.strategies.base import Job, Number, Replica, Strategy
+from abreast.precision import BatchNorm
+from abreast.strategies.base import Finished, Job, Number, Replica, Strategy
 from abreast.strategies.needs import Needs
 from abreast.strategies.placing import modules_used_by
 
@@ -33,6 +36,8 @@ class XLA(Strategy):
 
     def _check(self, job: Job) -> None:
         super()._check(job)
+        if job.compiled:
+            raise SetupError("XLA compiles the whole step by itself. Leave `compile` out.")
         if job.retries:
             raise SetupError(
                 'micro_batch_size="auto" does not work on XLA, which finds out that memory is short only after the '
@@ -41,6 +46,8 @@ class XLA(Strategy):
         for name, layer in job.model.module.named_modules():
             if getattr(layer, "sparse", None) is True:
                 raise SetupError(f"XLA has no sparse gradients. Build the layer {name!r} with sparse=False.")
+            if any(map(nn.parameter.is_lazy, (*layer.parameters(False), *layer.buffers(False)))):
+                raise SetupError(f"The lazy layer {name!r} cannot get its shape on XLA. Call the model once first.")
 
     def _replicate(self, job: Job, world: World) -> Replica:
         return LazyReplica(job, world) if world.size == 1 else CoreReplica(job, world)
@@ -50,7 +57,7 @@ class XLASPMD(XLA):
     """One program that XLA shards over a mesh of all the host's cores.
 
     `mesh` gives the size of each named axis; the batch is cut along "data", which by default has all the cores.
-    `partition(name, parameter)` returns an axis or None for each of the parameter's dimensions, or None to keep it whole.
+    `partition(name, parameter)` returns an axis or None for each dimension, or None to keep the parameter whole.
     """
 
     needs = Needs("xla-spmd", replicas="one", transport="xla", device_kind="xla")
@@ -76,9 +83,30 @@ class LazyReplica(Replica):
 
         super().__init__(job, world)
         self.sync = sync
+        self.modes: list[TorchFunctionMode] = []
         # A TPU only emulates float64, so sums use it where the model does.
         dtypes = [job.formats.stored] if job.formats.stored else [p.dtype for p in job.model.module.parameters()]
         self.wide = torch.float64 if torch.float64 in dtypes else torch.float32
+
+    def place(self) -> None:
+        for layer in self.job.model.module.modules():
+            if isinstance(layer, nn.RNNBase):  # its weak references would stop the move, and it makes them anew
+                layer._flat_weight_refs = [None] * len(layer._flat_weight_refs)
+        super().place()
+        normalises = any(isinstance(layer, BatchNorm) for layer in self.job.model.module.modules())
+        if normalises and _tracks_biased_variance(self.device):
+            self.modes.append(UnbiasedVariance())
+
+    def forward(self, step: Callable[..., Any], data: Any, last: bool) -> Any:
+        with ExitStack() as stack:
+            for mode in self.modes:
+                stack.enter_context(mode)
+            return super().forward(step, data, last)
+
+    def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
+        # Autograd has no thread for a device that was opened after the process's first backward pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            super().backward(piece, run)
 
     def fetch(self, vector: Tensor) -> list[float]:
         self.settle()  # or the read would run the step once for this value, and the rest would run it again
@@ -91,21 +119,34 @@ class LazyReplica(Replica):
         self.sync(self.device)
 
 
+def _tracks_biased_variance(device: torch.device) -> bool:
+    mean, variance = torch.zeros(1, device=device), torch.zeros(1, device=device)
+    F.batch_norm(torch.tensor([[-1.0], [1.0]]).to(device), mean, variance, training=True, momentum=1.0)
+    return variance.item() < 1.5  # PyTorch's own kernels give 2
+
+
+class UnbiasedVariance(TorchFunctionMode):
+    """XLA's BatchNorm divides its running variance by n. Inside, it divides by n - 1, as on every other device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.batch_norm or not kwargs["training"] or args[2] is None:
+            return function(*args, **(kwargs or {}))
+        values, mean, variance = args
+        count = max(2, values.numel() // values.shape[1])
+        biased = variance * ((count - 1) / count)
+        result = function(values, mean, biased, **kwargs)
+        variance.copy_(biased.detach() * (count / (count - 1)))
+        return result
+
+
 class CoreReplica(LazyReplica):
     def place(self) -> None:
         super().place()
-        self.stand_ins: StandIns | None = None
         if comm.shares_process(self.world):
             self.world.barrier()  # by now, what belongs to any thread's model has left the host
             modules = [module for step in self.job.steps for module in modules_used_by(step)]
             if outside := [t for module in modules for t in (*module.parameters(), *module.buffers()) if t.is_cpu]:
-                self.stand_ins = StandIns(outside, self.device, self.job.formats.stored)
-
-    def forward(self, step: Callable[..., Any], data: Any, last: bool) -> Any:
-        if self.stand_ins is None:
-            return super().forward(step, data, last)
-        with self.stand_ins:
-            return super().forward(step, data, last)
+                self.modes.append(StandIns(outside, self.device, self.job.formats.stored))
 
     def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
         trained = [parameter for parameter in parameters if parameter.requires_grad or parameter.grad is not None]
