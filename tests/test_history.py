@@ -61,11 +61,8 @@ def test_a_logged_loss_term_is_not_taken_for_a_loader():
 
 
 def test_a_few_sub_names_are_headline_values_and_many_are_not():
-    assert headline(["loss/kl", "loss/pixels", "f1", *(f"f1/{n}" for n in range(4))]) == [
-        "loss/kl",
-        "loss/pixels",
-        "f1",
-    ]
+    few = ["loss/kl", "loss/pixels", "f1"]
+    assert headline([*few, *(f"f1/{n}" for n in range(4))]) == few
 
 
 def test_finds_whole_matrices_only_even_with_slashes_in_labels():
