@@ -19,7 +19,8 @@ class Reader:
 
     def __init__(self, stream: Any, batch_size: int, drop_last: bool, path: tuple[int, ...], state: Any = None) -> None:
         self._batch_size, self._least, self._path = batch_size, batch_size if drop_last else 1, path
-        self.count, self.ended = (state["count"], state["ended"]) if state else (0, False)
+        self.count: int = state["count"] if state else 0
+        self.ended: bool = state["ended"] if state else False
         # A Hugging Face dataset would go back to a loaded state whenever that epoch is run again.
         self._stream = copy.copy(stream) if is_hugging_face(stream) else stream
         if state and state["stream"] is not None:

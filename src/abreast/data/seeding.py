@@ -13,6 +13,7 @@ from importlib import import_module
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # The first number of a path. The engine uses 0 to 3.
 ORDER, OWN_GENERATOR, LOADING, STREAM, WORKER, RANK, EVALUATION = range(10, 17)
@@ -36,8 +37,8 @@ def seed_all(seed: int, *path: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would visit every kind of device
     random.seed(for_python)
     np.random.seed(for_numpy)  # seeding from an array is ten times slower
-    if type(bits := np.random.get_bit_generator()) is not np.random.MT19937:
-        np.random.set_bit_generator(bits)  # forgets a cached Gaussian, which seeding does only for the default kind
+    if type(bits := get_bit_generator()) is not np.random.MT19937:
+        set_bit_generator(bits)  # forgets a cached Gaussian, which seeding does only for the default kind
     if device is not None and device.type != "cpu":
         seed_device(seed, *path, device=device)
 
@@ -73,7 +74,7 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
 
 def _save_numpy() -> Callable[[], object]:
     """NumPy's get_state and set_state copy word by word, which takes half as long as a small model's step."""
-    bits = np.random.get_bit_generator()
+    bits = get_bit_generator()
     if type(bits) is np.random.MT19937:
         address = bits.ctypes.state_address
         words = ctypes.string_at(address, _TWISTER_BYTES)
@@ -81,7 +82,7 @@ def _save_numpy() -> Callable[[], object]:
         was_cached = ctypes.string_at(address, _TWISTER_BYTES) == words  # Gaussians are made in pairs
 
         def restore() -> None:
-            np.random.set_bit_generator(bits)  # this also forgets a cached Gaussian
+            set_bit_generator(bits)  # this also forgets a cached Gaussian
             ctypes.memmove(bits.ctypes.state_address, words, _TWISTER_BYTES)
             if was_cached:
                 np.random.set_state({**bits.state, "has_gauss": 1, "gauss": gaussian})

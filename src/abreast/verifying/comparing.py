@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,71 +41,77 @@ def verify(given: Given, settings: Settings, data: Any, *, plan: Plan, seed: int
         raise SetupError("`verify` needs an optimizer and a step: Trainer(model, optimizer, step).")
     check_data(data)
     several = _plan_several(plan, devices)
-    one = dataclasses.replace(several, devices=several.devices[:1])
     micro = "auto" if settings.auto_size else settings.micro_batch_size
-    options = {"seed": seed, "micro_batch_size": micro, "clip": settings.clip, "every": settings.every}
+    options = {name: getattr(settings, name) for name in ("clip", "every", "backward")}
+    orders = Orders(steps, True, {**options, "seed": seed, "micro_batch_size": micro})
     parts = {**given._asdict(), "step": settings.steps, "data": data}
-
-    def run(where: Plan, function: Any, **more: Any) -> list[Any]:
-        return run_workers(where, function, parts | more, keep_shared=["data"])
-
-    notes, width = [], 8
     try:
-        parts["orders"] = Orders(steps, True, options | {"backward": settings.backward})
-        (alone,), ranks = run(one, run_trial), run(several, run_trial)
+        comparison = _Comparison({**parts, "orders": orders}, several, width=8)
     except Exception as error:  # if float64 is not the reason, it comes again
-        parts["orders"] = parts["orders"]._replace(wide=False)
-        (alone,), ranks = run(one, run_trial), run(several, run_trial)
-        width = min(
-            (p.element_size() for p in Model(given.model).module.parameters() if p.is_floating_point()), default=4
-        )
-        notes.append(f"It failed in float64, so it ran in the model's own precision. ({_headline(error)})")
-    together = ranks[0]
-    for records in ranks[1:]:
-        for record, theirs in zip(together, records, strict=True):
-            record.traces |= theirs.traces
-
-    tolerance, fine = TOLERANCES[max(width, 2)]
-    count, largest = len(several.devices), 0.0
-    for step, (a, b) in enumerate(zip(alone, together, strict=True)):
-        # Below float64, Adam turns the rounding in a gradient of zero into whole steps, which buffers then show.
-        gaps = list(_gaps(a, b, buffers=width == 8 or step == 0))
-        largest = max(largest, *(gap.size for gap in gaps))
-        if gap := next((gap for gap in gaps if gap.size > tolerance), None):
-            break
+        headline = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
     else:
-        head = f"The results agree: {steps} steps on 1 process and on {count} differ by {largest:.0e} at most."
-        if all(record.pieces == 1 for record in together):
-            notes.append("No batch was cut into several pieces, so only one process had work.")
-        if not any(record.gradients for record in alone):
+        return comparison.verdict()
+    widths = [p.element_size() for p in Model(given.model).module.parameters() if p.is_floating_point()]
+    comparison = _Comparison({**parts, "orders": orders._replace(wide=False)}, several, max(2, min(widths, default=4)))
+    return comparison.verdict(f"It failed in float64, so it ran in the model's own precision. ({headline})")
+
+
+class _Comparison:
+    def __init__(self, parts: dict[str, Any], several: Plan, width: int) -> None:
+        self._parts, self._width, self._count = parts, width, len(several.devices)
+        self._one = dataclasses.replace(several, devices=several.devices[:1])
+        (self._alone,) = run_workers(self._one, run_trial, parts, keep_shared=["data"])
+        self._together, *others = run_workers(several, run_trial, parts, keep_shared=["data"])
+        for records in others:
+            for record, theirs in zip(self._together, records, strict=True):
+                record.traces |= theirs.traces
+
+    def verdict(self, *notes: str) -> Verdict:
+        largest, steps = 0.0, len(self._alone)
+        for step, pair in enumerate(zip(self._alone, self._together, strict=True)):
+            # Below float64, Adam turns the rounding in a gradient of zero into whole steps, which buffers then show.
+            gaps = list(_gaps(*pair, buffers=self._width == 8 or step == 0))
+            largest = max(largest, *(gap.size for gap in gaps))
+            if gap := next((gap for gap in gaps if gap.size > TOLERANCES[self._width][0]), None):
+                return self._differing(step, gap, largest, notes)
+        if not any(record.gradients for record in self._alone):
             raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
-        return Verdict(True, count, steps, largest, report=paragraphs(head, *notes))
+        if all(record.pieces == 1 for record in self._together):
+            notes = (*notes, "No batch was cut into several pieces, so only one process had work.")
+        head = f"The results agree: {steps} steps on 1 process and on {self._count} differ by {largest:.0e} at most."
+        return Verdict(True, self._count, steps, largest, report=paragraphs(head, *notes))
 
-    function = gap.optimizer if gap.optimizer in settings.steps else next(iter(settings.steps))
-    traces = a.traces_of(function), b.traces_of(function)
-    if gap.kind == "size":
-        found = [Cause("sharded")]
-    elif gap.kind == "buffer":
-        found = [Cause("buffer", detail=repr(gap.name))]
-    else:
-        question = Question(step, function, count, fine, about_loading=bool(differs(*traces, BATCH, fine)))
-        found = causes(*traces, *run(one, run_probe, question=question), fine)
-    site = found[0].site
-    layer = site.layer or gap.name.rpartition(".")[0] or None
-    seen = {
-        "size": f"the batch has {a.size} samples on 1 process and {b.size} on {count}",
-        "loss": f"the loss is {a.loss:.7g} on 1 process and {b.loss:.7g} on {count}",
-    }.get(
-        gap.kind, f"the {gap.kind} {'of ' * (gap.kind == 'gradient')}{gap.name!r} differs by {gap.size:.2g} (relative)"
-    )
-    origin = f", starting in {place_of(site)}" if gap.kind in ("gradient", "loss") else ""
-    report = paragraphs(
-        f"The results differ between 1 process and {count}.",
-        f"First in step {step + 1}{origin}: {seen}.",
-        *(f"{'Also' if k else 'Likely cause'}: {cause.explained()}" for k, cause in enumerate(found)),
-        *notes,
-    )
-    return Verdict(False, count, step + 1, largest, step + 1, layer, found[0].name, report)
+    def _differing(self, step: int, gap: Gap, largest: float, notes: Sequence[str]) -> Verdict:
+        one, several, count = self._alone[step], self._together[step], self._count
+        found = self._causes(step, gap)
+        site, by = found[0].site, f"differs by {gap.size:.2g} (relative)"
+        start = f", starting in {place_of(site)}"
+        seen = {
+            "size": f": the batch has {one.size} samples on 1 process and {several.size} on {count}",
+            "gradient": f"{start}: the gradient of {gap.name!r} {by}",
+            "loss": f"{start}: the loss is {one.loss:.7g} on 1 process and {several.loss:.7g} on {count}",
+            "buffer": f": the buffer {gap.name!r} {by}",
+        }
+        report = paragraphs(
+            f"The results differ between 1 process and {count}.",
+            f"First in step {step + 1}{seen[gap.kind]}.",
+            *(f"{'Also' if k else 'Likely cause'}: {cause.explained()}" for k, cause in enumerate(found)),
+            *notes,
+        )
+        layer = site.layer or gap.name.rpartition(".")[0] or None
+        return Verdict(False, count, step + 1, largest, step + 1, layer, found[0].name, report)
+
+    def _causes(self, step: int, gap: Gap) -> list[Cause]:
+        if gap.kind == "size":
+            return [Cause("sharded")]
+        if gap.kind == "buffer":
+            return [Cause("buffer", detail=repr(gap.name))]
+        functions, fine = self._parts["step"], TOLERANCES[self._width][1]
+        function = gap.optimizer if gap.optimizer in functions else next(iter(functions))
+        one, several = self._alone[step].traces_of(function), self._together[step].traces_of(function)
+        question = Question(step, function, self._count, fine, about_loading=bool(differs(one, several, BATCH, fine)))
+        (findings,) = run_workers(self._one, run_probe, {**self._parts, "question": question}, keep_shared=["data"])
+        return causes(one, several, findings, fine)
 
 
 def _plan_several(plan: Plan, devices: Any) -> Plan:
@@ -143,8 +149,5 @@ def _distance(one: np.ndarray, other: np.ndarray, floor: float) -> float:
     if one.shape != other.shape or (finite != np.isfinite(other)).any():
         return math.inf
     one, other = one[finite], other[finite]
-    return float(np.linalg.norm(one - other) / max(np.linalg.norm(one), np.linalg.norm(other), floor, 1e-300))
-
-
-def _headline(error: Exception) -> str:
-    return str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
+    apart, *sizes = (float(np.linalg.norm(value)) for value in (one - other, one, other))
+    return apart / max(*sizes, floor, 1e-300)

@@ -81,9 +81,9 @@ class Trial:
         return record
 
     def call(self, name: str, batch: Any) -> tuple[Any, Trace]:
-        with tracing(self.engine.module, batch, position().size) as trace:
-            with in_float64() if self.orders.wide else nullcontext():
-                return self.functions[name](self.engine.model, batch), trace
+        precision = in_float64() if self.orders.wide else nullcontext()
+        with tracing(self.engine.module, batch, position().size) as trace, precision:
+            return self.functions[name](self.engine.model, batch), trace
 
     def _recorded(self, name: str, model: Any, batch: Any) -> Any:
         output, trace = self.call(name, batch)
