@@ -303,6 +303,7 @@ class Engine:
     def close(self) -> None:
         """Ends the loader's workers and leaves an ordinary model: whole, uncompiled and without gradients."""
         self._cursor.close()
+        self._evaluator.close()
         try:
             self._updater.catch_up()
         finally:

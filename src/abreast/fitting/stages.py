@@ -147,7 +147,7 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome
 @contextmanager
 def _remembering(run: Run, outcome: Outcome) -> Iterator[None]:
     def remember() -> None:
-        outcome.memory = {"engine": to_device(run.engine._progress(), CPU), **run._memory()}
+        outcome.memory = {"engine": run.engine._progress(), **run._memory()}
 
     try:
         yield

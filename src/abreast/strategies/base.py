@@ -16,6 +16,7 @@ from abreast.data.moving import to_device
 from abreast.errors import SetupError
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
+from abreast.optim.clipping import Clip
 from abreast.optim.gradients import gradients_of, host_norm, multiply, parameters_of, total_norm
 from abreast.precision import Formats
 from abreast.strategies.model import Model
@@ -193,6 +194,9 @@ class Replica:
 
     def multiply(self, parameters: list[Tensor], factor: float) -> None:
         multiply(gradients_of(parameters), factor)
+
+    def clip(self, clip: Clip, parameters: list[Tensor]) -> None:
+        clip(parameters)
 
     def apply(self, optimizer: Optimizer) -> None:
         fused.step(optimizer)

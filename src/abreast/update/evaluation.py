@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import comm
+from abreast.data.feed import Feed
 from abreast.data.joining import join, to_host
 from abreast.errors import SetupError
 from abreast.metrics.suite import Suite
@@ -26,6 +27,12 @@ Keep = Callable[[str, Any, Any, int], Any]
 class Evaluator:
     def __init__(self, rig: Rig) -> None:
         self.rig, self.replica, self.world = rig, rig.replica, rig.world
+        self.kept: dict[int, tuple[Any, Feed]] = {}
+        """The feeds of loaders with persistent workers, with the loader, whose id must stay taken."""
+
+    def close(self) -> None:
+        while self.kept:
+            self.kept.popitem()[1][1].close()
 
     def evaluate(self, data: Any, step: int, epoch: int, limit: int | None = None) -> dict[str, float]:
         steps = self.rig.settings.eval_steps
@@ -86,7 +93,7 @@ class Evaluator:
     ) -> Any:
         """For each batch, what was kept of this rank's pieces. `forget` is called before a batch is done again."""
         rig = self.rig
-        with closing(rig.feed(data, training=False)) as feed, self._evaluating():
+        with self._feed(data) as feed, self._evaluating():
             for batch in islice(feed.batches(0, micro_batch_size=lambda: rig.micro_batch_size), limit):
                 size_before = rig.micro_batch_size
                 while (kept := self._attempt(batch, steps, keep, step, epoch)) is None:
@@ -119,6 +126,13 @@ class Evaluator:
         if rig.settings.auto_size and any(self.world.all_gather_object(kept is None)):
             return None
         return kept
+
+    def _feed(self, data: Any) -> AbstractContextManager[Feed]:
+        if not getattr(data, "persistent_workers", False):
+            return closing(self.rig.feed(data, training=False))
+        if id(data) not in self.kept:
+            self.kept[id(data)] = data, self.rig.feed(data, training=False)
+        return nullcontext(self.kept[id(data)][1])
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -187,8 +187,8 @@ class DeviceUpdater(Updater):
             gradient = Gradient(None, None, False, norm=norm)
             if irregular or sums[Tally.COUNTS - 1]:
                 raise SetupError(
-                    f"In step {request.step + 1}, a parameter had a sparse gradient or none on any rank, or a new name was "
-                    'logged. Only a host that reads each step can follow that: use execution="eager".'
+                    f"In step {request.step + 1}, a gradient was sparse or there was none on any rank, or a new name "
+                    'was logged. Only a host that reads each step can follow that: use execution="eager".'
                 )
             gradient.tally.take(sums, trace.names, self.world, self.replica)
             if self.differentiator.narrow and gradient.tally.weight:

@@ -116,7 +116,7 @@ class Updater:
                     self.replica.multiply(request.parameters, factor)
             else:
                 held = request.parameters if owner is None else parameters_of(task.optimizers[owner])
-                clip([parameter for parameter in held if parameter.grad is not None])
+                self.replica.clip(clip, [parameter for parameter in held if parameter.grad is not None])
 
     def _replay(self, request: Request, first: Gradient) -> Gradient:
         gradient = self.differentiator.replay(request, first)

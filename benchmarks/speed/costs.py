@@ -1,0 +1,105 @@
+"""What is not a step: start-up, memory, and how time grows with the size of the job."""
+
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import abreast
+from benchmarks.speed import sides, works
+from benchmarks.speed.race import process_group, race, race_in_pair, ratio
+
+START = """
+import json, time
+began = time.time()
+import torch
+torch_ready = time.time()
+import abreast
+abreast.Trainer
+ready = time.time()
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+seconds = {"import torch": torch_ready - began, "import abreast, with the Trainer": ready - torch_ready}
+for call in ("first", "later"):
+    began = time.time()
+    step = lambda model, x: abreast.Output(model(x).mean(), logs={"waited": time.time() - began})
+    history = abreast.Trainer(model, optimizer, step, devices=["cpu"] * 2, progress=False).fit([torch.ones(2, 4)])
+    seconds[f"{call} fit on 2 processes, to its first step"] = history[0]["waited"]
+print(json.dumps(seconds))
+"""
+
+
+def start_up(rounds: int) -> None:
+    runs = [json.loads(subprocess.check_output([sys.executable, "-c", START], timeout=120)) for _ in range(rounds)]
+    print("\nStart-up, in seconds")
+    for name in runs[0]:
+        seconds = [run[name] for run in runs]
+        print(f"  {name:48}{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})")
+
+
+def _peak(side: Callable[..., None], work: works.Work) -> float:
+    """The most that this process's share of memory grew while it trained, in MB."""
+    world, process = abreast.world(), psutil.Process()
+    with process_group():
+        setting = sides.Setting(work, work.dataset(), rank=world.rank, size=world.size)
+        model, seen = work.model(), []
+        first = next(model.parameters())  # backward reaches it last, when most gradients exist
+        first.register_post_accumulate_grad_hook(lambda _: seen.append(process.memory_full_info().pss))
+        model.register_forward_hook(lambda *_: seen.append(process.memory_full_info().pss))
+        side(model, setting)
+    return max(seen) / 1e6
+
+
+def _own_memory(samples: int) -> float:
+    def step(model: torch.nn.Module, batch: list[torch.Tensor]) -> abreast.Output:
+        last = abreast.position().step == 19
+        return abreast.Output(
+            model(batch[0]).mean(), logs={"own": psutil.Process().memory_full_info().uss} if last else {}
+        )
+
+    model, loader = torch.nn.Linear(1000, 1), DataLoader(TensorDataset(torch.ones(samples, 1000)), 50)
+    trainer = abreast.Trainer(model, sides.adamw(model), step, devices=["cpu"] * 2, progress=False)
+    return trainer.fit(loader, steps=20)[0]["own"] / 1e6
+
+
+def memory(rounds: int) -> None:
+    print("\nMemory per process on 2 processes, in MB (proportional set size, at its peak)")
+    for key in ("pair-wide", "pair-transformer"):
+        work = dataclasses.replace(works.PAIR[key], steps=8)
+        theirs, ours = (
+            statistics.median(max(abreast.launch(_peak, side, work, devices=["cpu"] * 2)) for _ in range(rounds))
+            for side in (sides.plain, partial(sides.ours, progress=False))
+        )
+        print(f"  {work.title.partition(',')[0]:28}DDP {theirs:.0f}, abreast {ours:.0f} ({ours / theirs:.2f} x)")
+    print(f"  A 400 MB TensorDataset adds {_own_memory(100_000) - _own_memory(1000):.0f} MB to a worker's own memory")
+
+
+def growth(rounds: int) -> None:
+    print("\nTime for ten times the work")
+    small = dataclasses.replace(works.ALONE["mlp"], steps=100)
+    deep = dataclasses.replace(small, model=works.mlp(64, *[16] * 19, 10), steps=30)
+    pairs = {
+        "steps": (small, dataclasses.replace(small, steps=1000)),
+        "samples per batch": (small, dataclasses.replace(small, batch=640)),
+        "parameter tensors": (deep, dataclasses.replace(deep, model=works.mlp(64, *[16] * 199, 10))),
+    }
+    for name, pair in pairs.items():
+        shown = []
+        for run in (race, race_in_pair):
+            few, many = (run(work, {"abreast": sides.ours}, rounds)["abreast"] for work in pair)
+            shown.append(ratio(many, few))
+        print(f"  {name:22}{shown[0]} x on 1 process, {shown[1]} x on 2", flush=True)
+    model, loader = torch.nn.Linear(1, 1), DataLoader(TensorDataset(torch.ones(10**7, 1)), 64, shuffle=True)
+    began = time.perf_counter()
+    abreast.Trainer(model, sides.adamw(model), lambda m, b: m(b[0]).mean(), devices=["cpu"], progress=False).fit(
+        loader, steps=1
+    )
+    print(f"  The first step of an epoch of ten million samples ends after {time.perf_counter() - began:.2f} s")
