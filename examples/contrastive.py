@@ -35,7 +35,9 @@ def step(model, batch):
 
 model = Matcher()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-trainer = abreast.Trainer(model, optimizer, step, devices=2, metrics={"matched": abreast.metrics.Accuracy()})
+trainer = abreast.Trainer(
+    model, optimizer, step, devices=["cpu", "cpu"], metrics={"matched": abreast.metrics.Accuracy()}
+)
 history = trainer.fit(DataLoader(train, 128, shuffle=True), DataLoader(held_out, 32), epochs=20)
 print(f"Held-out tops that find their own bottom among 32: {history[-1]['val_matched']:.1%} (chance is 3.1%)")
 assert history[-1]["val_matched"] > 0.4

@@ -21,7 +21,7 @@ model = nn.Sequential(
 )
 
 
-# Training. A batch is 64 images on any number of devices, so `devices` does not change the result.
+# Training. A batch is 64 images on any devices, so devices="auto" (all your GPUs) gives the same result.
 def step(model, batch):
     x, y = batch
     logits = model(x)
@@ -29,7 +29,8 @@ def step(model, batch):
 
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-trainer = abreast.Trainer(model, optimizer, step, devices=2, metrics={"accuracy": abreast.metrics.Accuracy()})
+metrics = {"accuracy": abreast.metrics.Accuracy()}
+trainer = abreast.Trainer(model, optimizer, step, devices=["cpu", "cpu"], metrics=metrics)
 history = trainer.fit(DataLoader(train, 64, shuffle=True), DataLoader(held_out, 256), epochs=15)
 print(f"Held-out accuracy: {history[-1]['val_accuracy']:.1%}")
 assert history[-1]["val_accuracy"] >= 0.97

@@ -38,7 +38,7 @@ rates = {"critic": 1e-2, "generator": 2e-3}
 optimizers = {name: torch.optim.Adam(models[name].parameters(), rates[name], betas=(0.5, 0.99)) for name in steps}
 schedulers = {name: torch.optim.lr_scheduler.CosineAnnealingLR(optimizers[name], STEPS) for name in steps}
 # With a fixed micro_batch_size, the noise is the same on any number of devices.
-trainer = abreast.Trainer(models, optimizers, steps, scheduler=schedulers, devices=2, micro_batch_size=64)
+trainer = abreast.Trainer(models, optimizers, steps, scheduler=schedulers, devices=["cpu", "cpu"], micro_batch_size=64)
 trainer.fit(DataLoader(points, 128, shuffle=True), steps=STEPS)
 
 fakes = trainer.predict(DataLoader(points, 1024), lambda models, real: generate(models, len(real)))

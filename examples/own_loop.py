@@ -45,7 +45,7 @@ def engine_loop():
     return model.cpu()
 
 
-model = abreast.launch(engine_loop, devices=2)[0]
+model = abreast.launch(engine_loop, devices=["cpu", "cpu"])[0]
 difference = max((a - b).abs().max() for a, b in zip(model.parameters(), plain_loop().parameters(), strict=True))
 print(f"The largest difference from the plain loop's weights: {difference:.1e}")
 assert difference < 1e-9 and step(model, loader.dataset.tensors) < 0.2

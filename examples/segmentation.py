@@ -35,7 +35,9 @@ model = nn.Sequential(
 )
 model = abreast.sync_batchnorm(model)  # statistics of the whole batch, as on one device
 metrics = {"dice": Dice(average=None, names=CLASSES), "iou": IoU(class_weights=[0, 1, 1])}
-trainer = abreast.Trainer(model, torch.optim.Adam(model.parameters(), lr=1e-2), step, devices=2, metrics=metrics)
+trainer = abreast.Trainer(
+    model, torch.optim.Adam(model.parameters(), lr=1e-2), step, devices=["cpu", "cpu"], metrics=metrics
+)
 last = trainer.fit(DataLoader(pictures(250), 16, shuffle=True), DataLoader(pictures(75), 32), epochs=8)[-1]
 print(f"Held-out Dice: discs {last['val_dice/disc']:.3f}, squares {last['val_dice/square']:.3f}")
 assert min(last["val_dice/disc"], last["val_dice/square"]) > 0.85

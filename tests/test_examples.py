@@ -54,6 +54,14 @@ def test_own_loop():
     assert run_here("own_loop.py")["difference"] < 1e-9
 
 
+def test_our_column_of_the_exactness_table():
+    from benchmarks import exactness
+
+    found = dict(zip(exactness.CASES, exactness.distances("abreast"), strict=True))
+    assert max(found.values()) < 1e-9
+    assert found["Resume with shuffling and dropout"] == 0
+
+
 def test_the_notebook_in_a_real_kernel(tmp_path, monkeypatch):
     nbclient, nbformat, *_ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel", "pandas", "matplotlib"))
     from ipykernel.kernelspec import write_kernel_spec

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
 from abreast import Output
@@ -93,3 +94,21 @@ def test_attributes_that_update_sets_reach_compute():
             return super().compute().to(self.given_dtype) / self.columns
 
     assert feed(Suite({"m": Scaled()}), alone()).compute(alone()) == {"m": pytest.approx(SAMPLES / 3)}
+
+
+def test_through_the_trainer_and_a_checkpoint(tmp_path):
+    def step(model, batch):
+        return Output(model(batch[0]).sum(), preds=batch[0], target=batch[1])
+
+    def fit(devices, **length):
+        model = torch.nn.Linear(3, 1).double()
+        options = {"metrics": classification(), "run_dir": tmp_path, "progress": False, "timeout": 120}
+        trainer = abreast.Trainer(model, torch.optim.SGD(model.parameters()), step, devices=devices, **options)
+        return trainer.fit(loader, loader, resume=True, **length)[-1]
+
+    loader = DataLoader(TensorDataset(SCORES, TARGET), batch_size=7)
+    names = list(by_itself(*CASES[0]).expected)
+    fit(2, steps=2)
+    row = fit(3, epochs=1)
+    for prefix in ("", "val_"):
+        assert {name: row[prefix + name] for name in names} == by_itself(*CASES[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -91,10 +92,13 @@ class ExactRanking(Ranking):
             self._add({**rows.notes, "max_score": rows.preds.max(), "scores": [rows.preds], "labels": [labels]})
 
     def merge(self, other: Totals) -> None:
-        known = len(self._state.get("scores", ()))
         super().merge(other)
-        for key in self._state.keys() & {"scores", "labels"}:  # an epoch's scores do not belong on the accelerator
-            self._state[key][known:] = [part.cpu() for part in self._state[key][known:]]
+        for key in self._state.keys() & {"scores", "labels"}:
+            # An epoch's scores do not belong on the accelerator, but moving each piece's would make every step wait.
+            parts = self._state[key]
+            waiting = list(takewhile(lambda part: not part.is_cpu, reversed(parts)))[::-1]
+            if len(waiting) >= 256 or sum(part.numel() for part in waiting) >= 2**22:
+                parts[-len(waiting) :] = [torch.cat(waiting).cpu()]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: [self._joined(key)] if isinstance(value, list) else value for key, value in self._state.items()}
