@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast.comm import World, current
-from abreast.comm.running import eagerly
+from abreast.comm.running import uncompiled
 
 M = TypeVar("M", bound="nn.Module | Mapping[Any, nn.Module]")
 
@@ -32,7 +32,7 @@ def sync_batchnorm(model: M) -> M:
                 _check_forward(name, layer)
                 layers.append(layer)
     for layer in dict.fromkeys(layers):
-        layer.__class__ = _synced(type(layer))
+        layer.__class__ = _synced(type(layer))  # type: ignore[arg-type]
     return model
 
 
@@ -49,7 +49,7 @@ def _check_forward(name: str, layer: _BatchNorm) -> None:
 
 
 @functools.cache
-def _synced(plain: type[_BatchNorm]) -> type[_BatchNorm]:
+def _synced(plain: Any) -> type[_BatchNorm]:
     # Below the layer's own class, so that a subclass's `super().forward` arrives here.
     bases = (_Synced, plain) if plain is nn.SyncBatchNorm else (plain, _Synced)
     attributes: dict[str, Any] = {"_plain": plain, "__module__": __name__}
@@ -58,7 +58,7 @@ def _synced(plain: type[_BatchNorm]) -> type[_BatchNorm]:
     return type(f"Synced{plain.__name__}", bases, attributes)
 
 
-def _blank(plain: type[_BatchNorm]) -> _BatchNorm:
+def _blank(plain: Any) -> _BatchNorm:
     return object.__new__(_synced(plain))
 
 
@@ -82,7 +82,7 @@ class _Synced(_BatchNorm):
         drift = centred.sum(dims) / max(count, 1)
         variance = centred.square().sum(dims) / max(count, 1) - drift.square()
         mine = torch.stack([torch.full_like(pivot, count), pivot + drift, variance])
-        mean, variance = eagerly(self._combine, world, mine, count)
+        mean, variance = self._combine(world, mine, count)
 
         scale = torch.rsqrt(variance + self.eps)
         scale = scale if self.weight is None else scale * self.weight
@@ -90,6 +90,7 @@ class _Synced(_BatchNorm):
         shift = shift if self.bias is None else shift + self.bias
         return torch.addcmul(shift.view(shape), centred, scale.view(shape)).to(input.dtype)
 
+    @uncompiled
     def _combine(self, world: World, mine: Tensor, count: int) -> tuple[Tensor, Tensor]:
         counts, means, variances = world.all_gather(mine, stack=True).unbind(1)
         counts = counts.detach()

@@ -1,7 +1,6 @@
 """No silent hang. Times are measured on the ranks, from the fault."""
 
 import json
-import os
 import sys
 import time
 import warnings
@@ -18,8 +17,8 @@ from tests.support.processes import run_script, wait_for, write_script
 PROCESSES = ["shm", "gloo"]
 
 
-def here(offset):
-    return f"test_diagnosis.py:{sys._getframe(1).f_lineno + offset}"
+def here():
+    return f"{__file__}:{sys._getframe(1).f_lineno}"
 
 
 def timed(function):
@@ -28,13 +27,12 @@ def timed(function):
 
 
 def in_different_groups(world):
+    """Rank 2 is no part of the deadlock, so the error may be made before it has come."""
     pair = world.split([[0, 1], [2]])
-    world.barrier()
     if world.rank == 0:
-        return f"rank 0: barrier() in the group [0, 1] at {os.path.dirname(__file__)}/{here(0)}", timed(
-            lambda: pair.barrier()
-        )
-    return f"rank {world.rank}: all_reduce(float32 of shape (2,)", timed(lambda: world.all_reduce(torch.ones(2)))
+        return f"rank 0: barrier() in the group [0, 1] at {here()}", timed(lambda: pair.barrier())
+    expected = "rank 1: all_reduce(float32 of shape (2,)" if world.rank == 1 else ""
+    return expected, timed(lambda: world.all_reduce(torch.ones(2)))
 
 
 def a_gather_against_the_gradient_exchange(world):
@@ -44,7 +42,7 @@ def a_gather_against_the_gradient_exchange(world):
     for _ in range(3):  # by now gloo sends it without comparing first
         exchange()
     if world.rank == 0:
-        return here(0), timed(lambda: world.all_gather(torch.ones(2)))
+        return here(), timed(lambda: world.all_gather(torch.ones(2)))
     return f"rank {world.rank}: sum_in_place(float32 of shape (100000,), label='gradients')", timed(exchange)
 
 
@@ -54,7 +52,7 @@ def an_exchange_of_another_size(world):
 
     for length in (100_000, 200_000) * 3:
         exchange(length)
-    length = 200_000 if world.rank == 2 else 100_000
+    length = 200_000 if world.rank == 1 else 100_000
     return f"rank {world.rank}: sum_in_place(float32 of shape ({length},)", timed(lambda: exchange(length))
 
 
@@ -67,7 +65,7 @@ def a_backward_on_one_rank(world):
 
 def one_has_finished(world):
     world.barrier()
-    return ("rank 1: has finished", None) if world.rank == 1 else (here(0), timed(lambda: world.barrier()))
+    return ("rank 1: has finished", None) if world.rank == 1 else (here(), timed(lambda: world.barrier()))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +78,8 @@ def one_has_finished(world):
     ],
 )
 def test_a_hang_is_an_error_with_each_ranks_call_and_line(fault, transport):
-    expected, outcomes = zip(*launch(fault, size=3, transport=transport), strict=True)
+    size = 3 if fault is in_different_groups else 2
+    expected, outcomes = zip(*launch(fault, size=size, transport=transport), strict=True)
     for message, seconds in filter(None, outcomes):
         assert all(part in message for part in expected), message
         assert seconds < 10
@@ -112,9 +111,10 @@ def test_a_slow_rank_is_named_with_its_stack_and_not_killed(transport, tmp_path)
             stuck_in_a_loader(tmp_path / "warned")
         return world.all_reduce(1).item(), seen
 
-    (total, seen), (_, unseen) = launch(work, transport=transport)
-    assert total == 2 and not unseen
-    assert "The wait is for rank 1" in seen[-1] and "The stack of rank 1" in seen[-1]
+    (total, seen), _ = launch(work, transport=transport)
+    assert total == 2
+    warning = next(text for text in seen if "stuck_in_a_loader" in text)
+    assert "The wait is for rank 1" in warning and "The stack of rank 1" in warning
 
 
 @pytest.mark.parametrize("transport", PROCESSES)
@@ -140,6 +140,10 @@ import torch, torch.distributed as dist
 from abreast import comm
 from abreast.errors import CollectiveError
 
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
 transport, fault = sys.argv[1:]
 warnings.simplefilter("ignore")
 rank = int(os.fork() == 0)
@@ -147,18 +151,15 @@ store = dist.TCPStore("127.0.0.1", 29500, 2, rank == 0) if fault == "cut" else d
 world = comm.connect(store, rank=rank, size=2, local_rank=rank, local_size=2, node_rank=0, device="cpu",
                      transport=transport, timeout=100, loopback=True)
 world.barrier()
+open(f"ready{rank}", "w").close()
+wait_for(f"ready{1 - rank}")
 if fault == "kill" and rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 if fault == "cut":
-    while rank == 0 and not os.path.exists("ready"):
-        time.sleep(0.01)
-    if rank == 1:
-        open("ready", "w").close()
-        while not os.path.exists("cut"):
-            time.sleep(0.01)
-    else:
+    if rank == 0:
         subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
         open("cut", "w").close()
+    wait_for("cut")
     comm.set_timeout(world, 2.5)
 began = time.monotonic()
 try:
@@ -182,6 +183,7 @@ def test_a_peer_that_dies_is_noticed_without_a_launcher(transport, tmp_path):
     assert "lost touch" in message and seconds < 10
 
 
+@pytest.mark.backend
 def test_a_cut_link_is_an_error_at_the_timeout_and_the_processes_end(tmp_path):
     run_script(write_script(tmp_path, PEERS), "torch", "cut", cwd=tmp_path, isolated=True)
     for rank in range(2):

@@ -2,6 +2,8 @@ import gc
 import os
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 from abreast import comm
 from abreast.errors import SetupError
 from tests.comm.ranks import error_of, launch
+from tests.support.processes import run, write_script
 
 
 def mappings():
@@ -25,6 +28,7 @@ def connect(world, path, transport):
 
 def test_the_memory_has_no_name_and_a_summable_is_freed_with_its_tensor():
     def work(world):
+        gc.collect()
         before = len(mappings())
         view = comm.summable(world, 1000, torch.float32)[10:].fill_(1)
         gc.collect()
@@ -42,18 +46,37 @@ def test_the_memory_has_no_name_and_a_summable_is_freed_with_its_tensor():
 def test_where_space_cannot_be_reserved_gloo_or_ordinary_memory_takes_over(tmp_path):
     def work(world):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))  # as a full /dev/shm refuses
-        before = len(mappings())
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # refuses as a full /dev/shm does
+        before = set(mappings())
         flat = comm.summable(world, 400_000, torch.float32).fill_(1)
         comm.sum_in_place(world, [flat], "test")
-        assert flat.eq(2).all() and len(mappings()) == before
+        assert flat.eq(2).all() and set(mappings()) <= before
         group, other = world.split([[0, 1]]), connect(world, tmp_path / "store", "auto")
         assert group.all_reduce(1) == other.all_reduce(1) == 2
         refusal = error_of(connect, world, tmp_path / "store", "shm", kind=SetupError)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         return comm.transport_name(group), comm.transport_name(other), "/dev/shm" in refusal
 
     assert launch(work) == [("gloo", "gloo", True)] * 2
+
+
+@pytest.mark.backend
+def test_a_really_small_dev_shm_gives_gloo_and_no_bus_error(tmp_path):
+    small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"', "sh"]
+    if subprocess.run(["sh", "-c", '"$@"', "sh", *small, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    source = """
+        import abreast, torch
+
+        def work():
+            world = abreast.world()
+            return repr(world), world.all_reduce(torch.ones(1_000_000)).sum().item()
+
+        name, total = abreast.launch(work, devices=2)[0]
+        assert "gloo" in name and total == 2_000_000
+    """
+    run([*small, sys.executable, write_script(tmp_path, source)])
 
 
 def test_more_ranks_than_cores_never_see_each_others_next_or_last_values():

@@ -55,7 +55,10 @@ def penalised(model, batch):
 
 
 def two_norms():
-    return make_model(nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=None, affine=False))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        middle = nn.Linear(8, 8)
+    return make_model(nn.BatchNorm1d(8), nn.Tanh(), middle, nn.BatchNorm1d(8, momentum=None, affine=False))
 
 
 # Batches of 7, 7 and 2: the pieces are unequal, and in the last batch one of three ranks has none.
@@ -86,6 +89,22 @@ def test_gathers_and_sync_batchnorm_train_like_the_plain_loop(transport, size):
         plain_loop(model, make_sgd(model, 0.01), make_loader(16, 7), epochs=2, loss=RECIPES[name][2])
         for weights in results:
             assert_same_weights(weights[name], model)
+
+
+def test_a_model_converted_in_the_caller_trains_on_workers_even_if_a_piece_is_left_out():
+    """The piece that is left out still counts in the statistics, and so has a gradient through them."""
+
+    def step(model, batch):
+        loss = loss_of(model, batch)
+        return None if abreast.position().piece == 1 else loss
+
+    def first_half(model, batch):
+        return F.cross_entropy(model(batch[0])[:4], batch[1][:4])
+
+    model, plain = abreast.sync_batchnorm(two_norms()), two_norms()
+    abreast.Trainer(model, make_sgd(model), step, devices=2, progress=False).fit(make_loader(16, 8), epochs=1)
+    plain_loop(plain, make_sgd(plain), make_loader(16, 8), loss=first_half)
+    assert_same_weights(model, plain)
 
 
 def test_evaluation_through_a_gather_leaves_out_the_idle_rank():
@@ -186,7 +205,13 @@ def test_collectives_in_compiled_code_give_the_plain_loop_and_compile_once():
         from torch._dynamo.utils import counters
 
         model = abreast.sync_batchnorm(model)
-        compiled, counts = torch.compile(global_form, backend="aot_eager"), []
+
+        def step(model, batch):
+            abreast.world().split([[0, 1]]).barrier()
+            abreast.world().all_gather_object(batch[1])
+            return global_form(model, batch) + 0 * abreast.world().all_reduce(batch[0].sum())
+
+        compiled, counts = torch.compile(step, backend="aot_eager"), []
         engine = abreast.Engine(model, make_sgd(model), compiled)
         for batch in engine.batches(DataLoader(make_data(40), batch_size=8)):
             engine.update(batch)

@@ -98,6 +98,16 @@ def sums_have_the_same_bits_on_all_ranks_and_in_every_run(world, folder):
 
 
 @case
+def a_large_result_is_not_overwritten_while_any_view_of_it_lives(world, folder):
+    kept = []
+    for step in range(6):
+        result = world.all_reduce(torch.full((300_000,), float(step)))
+        if step % 2:
+            kept.append(result[-1:].numpy())
+    assert [view.item() for view in kept] == [3, 9, 15]
+
+
+@case
 def one_rank_may_start_its_sums_before_a_collective_and_another_after(world, folder):
     for _ in range(3):
         flats = [torch.full((length,), float(world.rank)) for length in (5, 5, 90_000)]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from abreast.errors import CollectiveError, SetupError
@@ -60,7 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             if names:
                 job = (transport == "raw", names, arguments.sizes, arguments.repeats)
-                rows += launch(measure, *job, devices=devices, strategy=DDP._with(needs[transport]))[0]
+                with _stdout_to_stderr():
+                    rows += launch(measure, *job, devices=devices, strategy=DDP._with(needs[transport]))[0]
         except SetupError as error:
             if arguments.transports:
                 raise
@@ -70,6 +73,19 @@ def run(arguments: argparse.Namespace) -> int:
     report = {"ranks": plan.size, "device": plan.device_kind, "torch": torch.__version__, "results": rows}
     world().print(json.dumps(report, indent=1) if arguments.json else _table(report))
     return 0
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Some releases of gloo and NCCL greet on standard output, which would spoil the JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def measure(raw: bool, names: list[str], sizes: list[int], repeats: int | None) -> list[dict[str, Any]]:

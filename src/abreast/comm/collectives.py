@@ -133,7 +133,7 @@ class Broadcast(Collective):
 
 
 def _checked_dim(dim: int, dims: int) -> int:
-    if not isinstance(dim, int) or not -dims <= dim < dims:
+    if not hasattr(dim, "__index__") or not -dims <= dim < dims:
         raise ValueError(f"dim={dim!r} is out of range for a result of {dims} dimensions.")
     return dim % dims
 

@@ -21,7 +21,7 @@ DTYPES = (
 )
 LARGE = 300_001
 """More float32 values than any transport moves in one step."""
-_COMBINE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
+_COMBINE: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
 
 
 def self_test(world: World) -> int:
@@ -118,7 +118,8 @@ def shapes(suite: _Suite) -> None:
     xs = suite.inputs(lambda _: ())
     suite.call("all_gather", xs, torch.stack(xs))
     xs = [x * size for x in suite.inputs(lambda _: (5,))]
-    suite.check("a mean", suite.world.all_reduce(suite.mine(xs), "mean").round(), _reduced(xs) / size)
+    mean = suite.world.all_reduce(suite.mine(xs), "mean")
+    suite.check("a mean", mean.round(), _reduced(xs) / size)  # an accelerator divides by multiplying
     xs = suite.inputs(lambda other: (2, other**2 % 5, 3))
     suite.call("all_gather", xs, torch.cat(xs, 1), dim=1)
     suite.call("all_to_all", xs, torch.cat([x.tensor_split(size, 1)[rank] for x in xs], 1), dim=-2)

@@ -17,17 +17,17 @@ def hopeless(states: dict[int, State], me: int, size: int) -> str | None:
     """The error message, if `me` waits (perhaps through others) for a rank that has finished or for a deadlock."""
     waits_for = _reach(states, me, size)
     finished = [rank for rank in sorted(waits_for) if states[rank]["finished"] > states[me]["finished"]]
+    stuck = {rank for rank, missing in waits_for.items() if missing}
     if finished:
         headline = f"A collective can never end, because {name_ranks(finished)} finished without joining it:"
     else:
-        stuck = set(waits_for)
         while free := {rank for rank in stuck if stuck.isdisjoint(waits_for[rank])}:
             stuck -= free
         if not stuck:
             return None
         headline = "The ranks are waiting for each other in different collectives:"
     return (
-        f"{headline}\n{_table(states, me, size)}\nAll ranks must make the same collective calls in the same order. "
+        f"{headline}\n{_table(states, stuck, size)}\nAll ranks must make the same collective calls in the same order. "
         "Look for one under a condition such as `if world.is_main`, or in a loop whose length differs."
     )
 
@@ -39,7 +39,7 @@ def awaited(states: dict[int, State], me: int, size: int) -> list[int]:
 
 
 def explain(states: dict[int, State], late: list[int], size: int) -> str:
-    table = _table(states, None, size)
+    table = _table(states, set(), size)
     if not late:
         return f"No rank is missing, so the link between them is slow or cut:\n{table}"
     stacks = [(rank, states[rank]["stack"]) for rank in late[:3] if states.get(rank, {}).get("fresh")]
@@ -66,15 +66,16 @@ def _reach(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]
     return waits_for
 
 
-def _table(states: dict[int, State], me: int | None, size: int) -> str:
+def _table(states: dict[int, State], stuck: set[int], size: int) -> str:
+    """An old post is shown only for the ranks that are `stuck`, since the others may have moved on."""
     least = min(state["finished"] for state in states.values())
-    return by_rank({rank: _doing(states.get(rank), least, certain=me is not None) for rank in range(size)})
+    return by_rank({rank: _doing(states.get(rank), least, rank in stuck) for rank in range(size)})
 
 
-def _doing(state: State | None, finished: int, certain: bool) -> str:
+def _doing(state: State | None, finished: int, stuck: bool) -> str:
     if state and state["finished"] > finished:
         return state["ending"]
-    if state and state["call"] and (state["fresh"] or certain):
+    if state and state["call"] and (state["fresh"] or stuck):
         group = f" in the group {state['call']['ranks']}" if state["call"]["ranks"] else ""
         return f"{state['call']['text']}{group} at {state['site']}"
     if state and state["fresh"]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.comm.spare import Spare
 from abreast.comm.transport import TICK, Alone, Lost, Transport, as_bytes, fold
 
 _NATIVE = {
@@ -34,7 +35,7 @@ class Distributed(Transport):
         super().__init__(rank, size)
         self._dist: Any = torch.distributed
         self._store, self._device, self._timeout, self._loopback = store, device, timeout, loopback
-        self._splits = 0
+        self._splits, self._spare = 0, Spare()
         self._unfinished: set[Any] = set()
         self._queued: Any = None
         try:
@@ -55,19 +56,19 @@ class Distributed(Transport):
         # The back ends' min and max lose a NaN or keep it, depending on the rank that has it.
         if self._gathers(group, data) or (op in ("min", "max") and flat.is_floating_point()):
             return super().all_reduce(data, op)
-        result = data.clone() if data is flat else data
+        result = self._empty(data).copy_(data) if data is flat else data
         self._wait(group, self._start_reduce(group, result, op))
         return result
 
     def broadcast(self, flat: Tensor, src: int) -> Tensor:
         group, data = self._route(flat)
-        result = data.clone() if self.rank == src else torch.empty_like(data)
+        result = self._empty(data).copy_(data) if self.rank == src else self._empty(data)
         self._wait(group, group.broadcast([as_bytes(result)], self._options("Broadcast", rootRank=src)))
         return result
 
     def all_to_all(self, flat: Tensor) -> Tensor:
         group, data = self._route(as_bytes(flat))
-        rows = torch.empty_like(data)
+        rows = self._empty(data)
         self._wait(group, group.alltoall_base(rows, data, [], [], self._options("AllToAll")))
         return rows.view(flat.dtype).view(self.size, -1)
 
@@ -146,6 +147,9 @@ class Distributed(Transport):
     def _open_nccl(self) -> Any:
         if not self._dist.is_nccl_available():
             return None
+        self._store.set(f"card{self.rank}", str(torch.cuda.get_device_properties(self._device).uuid))
+        if len(set(self._store.multi_get([f"card{rank}" for rank in range(self.size)]))) < self.size:
+            return None  # NCCL refuses two ranks on one card
         nccl = self._dist.ProcessGroupNCCL
         return nccl(self._dist.PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
 
@@ -153,6 +157,10 @@ class Distributed(Transport):
         if self._nccl is not None and flat.is_cuda:
             return self._nccl, flat.to(self._device)
         return self._gloo, flat.cpu()
+
+    def _empty(self, like: Tensor, times: int = 1) -> Tensor:
+        numel = times * like.numel()
+        return self._spare.empty(numel, like.dtype) if like.is_cpu else like.new_empty(numel)
 
     def _gathers(self, group: Any, data: Tensor) -> bool:
         return data.dtype not in _NATIVE or (group is self._gloo and data.nbytes * self.size <= GATHER_BELOW)
@@ -165,8 +173,8 @@ class Distributed(Transport):
         return options
 
     def _start_gather(self, group: Any, data: Tensor) -> tuple[Any, Tensor]:
-        rows = data.new_empty(self.size * len(data))
-        if group is self._gloo:  # one step, where gloo's own gather goes round a ring
+        rows = self._empty(data, self.size)
+        if group is self._gloo and rows.nbytes <= GATHER_BELOW:  # one step, where gloo's own gather goes round a ring
             sent = data.expand(self.size, -1).contiguous().view(-1)
             return group.alltoall_base(rows, sent, [], [], self._options("AllToAll")), rows
         return group._allgather_base(rows, data, self._options("Allgather")), rows

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,24 +17,25 @@ from abreast.comm.moves import Reduce
 from abreast.comm.transport import Transport
 from abreast.tree import MAX_DEPTH, children, rebuild
 
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 Options = tuple[tuple[str, Any], ...]
 _PLAIN = {torch.float32, torch.float64, torch.int32, torch.int64}
 _SUM = Reduce()
 
 
-def eagerly(function: Callable[..., T], *args: Any) -> T:
-    """Calls `function` outside torch.compile's graph, without the seconds that importing the compiler takes."""
-    if torch.compiler.is_compiling():
-        return _disabled(function, *args)
-    return function(*args)
+def uncompiled(function: F) -> F:
+    """Like torch.compiler.disable, without the seconds that importing the compiler takes."""
+    disabled = torch._disable_dynamo(function)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    # The compiler counts recompilations by code object, so each function gets its own.
+    choose.__code__ = choose.__code__.replace(co_name=function.__name__)
+    return cast(F, functools.wraps(function)(choose))
 
 
-@torch._disable_dynamo
-def _disabled(function: Callable[..., T], *args: Any) -> T:
-    return function(*args)
-
-
+@uncompiled
 def run(
     channel: Channel,
     device: torch.device,
@@ -44,8 +46,6 @@ def run(
     async_op: bool,
     out: Any = None,
 ) -> Any:
-    if torch.compiler.is_compiling():
-        return _disabled(run, channel, device, name, kind, tree, options, async_op, out)
     tape, present = channel.member.tape, None
     if tape is not None:
         tape.used, present = True, tape.present

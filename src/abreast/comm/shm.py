@@ -5,13 +5,14 @@ from __future__ import annotations
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abreast.comm.shared import LINE, Barrier, Gather, share
+from abreast.comm.spare import Spare
 from abreast.comm.transport import Alone, Mismatch, Transport, fold
 
 Fallback = Callable[[str, int, int], Transport]
@@ -50,6 +51,7 @@ class SharedMemory(Transport):
         self._digests = [words[:size], words[size : 2 * size]]
         self._numbers = [words[2 * size : 3 * size], words[3 * size :]]
         self._turn = self._digest = self._made = 0
+        self._spare = Spare()
         self._views: dict[tuple[object, ...], list[Tensor]] = {}
         self._summables: dict[int, _Summable] = {}
         self._plans: dict[tuple[object, ...], tuple[int, list[list[Tensor]]]] = {}
@@ -66,7 +68,7 @@ class SharedMemory(Transport):
     def all_gather(self, flat: Tensor) -> Tensor:
         if flat.nbytes <= self._slot:
             return torch.stack(self._show(flat))
-        result = torch.empty((self.size, len(flat)), dtype=flat.dtype, device="cpu")
+        result = self._spare.empty(self.size * len(flat), flat.dtype).view(self.size, -1)
         for start, part in self._parts(flat):
             self._copy(self._show(part), result, start)
         return result
@@ -74,7 +76,7 @@ class SharedMemory(Transport):
     def all_reduce(self, flat: Tensor, op: str) -> Tensor:
         if flat.nbytes <= self._slot // 16:
             return fold(self._show(flat), op)
-        result = torch.empty(len(flat), dtype=flat.dtype, device="cpu")
+        result = self._spare.empty(len(flat), flat.dtype)
         for start, part in self._parts(flat):
             slots, out = self._show(part), result[start : start + len(part)]
             if self.size == 2:
@@ -89,7 +91,7 @@ class SharedMemory(Transport):
         return result
 
     def broadcast(self, flat: Tensor, src: int) -> Tensor:
-        result = torch.empty(len(flat), dtype=flat.dtype, device="cpu")
+        result = self._spare.empty(len(flat), flat.dtype)
         for start, part in self._parts(flat):
             slot = self._slots(part.dtype, len(part))[src]
             if self.rank == src:
@@ -100,7 +102,7 @@ class SharedMemory(Transport):
 
     def all_to_all(self, flat: Tensor) -> Tensor:
         rows = flat.view(self.size, -1)
-        result = torch.empty(rows.shape, dtype=flat.dtype, device="cpu")
+        result = self._spare.empty(len(flat), flat.dtype).view(rows.shape)
         step = self._slot // flat.element_size() // self.size
         for start in range(0, rows.shape[1], step):
             part = rows[:, start : start + step]
@@ -230,6 +232,6 @@ def _tensor(buffer: object, dtype: torch.dtype, numel: int, offset: int) -> Tens
         return torch.frombuffer(buffer, dtype=dtype, count=numel, offset=offset)
 
 
-def _forget(summables: dict[int, _Summable], plans: dict[tuple[object, ...], object], address: int) -> None:
+def _forget(summables: dict[int, _Summable], plans: dict[Any, Any], address: int) -> None:
     del summables[address]
     plans.clear()

@@ -46,7 +46,10 @@ def sum_in_place(world: World, flats: Sequence[Tensor], label: str, async_op: bo
     sums = world._sums
     if sums is None:
         sums = world._sums = Overlapped(world._channel) if overlaps(world) else Sums(world._channel)
-    return sums.start(signature, flats) if async_op else sums.run(signature, flats)
+    if async_op:
+        return sums.start(signature, flats)
+    sums.run(signature, flats)
+    return None
 
 
 class Sums:

@@ -33,7 +33,7 @@ class Meeting:
             if last:
                 self._values, self._outcome = {}, []
             while not last and not outcome:
-                if not self._changed.wait(TICK):
+                if not self._changed.wait(TICK) and not outcome:
                     tick()
         if last:
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import math
 import queue
 import sys
 import threading
@@ -81,12 +82,12 @@ class Watchdog:
 
     def _do(self, errand: Callable[[], None], patience: float) -> None:
         """Only the watchdog's thread touches the store, because over a cut link a request never returns."""
-        if self._thread.is_alive():
-            self._errands.put((errand, done := threading.Event()))
-            done.wait(patience)
+        responsive = self._thread.is_alive() and self._errands.empty()
+        self._errands.put((errand, done := threading.Event()))
+        done.wait(patience if responsive else 0)
 
     def _watch(self) -> None:
-        while self._members:
+        while self._members or not self._errands.empty():
             try:
                 errand, done = self._errands.get(timeout=self._period)
             except queue.Empty:
@@ -160,9 +161,12 @@ class Watchdog:
         late = diagnosis.awaited(states, member.rank, self.size)
         report = diagnosis.explain(states, late, self.size)
         member.report = wait.call, report
-        waited, news = time.monotonic() - wait.began, (mine["site"], *late)
-        speaker = min(rank for rank, state in states.items() if state["call"] and state["fresh"])
-        if waited > min(WARN_AFTER, member.timeout / 4) and speaker == member.rank and news not in member.warned:
+        waited, first = mine["waited"], min(WARN_AFTER, member.timeout / 4)
+        speaker = min(rank for rank, state in states.items() if state["waited"] >= waited / 2 and state["fresh"])
+        if waited < first or speaker != member.rank:
+            return
+        news = (mine["site"], *late, int(math.log(waited / first, 4)))  # again when the wait is four times as long
+        if news not in member.warned:
             member.warned.add(news)
             member.warning = (
                 f"rank {member.rank} has waited {waited:.0f} s in a collective, "
@@ -189,7 +193,7 @@ class Watchdog:
         site = site_of(frame)
         if not site:  # an accelerator's backward runs on a thread of torch's
             frame, site = main, site_of(main)
-        waiting = None
+        waiting, wait = None, self._waits.get(member.rank)
         if call is not None and call is _awaited(member):
             channel, number, signature = call
             ranks = None if len(channel.ranks) == self.size else list(channel.ranks)
@@ -200,6 +204,7 @@ class Watchdog:
             "finished": member.finished,
             "ending": member.ending,
             "call": waiting,
+            "waited": time.monotonic() - wait.began if wait and wait.call is call else 0.0,
             "site": site,
             "stack": "" if waiting or not self._answered else stack_of(frame),
         }

@@ -12,7 +12,7 @@ import torch
 from abreast.comm import collectives, objects
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle, Member
-from abreast.comm.running import is_plain, plain_sum, refuse, run
+from abreast.comm.running import is_plain, plain_sum, refuse, run, uncompiled
 from abreast.comm.transport import Transport
 from abreast.errors import AbreastWarning, CollectiveError
 
@@ -81,10 +81,12 @@ class World:
         options = (("src", self._source("broadcast", src)),)
         return run(self._channel, self.device, "broadcast", collectives.Broadcast, tensor, options, async_op)
 
+    @uncompiled
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once all ranks have called it."""
         return self._call(("barrier", (), ()), self._transport.meet, lambda _: None, async_op)
 
+    @uncompiled
     def all_gather_object(self, value: Any, *, async_op: bool = False) -> Any:
         """A list with a copy of each rank's picklable value. Tensors in it arrive on the CPU."""
         tape = self._member.tape
@@ -96,10 +98,12 @@ class World:
             async_op,
         )
 
+    @uncompiled
     def broadcast_object(self, value: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
         """Rank `src`'s picklable value: there the value itself, elsewhere a copy with its tensors on the CPU."""
         return self._share("broadcast_object", value, self._source("broadcast_object", src), async_op)
 
+    @uncompiled
     def split(self, groups: Iterable[Iterable[int]]) -> World:
         """This rank's group. All ranks pass the same groups, which hold each rank once. Ranks keep their order."""
         try:
@@ -120,7 +124,7 @@ class World:
                 self._groups[key] = self._group(parts)
             return self._groups[key]
 
-        return self._call(("split", (("groups", key),), ()), make, lambda group: group, False)
+        return self._call(("split", (("groups", key),), ()), make, lambda group: group)
 
     @property
     def node(self) -> World:
@@ -128,7 +132,7 @@ class World:
         if self._one_node:
             return self
         if self._node is None:
-            nodes = self.all_gather_object(self.node_rank)
+            nodes = self._call(("node", (), ()), lambda digest: self._transport.meet(digest, self.node_rank), list)
             self._node = self.split([[rank for rank, at in enumerate(nodes) if at == node] for node in set(nodes)])
             self._node._one_node = True
         return self._node
@@ -178,7 +182,7 @@ class World:
         raise TypeError("A World belongs to its process. Call abreast.world() in the function that needs it.")
 
     def _call(
-        self, signature: Signature, work: Callable[[int], Any], then: Callable[[Any], Any], async_op: bool
+        self, signature: Signature, work: Callable[[int], Any], then: Callable[[Any], Any], async_op: bool = False
     ) -> Any:
         if self._member.tape:
             self._member.tape.used = True
