@@ -1,6 +1,7 @@
 """Clipping, SAM, closures, several optimizers, schedules, decay and averaging, each against plain PyTorch."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -94,6 +95,19 @@ def test_both_passes_of_sam_see_the_same_random_numbers():
     fit(model, optim.SAM(make_sgd(model), rho=0), layout=(2, 3))
     fit(expected, layout=(1, 3))
     assert_same_weights(model, expected)
+
+
+def test_sam_holds_one_extra_copy_of_the_weights():
+    model, copies = make_model(nn.Linear(8, 1231), nn.Linear(1231, 8)), []
+
+    def step(model, batch):
+        gc.collect()
+        tensors = [thing for thing in gc.get_objects() if type(thing) is torch.Tensor and thing.shape == (1231, 8)]
+        copies.append(len({tensor.data_ptr() for tensor in tensors} - {model[1].weight.data_ptr()}))
+        return loss_of(model, batch)
+
+    fit(model, optim.SAM(make_sgd(model, momentum=0)), step, steps=2)
+    assert copies == [0, 1, 0, 1]
 
 
 def test_sam_under_fp16_follows_sam_by_hand():

@@ -176,6 +176,24 @@ class Words(nn.Module):
         return self.head(hidden.tanh())
 
 
+@pytest.mark.parametrize("transport", ["shm", "torch"])
+def test_large_gradients_that_move_into_their_bucket_during_backward(transport):
+    def loss(model, batch):
+        hidden = model[:2](batch[0])
+        for _ in range(2):  # the second gradient of this layer comes after the first was taken
+            hidden = checkpoint(model[2], hidden, use_reentrant=True)
+        return F.cross_entropy(model[3:](hidden), batch[1])
+
+    def build():
+        torch.manual_seed(0)
+        return make_model(nn.Linear(8, 200), nn.Linear(200, 200), nn.Linear(200, 200), nn.Linear(200, 8))
+
+    model, expected = build(), build()
+    plain_loop(expected, make_sgd(expected), make_loader(), 2, loss)
+    fit(model, step=loss, layout=(2, 3), strategy=DDP(transport=transport, bucket_mb=0.1))
+    assert_same_weights(model, expected)
+
+
 @transports
 def test_tied_sparse_and_checkpointed_layers(options):
     data = DataLoader(TensorDataset(torch.arange(14) % 7, torch.arange(14) % 9), batch_size=6)

@@ -82,11 +82,6 @@ def _dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def _like(state: dict[str, Any], name: str, parameter: Tensor) -> Tensor:
-    value = state[name] = _laid_out(state[name], parameter)  # a state that was loaded may be laid out differently
-    return value
-
-
 def _laid_out(value: Tensor, parameter: Tensor) -> Tensor:
     return value if value.stride() == parameter.stride() else torch.empty_like(parameter).copy_(value)
 
@@ -103,8 +98,11 @@ def _adam(
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
         elif not on_host and state["step"].is_cpu:
             state["step"] = state["step"].to(parameter.device, torch.float32)
-        means.append(_like(state, "exp_avg", parameter))
-        squares.append(_like(state, "exp_avg_sq", parameter))
+        if parameter.ndim > 1 and not (state["exp_avg"].stride() == state["exp_avg_sq"].stride() == parameter.stride()):
+            for name in ("exp_avg", "exp_avg_sq"):  # a state that was loaded may be laid out differently
+                state[name] = _laid_out(state[name], parameter)
+        means.append(state["exp_avg"])
+        squares.append(state["exp_avg_sq"])
         steps.append(state["step"])
     if on_host:
         torch._foreach_add_(steps, _ONE, alpha=1.0)
@@ -142,10 +140,10 @@ def _sgd(
         weights, slopes, momenta = calls.setdefault(first, ([], [], []))
         weights.append(parameter)
         slopes.append(gradient)
-        if first:
-            states[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         if group["momentum"]:
-            momenta.append(_like(states[parameter], "momentum_buffer", parameter))
+            state = states[parameter]
+            momenta.append(torch.zeros_like(parameter) if first else _laid_out(state["momentum_buffer"], parameter))
+            state["momentum_buffer"] = momenta[-1]
     options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
     for first, tensors in calls.items():
         torch._fused_sgd_(*tensors, **options, is_first_step=first and skip is None, found_inf=skip)

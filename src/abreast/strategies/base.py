@@ -142,7 +142,7 @@ class Replica:
         elif piece.anchor is not None and not piece.filler:
             piece.anchor.backward()  # the samples were gathered, so other ranks' losses depend on them
         elif piece.anchor is not None:
-            everything = [*self.job.model.module.parameters()]
+            everything: list[Tensor] = [*self.job.model.module.parameters()]
             everything += [p for optimizer in self.job.optimizers.values() for p in parameters_of(optimizer)]
             kept = {parameter: parameter.grad for parameter in everything}
             for parameter in kept:

@@ -17,6 +17,7 @@ from abreast.strategies.base import Finished, Job, Number, Replica, Strategy
 from abreast.strategies.needs import Needs
 
 LABEL = "gradient exchange"
+WORTH_A_HOOK = 1 << 15
 # What a rank says about each parameter. The sums over up to 4095 ranks can still be told apart.
 IN_BUCKET, LOOSE, SPARSE = 1.0, 2.0**12, 2.0**24
 
@@ -52,14 +53,24 @@ class Bucket:
         self.flat = comm.summable(world, sum(parameter.numel() for parameter in parameters), parameters[0].dtype)
         parts = self.flat.split([parameter.numel() for parameter in parameters])
         self.views = [_shaped(part, parameter) for part, parameter in zip(parts, parameters, strict=True)]
+        self.view_of = dict(zip(map(id, parameters), self.views, strict=True))
         self.awaited = 0
         """How many of its gradients the running backward pass has yet to give."""
+
+    def take(self, parameter: Tensor, taken: set[int]) -> None:
+        """Moves one gradient in while it is still in the cache. The next one can then reuse its memory."""
+        if parameter.grad is not None and not parameter.grad.is_sparse:
+            self.view_of[id(parameter)].copy_(parameter.grad)
+            taken.add(id(parameter))
+            parameter.grad = None
 
     def fill(self, taken: set[int]) -> None:
         """Moves the dense gradients in, and adds their parameters' ids to `taken`."""
         views, gradients = [], []
         for parameter, view in zip(self.parameters, self.views, strict=True):
             gradient = parameter.grad
+            if id(parameter) in taken:
+                continue
             if gradient is None or gradient.is_sparse:
                 view.zero_()
             else:
@@ -82,10 +93,12 @@ class BucketReplica(Replica):
     def __init__(self, job: Job, world: World, bucket_mb: float | None = None) -> None:
         super().__init__(job, world)
         # Half copies hand their gradients to the masters only after backward.
-        self.overlaps = comm.overlaps(world) and not job.formats.working
+        self.hooked = not job.formats.working and not job.own_backward
+        self.overlaps = self.hooked and comm.overlaps(world)
         megabytes = bucket_mb or (4 if self.reads_are_free else 25)
         self.bucket_bytes = megabytes * 2**20 if self.overlaps else math.inf
-        self.layouts: dict[tuple[int, ...], list[Bucket]] = {}
+        self.layouts: dict[tuple[int, ...], tuple[list[int], list[Bucket]]] = {}
+        """For each optimizer's parameters, by id: those that are trained, and their buckets."""
         self.hooks: dict[int, Any] = {}
         self.buckets: list[Bucket] = []
         self.awaiting: dict[int, Bucket] = {}
@@ -93,12 +106,13 @@ class BucketReplica(Replica):
         self.taken: set[int] = set()
 
     def begin(self, parameters: list[Tensor]) -> None:
-        key = tuple(id(parameter) for parameter in parameters if parameter.requires_grad)
-        if key not in self.layouts:  # the first pass, or layers were frozen or thawed
-            self.layouts = {old: buckets for old, buckets in self.layouts.items() if set(old).isdisjoint(key)}
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        task, wanted = tuple(map(id, parameters)), list(map(id, trainable))
+        if self.layouts.get(task, (None,))[0] != wanted:  # the first pass, or layers were frozen, thawed or added
+            self.layouts = {old: layout for old, layout in self.layouts.items() if task[: len(old)] != old}
             self.buckets = []
-            self.layouts[key] = self._lay_out([parameter for parameter in parameters if parameter.requires_grad])
-        self.buckets, self.sent, self.taken = self.layouts[key], [], set()
+            self.layouts[task] = wanted, self._lay_out(trainable)
+        self.buckets, self.sent, self.taken = self.layouts[task][1], [], set()
 
     def _lay_out(self, parameters: list[Tensor]) -> list[Bucket]:
         layers = self.job.model.module.modules()
@@ -114,25 +128,31 @@ class BucketReplica(Replica):
                 groups.append(group)
             group.append(parameter)
             filling[parameter.dtype] = group, size + parameter.nbytes
-            if self.overlaps and id(parameter) not in self.hooks:
+            if (self.overlaps or self._taken_early(parameter)) and id(parameter) not in self.hooks:
                 self.hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
         return [Bucket(self.world, group) for group in groups]
 
     def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
         # Buckets must not come between the step's own backward collectives, whose order ranks have to share.
-        if self.overlaps and piece.last and not piece.communicated and not self.job.own_backward:
-            for bucket in self.buckets[:-1]:  # the last travels with the totals
+        if self.hooks and piece.last and not piece.communicated:
+            for bucket in self.buckets:
                 bucket.awaited = len(bucket.parameters)
-                self.awaiting.update(dict.fromkeys(map(id, bucket.parameters), bucket))
+                self.awaiting.update(dict.fromkeys(bucket.view_of, bucket))
         try:
             super().backward(piece, run)
         finally:
             self.awaiting.clear()
 
+    def _taken_early(self, parameter: Tensor) -> bool:
+        return self.hooked and parameter.is_cpu and parameter.numel() >= WORTH_A_HOOK
+
     def _arrived(self, parameter: Tensor) -> None:
         if bucket := self.awaiting.pop(id(parameter), None):
+            if self._taken_early(parameter):
+                bucket.take(parameter, self.taken)
             bucket.awaited -= 1
-            while len(self.sent) < len(self.buckets) - 1 and not self.buckets[len(self.sent)].awaited:
+            # The last bucket travels with the totals.
+            while self.overlaps and len(self.sent) < len(self.buckets) - 1 and not self.buckets[len(self.sent)].awaited:
                 self._send_next()
 
     def _send_next(self) -> None:
@@ -172,15 +192,13 @@ class BucketReplica(Replica):
         return sums[: len(totals)], norm
 
     def _claim(self, parameter: Tensor) -> float:
-        if parameter.grad is not None:  # sparse, thawed during the step, or added to after its bucket left
+        if parameter.grad is not None:  # sparse, thawed during the step, or added to after it was taken
             return (SPARSE if parameter.grad.is_sparse else LOOSE) + (id(parameter) in self.taken)
         return IN_BUCKET if id(parameter) in self.taken else 0.0
 
     def _hand_out(self, parameters: list[Tensor], claims: list[float]) -> bool:
         """Sets `.grad` to the sums, and says whether any gradient had to travel outside the buckets."""
-        views = {
-            id(p): view for bucket in self.buckets for p, view in zip(bucket.parameters, bucket.views, strict=True)
-        }
+        views = {key: view for bucket in self.buckets for key, view in bucket.view_of.items()}
         for parameter, claim in zip(parameters, claims, strict=True):
             summed = views.get(id(parameter)) if claim % LOOSE else None
             if claim >= LOOSE:

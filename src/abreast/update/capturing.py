@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ MOST_GRAPHS = 8
 """Batches of further shapes run without a graph."""
 
 
-class Fixed(NamedTuple):
+@dataclass(frozen=True)
+class Fixed:
     """A batch of one piece, whose tensors keep their addresses. It is its own piece."""
 
     data: Any
@@ -90,7 +92,7 @@ class GraphUpdater(DeviceUpdater):
 
     def _capture(self, task: Task, request: Request) -> Captured:
         batch = request.batch
-        request.batch = fixed = batch._replace(data=tree.map_tensors(Tensor.clone, batch.data))
+        request.batch = fixed = replace(batch, data=tree.map_tensors(Tensor.clone, batch.data))
         graph = torch.cuda.CUDAGraph()
         self.differentiator.clear(request.parameters)
         self.rig.seeds = False  # a generator cannot be seeded during capture; each replay is seeded instead

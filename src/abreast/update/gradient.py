@@ -23,6 +23,7 @@ from abreast.update.tally import Tally, as_output, checked_loss, weight_of
 from abreast.update.tasks import Step
 
 Vote = Callable[[], Sequence[bool]]
+_engine_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
 @dataclass(slots=True)
@@ -74,7 +75,7 @@ class Differentiator:
 
     def survey(self) -> None:
         """Looks for parameters and buffers anew. It is too slow to do on every step."""
-        self.everything = list(self.rig.model.module.parameters())
+        self.everything: list[Tensor] = list(self.rig.model.module.parameters())
         self.buffers.find()
 
     def parameters(self, optimizers: Any) -> list[Tensor]:
@@ -208,9 +209,7 @@ class Differentiator:
 
     def _backward(self, request: Request, finished: Finished, weight: Number, gradient: Gradient) -> None:
         own = self.rig.settings.backward
-        self.replica.backward(
-            finished, (lambda loss: own(loss, request.name, finished.last)) if own else Tensor.backward
-        )
+        self.replica.backward(finished, (lambda loss: own(loss, request.name, finished.last)) if own else _run_backward)
 
     def _count(self, output: Output, weight: Number, samples: int, gradient: Gradient) -> None:
         tally = gradient.tally
@@ -259,6 +258,16 @@ class Differentiator:
 
 def _position(request: Request, piece: Any) -> Position:
     return Position(request.step, request.epoch, True, piece.number, piece.offset, piece.size, piece.filler)
+
+
+def _run_backward(loss: Tensor) -> None:
+    """`loss.backward()` without its checks of arguments, which a small model's step would notice."""
+    if type(loss) is not Tensor or not loss.is_floating_point() or _engine_run_backward is None:
+        return loss.backward()
+    _engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+    return None
 
 
 def _times(loss: Tensor, share: Number) -> Tensor:
