@@ -60,6 +60,13 @@ def a_core_s_error_is_raised_in_the_caller(bench):
     bench.same(model, bench.model())
 
 
+def a_trained_module_that_threads_would_share_is_refused(bench):
+    model, head = bench.model(), nn.Linear(3, 3, dtype=bench.dtype)
+    optimizer = make_sgd(nn.Sequential(model, head))
+    with pytest.raises(SetupError, match="Make it part of the model"):
+        bench.trainer(model, optimizer, lambda model, batch: head(model(batch[0])).mean()).fit(bench.loader())
+
+
 def dropout_and_batchnorm_give_the_same_on_one_core_and_on_all(bench):
     def trained(devices, seed=1):
         first, *rest = bench.model()
@@ -104,6 +111,7 @@ def what_xla_cannot_do_is_refused(bench):
 ALL_CORES = [
     the_caller_gets_its_own_objects_back_and_the_checkpoint_resumes_on_a_cpu,
     a_core_s_error_is_raised_in_the_caller,
+    a_trained_module_that_threads_would_share_is_refused,
     what_xla_cannot_do_is_refused,
     dropout_and_batchnorm_give_the_same_on_one_core_and_on_all,
     the_chosen_core_is_used,

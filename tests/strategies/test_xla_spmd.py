@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from abreast.errors import SetupError
-from abreast.strategies.xla import XLASPMD
+from abreast.strategies import XLASPMD
 from tests.reference import loss_of, make_loader, make_sgd, plain_loop
 from tests.strategies import matrix, on_xla
 from tests.support.backends import require

@@ -119,8 +119,14 @@ def thread_worlds(across: World | None, *, timeout: float) -> list[World]:
 
     from abreast.comm.xla import XLATransport
 
+    needed, cores_here = layout()
+    if across is not None and across.local_size != needed:
+        raise SetupError(
+            f"This host's {cores_here} XLA cores take {needed} process(es), but the launcher started "
+            f"{across.local_size}. Start that many, or run the script with plain python and devices='xla'."
+        )
     # A core that waits in a collective holds one of XLA's threads, of which there are only as many as CPUs.
-    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(max(os.cpu_count() or 1, 2 * layout()[1])))
+    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(max(os.cpu_count() or 1, 2 * cores_here)))
     pjrt.initialize_multiprocess(*((across.local_rank, across.local_size) if across else (0, 1)))
     devices = torch_xla.devices()
     ordinals = [torch_xla._XLAC._xla_get_device_ordinal(str(device)) for device in devices]

@@ -145,6 +145,12 @@ class CoreReplica(LazyReplica):
         if comm.shares_process(self.world):
             self.world.barrier()  # by now, what belongs to any thread's model has left the host
             modules = [module for step in self.job.steps for module in modules_used_by(step)]
+            for module in modules:
+                if any(t.device.type == "xla" and t.device != self.device for t in module.parameters()):
+                    raise SetupError(
+                        f"The step uses a {type(module).__name__} that is trained on another core, since these cores' "
+                        "threads share it. Make it part of the model (a dict will do), and take it from there."
+                    )
             if outside := [t for module in modules for t in (*module.parameters(), *module.buffers()) if t.is_cpu]:
                 self.modes.append(StandIns(outside, self.device, self.job.formats.stored))
 
