@@ -54,6 +54,11 @@ class Bench:
         assert_same_weights(actual, expected, self.tolerance)
 
 
+def sharded_layer(module):
+    """For FSDP(modules=...), since these layers are too small to be chosen. The last is left to the whole step."""
+    return getattr(module, "out_features", None) == 8
+
+
 def pieces(bench):
     for size in (None, 3):
         model, expected = bench.model(), bench.model()

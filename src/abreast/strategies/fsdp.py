@@ -72,6 +72,8 @@ class FSDP(Strategy):
         for optimizer in optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise SetupError('L-BFGS needs all weights in one vector, and "fsdp" divides them. Use "ddp".')
+            if isinstance(optimizer, torch.optim.Adafactor):
+                raise SetupError('PyTorch\'s Adafactor does not work on the shards of "fsdp". Use AdamW, or "ddp".')
             if isinstance(optimizer, torch.optim.SparseAdam):
                 raise SetupError('SparseAdam needs sparse gradients, and "fsdp" makes them dense. Use Adam, or "ddp".')
             if any(isinstance(v, Tensor) and v.is_meta for state in optimizer.state.values() for v in state.values()):

@@ -130,6 +130,9 @@ class Lockstep:
         self.in_backward, self.adding = True, adding
         try:
             run()
+            for group in self.groups.values():  # a module that is recomputed twice gets gradients after its reduction
+                if group._training_state.name == "POST_BACKWARD":
+                    group._training_state = type(group._training_state).IDLE
             self.state._root_post_backward_final_callback()
         finally:
             self.in_backward = False

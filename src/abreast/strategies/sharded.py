@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from abreast import comm
@@ -34,6 +33,8 @@ OUTSIDE = (
     "The step uses a parameter of a sharded module outside that module's forward pass, where only a part of it is "
     "here. Call the module itself, or leave it out of FSDP(modules=...); with modules=[] all is whole during a step."
 )
+COUNTERS = ("step", "mu_product", "eta", "mu")
+"""The states of torch's optimizers that are one number, whatever the parameter's shape."""
 _serial = itertools.count()
 
 
@@ -297,8 +298,11 @@ class ShardedReplica(Replica):
         multiply(gradients, (clip.limit / (total_norm([norms], clip.order) + EPSILON)).clamp(max=1.0))
 
     def apply(self, optimizer: Optimizer) -> None:
-        with implicit_replication():  # a state of another shape than its parameter is loaded as a plain tensor
-            optimizer.step()
+        for copy in self.copies.values():  # a scalar's state is loaded as it is, since it looks like a counter
+            for name, value in optimizer.state.get(copy, {}).items() if copy.ndim == 0 else ():
+                if type(value) is Tensor and name not in COUNTERS:
+                    optimizer.state[copy][name] = self.part(value, copy)
+        optimizer.step()
 
 
 class _Severed(torch.autograd.Function):

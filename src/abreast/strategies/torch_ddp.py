@@ -135,7 +135,7 @@ class Reducer:
         if not self.primed:
             self.primed = True
             for _ in range(2 if self.wrapper.static_graph else 1):  # a static graph spends one pass on counting
-                self._call(lambda: sum(_Touch.apply(parameter) for parameter in self.parameters), True).backward()
+                self._call(lambda: 0 * sum(parameter.sum().real for parameter in self.parameters), True).backward()
             self._call(lambda: torch.zeros(()), False)
             for parameter in self.parameters:
                 parameter.grad = None

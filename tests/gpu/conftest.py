@@ -1,0 +1,28 @@
+"""The CUDA tests. Those that take `device` also run once on the CPU, among the `backend` tests, to check their logic."""
+
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        needed, present = mark.kwargs.get("count", 1), torch.cuda.device_count()
+        if present < needed:
+            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.backend), pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(["cpu", "cpu"], marks=pytest.mark.backend, id="cpu"),
+        pytest.param(["cuda:0", "cuda:0"], marks=pytest.mark.gpu, id="one card"),
+        pytest.param(["cuda:0", "cuda:1"], marks=pytest.mark.gpu(count=2), id="two cards"),
+    ]
+)
+def pair(request):
+    """A value for `devices` that makes two ranks."""
+    return 2 if request.param[0] == "cpu" else request.param
