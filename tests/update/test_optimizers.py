@@ -347,19 +347,18 @@ def test_evaluation_halves_too_and_one_sample_is_the_floor():
         fit(model, step=hungry(0, 0), layout=(1, "auto"))
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_compile_does_not_recompile_from_step_to_step_and_leaves_clean_keys(devices):
+class Net(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("devices", "kind"), [(1, nn.Sequential), (2, Net)])
+def test_compile_does_not_recompile_from_step_to_step_and_leaves_clean_keys(devices, kind):
     def train():
-        graphs, model = [], make_model()
+        graphs, model = [], kind(*make_model())
         torch.compiler.reset()
         options = {"backend": lambda graph, inputs: graphs.append(graph) or graph.forward}
-        fit(
-            nn.ModuleDict({"net": Net(model)}),
-            step=lambda m, b: loss_of(m["net"], b),
-            layout=(devices, None),
-            data=make_loader(32),
-            compile=options,
-        )
+        fit(model, layout=(devices, None), data=make_loader(32), compile=options)
         return len(graphs), model.state_dict()
 
     expected = make_model()
@@ -369,19 +368,9 @@ def test_compile_does_not_recompile_from_step_to_step_and_leaves_clean_keys(devi
         assert_same_weights(weights, expected)
 
 
-class Net(nn.Module):
-    def __init__(self, layers):
-        super().__init__()
-        self.layers = layers
-
-    def forward(self, x):
-        return self.layers(x)
-
-
 @pytest.mark.backend
-@pytest.mark.parametrize("shape", [Net, lambda layers: layers], ids=["class", "sequential"])
-def test_compile_with_inductor(shape):
-    model, expected = shape(make_model()), shape(make_model())
+def test_compile_with_inductor():
+    model, expected = make_model(), make_model()
     plain_loop(expected, make_sgd(expected), make_loader(32), 2)
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

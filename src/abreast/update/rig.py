@@ -49,7 +49,7 @@ class Rig:
         if self.settings.compile is not None:
             self.compiled = [root for root in self.model.roots if root._compiled_call_impl is None]
             for root in self.compiled:
-                root.compile(**self.settings.compile)  # in place, so that attributes and keys stay as they are
+                _compile_in_place(root, self.settings.compile)
         self.half = self.formats.working or (self.formats.stored if self.formats.fp32_outside else None)
         self.layers = cast_layers(self.model.module, self.formats) if self.half else []
 
@@ -147,3 +147,15 @@ class Rig:
         """Whether this error only means that the pieces must be smaller."""
         exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
         return exhausted and self.settings.auto_size
+
+
+def _compile_in_place(module: torch.nn.Module, options: dict[str, Any]) -> None:
+    """With no wrapper, attributes and keys stay as they are."""
+    if not type(module).forward.__module__.startswith("torch."):
+        module.compile(**options)
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # the compiler never starts in torch's own code, such as Sequential's
+        return module._call_impl(*args, **kwargs)
+
+    module._compiled_call_impl = torch.compile(call, **options)
