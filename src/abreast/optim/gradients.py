@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -41,8 +42,13 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide, order)), order)
 
 
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """The quickest test on the CPU. It may also say no because a sum overflowed."""
+    return cmath.isfinite(sum([tensor.sum().item() for tensor in tensors]))
+
+
 def host_norm(tensors: Sequence[Tensor]) -> float:
-    """The 2-norm of tensors on the CPU. A dot product is several times faster there than torch's norm."""
+    """The 2-norm of tensors on the CPU."""
     squares = 0.0
     for tensor in tensors:
         flat = tensor.reshape(-1)

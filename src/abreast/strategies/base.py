@@ -17,7 +17,7 @@ from abreast.errors import SetupError
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.optim.clipping import Clip
-from abreast.optim.gradients import gradients_of, host_norm, multiply, parameters_of, total_norm
+from abreast.optim.gradients import all_finite, gradients_of, host_norm, multiply, parameters_of, total_norm
 from abreast.precision import Formats
 from abreast.strategies.model import Model
 from abreast.strategies.needs import Needs
@@ -40,6 +40,7 @@ class Job:
     """Whether a rank that runs out of memory must be able to leave a piece halfway."""
     own_backward: bool
     compiled: bool
+    clips: bool
     average: EMA | None
     wanted: bool = True
     """Whether this rank's model is of use to anybody afterwards."""
@@ -169,7 +170,12 @@ class Replica:
         return torch.full((), value, dtype=dtype, device=self.device)  # a CUDA graph can hold this, but not a copy
 
     def norm(self, gradients: list[Tensor]) -> Number:
-        return host_norm(gradients) if self.reads_are_free else total_norm(gradients)
+        """Where nothing is clipped only its being finite matters, and any cheaper number that tells so will do."""
+        if not self.reads_are_free:
+            return total_norm(gradients)
+        if not self.job.clips and all_finite(gradients):
+            return 0.0
+        return host_norm(gradients)
 
     def read(self, numbers: list[Number]) -> list[float]:
         waiting = [number.to(self.device, self.wide) for number in numbers if isinstance(number, Tensor)]

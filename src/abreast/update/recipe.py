@@ -96,6 +96,7 @@ class Recipe:
             retries=settings.auto_size,
             own_backward=settings.backward is not None,
             compiled=settings.compile is not None,
+            clips=settings.clip is not None,
             average=settings.average,
         )
         settings.strategy._check(self.job)
