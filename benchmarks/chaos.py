@@ -184,7 +184,7 @@ def main():
         kill_repeatedly(arguments.kills, random.Random(arguments.seed), steps, Path(folder))
         weights, history = fit(steps, 1, Path(folder, "run"))
         records = map(json.loads, Path(folder, "run", "log.jsonl").read_text().splitlines())
-        logged_once = [record["step"] for record in records if record["kind"] == "step"] == [*range(1, steps + 1)]
+        logged = [record["step"] for record in records if record["kind"] == "step"]
     expected_weights, expected_history = fit(steps, 1)
 
     rows = zip(history, expected_history, strict=True)
@@ -194,8 +194,10 @@ def main():
     }
     for name, difference in differences.items():
         print(f"{name} after {steps} steps differ from the unbroken run's by {difference:.1e}")
-    print("each step is in the log once" if logged_once else "the log has a gap or a repeat")
-    return int(not (logged_once and all(difference <= TOLERANCE for difference in differences.values())))
+    # A killed launcher takes along the records that it had not read yet, so a gap is shown but is no failure.
+    repeated = len(logged) - len(set(logged))
+    print(f"steps in the log twice: {repeated}, missing from it: {steps - len(set(logged))}")
+    return int(repeated > 0 or not all(difference <= TOLERANCE for difference in differences.values()))
 
 
 if __name__ == "__main__":

@@ -27,19 +27,17 @@ EVERY = 12  # steps between saves: long enough for a write to finish
 
 
 class Clock(Callback):
-    """Notes the time between steps, which is where a save happens, and the time in them."""
+    """Notes the time between steps, which is where a save happens."""
 
     def __init__(self):
-        self.between, self.within, self.ended = {}, {}, None
+        self.between, self.ended = {}, None
 
     def on_step_start(self, run):
-        self.began = time.perf_counter()
         if self.ended is not None:
-            self.between[run.step] = self.began - self.ended
+            self.between[run.step] = time.perf_counter() - self.ended
 
     def on_step_end(self, run):
         self.ended = time.perf_counter()
-        self.within[run.step] = self.ended - self.began
 
 
 def peak_bytes():
@@ -79,7 +77,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     size, steps = 3 * sum(p.nbytes for p in model.parameters()), EVERY * arguments.saves + 1
 
-    without = train(model, optimizer, steps)
+    train(model, optimizer, steps)
     before = peak_bytes()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         clock = train(model, optimizer, steps, Checkpoint(every=EVERY, keep=2, best=False), run_dir=folder)
@@ -88,12 +86,10 @@ def main():
         plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))
 
     stalls = [clock.between[number] for number in range(EVERY, steps, EVERY)]
-    slowed = (sum(clock.within.values()) - sum(without.within.values())) / arguments.saves
     print(f"state                      {size / 1e6:.0f} MB")
     print(f"torch.save with fsync      {plain * 1e3:.0f} ms (median of {arguments.saves})")
     for name, stall in {"median": median(stalls), "first save": stalls[0], "longest": max(stalls)}.items():
         print(f"stall, {name:<20}{stall * 1e3:.0f} ms, {stall / plain:.2f} of that")
-    print(f"steps beside a write       {slowed * 1e3:+.0f} ms in all per save")
     print(f"peak memory                {growth / 1e6:+.0f} MB, {growth / size:.2f} copies of the state")
     return int(median(stalls) > plain / 3 or growth > 1.1 * size)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 import warnings
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from abreast.callbacks.base import Callback
@@ -43,7 +42,7 @@ class Checkpoint(Callback):
         for name, count in {"every": every, "epochs": epochs, "keep": keep}.items():
             if count is not None:
                 check_count(name, count)
-        if minutes is not None and (isinstance(minutes, bool) or not isinstance(minutes, Real) or not minutes > 0):
+        if minutes is not None and not (isinstance(minutes, (int, float)) and minutes > 0):
             raise ValueError(f"minutes must be a number above 0, not {minutes!r}.")
         if mode is not None and not best:
             raise SetupError(f"mode={mode!r} has no use with best={best!r}. Name a metric as best, or leave mode out.")
@@ -61,7 +60,7 @@ class Checkpoint(Callback):
         self._best, on_disk = together(run.world, lambda: self._look(run), here=run.world.is_main)[0]
         self._best_before = self._best
         self._saved = _moment(run) if on_disk else None
-        self._checked = False
+        self._rehearsed = False
         self._clock = time.monotonic()
 
     def _look(self, run: Run) -> tuple[float | None, bool]:
@@ -94,9 +93,9 @@ class Checkpoint(Callback):
             self._wait(run)  # a write that failed changes both answers below
             names = [step_name(run.step)] if due and (self._saved != _moment(run) or run._save_wanted) else []
             self._save(run, [*names, BEST] if score is not None and self._beats(score) else names, score)
-        elif not self._checked:  # better after one step than after the first hours
-            writer.check(run._snapshot())
-        self._checked = True
+        elif not self._rehearsed:  # state that cannot be stored should show after one step, not after hours
+            writer.rehearse(run._snapshot())
+        self._rehearsed = True
         if kind == "end" and (failure := self._wait(run, last=True)):
             raise CheckpointError(failure)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -35,7 +34,7 @@ class EarlyStopping(Callback):
         restore_best: bool = False,
     ) -> None:
         check_count("patience", patience)
-        if not isinstance(min_delta, Real) or not min_delta >= 0:
+        if not isinstance(min_delta, (int, float)) or not min_delta >= 0:
             raise ValueError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
         self._watch = Watch(metric, mode)
         self._patience, self._min_delta, self._restore_best = patience, float(min_delta), restore_best

@@ -25,8 +25,8 @@ from abreast.tree import MAX_DEPTH
 MAX_VALUES = 10_000_000
 FACTORIES = (list, dict, set, tuple, int, float, bool, str, Counter, OrderedDict, deque)
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-SEQUENCES = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
-MAPPINGS = {dict: "dict", OrderedDict: "ordereddict", Counter: "counter", defaultdict: "defaultdict"}
+SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
+MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter: "counter", defaultdict: "defaultdict"}
 TEXTS = {Decimal: "decimal", Fraction: "fraction", date: "date", torch.device: "device", torch.dtype: "dtype"}
 
 Place = tuple[Any, ...]
@@ -131,7 +131,7 @@ class Encoded:
                 raise _refusal(place, f"safetensors cannot hold shards of {tensor.dtype}", "Use another dtype.")
             node |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
         if not tensor.is_contiguous():  # fused optimizers need their state laid out like a channels-last parameter
-            node["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+            node["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         return node
 
     def _numpy(self, value: Any, place: Place) -> Any:
@@ -143,7 +143,7 @@ class Encoded:
             return _tag("numpy.dtype", dtype=described)
         if isinstance(value, np.generic):
             return _tag("numpy.scalar", dtype=described, hex=np.asarray(value).tobytes().hex())
-        flat = np.require(value, requirements="CWE").reshape(-1)
+        flat = np.require(np.asarray(value), requirements=["C", "W"]).reshape(-1)
         data = torch.from_numpy(flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8))
         return _tag("numpy.array", dtype=described, shape=list(value.shape), name=self._name(data, place))
 

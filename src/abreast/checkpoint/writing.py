@@ -64,9 +64,15 @@ class Writer:
             self._held.enter_context(folder.writing())
             folder.tidy()
 
-    def check(self, snapshot: Mapping[str, Any]) -> None:
-        """Collective: raises if the snapshot holds something that cannot be stored."""
-        together(self._world, lambda: bool(Encoded(snapshot)), here=self._world.is_main)
+    def rehearse(self, snapshot: Mapping[str, Any]) -> None:
+        """Collective: raises if the snapshot holds something that cannot be stored, and gets the memory ready."""
+
+        def try_out() -> None:
+            tensors = Encoded(snapshot).tensors
+            if not any(map(is_sharded, tensors.values())):
+                self._stage.reserve(tensors)
+
+        together(self._world, try_out, here=self._world.is_main)
 
     def start(self, snapshot: Mapping[str, Any], names: Sequence[str], **facts: Any) -> None:
         """Collective: copies the state and starts writing it. The write before must have been waited for."""

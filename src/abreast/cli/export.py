@@ -67,7 +67,7 @@ def _converted(key: str, value: Any, dtype: str) -> Any:
 
     if not isinstance(value, (torch.Tensor, Pieces)) or not value.dtype.is_floating_point:
         return value
-    if torch.nn.parameter.is_lazy(value):
+    if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
         return value
     kind = getattr(torch, dtype)
     if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
