@@ -9,4 +9,4 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --kill-on-bad-exit python train.py "runs/$SLURM_JOB_ID" "$@"
+srun python train.py "runs/$SLURM_JOB_ID" "$@"

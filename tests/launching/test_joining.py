@@ -1,6 +1,6 @@
 """Processes that a launcher started meet through its variables.
 
-To spare each an import of torch they are workers that forget their own world. test_real_launchers.py runs the real ones.
+To spare each an import of torch they are workers that forget their own world. test_real_launchers.py has real ones.
 """
 
 import os

@@ -174,6 +174,21 @@ def test_a_module_that_workers_cannot_import_goes_by_value(tmp_path, monkeypatch
     assert [(value, type(thing)) for value, thing in on_two(module.triple, 2)] == [(6, module.Thing)] * 2
 
 
+@pytest.mark.backend
+def test_a_package_that_starts_a_thread_on_import_is_kept_out_of_the_server(tmp_path, monkeypatch):
+    source = "import threading\nthread = threading.Thread(target=threading.Event().wait, daemon=True)\nthread.start()"
+    (tmp_path / "starts_a_thread.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, value in {"_servers": {}, "_learned": {}, "_unsafe": set(), "_lost_to": []}.items():
+        monkeypatch.setattr(warm, name, value)
+    try:
+        warm.learn(["starts_a_thread"])
+        assert on_two(lambda: importlib.import_module("starts_a_thread").thread.is_alive()) == [True] * 2
+        assert warm._lost_to == ["starts_a_thread"]
+    finally:
+        warm._close_servers()
+
+
 def test_a_killed_server_is_replaced():
     on_two(int)
     server = warm._servers[True].process

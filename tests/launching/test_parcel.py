@@ -66,6 +66,24 @@ def test_an_optimizer_keeps_its_attributes_hooks_and_scheduler():
     assert (optimizer.count, optimizer.param_groups[0]["lr"]) == (10, 1.0)
 
 
+def test_a_model_keeps_its_parametrizations_gradient_hooks_and_lazy_dtype():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), nn.Linear(2, 1))
+    model[1].bias.register_hook(lambda gradient: gradient * 5)
+    arrived = round_trip(model=model, lazy=nn.LazyLinear(1, dtype=torch.float64), module=torch.backends.cudnn)
+    x = torch.ones(2)
+    assert arrived["model"](x) == model(x)
+    arrived["model"](x).backward()
+    assert arrived["model"][1].bias.grad == 5
+    assert arrived["lazy"].weight.dtype == torch.float64
+    assert arrived["module"] is torch.backends.cudnn
+
+
+def test_a_loader_leaves_its_running_workers_behind():
+    loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
+    batches = list(loader)
+    assert list(round_trip(loader=loader)["loader"]) == batches
+
+
 def test_what_cannot_be_sent_is_named(tmp_path):
     lock, model = threading.Lock(), nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     model[1].owner, model[1].guard = [model], lock

@@ -48,9 +48,10 @@ def test_elastic_torchrun_goes_on_with_another_number_of_processes(tmp_path):
     flags += ["--rdzv-id", "test", "--local-addr", "127.0.0.1"]
 
     def agent(inside, processes, is_host):
-        options = f"is_host={is_host},last_call_timeout=1"
+        options = f"is_host={is_host},last_call_timeout=6"
         script = [jobs.__file__, tmp_path, "--pause-at", 6]
-        return Job([*inside, *TORCHRUN, *flags, "--rdzv-conf", options, "--nproc-per-node", processes, *script])
+        command = [*inside, *TORCHRUN, *flags, "--rdzv-conf", options, "--nproc-per-node", processes, *script]
+        return Job(command, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})  # or torch's agent cannot let a node in
 
     with host() as inside, agent(inside, 2, True) as stays:
         stays.wait_for((tmp_path / "paused").exists)
@@ -118,7 +119,7 @@ def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(h
         jobs.assert_plain_result(folder, callers=2)
         return torch.load(next(folder.glob("weights-*")))
 
-    cut, timeout = tmp_path / "cut", 10
+    cut, timeout = tmp_path / "cut", 12
     with start(cut, "--pause-at", 6, "--timeout", timeout) as nodes:
         nodes[1].wait_for((cut / "paused").exists)
         run([*hosts[1], "ip", "link", "set", "wire", "down"])
@@ -127,7 +128,7 @@ def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(h
         for node in nodes:
             ended = node.finish(check=False)
             assert ended.returncode == 1 and "CollectiveError" in ended.stderr
-        assert time.monotonic() - began < 3 * timeout
+        assert time.monotonic() - began < timeout + 20
     run([*hosts[1], "ip", "link", "set", "wire", "up"])
     resumed = weights(cut)
     assert [report["from"] for report in jobs.reports(cut)] == [4] * 4

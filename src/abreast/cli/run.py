@@ -66,7 +66,7 @@ def _nodes(arguments: argparse.Namespace) -> Nodes:
     if (outer := detect(environ)) is not None and outer.size > 1:
         if (outer.local_size or 1) > 1:
             raise SetupError(
-                f"{outer.launcher} has started {outer.local_size} processes on this node, and each would start its own. "
+                f"{outer.launcher} has started {outer.local_size} processes on this node, each to start its own. "
                 "Start `abreast run` once per node, or run the script without it."
             )
         known = {"NODE_RANK": outer.rank, "NNODES": outer.size, "MASTER_ADDR": outer.address, "MASTER_PORT": outer.port}  # type: ignore[dict-item]

@@ -66,7 +66,7 @@ class Crew:
                 self._dismiss()
 
     def _start(self, streams: list[int], signals: Signals) -> bool:
-        ends = [Channel.pair() for _ in self._orders]
+        ends = [warm.channel_pair() for _ in self._orders]
         self._channels = [ours for ours, _ in ends]
         for channel in (channel for pair in ends for channel in pair):
             self._cleanup.callback(channel.close)
@@ -91,7 +91,7 @@ class Crew:
 
     def _fork(self, channels: list[Channel], signals: Signals) -> bool:
         """False if a signal came first. A server ends when an import makes it unsafe, and then the next is tried."""
-        for _ in range(8):
+        for _ in range(warm.MAX_LOST + 3):
             self._keeper = warm.new_keeper(self._folder, warm=self._warm)
             self._cleanup.callback(self._hang_up, self._keeper)
             with contextlib.suppress(EOFError, ConnectionError):

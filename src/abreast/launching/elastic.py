@@ -101,6 +101,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
     options: dict[str, Any] = {"rank": nodes.rank, "timeout": seconds}
     if not fixed:
         options = {"join_timeout": seconds, "read_timeout": seconds, "last_call_timeout": 5}
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a node that joins late is never told the shared one
         options |= {} if nodes.rank is None else {"is_host": nodes.rank == 0}
     job = uuid.uuid4().hex if nodes.most == 1 else "abreast"
     try:

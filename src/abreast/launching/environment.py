@@ -81,7 +81,9 @@ class _Variables:
             self.show(size),
             self.number(rank) or 0,
             self.number(size) or 0,
-            *map(self.number, (local_rank, local_size, node)),
+            self.number(local_rank),
+            self.number(local_size),
+            self.number(node),
             address=self.text("MASTER_ADDR") or None,
             port=port or 0,
         )

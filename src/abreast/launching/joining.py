@@ -60,19 +60,19 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
         if kind == "cpu" and not _names_a_kind(devices):
             hardware = Hardware()
         elif kind == "xla":
-            return make_plan(devices, needs, nodes, {}, Hardware(kind, *[current.local_size] * 2), inside)
+            return make_plan(devices, needs, nodes, {}, Hardware(kind, xla_cores=current.local_size), inside)
         if not _names_a_kind(devices) and kind != "cpu":  # ranks that were given a list may share a card
-            hardware = hardware._replace(count=max(hardware.count, current.local_size))
+            hardware = replace(hardware, count=max(hardware.count, current.local_size))
     elif dist.is_available() and dist.is_initialized() and dist.group.WORLD is not member.group:
         inside = _own_group()
     if hardware.kind == "xla" or needs.device_kind == "xla" or "xla" in str(devices):
         from abreast.launching import xla
 
-        hardware = hardware._replace(xla_cores=xla.layout()[1])
+        hardware = replace(hardware, xla_cores=xla.layout()[1])
         if detection_is_on(os.environ) and (pod := xla.pod()):
             node, count, address, port = pod
             place = Cluster("a TPU pod", f"{count} hosts", node, count, 0, 1, node, address, port, per_node=True)
-            hardware = hardware._replace(pod=place)
+            hardware = replace(hardware, pod=place)
     member.nodes = nodes or member.nodes
     return make_plan(devices, needs, nodes, os.environ, hardware, inside)
 
@@ -97,10 +97,14 @@ def _own_group() -> Cluster | None:
 
 
 @functools.cache
-def find_hardware() -> Hardware:
+def _has_xla() -> bool:
     from abreast.launching import xla
 
-    if xla.available():
+    return xla.available()
+
+
+def find_hardware() -> Hardware:
+    if _has_xla():
         return Hardware("xla")
     accelerator = torch.accelerator.current_accelerator()
     count = torch.get_device_module(accelerator.type).device_count() if accelerator else 0
@@ -114,6 +118,8 @@ def world() -> World:
     plan = plan_for("auto", Needs("auto"), nodes=member.nodes if "NODE_RANK" in os.environ else None)
     if plan.cluster is None:
         return comm.alone(host_of(plan.devices[0]))
+    if torch.utils.data.get_worker_info() is not None:
+        raise SetupError("A DataLoader's worker cannot join the job. Call abreast.world() before making the dataset.")
     if plan.starts:  # a node's process, outside the workers that it may start: the world is that of the nodes
         plan = replace(plan, needs=Needs(), workers=None, device_kind="cpu", devices=(CPU,))
     return join(plan)
@@ -304,7 +310,7 @@ def _make_default_group(store: dist.Store, seat: Seat, device: torch.device, tim
 
 
 def pin(device: torch.device) -> None:
-    if device.type in ("cuda", "xpu"):
+    if device.type not in ("cpu", "mps", "xla"):
         torch.accelerator.set_device_index(device)
 
 

@@ -172,7 +172,7 @@ def roll_call(store: dist.Store, cluster: Cluster, timeout: float, workers: int 
             return None
         if opened != prefix:
             prefix = opened
-            store.append(f"{prefix}/cards", json.dumps(card) + "\n")
+            store.append(f"{prefix}/cards", json.dumps(card) + "\n")  # type: ignore[attr-defined]
             if cluster.rank == 0:
                 store.set("abreast/open", prefix)
         cards = [json.loads(line) for line in store.get(f"{prefix}/cards").splitlines()]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import io
 import linecache
 import marshal
@@ -20,16 +19,15 @@ import sys
 import tempfile
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 import torch
-from torch.nn import UninitializedBuffer, UninitializedParameter
-from torch.optim import Optimizer
 
 from abreast.errors import SetupError
+from abreast.launching import mending
+from abreast.launching.unsendable import unsendable
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 4096
@@ -71,7 +69,7 @@ def pack(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Seque
                 except OSError:
                     raise
                 except Exception as error:
-                    raise _unsendable(key, parts[key], error) from error
+                    raise unsendable(key, parts[key], error) from error
             definitions = list(packer.definitions.values())
             packer.dump(definitions)
         packer.sharing = False
@@ -132,7 +130,8 @@ def _code(data: bytes, source: Any) -> types.CodeType:
 class _Packer(cloudpickle.Pickler):
     def __init__(self, stream: IO[bytes], known: Sequence[Any]) -> None:
         # The callback must not hold the packer, or a cycle would keep all that was packed alive.
-        super().__init__(stream, protocol=5, buffer_callback=functools.partial(_Packer.take, weakref.proxy(self)))
+        packer = weakref.proxy(self)
+        super().__init__(stream, protocol=5, buffer_callback=lambda buffer: packer.take(buffer))
         self.files = [_nameless_file(), _nameless_file()]
         self.sharing = False
         self.buffers: list[tuple[bool, int, int]] = []
@@ -163,22 +162,8 @@ class _Packer(cloudpickle.Pickler):
             return self._reduce_storage(obj._untyped_storage, obj.dtype)
         if kind is torch.UntypedStorage:
             return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
-        if kind in (UninitializedParameter, UninitializedBuffer):  # their own pickles drop the dtype
-            return kind, (obj.requires_grad, None, obj.dtype)
-        if kind is torch.Tensor and obj.device.type == "xla":
-            return obj.detach().cpu().__reduce_ex__(5)
-        if (
-            kind is np.memmap
-            and isinstance(obj.base, mmap.mmap)
-            and obj.mode != "c"
-            and os.path.exists(obj.filename or "")
-        ):
-            order = "C" if obj.flags.c_contiguous else "F"
-            return np.memmap, (obj.filename, obj.dtype, obj.mode.replace("w", "r"), obj.offset, obj.shape, order)
-        if issubclass(kind, Optimizer) and kind.__getstate__ is Optimizer.__getstate__:
-            return object.__new__, (kind,), whole_state(obj), None, None, restore_optimizer
-        if kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
+        if (mended := mending.reduction(obj)) is not None:
+            return mended
         if kind is types.ModuleType:
             self._goes_by_value(obj.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -227,30 +212,6 @@ def _is_found(package: str, file: str, path: tuple[str, ...], directory: str) ->
     return False
 
 
-def whole_state(optimizer: Optimizer) -> dict[str, Any]:
-    """An optimizer pickles only its groups and state, and so loses its hooks and a subclass's attributes."""
-    state = dict(vars(optimizer))
-    if hasattr(state.get("step"), "_wrapped_by_lr_sched"):
-        state["step"] = None
-    return state
-
-
-def restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    vars(optimizer).update(state)
-    optimizer._patch_step_function()
-    if state.get("step", True) is None:  # a scheduler's wrapper, which tells it that the optimizer has stepped
-        reference = weakref.ref(optimizer)
-
-        @functools.wraps(type(optimizer).step)
-        def step(*arguments: Any, **options: Any) -> Any:
-            owner: Any = reference()
-            owner._opt_called = True
-            return type(owner).step(owner, *arguments, **options)
-
-        vars(step)["_wrapped_by_lr_sched"] = True
-        vars(optimizer)["step"] = step
-
-
 class _Unpacker(pickle.Unpickler):
     def __init__(
         self, manifest: Manifest, fds: Sequence[int], known: Sequence[Any], device: torch.device | None
@@ -291,65 +252,7 @@ class _Contents:
                 storage = torch.UntypedStorage(size, device="cpu")
                 if size:
                     self._read(_bytes_of(storage), offset)
-            moves = self._device is not None and kind == self._device.type != "cpu"
-            self._storages[place] = storage.to(device=self._device) if moves else storage
+            if self._device is not None and kind == self._device.type != "cpu":
+                storage = storage.to(device=self._device)
+            self._storages[place] = storage
         return torch.storage.TypedStorage(wrap_storage=self._storages[place], dtype=dtype, _internal=True)
-
-
-def _unsendable(key: str, value: Any, error: Exception) -> SetupError:
-    if isinstance(error.__cause__ or error, RecursionError):
-        return SetupError(f"{key} cannot be sent to another process: it is nested too deeply. Flatten it.")
-    path, seen = key, {id(value)}
-    while found := next(((s, v) for s, v in _insides(value) if id(v) not in seen and _fails(v, seen)), None):
-        path, value = path + found[0], found[1]
-        seen.add(id(value))
-    return SetupError(
-        f"{path} (of type {type(value).__name__}) cannot be sent to another process: {error}. Create it where it is "
-        "used, leave it out in __getstate__, or start the script with `abreast run`, which sends nothing."
-    )
-
-
-def _fails(value: Any, outer: set[int]) -> bool:
-    """Whether pickling fails even without the objects that hold `value`, and without any tensor's bytes."""
-
-    class Probe(cloudpickle.Pickler):
-        def persistent_id(self, obj: Any) -> int | None:
-            return 0 if id(obj) in outer or isinstance(obj, (Optimizer, torch.storage.TypedStorage)) else None
-
-    try:
-        Probe(io.BytesIO(), protocol=5, buffer_callback=lambda _: False).dump(
-            whole_state(value) if isinstance(value, Optimizer) else value
-        )
-    except Exception:
-        return True
-    return False
-
-
-def names_used(function: Callable[..., Any]) -> set[str]:
-    """The names that a function and those nested in it look up, globals among them."""
-    names, codes = set(), [function.__code__]
-    for code in codes:
-        names.update(code.co_names)
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return names
-
-
-def _insides(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield f"'s variable {name}", cell.cell_contents
-        yield from (
-            (f"'s global {n}", value.__globals__[n]) for n in sorted(names_used(value) & value.__globals__.keys())
-        )
-        yield from (("'s default argument", default) for default in value.__defaults__ or ())
-    elif isinstance(value, (types.MethodType, functools.partial)):
-        yield from ((f".{n}", getattr(value, n, None)) for n in ("__self__", "__func__", "func", "args", "keywords"))
-    elif isinstance(value, Mapping):
-        yield from ((f"[{name!r}]", item) for name, item in value.items())
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif not isinstance(value, (types.ModuleType, io.IOBase)):
-        children = value._modules if isinstance(value, torch.nn.Module) else {}
-        yield from ((f".{name}", item) for name, item in {**children, **getattr(value, "__dict__", {})}.items())
-        yield from [("'s class", type(value))] if not isinstance(value, type) else []

@@ -18,7 +18,8 @@ MAX_DEVICES = 1024
 CPU = torch.device("cpu")
 
 
-class Hardware(NamedTuple):
+@dataclass(frozen=True)
+class Hardware:
     kind: str = "cpu"
     """This host's accelerator, or "cpu" without one."""
     count: int = 0
@@ -128,7 +129,7 @@ def make_plan(
         return Plan(needs, kind, own[: present // (cluster.local_size or 1)], "threads", cluster, reason)
     if needs.replicas == "threads" and cluster and cluster.size > 1:
         raise SetupError(
-            f"Strategy {needs.name!r} is one process, but {cluster.launcher} started {cluster.size} ({cluster.source}). "
+            f"Strategy {needs.name!r} is one process, but {cluster.launcher} has {cluster.size} ({cluster.source}). "
             "Use 'ddp2' for threads inside each process, or 'ddp'."
         )
     if needs.replicas in ("threads", "node-threads"):

@@ -38,11 +38,6 @@ class Channel:
         self.socket.setblocking(True)
         self._sending = threading.RLock()
 
-    @classmethod
-    def pair(cls) -> tuple[Channel, Channel]:
-        one, other = socket.socketpair()
-        return cls(one.detach()), cls(other.detach())
-
     def fileno(self) -> int:
         return self.socket.fileno()
 
@@ -56,9 +51,11 @@ class Channel:
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         body = pickle.dumps(message)
+        data = _HEADER.pack(len(body)) + body
         with self._sending:
-            socket.send_fds(self.socket, [_HEADER.pack(len(body))], fds)
-            self.socket.sendall(body)
+            sent = socket.send_fds(self.socket, [data], fds)
+            if sent < len(data):
+                self.socket.sendall(data[sent:])
 
     def receive(self) -> tuple[Any, list[int]]:
         """Raises EOFError once the other end is closed."""
@@ -147,13 +144,13 @@ def keep(caller: Channel, folder: str) -> None:
     workers: dict[int, int] = {}
     try:
         while True:
-            ready = select.select([caller, wake], [], [])[0]
+            ready = select.select([caller.fileno(), wake], [], [])[0]
             if wake in ready:
                 os.read(wake, 4096)
             while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 _kill_group(ended[0])
                 caller.send(("ended", workers.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
-            if caller in ready:
+            if caller.fileno() in ready:
                 index, fds = caller.receive()
                 pid = _fork(_work, Channel(fds[0]), folder, closing=[caller])
                 with contextlib.suppress(OSError):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import logging
 import multiprocessing
+import os
 import random
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 # Each is an attribute of torch. The newer precision settings are read, since the older ones raise once both are used.
@@ -44,6 +46,12 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         lambda pair: torch.use_deterministic_algorithms(pair[0], warn_only=pair[1]),
     ),
+    "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+    "cores": (lambda: os.sched_getaffinity(0), lambda cores: os.sched_setaffinity(0, cores)),
+    "open files": (
+        lambda: psutil.Process().rlimit(psutil.RLIMIT_NOFILE),
+        lambda limits: psutil.Process().rlimit(psutil.RLIMIT_NOFILE, limits),
+    ),
     "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
     "argv": (lambda: sys.argv, functools.partial(setattr, sys, "argv")),
     "log level": (lambda: logging.root.level, logging.root.setLevel),
@@ -71,7 +79,7 @@ def read_switches() -> dict[str, Any]:
     for name, (read, _) in _SWITCHES.items():
         try:
             values[name] = read()
-        except (AttributeError, RuntimeError):  # not in this torch, or superseded by a newer setting
+        except (AttributeError, RuntimeError):  # not in this torch or system, or superseded by a newer setting
             continue
     return values
 
@@ -89,7 +97,7 @@ def read_generators() -> tuple[Any, Any, bytes]:
 
 
 def apply_generators(states: tuple[Any, Any, bytes], rank: int) -> None:
-    """Rank 0 goes on from where the caller's generators stand. The others get streams of their own, derived from them."""
+    """Rank 0 goes on from where the caller's generators stand. The others get their own, derived from them."""
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))

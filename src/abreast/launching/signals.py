@@ -84,7 +84,10 @@ def _requeue() -> None:
         return
     print(f"abreast: saved; requeueing Slurm job {job}.", file=sys.stderr, flush=True)
     try:
-        done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, timeout=60)
+        # A launcher answers another rank's exit with SIGTERM to this process group, which must not stop the request.
+        with catching_signals():
+            command = ["scontrol", "requeue", job]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=60, start_new_session=True)
         problem = (done.stderr.strip() or f"exit code {done.returncode}") if done.returncode else ""
     except (OSError, subprocess.TimeoutExpired) as error:
         problem = str(error)

@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launching import joining, parcel
+from abreast.launching import joining, mending
 from abreast.launching.failures import Failure, cause_among
 from abreast.launching.signals import signal_behind
+from abreast.launching.unsendable import names_used
 
 STRAGGLER_WAIT = 2.0
 
@@ -115,7 +116,9 @@ def replicate(parts: dict[str, Any], keep_shared: Collection[str]) -> dict[str, 
     originals = list(memo.get(id(memo), ()))
     for original in originals:
         if isinstance(original, Optimizer) and type(original).__getstate__ is Optimizer.__getstate__:
-            parcel.restore_optimizer(memo[id(original)], copy.deepcopy(parcel.whole_state(original), memo))
+            mending.restore_optimizer(memo[id(original)], copy.deepcopy(mending.whole_state(original), memo))
+        elif isinstance(original, nn.Parameter):
+            mending.restore_hooks(memo[id(original)], mending.hooks_of(original))
     for made in (memo[id(original)] for original in originals):  # deepcopy leaves functions alone
         holder = made if type(made) is dict else getattr(made, "__dict__", None)
         if type(holder) is dict:
@@ -144,7 +147,7 @@ def _rebound(function: Any, memo: dict[int, Any]) -> Any:
             if (value := twin(cell.cell_contents)) is not cell.cell_contents:
                 cells[index] = types.CellType(value)
     scope = function.__globals__
-    twins = {name: twin(scope[name]) for name in parcel.names_used(function) & scope.keys()}
+    twins = {name: twin(scope[name]) for name in names_used(function) & scope.keys()}
     changed = {name: value for name, value in twins.items() if value is not scope[name]}
     if changed or any(new is not old for new, old in zip(cells, function.__closure__ or (), strict=True)):
         scope = {**scope, **changed} if changed else scope

@@ -6,10 +6,12 @@ import atexit
 import contextlib
 import os
 import site
+import socket
 import subprocess
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,17 +19,39 @@ from abreast.launching import server
 from abreast.launching.server import Channel
 
 # Variables that Python, torch and the libraries under it read once, on import. A change needs a new server.
-_READ_ON_IMPORT = ("PYTHON", "LD_", "OMP_", "GOMP_", "MKL_", "OPENBLAS_", "ATEN_", "HF_", "TRANSFORMERS_", "PYTORCH_")
+_READ_ON_IMPORT: tuple[str, ...] = (
+    "PYTHON",
+    "LD_",
+    "OMP_",
+    "GOMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "ATEN_",
+    "HF_",
+    "TRANSFORMERS_",
+    "PYTORCH_",
+)
 _READ_ON_IMPORT += ("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_")
 _SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
+MAX_LOST = 3
 _BOOT = "import runpy, sys; runpy.run_path(sys.argv.pop(1))['main']()"
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def channel_pair() -> tuple[Channel, Channel]:
+    """A fork of the caller closes these, so that their other ends notice when the caller itself dies."""
+    one, other = (Channel(end.detach()) for end in socket.socketpair())
+    _channels.update((one, other))
+    return one, other
 
 
 class _Server:
     def __init__(self, settings: dict[str, str]) -> None:
         self.settings = settings
         self.known: set[str] = set()
-        self.channel, theirs = Channel.pair()
+        self.channel, theirs = channel_pair()
         environ = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or asking about CUDA would forbid forking
         if "OMP_NUM_THREADS" not in environ:  # NumPy's pool would otherwise take all the cores in every worker
             environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -46,7 +70,7 @@ class _Server:
         self.channel.send([os.path.abspath(entry) for entry in sys.path])
 
     def preload(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self.known and name.partition(".")[0] not in _unsafe]:
+        if new := [name for name in names if name not in self.known]:
             self.known.update(new)
             with contextlib.suppress(OSError):
                 self.channel.send(("import", new))
@@ -56,7 +80,7 @@ class _Server:
         if not self.channel.has_news(0):
             return False
         with contextlib.suppress(EOFError):
-            _unsafe.add(self.channel.receive()[0].partition(".")[0])
+            _avoid(self.channel.receive()[0])
         return True
 
     def close(self) -> None:
@@ -69,6 +93,17 @@ _lock = threading.RLock()
 _servers: dict[bool, _Server] = {}
 _learned: dict[str, None] = {}
 _unsafe = {"torch_xla", "horovod", "jax", "jaxlib", "tensorflow", "deepspeed", "mpi4py", "cupy", "coverage"}
+"""Packages that are left for each worker to import."""
+_lost_to: list[str] = []
+"""The imports that have cost a server."""
+
+
+def _avoid(module: str) -> None:
+    _lost_to.append(module)
+    _unsafe.add(package := module.partition(".")[0])
+    for name in list(_learned):
+        if name.partition(".")[0] == package or len(_lost_to) >= MAX_LOST:
+            del _learned[name]
 
 
 def _server(warm: bool) -> _Server:
@@ -89,7 +124,7 @@ def _server(warm: bool) -> _Server:
 
 def _can_preload() -> bool:
     """macOS's libraries do not survive a fork, so there each worker imports them itself."""
-    return sys.platform == "linux" and not _unsafe & {"torch", "abreast"}
+    return sys.platform == "linux" and "torch" not in _lost_to and len(_lost_to) <= MAX_LOST
 
 
 def _is_for_workers(name: str) -> bool:
@@ -104,7 +139,7 @@ def warm_up() -> None:
 
 
 def new_keeper(folder: str, *, warm: bool) -> Channel:
-    ours, theirs = Channel.pair()
+    ours, theirs = channel_pair()
     with _lock, contextlib.closing(theirs), contextlib.suppress(OSError):  # a dead server shows as a closed channel
         _server(warm).channel.send(("keep", folder), [theirs.fileno()])
     return ours
@@ -113,15 +148,16 @@ def new_keeper(folder: str, *, warm: bool) -> Channel:
 def learn(modules: list[str]) -> None:
     """Has the server import, while it is idle, what a worker had to."""
     with _lock:
-        _learned.update(dict.fromkeys(modules))
+        safe = [name for name in modules if name.partition(".")[0] not in _unsafe and len(_lost_to) < MAX_LOST]
+        _learned.update(dict.fromkeys(safe))
         if True in _servers and _can_preload():
-            _servers[True].preload(modules)
+            _servers[True].preload(safe)
 
 
 def installed_modules(before: set[str]) -> list[str]:
     """The modules imported since `before` that are not the user's own, which may be edited between calls."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    roots = tuple(os.path.join(folder, "") for folder in [*folders, Path(__file__).parents[1]])
+    roots = tuple(os.path.join(folder, "") for folder in [*folders, str(Path(__file__).parents[1])])
     # vars() gets past the __getattr__ of a lazy module, which would import more.
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return [
@@ -140,8 +176,9 @@ def _close_servers() -> None:
 def _forget_servers() -> None:
     global _lock
     _lock = threading.RLock()
+    for channel in list(_channels):
+        channel.close()
     for forked in _servers.values():
-        forked.channel.close()
         forked.process.returncode = 0  # not this process's child
     _servers.clear()
 

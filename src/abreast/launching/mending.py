@@ -1,0 +1,84 @@
+"""Objects whose own pickles lose something, or are refused, and how each is sent whole."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import mmap
+import os
+import sys
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+
+def reduction(obj: Any) -> tuple[Any, ...] | None:
+    """What `__reduce__` should have returned, or None where it is right."""
+    kind: Any = type(obj)
+    if issubclass(kind, Tensor):
+        if kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
+            return kind, (obj.requires_grad, None, obj.dtype)
+        if kind is nn.Parameter and any(hooks := hooks_of(obj)):
+            return *obj.__reduce_ex__(5)[:2], hooks, None, None, restore_hooks
+        if kind is Tensor and obj.device.type == "xla":  # or whoever receives it would open the device
+            return obj.detach().cpu().__reduce_ex__(5)
+    elif issubclass(kind, nn.Module) and is_parametrized(obj):
+        return object.__new__, (kind,), nn.Module.__getstate__(obj)
+    elif issubclass(kind, Optimizer) and kind.__getstate__ is Optimizer.__getstate__:
+        return object.__new__, (kind,), whole_state(obj), None, None, restore_optimizer
+    elif issubclass(kind, DataLoader) and getattr(obj, "_iterator", None) is not None:  # its persistent workers
+        return object.__new__, (kind,), {**vars(obj), "_iterator": None}
+    elif (
+        kind is np.memmap and isinstance(obj.base, mmap.mmap) and obj.mode != "c" and os.path.exists(obj.filename or "")
+    ):
+        order = "C" if obj.flags.c_contiguous else "F"
+        return np.memmap, (obj.filename, obj.dtype, obj.mode.replace("w", "r"), obj.offset, obj.shape, order)
+    elif kind is not types.ModuleType and issubclass(kind, types.ModuleType) and obj in sys.modules.values():
+        return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn
+    return None
+
+
+def hooks_of(parameter: Tensor) -> tuple[list[Any], list[Any]]:
+    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    return list(before.values()), list(after.values())
+
+
+def restore_hooks(parameter: Tensor, hooks: tuple[list[Any], list[Any]]) -> None:
+    if any(hooks):
+        trains = parameter.requires_grad
+        parameter.requires_grad_(True)  # a frozen one takes no hook, but may be unfrozen later
+        for hook in hooks[0]:
+            parameter.register_hook(hook)
+        for hook in hooks[1]:
+            parameter.register_post_accumulate_grad_hook(hook)
+        parameter.requires_grad_(trains)
+
+
+def whole_state(optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer pickles only its groups and state, and so loses its hooks and a subclass's attributes."""
+    state = dict(vars(optimizer))
+    if hasattr(state.get("step"), "_wrapped_by_lr_sched"):
+        state["step"] = None
+    return state
+
+
+def restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    vars(optimizer).update(state)
+    optimizer._patch_step_function()
+    if state.get("step", True) is None:  # a scheduler's wrapper, which tells it that the optimizer has stepped
+        reference = weakref.ref(optimizer)
+
+        @functools.wraps(type(optimizer).step)
+        def step(*arguments: Any, **options: Any) -> Any:
+            owner: Any = reference()
+            owner._opt_called = True
+            return type(owner).step(owner, *arguments, **options)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        vars(optimizer)["step"] = step
