@@ -41,6 +41,8 @@ class Call:
     resume: bool = False
     listening: bool = False
     """Whether a logger or the progress display wants records."""
+    threads: int = 0
+    """How many ranks are threads of the caller, of which a node may have several."""
 
 
 @dataclass
@@ -57,12 +59,13 @@ def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     world, call, settings = comm.current(), parts["call"], parts["settings"]
     assert world is not None
     recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
-    recipe.job.wanted = call.stage == "fit" and world.local_rank == 0
+    answers = world.local_rank % (call.threads or world.local_size) == 0
+    recipe.job.wanted = call.stage == "fit" and answers
     if parts["trained so far"]:
         handing.unpack(recipe, parts["trained so far"])
     outcome, data = Outcome(), (parts["data"], parts["validation data"] if call.stage == "fit" else parts["fn"])
     run_stage(call, recipe, world, parts["callbacks"], parts["stateful"], data, to_caller, outcome)
-    if world.local_rank != 0:
+    if not answers:
         return None
     if call.stage == "fit":
         outcome.packed = handing.pack(recipe) | to_device(states_of(parts["callbacks"], parts["stateful"]), CPU)
