@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -23,7 +24,16 @@ HOROVODRUN = [sys.executable, "-c", "from horovod.runner.launch import run_comma
 
 @pytest.fixture(scope="module", autouse=True)
 def _horovod():
-    require("horovod")
+    require("horovod", "netns")
+
+
+def calling(function, folder):
+    return processes.write_script(folder, f"from {__name__} import *\n{function.__name__}({str(folder)!r})")
+
+
+def on_host_named(name, command):
+    """Horovod listens at the address of the host's name, so each test host gets one that leads where it should."""
+    return ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', name, *command]
 
 
 def place():
@@ -39,11 +49,8 @@ def groups_out_of_step():
     group = world.split([[0, 2], [1]])
     for _ in range(world.rank % 2 * 3 + 1):  # by Horovod's own numbering, later calls would no longer pair up
         total = group.all_reduce(torch.tensor(world.rank + 1.0))
-    return (
-        total.item(),
-        group.broadcast(torch.tensor(world.rank), group.size - 1).item(),
-        world.all_reduce(total).item(),
-    )
+    last = group.broadcast(torch.tensor(world.rank), group.size - 1)
+    return total.item(), last.item(), world.all_reduce(total).item()
 
 
 def groups_of_groups():
@@ -73,12 +80,52 @@ def on_each_rank(folder):
     }
 
 
+def split_a_group():
+    group = abreast.world().split([[0, 1, 2], [3]])
+    if group.size == 3:
+        group.split([[0, 1], [2]])
+
+
+def return_early():
+    if abreast.world().rank == 0:
+        abreast.world().all_reduce(torch.ones(1))
+
+
+def die():
+    if abreast.world().rank == 1:
+        os._exit(3)
+    abreast.world().barrier()
+
+
+def with_own_workers(folder):
+    ranks = abreast.launch(on_each_rank, Path(folder), devices=3, strategy="horovod", timeout=120)
+    model, errors = make_model(), {}
+    abreast.Trainer(model, make_sgd(model), loss_of, devices=2, strategy="horovod", progress=False).fit(make_loader())
+    for work, devices, kind in (
+        (split_a_group, 4, SetupError),
+        (return_early, 2, CollectiveError),
+        (die, 2, WorkerError),
+    ):
+        with pytest.raises(kind) as raised:
+            abreast.launch(work, devices=devices, strategy="horovod", timeout=120)
+        errors[work.__name__] = str(raised.value)
+    torch.save({"ranks": ranks, "weights": model.state_dict(), "errors": errors}, Path(folder, "found.pt"))
+
+
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return abreast.launch(on_each_rank, tmp_path_factory.mktemp("horovod"), devices=3, strategy="horovod", timeout=120)
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("horovod")
+    command = on_host_named("localhost", [sys.executable, calling(with_own_workers, folder)])
+    processes.run(command, isolated=True, timeout=220)
+    return torch.load(folder / "found.pt")
 
 
-def test_own_workers_are_horovod_s_ranks_and_listen_on_loopback_only(ranks):
+@pytest.fixture
+def ranks(found):
+    return found["ranks"]
+
+
+def test_own_workers_are_horovod_s_ranks_and_do_not_listen_on_every_address(ranks):
     assert [rank["place"] for rank in ranks] == [[rank, 3, rank] * 2 for rank in range(3)]
     assert {ip_address(address).is_loopback for rank in ranks for address in rank["listening"]} == {True}
 
@@ -104,41 +151,19 @@ def test_feature_equals_the_plain_loop(ranks, feature):
     matrix.assert_cell("horovod", feature, [rank["matrix"] for rank in ranks])
 
 
-def test_the_caller_gets_its_model_back():
-    model, expected = make_model(), make_model()
-    abreast.Trainer(model, make_sgd(model), loss_of, devices=2, strategy="horovod", progress=False).fit(make_loader())
+def test_the_caller_gets_its_model_back(found):
+    expected = make_model()
     plain_loop(expected, make_sgd(expected), make_loader())
-    assert_same_weights(model, expected)
+    assert_same_weights(found["weights"], expected)
 
 
-def test_a_new_group_inside_a_group_is_refused():
-    def work():
-        world = abreast.world()
-        group = world.split([[0, 1, 2], [3]])
-        if world.rank < 3:
-            group.split([[0, 1], [2]])
-
-    with pytest.raises(SetupError, match="same split of the whole world first"):
-        abreast.launch(work, devices=4, strategy="horovod", timeout=120)
+def test_a_new_group_inside_a_group_is_refused(found):
+    assert "same split of the whole world first" in found["errors"]["split_a_group"]
 
 
-def test_a_rank_that_returns_early_is_named():
-    def work():
-        if abreast.world().rank == 0:
-            abreast.world().all_reduce(torch.ones(1))
-
-    with pytest.raises(CollectiveError, match="rank 1"):
-        abreast.launch(work, devices=2, strategy="horovod", timeout=120)
-
-
-def test_a_rank_that_dies_ends_the_run():
-    def work():
-        if abreast.world().rank == 1:
-            os._exit(3)
-        abreast.world().barrier()
-
-    with pytest.raises(WorkerError, match="rank 1"):
-        abreast.launch(work, devices=2, strategy="horovod", timeout=120)
+@pytest.mark.parametrize("fault", ["return_early", "die"])
+def test_a_rank_that_is_gone_is_named(found, fault):
+    assert "rank 1" in found["errors"][fault]
 
 
 def script(folder):
@@ -157,21 +182,39 @@ def assert_script_ran(folder, local_ranks):
         assert_same_weights(found["weights"], expected)
 
 
-def test_the_script_joins_torchrun_on_two_hosts_of_unequal_size(tmp_path):
-    require("netns")
-    path = processes.write_script(tmp_path, f"from {__name__} import script\nscript({str(tmp_path)!r})")
+def on_two_hosts(folder, names):
+    """Runs the script under torchrun, with one process on the first host and two on the second."""
     torchrun = [*processes.TORCHRUN, "--nnodes", 2, "--master-addr", "10.9.0.1", "--master-port", 29500]
-    with processes.host() as first, processes.host() as second:
+    path = calling(script, folder)
+    with ExitStack() as stack:
+        hosts = first, second = [stack.enter_context(processes.host()) for _ in names]
         processes.run([*first, "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", second[2]])
-        for number, inside in enumerate((first, second), 1):
-            processes.run([*inside, "sh", "-c", f"ip addr add 10.9.0.{number}/24 dev wire && ip link set wire up"])
-        with (
-            processes.Job([*first, *torchrun, "--node-rank", 0, "--nproc-per-node", 1, path]) as one,
-            processes.Job([*second, *torchrun, "--node-rank", 1, "--nproc-per-node", 2, path]) as other,
-        ):
-            one.finish(200)
-            other.finish(200)
+        for node, inside in enumerate(hosts):
+            processes.run([*inside, "sh", "-c", f"ip addr add 10.9.0.{node + 1}/24 dev wire && ip link set wire up"])
+        commands = [[*torchrun, "--node-rank", node, "--nproc-per-node", node + 1, path] for node in range(2)]
+        jobs = [
+            stack.enter_context(processes.Job([*inside, *on_host_named(name, command)]))
+            for inside, name, command in zip(hosts, names, commands, strict=True)
+        ]
+        for job in jobs:
+            job.finish(200)
+
+
+def test_the_script_joins_torchrun_on_two_hosts_of_unequal_size(tmp_path):
+    on_two_hosts(tmp_path, names=["10.9.0.1", "10.9.0.2"])
     assert_script_ran(tmp_path, local_ranks=[0, 0, 1])
+
+
+def join_other_hosts(folder):
+    from abreast.launching import horovod
+
+    place = {"rank": 0, "size": 2, "local_rank": 0, "local_size": 1, "node_rank": 0}
+    horovod.connect(torch.distributed.HashStore(), **place, device=torch.device("cpu"), timeout=5, loopback=False)
+
+
+def test_a_host_name_that_others_cannot_reach_is_refused(tmp_path):
+    command = on_host_named("127.0.0.1", [sys.executable, calling(join_other_hosts, tmp_path)])
+    assert "resolves to 127.0.0.1, which other hosts" in processes.run(command, isolated=True, check=False).stderr
 
 
 def under_horovodrun(folder):
@@ -188,9 +231,16 @@ def under_horovodrun(folder):
 
 
 def test_under_horovodrun_the_script_joins_and_a_rank_that_never_comes_is_a_timeout(tmp_path):
-    require("netns")
-    path = processes.write_script(tmp_path, f"from {__name__} import *\nunder_horovodrun({str(tmp_path)!r})")
-    command = [*HOROVODRUN, "--gloo", "-np", 2, "-H", "localhost:2", sys.executable, path]
-    processes.run(command, isolated=True, timeout=200)
+    command = [
+        *HOROVODRUN,
+        "--gloo",
+        "-np",
+        2,
+        "-H",
+        "localhost:2",
+        sys.executable,
+        calling(under_horovodrun, tmp_path),
+    ]
+    processes.run(on_host_named("localhost", command), isolated=True, timeout=200)
     assert_script_ran(tmp_path, local_ranks=[0, 1])
     assert (tmp_path / "timeout").exists()

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.comm import set_timeout
 from abreast.errors import CollectiveError
 from tests.reference import loss_of, make_loader, make_sgd, plain_loop
 from tests.strategies import matrix, on_xla
 from tests.support.backends import require
+from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.backend
 
@@ -86,10 +88,12 @@ def a_head_that_no_piece_used_does_not_decay(bench):
     bench.same(model, expected)
 
 
-def a_rank_that_never_comes_is_an_error(bench):
+def a_rank_that_never_comes_is_a_timeout(bench):
     world = abreast.world()
+    world.barrier()
     if world.rank != 3:
-        with pytest.raises(CollectiveError, match="rank 3"):
+        set_timeout(world, 2)
+        with pytest.raises(CollectiveError, match="reached the timeout of 2 s"):
             world.all_reduce(torch.ones(2, device=world.device))
 
 
@@ -103,13 +107,15 @@ CASES = [
     a_head_that_no_piece_used_does_not_decay,
     on_xla.ties_loss_module_and_optimizer_state_move_too,
     on_xla.a_warm_step_compiles_nothing_and_reads_once,
-    a_rank_that_never_comes_is_an_error,  # last, since it breaks the world
+    a_rank_that_never_comes_is_a_timeout,  # last, since it breaks the world
 ]
 
 
 def on_each_core(folder):
     outcomes = {**matrix.run_cases("xla", folder), **on_xla.attempt(CASES, folder)}
     (folder / f"rank{abreast.world().rank}.json").write_text(json.dumps(outcomes))
+    (folder / f"rank{abreast.world().rank}.done").touch()
+    wait_for(lambda: len(list(folder.glob("*.done"))) == 4)
 
 
 def on_all_cores(folder):

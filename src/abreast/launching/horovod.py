@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import ipaddress
 import json
 import math
 import os
@@ -51,6 +52,8 @@ def connect(
     from abreast.comm.horovod import HorovodTransport
 
     if not hvd.is_initialized():
+        if not loopback and (store is not None or "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ) and hvd.gloo_built():
+            _check_host_name()
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(max(30, math.ceil(timeout))))
         place: dict[str, object] = {}
         if store is not None and hvd.gloo_built():
@@ -78,6 +81,20 @@ def connect(
         timeout=timeout,
     )
     return comm.watched(world, store or _new_store(world, timeout, loopback))
+
+
+def _check_host_name() -> None:
+    """Horovod's Gloo listens at the address of the host's name, whatever interface it is told to use."""
+    name = socket.gethostname()
+    try:
+        address = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0]
+    except OSError:
+        address = None
+    if address is None or ipaddress.ip_address(address).is_loopback:
+        raise SetupError(
+            f"Horovod listens at the address of this host's name, but {name!r} resolves to {address or 'nothing'}, "
+            "which other hosts cannot reach. Give the name its network address in /etc/hosts, or use strategy='ddp'."
+        )
 
 
 def _new_store(world: World, timeout: float, loopback: bool) -> Store:
