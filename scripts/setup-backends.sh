@@ -104,7 +104,7 @@ for part in "$@"; do
     *) echo "Unknown part '$part'. Choose from: system, horovod, xla." >&2 && exit 2 ;;
     esac
 done
-[ -x "$python" ] || { echo "There is no ./.venv yet. Run 'make setup' first." >&2 && exit 1; }
+[ -x "$python" ] || { echo "There is no ./.venv yet. 'make test-backends' makes it and then runs this script." >&2 && exit 1; }
 mkdir -p "$cache"
 for part in "$@"; do
     # Two checkouts may share the cache.
