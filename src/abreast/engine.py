@@ -110,7 +110,7 @@ class Engine:
         self._updater = updater_for(self._rig)
         self._evaluator = Evaluator(self._rig)
         self._last_epoch: dict[str, float] = {}
-        self._training = False
+        self._outside: watching.Outside | None = None
 
     @property
     def step(self) -> int:
@@ -138,10 +138,11 @@ class Engine:
 
     def batches(self, data: Any) -> Iterator[Any]:
         """The rest of this epoch's batches, for `update` or `backward`. When they run out, the epoch ends."""
-        if not self._training:
-            self._training = True
+        if self._outside is None:  # training starts
             self._recipe.model.train_if_wholly_in_eval_mode()
             watching.warn_of_dependence(self._rig)
+            watching.warn_of_stale_optimizer(self._rig)
+            self._outside = watching.Outside(self._rig)
         self.length(data)
         self._updater.differentiator.survey()
         while True:
@@ -222,6 +223,8 @@ class Engine:
     def _end_epoch(self) -> None:
         self._last_epoch = self.epoch_values()
         watching.check_replicas_agree(self._rig)
+        if not self._updater.means.sums and self._updater.differentiator.names:
+            self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
         for name, schedule in self._recipe.schedules.items():
             if isinstance(schedule, PerEpoch) and self._updater.means.sums.keys() & {"loss", f"{name}/loss"}:
                 schedule.scheduler.step()
@@ -256,6 +259,7 @@ class Engine:
     def gradients(self) -> dict[str, Tensor]:
         """The gradients that exist, whole, by parameter name."""
         named = self._recipe.named_parameters().items()
+        self._rig.replica.own_gradients([value for _, value in named])
         return {name: self._rig.replica.whole(value.grad) for name, value in named if value.grad is not None}
 
     def state_dict(self) -> dict[str, Any]:
@@ -304,6 +308,8 @@ class Engine:
         """Ends the loader's workers and leaves an ordinary model: whole, uncompiled and without gradients."""
         self._cursor.close()
         self._evaluator.close()
+        if self._outside:
+            self._outside.warn_if_changed()
         try:
             self._updater.catch_up()
         finally:

@@ -101,7 +101,16 @@ class LossScale:
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+    # The common cases are spelled out, because torch.compile must trace them in the hooks below.
+    if isinstance(tree, Tensor):
+        return tree.to(dtype) if tree.is_floating_point() else tree
+    if tree is None or isinstance(tree, (int, float, str)):
+        return tree
+    if type(tree) is tuple:
+        return tuple([cast_floats(child, dtype) for child in tree])
+    if type(tree) is dict:
+        return {key: cast_floats(child, dtype) for key, child in tree.items()}
+    return map_tensors(lambda tensor: cast_floats(tensor, dtype), tree)
 
 
 def cast_layers(module: nn.Module, formats: Formats) -> list[nn.Module]:

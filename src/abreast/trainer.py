@@ -220,7 +220,7 @@ class Trainer:
             run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver, outcome)
             return outcome
         deferred = self._given.deferred
-        call.threads = len(plan.devices) if plan.starts == "threads" and plan.device_kind != "xla" else 0
+        call.threads = len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0
         parts = {
             **self._given._asdict(),
             "step": self._settings.steps,

@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from abreast.data.moving import to_device
+from abreast.errors import SetupError
+from abreast.optim.wrappers import layers_of
 from abreast.strategies.base import overwrite
+from abreast.strategies.model import Model
 from abreast.strategies.placing import place
 from abreast.update import state
 from abreast.update.recipe import Recipe
@@ -24,6 +29,7 @@ def pack(recipe: Recipe) -> dict[str, Any]:
         "weights": weights,
         "other buffers": buffers,
         "modes": model.modes(),
+        "optimizer counters": [_counters(layer) for layer in _optimizer_layers(recipe)],
         "trainable": {name: parameter.requires_grad for name, parameter in recipe.named_parameters().items()},
         **state.training_state(recipe),
     }
@@ -36,8 +42,18 @@ def unpack(recipe: Recipe, packed: Mapping[str, Any]) -> None:
     if formats.stored:
         stored = torch.float32 if formats.fp32_outside else formats.stored
         place([model.module], recipe.optimizers.values(), None, formats._replace(stored=stored))
-    state.load_weights(recipe, packed["weights"])
+    weights = packed["weights"]
+    _follow_buffers(model, weights)
+    known = model.weights()
+    state.load_weights(recipe, {key: weights.get(key, value) for key, value in known.items()})
+    if changed := sorted(weights.keys() ^ known.keys()):
+        raise SetupError(
+            f"The workers added or removed {changed[:5]}, which cannot be repeated in this process. The other weights "
+            "are in your model. Change its layers between two calls of `fit`, or train under `abreast run`."
+        )
     state.load_training_state(recipe, packed)
+    for layer, counters in zip(_optimizer_layers(recipe), packed["optimizer counters"], strict=True):
+        vars(layer).update(counters)
     with torch.no_grad():
         for name, buffer in model.module.named_buffers():
             value = packed["other buffers"].get(name)
@@ -48,6 +64,24 @@ def unpack(recipe: Recipe, packed: Mapping[str, Any]) -> None:
         parameter.grad = None
         if parameter.requires_grad != packed["trainable"][name]:
             parameter.requires_grad_(packed["trainable"][name])
+
+
+def _optimizer_layers(recipe: Recipe) -> list[Optimizer]:
+    return [layer for optimizer in recipe.optimizers.values() for layer in layers_of(optimizer)]
+
+
+def _counters(optimizer: Optimizer) -> dict[str, Any]:
+    """What a home-made optimizer may keep outside its `state_dict`."""
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, (int, float, Tensor))}
+
+
+def _follow_buffers(model: Model, weights: Mapping[str, Any]) -> None:
+    """Makes room for buffers that the workers filled in or resized."""
+    for prefix, layer in model.module.named_modules():
+        for name, buffer in layer._buffers.items():
+            value = weights.get(model.plain_key(f"{prefix}.{name}" if prefix else name))
+            if isinstance(value, Tensor) and (buffer is None or (not is_lazy(buffer) and buffer.shape != value.shape)):
+                layer._buffers[name] = torch.empty_like(value, device=CPU if buffer is None else buffer.device)
 
 
 def _leave_meta(module: nn.Module) -> None:

@@ -24,6 +24,7 @@ from abreast.fitting.keeping import states_of
 from abreast.fitting.loop import Goal, Loop
 from abreast.fitting.run import Deliver, Run
 from abreast.launching import attempt, catching_signals, to_caller
+from abreast.strategies.placing import uncast_afterwards
 from abreast.update.recipe import Recipe
 from abreast.update.rig import CPU
 
@@ -86,6 +87,8 @@ def run_stage(
     with ExitStack() as stack:
         stack.enter_context(comm.using(world))
         stack.enter_context(preserved(world.device))
+        if call.stage != "fit" and recipe.settings.formats.stored:
+            stack.enter_context(uncast_afterwards(recipe.model.module, recipe.optimizers.values()))
         engine = Engine._of(recipe, world, call.seed)
         stack.callback(engine.close)
         listening = call.listening if world.size == 1 else world.broadcast_object(call.listening)

@@ -54,6 +54,11 @@ def layers_of(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *layers_of(optimizer.optimizer)] if isinstance(optimizer, Wrapper) else [optimizer]
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    """Whether it is one of PyTorch's own optimizers, whose habits are known."""
+    return type(layers_of(optimizer)[-1]).__module__.startswith("torch.optim.")
+
+
 class SAM(Wrapper):
     """Sharpness-aware minimisation: `optimizer` gets the gradient at a point `rho` uphill of the weights.
 

@@ -201,6 +201,9 @@ class Replica:
     def multiply(self, parameters: list[Tensor], factor: float) -> None:
         multiply(gradients_of(parameters), factor)
 
+    def own_gradients(self, parameters: list[Tensor]) -> None:
+        """The user's code is about to see these gradients and may keep them, so the next pass must not reuse them."""
+
     def clip(self, clip: Clip, parameters: list[Tensor]) -> None:
         clip(parameters)
 

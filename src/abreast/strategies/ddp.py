@@ -215,6 +215,11 @@ class BucketReplica(Replica):
         present = [part.to(self.device) for part in parts if part is not None]
         return sum(present[1:], present[0]).coalesce()
 
+    def own_gradients(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
     def release(self) -> None:
         for hook in self.hooks.values():
             hook.remove()

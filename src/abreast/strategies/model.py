@@ -71,6 +71,9 @@ class Model:
     def train_if_wholly_in_eval_mode(self) -> None:
         if not any(layer.training for root in self.roots for layer in unwrapped(root).modules()):
             self.module.train()
+            for root in self.roots if len(self.roots) > 1 else ():
+                if {parameter.requires_grad for parameter in root.parameters()} == {False}:
+                    root.eval()  # a frozen teacher, say
 
     def modes(self) -> list[bool]:
         return [layer.training for layer in self.module.modules()]

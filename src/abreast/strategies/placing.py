@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from abreast.optim.gradients import parameters_of
@@ -18,12 +20,13 @@ from abreast.precision import Formats, cast_layers
 def place(
     modules: Iterable[nn.Module], optimizers: Iterable[Optimizer], device: torch.device | None, formats: Formats
 ) -> None:
-    """Puts all tensors on `device` (None leaves them where they are), and casts them to the stored dtype."""
+    """Puts all tensors on `device` (None leaves them where they are), and casts them. The model comes first."""
     moved: dict[Tensor, Tensor] = {}
     seen: set[Tensor] = set()
-    for module in modules:
+    for index, module in enumerate(modules):
         before = len(moved)
-        cast = set(cast_layers(module, formats)) if formats.stored else set()
+        # Where the model returns float32, the modules around it, such as a loss, stay as they are.
+        cast = set(cast_layers(module, formats)) if formats.stored and not (index and formats.fp32_outside) else set()
         for layer in module.modules():
             dtype = formats.stored if layer in cast else None
             for parameter in layer._parameters.values():
@@ -41,6 +44,24 @@ def place(
                 _move_parameter(outsider, device, formats.stored, moved)
         if moved and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # casts each state to its parameter
+
+
+@contextmanager
+def uncast_afterwards(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Undoes a cast by `place` with the tensors from before it, so that nothing stays rounded."""
+    parameters = {parameter: parameter.data for parameter in module.parameters() if not is_lazy(parameter)}
+    buffers = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
+    states = [(optimizer, dict(optimizer.state)) for optimizer in optimizers]
+    try:
+        yield
+    finally:
+        for parameter, data in parameters.items():
+            if not data.is_meta and torch._has_compatible_shallow_copy_type(parameter, data):
+                parameter.data = data
+        for live, before in buffers:
+            live.update({name: buffer for name, buffer in before.items() if buffer is not None and not buffer.is_meta})
+        for optimizer, state in states:
+            optimizer.state.update(state)
 
 
 def _differs(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> bool:

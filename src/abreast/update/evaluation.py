@@ -38,7 +38,7 @@ class Evaluator:
         steps = self.rig.settings.eval_steps
         if not steps:
             raise SetupError("`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`.")
-        suite, total, lead = Suite(self.rig.settings.metrics), Means(), next(iter(steps))
+        suite, total, lead = Suite(self.rig.settings.metrics), Means(), self._lead()
 
         def keep(name: str, result: Any, piece: Any, index: int) -> Means:
             means = Means()
@@ -60,7 +60,7 @@ class Evaluator:
         return with_metrics(total.merged(self.world, self.replica), steps, metrics)
 
     def predict(self, data: Any, function: Step | None, step: int, epoch: int) -> Any:
-        chosen = function or next(iter(self.rig.settings.eval_steps.values()), None)
+        chosen = function or self.rig.settings.eval_steps.get(self._lead())
         if chosen is None:
             raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
 
@@ -80,6 +80,10 @@ class Evaluator:
             parts = [part for ranks_parts in self.world.all_gather_object(parts) for part in ranks_parts]
         parts.sort(key=lambda part: part[0])
         return join([result for _, result, _ in parts], [size for _, _, size in parts]) if parts else None
+
+    def _lead(self) -> str:
+        steps, lead = self.rig.settings.eval_steps, self.rig.recipe.lead
+        return lead if lead in steps else next(iter(steps), "")
 
     def _batches(
         self,

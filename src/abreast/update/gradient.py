@@ -264,9 +264,16 @@ def _run_backward(loss: Tensor) -> None:
     """`loss.backward()` without its checks of arguments, which a small model's step would notice."""
     if type(loss) is not Tensor or not loss.is_floating_point() or _engine_run_backward is None:
         return loss.backward()
-    _engine_run_backward(
-        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    seeds = (torch.ones_like(loss),)
+    try:
+        _engine_run_backward((loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    except RuntimeError as error:
+        if "backward through the graph a second time" not in str(error):
+            raise
+        raise RuntimeError(
+            "The loss's graph has already been run backward. The step only returns the loss: take `loss.backward()` "
+            "out of it, and detach any tensor that it keeps from one call to the next."
+        ) from error
     return None
 
 

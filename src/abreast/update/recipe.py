@@ -86,7 +86,10 @@ class Recipe:
         self.optimizers = named_optimizers(optimizer)
         self.schedules = named_schedules(scheduler, self.optimizers)
         self.tasks = make_tasks(self.optimizers, settings.steps, settings.clip, settings.every)
+        self.lead = self.tasks[0].name
+        """The step whose predictions feed the metrics."""
         self._check_ownership()
+        self._check_precision()
         steps = [*settings.steps.values(), *settings.eval_steps.values()]
         self.job = Job(
             self.model,
@@ -116,6 +119,16 @@ class Recipe:
                 raise SetupError(
                     f"The optimizers {list(task.optimizers)} follow one loss and share a parameter, which would be "
                     "updated twice. Give each parameter to one of them."
+                )
+
+    def _check_precision(self) -> None:
+        if self.settings.formats.stored is not torch.float16:
+            return
+        for group in (group for optimizer in self.optimizers.values() for group in optimizer.param_groups):
+            if isinstance(eps := group.get("eps"), float) and eps < 2**-24:
+                raise SetupError(
+                    f"The optimizer's eps={eps:g} is 0 in fp16, so pure fp16 weights would turn to NaN. Use precision "
+                    '"O2", which keeps fp32 masters, or an eps of about 1e-4.'
                 )
 
     def named_parameters(self) -> dict[str, Tensor]:

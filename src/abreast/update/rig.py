@@ -45,11 +45,11 @@ class Rig:
         if world.size > 1:
             self._follow_main()
         self.replica.shard(self.seed)
-        self.compiled = []
+        self.compiled, self.compiled_ran, self.ran = [], False, False
         if self.settings.compile is not None:
             self.compiled = [root for root in self.model.roots if root._compiled_call_impl is None]
             for root in self.compiled:
-                _compile_in_place(root, self.settings.compile)
+                root._compiled_call_impl = self._noting_use(_compiled(root, self.settings.compile))
         self.half = self.formats.working or (self.formats.stored if self.formats.fp32_outside else None)
         self.layers = cast_layers(self.model.module, self.formats) if self.half else []
 
@@ -62,7 +62,19 @@ class Rig:
         if shared is not None and not self.world.is_main:
             state.load_training_state(self.recipe, shared)
 
+    def _noting_use(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.compiled_ran = True
+            return compiled(*args, **kwargs)
+
+        return call
+
     def close(self) -> None:
+        if self.compiled and self.ran and not self.compiled_ran:
+            self.world.warn(
+                "compile=True had no effect, because the step never calls the model itself. Call `model(...)`, or put "
+                "@torch.compile on the method that the step uses."
+            )
         for root in self.compiled:
             root._compiled_call_impl = None
         self.replica.release()
@@ -98,7 +110,7 @@ class Rig:
         """Runs the user's function. The position stays set for the backward pass; the caller clears it."""
         if self.seeds:
             seed_all(self.seed, *path, position.piece, device=self.replica.device)
-        here.position = position
+        here.position, self.ran = position, True
         try:
             if self.formats.autocast is None:
                 return self.replica.forward(step, data, last)
@@ -149,13 +161,12 @@ class Rig:
         return exhausted and self.settings.auto_size
 
 
-def _compile_in_place(module: torch.nn.Module, options: dict[str, Any]) -> None:
-    """With no wrapper, attributes and keys stay as they are."""
+def _compiled(module: torch.nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
+    """What `module.compile` installs. With no wrapper, attributes and keys stay as they are."""
     if not type(module).forward.__module__.startswith("torch."):
-        module.compile(**options)
-        return
+        return torch.compile(module._call_impl, **options)
 
     def call(*args: Any, **kwargs: Any) -> Any:  # the compiler never starts in torch's own code, such as Sequential's
         return module._call_impl(*args, **kwargs)
 
-    module._compiled_call_impl = torch.compile(call, **options)
+    return torch.compile(call, **options)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from abreast.errors import CheckpointError
 from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare
-from abreast.optim.wrappers import layers_of
+from abreast.optim.wrappers import is_torchs, layers_of
 from abreast.update.recipe import Recipe
 
 Part = Callable[[Tensor, Tensor], Tensor]
@@ -115,13 +115,14 @@ def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: 
             for index, values in state["state"].items()
         }
     optimizer.load_state_dict(state)
-    # torch casts every state to its parameter's dtype, which would round a counter or a wider moment.
+    # torch casts every state to its parameter's dtype, which would round a counter or another library's wider moment.
     for index, values in state.get("state", {}).items():
         for name, value in values.items() if isinstance(index, int) else ():
-            if isinstance(value, Tensor) and name != "step" and (value.ndim == 0 or not value.is_floating_point()):
-                loaded = optimizer.state[held[index]]
-                if held[index].ndim and isinstance(loaded.get(name), Tensor):
-                    loaded[name] = value.to(loaded[name].device)
+            loaded = optimizer.state[held[index]].get(name)
+            if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+                moment = value.is_floating_point() and value.shape == held[index].shape
+                if not (moment and is_torchs(optimizer)):
+                    optimizer.state[held[index]][name] = value.to(loaded.device)
 
 
 def _own(value: Any, parameter: Tensor, part: Part) -> Any:

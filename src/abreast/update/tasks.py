@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from abreast.errors import SetupError, check_count
 from abreast.optim.clipping import Clip, ClipNorm
 from abreast.optim.schedules import OnMetric, bare
-from abreast.optim.wrappers import SAM, layers_of
+from abreast.optim.wrappers import SAM, is_torchs, layers_of
 
 Step = Callable[[Any, Any], Any]
 
@@ -31,6 +31,7 @@ class Task:
 
     def __post_init__(self) -> None:
         self.sam = next((optimizer for optimizer in self.optimizers.values() if isinstance(optimizer, SAM)), None)
+        self.lends_gradients = not (self.optimizers and all(map(is_torchs, self.optimizers.values())))
         self.needs_closure = any(map(_needs_closure, self.optimizers.values()))
         if len(self.optimizers) > 1 and (self.sam or self.needs_closure):
             raise SetupError(

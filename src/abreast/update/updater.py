@@ -61,8 +61,8 @@ class Updater:
         self, task: Task, request: Request, result: Result, vote: Vote | None, on_gradients: OnGradients | None
     ) -> bool:
         """One whole update, and whether it was made. A task with no optimizer stops once the gradient stands."""
-        # Of several steps, only the batch's first feeds the metrics, so that each sample counts once.
-        suite = self.suite if self.suite and request.turn == 0 else None
+        # Of several steps, only the first feeds the metrics, so that each sample counts once.
+        suite = self.suite if self.suite and request.turn == 0 and task.name in ("", self.rig.recipe.lead) else None
         first = gradient = self.differentiator.compute(request, suite, vote)
         if first.tally.weight and first.finite:
             try:
@@ -96,6 +96,8 @@ class Updater:
             with task.sam._uphill():
                 gradient = self._replay(request, gradient)
             optimizers = dict.fromkeys(optimizers, task.sam.optimizer)
+        if task.lends_gradients or on_gradients:
+            self.replica.own_gradients(request.parameters)
         if task.clips or on_gradients:
             self._clip(task, request, gradient.norm, on_gradients)
         for optimizer in optimizers.values():
@@ -181,7 +183,7 @@ class Updater:
             self.scale.record(finite=False)
         self.differentiator.clear(request.parameters)
         if not first.tally.weight:
-            self.rig.notes.append(("skip", f"{what} was skipped, because its total weight is 0."))
+            self.rig.notes.append(("skip", f"{what} was skipped, because each piece returned None or had weight 0."))
         elif routine:
             self.rig.notes.append(
                 ("skip", f"{what} overflowed and was skipped. The loss scale is now {self.scale.value:g}.")

@@ -1,4 +1,4 @@
-"""Noticing what would break the promise: layers whose result depends on the cut, and replicas that drift apart."""
+"""Noticing what would break the promise: what depends on the cut, is left out, or drifts apart."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from abreast import comm
-from abreast.errors import AbreastError
+from abreast.errors import AbreastError, SetupError
+from abreast.optim.gradients import parameters_of
 from abreast.precision import BatchNorm
+from abreast.strategies.placing import modules_used_by
 from abreast.update.rig import Rig
 
 
@@ -22,6 +24,12 @@ def warn_of_dependence(rig: Rig) -> None:
     world = rig.world
     if world.size == 1:
         return
+    for name, layer in rig.model.module.named_modules():
+        if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.max_norm is not None:
+            raise SetupError(
+                f"The layer {name!r} has max_norm, which rewrites only the rows that each rank looks up, so the replicas "
+                "would drift apart. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
+            )
     layers = [(name, layer) for name, layer in rig.model.module.named_modules() if layer.training]
     random = next((name for name, layer in layers if _drops(layer)), None)
     mixing = next((name for name, layer in layers if isinstance(layer, BatchNorm) and not _synced(layer)), None)
@@ -36,6 +44,49 @@ def warn_of_dependence(rig: Rig) -> None:
             f"The layer {cause}, and batches are cut into one piece per process, so the result depends on the process "
             "count. Set micro_batch_size to a number" + ("." if mixing is None else ", or use abreast.sync_batchnorm.")
         )
+
+
+def warn_of_stale_optimizer(rig: Rig) -> None:
+    held = {id(p) for optimizer in rig.recipe.optimizers.values() for p in parameters_of(optimizer)}
+    named = rig.model.parameters()
+    if held - set(map(id, named.values())) and (
+        idle := [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in held]
+    ):
+        rig.world.warn(
+            f"No optimizer holds {idle[:3]}, while one holds parameters that are not in the model. If a layer was "
+            "replaced after the optimizer was built, build it again."
+        )
+
+
+class Outside:
+    """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.world, self.modules = rig.world, []
+        if rig.world.size > 1:
+            self.modules = [module for step in rig.recipe.job.steps for module in modules_used_by(step)]
+        self.kept = (
+            {*map(id, rig.model.module.buffers()), *map(id, rig.recipe.named_parameters().values())}
+            if self.modules
+            else set()
+        )
+        self.marks = self._marks()
+
+    @torch.no_grad()
+    def _marks(self) -> dict[str, str]:
+        return {
+            f"{type(module).__name__}.{name}": repr(tensor.sum().item())
+            for module in self.modules
+            for name, tensor in (*module.named_parameters(), *module.named_buffers())
+            if id(tensor) not in self.kept and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+        }
+
+    def warn_if_changed(self) -> None:
+        if changed := [name for name, mark in self._marks().items() if mark != self.marks.get(name)]:
+            self.world.warn(
+                f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
+                "shared, saved or handed back. Pass the model as a dict of modules that includes it."
+            )
 
 
 def _synced(layer: nn.Module) -> bool:
