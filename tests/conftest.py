@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import torch
@@ -7,6 +8,10 @@ from hypothesis import HealthCheck, settings
 # Scripts that tests start import the tests' own modules.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 torch.set_num_threads(1)
 settings.register_profile(

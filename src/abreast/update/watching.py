@@ -27,8 +27,8 @@ def warn_of_dependence(rig: Rig) -> None:
     for name, layer in rig.model.module.named_modules():
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.max_norm is not None:
             raise SetupError(
-                f"The layer {name!r} has max_norm, which rewrites only the rows that each rank looks up, so the replicas "
-                "would drift apart. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
+                f"The layer {name!r} has max_norm, which rewrites only the rows that a rank looks up, so the "
+                "replicas would drift. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
             )
     layers = [(name, layer) for name, layer in rig.model.module.named_modules() if layer.training]
     random = next((name for name, layer in layers if _drops(layer)), None)
