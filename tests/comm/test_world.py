@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,24 @@ def rows_of_0_1_and_4_are_joined_in_rank_order(world, folder):
     assert world.all_gather(torch.tensor(world.rank == 1)).tolist() == [False, True, False]
     assert world.all_gather(torch.tensor(7) if world.rank else torch.tensor([1, 2])).tolist() == [1, 2, 7, 7]
     assert world.all_gather(torch.zeros(0, 3)).shape == (0, 3)
+
+
+@case
+def autocast_changes_no_dtype(world, folder):
+    for active, dtype in ((torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)):
+        x = torch.ones(world.rank + 1, dtype=dtype, requires_grad=True)
+        with torch.autocast("cpu", dtype=active):
+            rows = world.all_gather(x)
+            rows.sum().backward()
+            assert world.all_gather(x[0], stack=True).dtype == world.all_to_all(x).dtype == dtype
+            assert torch.is_autocast_enabled("cpu")
+        assert (rows.dtype, rows.tolist(), x.grad.unique().tolist()) == (dtype, [1] * 6, [3])
+
+
+@case
+def numpy_numbers_count_as_python_s(world, folder):
+    mine = (np.int32(2), np.float32(0.5), np.bool_(False)) if world.rank else (1, 0.25, True)
+    assert [total.item() for total in world.all_reduce(mine)] == [5, 1.25, True]
 
 
 @case

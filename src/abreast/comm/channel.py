@@ -151,7 +151,10 @@ class Channel:
         self._running = call
         try:
             try:
-                return work(*args)
+                if not torch.is_autocast_enabled("cpu"):
+                    return work(*args)
+                with torch.autocast("cpu", enabled=False):  # there, joining tensors of the other half dtype fails
+                    return work(*args)
             except Mismatch:
                 disagreement = self._compare(call, site)
                 self.after_disagreement()

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -129,6 +130,8 @@ def leaves_of(tree: Any) -> dict[str, Tensor]:
             raise ValueError(f"A value is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it.")
         if isinstance(node, Tensor):
             found[path] = node
+        elif isinstance(node, (np.number, np.bool_)) and isinstance(node.item(), (int, float)):
+            visit(node.item(), path, depth)
         elif isinstance(node, (bool, int, float)):
             found[path] = torch.tensor(node, dtype=torch.float64 if isinstance(node, float) else None, device="cpu")
         elif (inside := _inside(node, path)) is not None:
