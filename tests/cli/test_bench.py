@@ -55,3 +55,8 @@ def test_bad_options_are_refused(words, capsys):
 def test_what_cannot_be_measured_is_refused(words, capsys):
     assert main(["bench", *words.split()]) == 2
     assert capsys.readouterr().err.startswith("abreast bench: ")
+
+
+def test_one_rank_is_measured_once(capsys):
+    assert main(["bench", "--devices", "1", "--collectives", "barrier", "--repeats", "2", "--json"]) == 0
+    assert [row["transport"] for row in json.loads(capsys.readouterr().out)["results"]] == ["local"]

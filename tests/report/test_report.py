@@ -184,3 +184,8 @@ def test_never_writes_over_the_log_and_limits_the_runs(tmp_path, capsys):
     assert RunLog(tmp_path).step == 2
     assert main(["report", *[str(tmp_path)] * 17]) == 2
     assert "at most 16 runs" in capsys.readouterr().err
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(tmp_path):
+    assert main(["report", str(Path(__file__).with_name("format-1.jsonl")), "-o", f"{tmp_path}/new/"]) == 0
+    assert (tmp_path / "new" / "report.html").is_file()

@@ -55,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     devices = int(devices) if re.fullmatch(r"-?[0-9]+", str(devices)) else devices
     plan = plan_for(devices, Needs())
     rows = []
-    for transport in arguments.transports or TRANSPORTS[:-1]:
+    usual = TRANSPORTS[:-1] if plan.size > 1 else ("torch",)  # one rank exchanges nothing, on any of them
+    for transport in arguments.transports or usual:
         names = [name for name in arguments.collectives if transport != "raw" or name == "all_reduce"]
         if not names and arguments.transports:
             raise SetupError("The raw transport has all_reduce only. Add it to --collectives.")

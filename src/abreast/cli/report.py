@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
-        type=Path,
         metavar="FILE",
         help="where to write, or - for standard output (default: report.html, in the run folder if there is just one)",
     )
@@ -29,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     if len(arguments.runs) > MAX_RUNS:
         raise SetupError(f"A page compares at most {MAX_RUNS} runs, not {len(arguments.runs)}. Name fewer.")
     logs = list({log.path.resolve(): log for log in map(RunLog, arguments.runs)}.values())
-    output = arguments.output or (logs[0].path.parent if len(logs) == 1 else Path())
-    if output.is_dir():
+    output = Path(arguments.output or (logs[0].path.parent if len(logs) == 1 else ""))
+    if output.is_dir() or str(arguments.output).endswith("/"):
         output /= "report.html"
     if any(output.resolve() == log.path.resolve() for log in logs):
         raise SetupError(f"{output} is a run's log, and the page would replace it. Name another output.")

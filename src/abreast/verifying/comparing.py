@@ -78,7 +78,8 @@ class _Comparison:
             raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
         if all(record.pieces == 1 for record in self._together):
             notes = (*notes, "No batch was cut into several pieces, so only one process had work.")
-        head = f"The results agree: {steps} steps on 1 process and on {self._count} differ by {largest:.0e} at most."
+        apart = f"differ by {largest:.0e} at most" if largest else "are identical"
+        head = f"The results agree: {steps} step{'s' * (steps > 1)} on 1 process and on {self._count} {apart}."
         return Verdict(True, self._count, steps, largest, report=paragraphs(head, *notes))
 
     def _differing(self, step: int, gap: Gap, largest: float, notes: Sequence[str]) -> Verdict:
