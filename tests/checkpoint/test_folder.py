@@ -36,6 +36,30 @@ def test_a_folder_without_checkpoints_is_fresh_and_one_with_them_is_not(tmp_path
         folder.check_fresh()
 
 
+def test_a_restart_goes_on_in_its_own_run_but_is_refused_again_in_an_earlier_one(tmp_path):
+    folder = RunFolder(tmp_path)
+    save(tmp_path, snapshot(5))
+    for restarted in (False, True, True):
+        with pytest.raises(CheckpointError, match="earlier run"):
+            folder.check_fresh(restarted=restarted)
+    shutil.rmtree(folder.checkpoints)
+    folder.check_fresh()
+    save(tmp_path, snapshot(5))
+    folder.check_fresh(restarted=True)
+
+
+def test_a_run_dir_among_the_checkpoints_of_a_run_is_refused_with_the_right_path(tmp_path):
+    path = save(tmp_path, snapshot(5))
+    before = set(tmp_path.rglob("*"))
+    for wrong in (path, path.parent):
+        with pytest.raises(CheckpointError) as caught, RunFolder(wrong).lock():
+            pass
+        assert f"run_dir={str(tmp_path)!r}" in str(caught.value)
+    assert set(tmp_path.rglob("*")) == before
+    with RunFolder(tmp_path / "other" / "checkpoints").lock():
+        pass
+
+
 def test_steps_are_ordered_as_numbers_and_other_names_are_left_alone(tmp_path):
     save(tmp_path, snapshot(99_999_999))
     (tmp_path / "checkpoints" / "step-00000001 copy").mkdir()

@@ -43,17 +43,34 @@ class RunFolder:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Keeps other jobs out."""
+        self._check_level()
         with locked(self.path / ".lock"):
             with self.writing():
                 self.tidy()
             yield
 
+    def _check_level(self) -> None:
+        """A path inside a run holds no checkpoints of its own, so a resume there would start over."""
+        inside = self.path.parent if os.path.exists(self.path / MANIFEST) else self.path
+        if inside.name == "checkpoints" and any(inside.glob(f"step-*/{MANIFEST}")):
+            raise CheckpointError(
+                f"The run_dir {self.path} is among the checkpoints of a run. To continue that run, pass "
+                f"run_dir={str(inside.parent)!r} and resume=True."
+            )
+
     def writing(self) -> AbstractContextManager[None]:
         """Held by the rank that writes. It may outlive a killed launcher by moments, and the next job waits for it."""
         return locked(self.path / ".writer", ORPHAN_SECONDS)
 
-    def check_fresh(self) -> None:
+    def check_fresh(self, *, restarted: bool = False) -> None:
+        """A restarted job may find its own checkpoints, unless this refusal is the failure that restarted it."""
+        refused = self.path / ".refused"
+        if restarted and not refused.exists():
+            return
+        refused.unlink(missing_ok=True)
         if found := [name for name in self._names() if name.startswith(("step-", BEST, REPLACED, DAMAGED))]:
+            with suppress(OSError):
+                refused.touch()
             raise CheckpointError(
                 f"The run_dir {self.path} holds an earlier run ({self.checkpoints / found[-1]}). "
                 "Pass resume=True to continue it, or choose another run_dir."
