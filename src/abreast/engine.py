@@ -268,16 +268,21 @@ class Engine:
 
     def _state(self) -> dict[str, Any]:
         self._updater.catch_up()
-        return {"weights": self._recipe.model.weights(), **state.training_state(self._recipe), **self._progress()}
+        return {
+            "weights": self._recipe.model.weights(),
+            **state.training_state(self._recipe),
+            **self._progress(self.world),
+        }
 
-    def _progress(self) -> dict[str, Any]:
+    def _progress(self, world: World) -> dict[str, Any]:
+        """`world` holds the ranks that can still answer."""
         rig = self._rig
         self._updater.catch_up()
         return {
             "seed": rig.seed,
             "micro_batch_size": rig.micro_batch_size,
-            "cursor": self._cursor.state_dict(),
-            "update": self._updater.state_dict(),
+            "cursor": self._cursor.state_dict(streams=world.size == self.world.size),
+            "update": self._updater.state_dict(world),
             "last_epoch": self._last_epoch,
         }
 

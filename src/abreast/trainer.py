@@ -19,7 +19,7 @@ from abreast.errors import SetupError
 from abreast.fitting import arguments, handing
 from abreast.fitting.building import Given
 from abreast.fitting.keeping import load_states
-from abreast.fitting.stages import Call, Outcome, run_in_worker, run_stage
+from abreast.fitting.stages import Call, run_in_worker, run_stage
 from abreast.history import History
 from abreast.launching import Plan, attempt, catching_signals, join, leave_interrupted, run_workers
 from abreast.optim.averaging import EMA
@@ -143,7 +143,6 @@ class Trainer:
         world = None if plan.starts else join(plan, timeout=self._timeout)
         is_main = plan.is_main if world is None else world.is_main
         call = Call("fit", self._seed, self._memory, self._run_dir, plan.describe(), goal, resume)
-        outcome = Outcome()
         with ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
             hubs: list[Hub] = []
@@ -153,8 +152,9 @@ class Trainer:
                 self._open_run(resume, stack, hubs)
             call.listening = bool(hubs) and hubs[0].active
             try:
-                outcome = self._run(call, plan, world, (train, loaders), hubs[0].deliver if hubs else None, outcome)
+                self._run(call, plan, world, (train, loaders), hubs[0].deliver if hubs else None)
             finally:
+                outcome = call.outcome
                 self._memory = outcome.memory or self._memory
         if signal := outcome.signal or signals.received:
             leave_interrupted(signal, self._run_dir is not None and not outcome.failed_save, is_main)
@@ -191,7 +191,8 @@ class Trainer:
         plan = self._plan()
         world = None if plan.starts else join(plan, timeout=self._timeout)
         call = Call(stage, self._seed, self._memory, self._run_dir)
-        return self._run(call, plan, world, (data, fn), None, Outcome()).value
+        self._run(call, plan, world, (data, fn), None)
+        return call.outcome.value
 
     def _plan(self) -> Plan:
         return make_plan(self._settings, self._given.model, self._devices, self._nodes)
@@ -209,17 +210,20 @@ class Trainer:
         if self._run_dir is not None:
             folder = RunFolder(self._run_dir)
             stack.enter_context(folder.lock())
-            if not resume and self._memory is None and not attempt():
-                folder.check_fresh()
+            reached = self._memory["engine"]["cursor"]["step"] if self._memory else -1
+            if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
+                folder.check_fresh(restarted=bool(attempt()))
         hubs.append(Hub(self._loggers, run_dir=self._run_dir, progress=self._progress))
         stack.callback(hubs[0].close)
 
-    def _run(self, call: Call, plan: Plan, world: World | None, data: Any, deliver: Any, outcome: Outcome) -> Outcome:
+    def _run(self, call: Call, plan: Plan, world: World | None, data: Any, deliver: Any) -> None:
+        """Fills `call.outcome`."""
         if world is not None:
             self._objects()
-            run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver, outcome)
-            return outcome
+            run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver)
+            return
         deferred = self._given.deferred
+        call.alike = plan.workers == "processes" and plan.cluster is None and not deferred
         call.threads = len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0
         parts = {
             **self._given._asdict(),
@@ -238,10 +242,10 @@ class Trainer:
         outcome, *_ = run_workers(
             plan, run_in_worker, parts, timeout=self._timeout, on_message=deliver, restarts=restarts, keep_shared=shared
         )
+        call.outcome = outcome
         if outcome.packed:
             load_states(self._callbacks, self._stateful, outcome.packed)
             if self._built:
                 handing.unpack(self._recipe, outcome.packed)
             else:
                 self._packed = outcome.packed
-        return outcome

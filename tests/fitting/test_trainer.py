@@ -231,3 +231,81 @@ def test_a_bad_result_of_the_step_is_named(function, message):
 def test_bad_arguments_of_fit_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         trainer_of(make_model()).fit(make_loader(), **options)
+
+
+def test_a_trainer_does_not_write_into_a_run_that_another_took_further(tmp_path):
+    stale = trainer_of(make_model(), run_dir=tmp_path)
+    stale.fit(make_loader(), steps=2)
+    trainer_of(make_model(), run_dir=tmp_path).fit(make_loader(), steps=9, resume=True)
+    with pytest.raises(abreast.errors.CheckpointError, match="resume=True"):
+        stale.fit(make_loader(), steps=5)
+
+
+@pytest.mark.filterwarnings("ignore:.*Restart")
+def test_a_restart_keeps_what_the_caller_changed_between_two_calls(tmp_path):
+    def dying(model, batch):
+        if abreast.position().step == 3 and abreast.world().rank == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), 9)
+        return step(model, batch)
+
+    models = []
+    for function, name in ((dying, "restarted"), (step, "unbroken")):
+        models.append(make_model())
+        trainer = trainer_of(models[-1], function, devices=2, restarts=1, run_dir=tmp_path / name)
+        trainer.fit(make_loader(), steps=2)
+        trainer.optimizer.param_groups[0]["lr"] = 0.01
+        trainer.fit(make_loader(), steps=5)
+    assert (tmp_path / "died").exists()
+    assert_same_weights(*models, 0)
+
+
+@pytest.mark.filterwarnings("ignore:The run has already")
+def test_a_script_of_two_phases_gives_one_result_however_often_it_is_run(tmp_path):
+    def script(folder, last):
+        trainer = trainer_of(make_model(), run_dir=folder)
+        trainer.fit(make_loader(), steps=3, resume=True)
+        with torch.no_grad():
+            trainer.model[0].weight *= 0.5
+        trainer.fit(make_loader(), steps=last, resume=True)
+        return trainer.model
+
+    expected, batches = make_model(), [*make_loader()] * 2
+    optimizer = make_sgd(expected)
+    plain_loop(expected, optimizer, batches[:3])
+    expected[0].weight.data *= 0.5
+    plain_loop(expected, optimizer, batches[3:9])
+    assert_same_weights(script(tmp_path / "once", 9), expected)
+    script(tmp_path / "twice", 6)
+    assert_same_weights(script(tmp_path / "twice", 9), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"devices": 2, "strategy": "dp"}])
+def test_a_call_after_a_failure_in_the_calling_process_repeats_no_step(options):
+    broken = threading.Event()
+    broken.set()
+
+    def failing(model, batch):
+        if abreast.position().step == 7 and broken.is_set():
+            raise KeyError("not yet")
+        return step(model, batch)
+
+    model = make_model()
+    trainer = trainer_of(model, failing, metrics={"accuracy": abreast.metrics.Accuracy()}, **options)
+    with pytest.raises(KeyError):
+        trainer.fit(make_loader(), epochs=2)
+    broken.clear()
+    trainer.fit(make_loader(), epochs=2)
+    assert_same_weights(model, trained(2))
+
+
+def test_functions_imported_from_the_global_generators_are_seeded_in_workers_too():
+    draws = random.uniform, np.random.normal
+
+    def noisy(model, batch):
+        return step(model, (batch[0] + sum(draw(0, 1) for draw in draws), batch[1]))
+
+    models = make_model(), make_model()
+    for devices, model in enumerate(models, 1):
+        trainer_of(model, noisy, devices=devices, micro_batch_size=4, seed=0).fit(make_loader())
+    assert_same_weights(*models)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -30,6 +31,16 @@ from abreast.update.rig import CPU
 
 
 @dataclass
+class Outcome:
+    value: Any = None
+    memory: dict[str, Any] | None = None
+    signal: int = 0
+    failed_save: CheckpointError | None = None
+    """Raised in the caller once it has the weights, so that a full disk loses nothing."""
+    packed: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Call:
     stage: str
     seed: int
@@ -42,18 +53,12 @@ class Call:
     resume: bool = False
     listening: bool = False
     """Whether a logger or the progress display wants records."""
+    alike: bool = False
+    """Whether all ranks get their objects from this one caller."""
     threads: int = 0
     """How many ranks are threads of the caller, of which a node may have several."""
-
-
-@dataclass
-class Outcome:
-    value: Any = None
-    memory: dict[str, Any] | None = None
-    signal: int = 0
-    failed_save: CheckpointError | None = None
-    """Raised in the caller once it has the weights, so that a full disk loses nothing."""
-    packed: dict[str, Any] = field(default_factory=dict)
+    outcome: Outcome = field(default_factory=Outcome)
+    """After a failure in the calling process itself, it still says how far the run came."""
 
 
 def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
@@ -61,11 +66,12 @@ def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     assert world is not None
     recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
     answers = world.local_rank % (call.threads or world.local_size) == 0
+    recipe.job.alike = call.alike
     recipe.job.wanted = call.stage == "fit" and answers
     if parts["trained so far"]:
         handing.unpack(recipe, parts["trained so far"])
-    outcome, data = Outcome(), (parts["data"], parts["validation data"] if call.stage == "fit" else parts["fn"])
-    run_stage(call, recipe, world, parts["callbacks"], parts["stateful"], data, to_caller, outcome)
+    outcome, data = call.outcome, (parts["data"], parts["validation data"] if call.stage == "fit" else parts["fn"])
+    run_stage(call, recipe, world, parts["callbacks"], parts["stateful"], data, to_caller)
     if not answers:
         return None
     if call.stage == "fit":
@@ -81,9 +87,7 @@ def run_stage(
     stateful: Mapping[str, Any],
     data: Any,
     deliver: Deliver | None,
-    outcome: Outcome,
 ) -> None:
-    """Fills `outcome`, which after a failure in a lone process still says how far the run came."""
     with ExitStack() as stack:
         stack.enter_context(comm.using(world))
         stack.enter_context(preserved(world.device))
@@ -102,20 +106,22 @@ def run_stage(
         run._fire("setup", call.stage)
         if call.stage == "fit":
             with catching_signals() as run._signals:
-                _fit(call, run, data[0], data[1], outcome)
+                _fit(call, run, data[0], data[1])
         else:
-            outcome.value = engine.evaluate(data[0]) if call.stage == "evaluate" else engine.predict(*data)
+            call.outcome.value = engine.evaluate(data[0]) if call.stage == "evaluate" else engine.predict(*data)
 
 
-def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome) -> None:
-    engine, goal = run.engine, call.goal
+def _fit(call: Call, run: Run, train: Any, val: dict[str, Any]) -> None:
+    engine, goal, outcome = run.engine, call.goal, call.outcome
     assert goal is not None
     snapshot = RunFolder(call.run_dir).newest(run.world) if call.run_dir and (call.resume or attempt()) else None
+    if snapshot is not None and call.memory and call.memory["as asked"] and snapshot["step"] == run.step:
+        snapshot = None  # the caller's objects are this checkpoint, with whatever the script has changed since
     if resumed := snapshot is not None:
         run._restore(snapshot)
         del snapshot
     loop = Loop(run, train, val, goal)
-    with _remembering(run, outcome):
+    with _remembering(run, goal, outcome):
         if loop.reached():
             run.world.warn(
                 f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to train. "
@@ -151,14 +157,16 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any], outcome: Outcome
 
 
 @contextmanager
-def _remembering(run: Run, outcome: Outcome) -> Iterator[None]:
-    def remember() -> None:
-        outcome.memory = {"engine": run.engine._progress(), **run._memory()}
-
+def _remembering(run: Run, goal: Goal, outcome: Outcome) -> Iterator[None]:
+    engine = run.engine
     try:
         yield
     except BaseException:
-        if run.world.size == 1:  # the caller's own model has moved on, so its count of steps must too
-            remember()
+        if run.world.size == 1 or comm.shares_process(run.world):
+            # The caller's own model has moved on, so its count of steps must too. The other ranks may be gone.
+            progress = engine._progress(comm.alone(run.world.device))
+            outcome.memory = {"engine": progress, "as asked": False, **run._memory()}
         raise
-    remember()
+    # A script that is run again may have restored a later call's checkpoint. That call must then restore it too.
+    beyond = engine.step > (goal.steps or engine.step) or (engine.epoch, engine.batch) > (goal.epochs or math.inf, 0)
+    outcome.memory = {"engine": engine._progress(run.world), "as asked": not beyond, **run._memory()}

@@ -17,10 +17,22 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+# `from random import choice` names a method of the global generator. A copy of that would never be seeded.
+_HOMES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
+
+
+def _global(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+_GLOBAL_GENERATORS = {id(_global(*home)): home for home in _HOMES}
+
 
 def reduction(obj: Any) -> tuple[Any, ...] | None:
     """What `__reduce__` should have returned, or None where it is right."""
     kind: Any = type(obj)
+    if home := _GLOBAL_GENERATORS.get(id(obj)):
+        return _global, home
     if issubclass(kind, Tensor):
         if kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
             return kind, (obj.requires_grad, None, obj.dtype)

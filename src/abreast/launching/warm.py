@@ -115,10 +115,9 @@ def _server(warm: bool) -> _Server:
     if warm not in _servers:
         _servers[warm] = _Server(settings)
     if warm and _can_preload():
-        # Optimizers import dynamo. Other packages wait until a worker has needed them: the caller may have many.
+        # Other packages wait until a worker has needed them: the caller may have many.
         ours = [name for name in list(sys.modules) if name.startswith("abreast.") and _is_for_workers(name)]
-        dynamo = ["torch._dynamo"] if "torch._dynamo" in sys.modules else []
-        _servers[warm].preload(["torch", *dynamo, "abreast.launching.worker", *ours, *_learned])
+        _servers[warm].preload(["torch", "abreast.launching.worker", *ours, *_learned])
     return _servers[warm]
 
 
@@ -141,7 +140,10 @@ def warm_up() -> None:
 def new_keeper(folder: str, *, warm: bool) -> Channel:
     ours, theirs = channel_pair()
     with _lock, contextlib.closing(theirs), contextlib.suppress(OSError):  # a dead server shows as a closed channel
-        _server(warm).channel.send(("keep", folder), [theirs.fileno()])
+        (chosen := _server(warm)).channel.send(("keep", folder), [theirs.fileno()])
+        # Most optimizers import dynamo, which takes a second. Later calls find it there; the first need not wait.
+        if warm and _can_preload() and "torch._dynamo" in sys.modules:
+            chosen.preload(["torch._dynamo"])
     return ours
 
 

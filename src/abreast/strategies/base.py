@@ -42,6 +42,8 @@ class Job:
     compiled: bool
     clips: bool
     average: EMA | None
+    alike: bool = False
+    """Whether all ranks were made from one copy, so that they need not take rank 0's state."""
     wanted: bool = True
     """Whether this rank's model is of use to anybody afterwards."""
 

@@ -92,8 +92,8 @@ class Cursor:
     def next_epoch(self) -> None:
         self.epoch, self.batch, self._batches = self.epoch + 1, 0, None
 
-    def state_dict(self) -> dict[str, Any]:
-        stream = self._stream if self.feed is None else self.feed.state_dict()
+    def state_dict(self, streams: bool) -> dict[str, Any]:
+        stream = self._stream if self.feed is None else self.feed.state_dict() if streams else {}
         return {
             "step": self.step,
             "epoch": self.epoch,

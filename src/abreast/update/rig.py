@@ -42,7 +42,7 @@ class Rig:
         self.replica = self.settings.strategy._replicate(recipe.job, world)
         self.lazy = any(map(is_lazy, (*self.model.module.parameters(), *self.model.module.buffers())))
         self.replica.place()
-        if world.size > 1:
+        if world.size > 1 and not recipe.job.alike:
             self._follow_main()
         self.replica.shard(self.seed)
         self.compiled, self.compiled_ran, self.ran = [], False, False

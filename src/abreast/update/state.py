@@ -34,7 +34,7 @@ def training_state(recipe: Recipe) -> dict[str, Any]:
             name: {
                 "kind": type(layers_of(optimizer)[-1]).__name__,
                 "parameters": [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups],
-                "state": optimizer.state_dict(),
+                "state": _state_of(layers_of(optimizer)[-1]),
             }
             for name, optimizer in recipe.optimizers.items()
         },
@@ -45,6 +45,12 @@ def training_state(recipe: Recipe) -> dict[str, Any]:
         "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
         "average": average.weights() if average else {},
     }
+
+
+def _state_of(optimizer: Optimizer) -> dict[str, Any]:
+    """`state_dict()`, past the decorator that makes a worker spend a second on importing the compiler."""
+    method = type(optimizer).state_dict
+    return (getattr(method, "__wrapped__", method) if method is Optimizer.state_dict else method)(optimizer)
 
 
 def load_weights(recipe: Recipe, weights: Mapping[str, Any], part: Part = _all_of) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.comm import World
 from abreast.errors import NonFiniteError
 from abreast.metrics.suite import Suite
 from abreast.optim.clipping import EPSILON, ClipNorm
@@ -211,13 +212,13 @@ class Updater:
         self.rig.notes.append(("skip", f"{report} It was skipped."))
         self.world.warn(f"{report} It was skipped.")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, world: World) -> dict[str, Any]:
         return {
             "loss_scale": self.scale.state_dict(),
             "weight_per_sample": self.differentiator.weight_per_sample,
             "skips": dict(self.skips),
             "means": Means(self.means.sums).sums,
-            "metrics": self.suite.state_dict(self.world) if self.suite else None,
+            "metrics": self.suite.state_dict(world) if self.suite else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
