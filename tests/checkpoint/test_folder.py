@@ -43,7 +43,6 @@ def test_a_restart_goes_on_in_its_own_run_but_is_refused_again_in_an_earlier_one
         with pytest.raises(CheckpointError, match="earlier run"):
             folder.check_fresh(restarted=restarted)
     shutil.rmtree(folder.checkpoints)
-    folder.check_fresh()
     save(tmp_path, snapshot(5))
     folder.check_fresh(restarted=True)
 

@@ -39,6 +39,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
+        self._refused = self.path / ".refused"
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -64,13 +65,11 @@ class RunFolder:
 
     def check_fresh(self, *, restarted: bool = False) -> None:
         """A restarted job may find its own checkpoints, unless this refusal is the failure that restarted it."""
-        refused = self.path / ".refused"
-        if restarted and not refused.exists():
+        if restarted and not self._refused.exists():
             return
-        refused.unlink(missing_ok=True)
         if found := [name for name in self._names() if name.startswith(("step-", BEST, REPLACED, DAMAGED))]:
             with suppress(OSError):
-                refused.touch()
+                self._refused.touch()
             raise CheckpointError(
                 f"The run_dir {self.path} holds an earlier run ({self.checkpoints / found[-1]}). "
                 "Pass resume=True to continue it, or choose another run_dir."
@@ -106,6 +105,7 @@ class RunFolder:
 
     def publish(self, written: Path, name: str) -> None:
         """Gives a finished checkpoint its name. One that had the name is kept until then."""
+        self._refused.unlink(missing_ok=True)
         for folder, _, _ in os.walk(written):
             sync_folder(Path(folder))
         target, replaced = self.checkpoints / name, self.checkpoints / f"{REPLACED}{name}"
