@@ -197,6 +197,7 @@ def test_a_failed_fit_leaves_the_model_usable(devices):
         ({"callbacks": [print]}, "instances of"),
         ({"callbacks": [type("Late", (abreast.callbacks.Callback,), {"on_batch_end": print})()]}, "never be called"),
         ({"callbacks": [abreast.callbacks.Checkpoint()]}, "run_dir"),
+        ({"callbacks": [abreast.callbacks.Gradients()]}, "loggers"),
         ({"restarts": 2}, "run_dir"),
         ({"timeout": 0}, "above 0"),
         ({"stateful": {"counter": 3}}, "state_dict"),

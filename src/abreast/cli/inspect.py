@@ -67,7 +67,7 @@ def _as_text(facts: dict[str, Any], list_weights: bool) -> str:
     dtypes = ", ".join(dict.fromkeys(weight["dtype"] for weight in weights.values()))
     layout = f"sharded over {facts['shards']} ranks" if facts["shards"] else "not sharded"
     when = datetime.fromtimestamp(facts["time"] or 0).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
-    logs = {key: math.nan if value is None else value for key, value in facts["logs"].items()}
+    logs = {key: "not finite" if value is None else value for key, value in facts["logs"].items()}
     rows = {
         "checkpoint": facts["path"],
         "status": "whole: every checksum matches",
@@ -77,7 +77,7 @@ def _as_text(facts: dict[str, Any], list_weights: bool) -> str:
         "weights": f"{len(weights)} entries, {facts['values']:,} values ({dtypes})",
         "state": ", ".join(f"{key} ({', '.join(parts)})" if parts else key for key, parts in facts["state"].items()),
         "score": score and f"{score['metric']} {score['value']:.6g}",
-        "last row": ", ".join(f"{key} {x if type(x) is int else f'{x:.6g}'}" for key, x in logs.items()),
+        "last row": ", ".join(f"{key} {f'{x:.6g}' if type(x) is float else x}" for key, x in logs.items()),
     }
     lines = [f"{label:<11}{text}" for label, text in rows.items() if text]
     if list_weights:

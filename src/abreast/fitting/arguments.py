@@ -8,6 +8,7 @@ from typing import Any
 
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checkpointing import Checkpoint
+from abreast.callbacks.gradients import Gradients
 from abreast.data.feed import check_data
 from abreast.errors import SetupError, check_count
 from abreast.fitting.building import Given
@@ -31,6 +32,8 @@ def sort_callbacks(given: Iterable[Any], run_dir: Path | None) -> tuple[list[Cal
             raise TypeError(
                 f"{thing!r} is in `callbacks`, which takes instances of abreast.callbacks.Callback or Logger."
             )
+    if run_dir is None and not loggers and any(isinstance(c, Gradients) and c._form != "whole" for c in callbacks):
+        raise SetupError("The Gradients callback reports to the loggers, and there is none. Add one, or a run_dir.")
     savers = sum(isinstance(callback, Checkpoint) for callback in callbacks)
     if savers > 1:
         raise SetupError(
