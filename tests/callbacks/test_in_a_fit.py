@@ -261,7 +261,7 @@ def test_a_profile_that_is_never_reached_warns_and_one_cut_short_frees_the_profi
 )
 def test_bad_options_are_refused_before_the_first_step(make, message):
     with pytest.raises(ValueError, match=message):
-        make_trainer(make(), step=lambda *_: 1 / 0).fit(make_loader())
+        make_trainer(make(), abreast.callbacks.Logger(), step=lambda *_: 1 / 0).fit(make_loader())
 
 
 @pytest.mark.parametrize(("each_fit", "steps_after_resume"), [(False, 3), (True, 6)])

@@ -12,6 +12,7 @@ from torch import nn
 import abreast
 from abreast.errors import AbreastWarning
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
+from tests.support.training import Records
 
 DEVICES = pytest.mark.parametrize("devices", [1, 2])
 
@@ -310,3 +311,23 @@ def test_functions_imported_from_the_global_generators_are_seeded_in_workers_too
     for devices, model in enumerate(models, 1):
         trainer_of(model, noisy, devices=devices, micro_batch_size=4, seed=0).fit(make_loader())
     assert_same_weights(*models)
+
+
+def test_a_resume_restores_what_a_callback_froze_and_says_what_it_overrules(tmp_path):
+    class Freezer(abreast.callbacks.Callback):
+        def on_step_end(self, run):
+            if run.step == 2:
+                run.model[0].requires_grad_(False)
+                run.model[1].eval()
+
+    def script(folder, steps, data):
+        model, records = make_model(nn.BatchNorm1d(8)), Records()
+        trainer_of(model, run_dir=tmp_path / folder, callbacks=[Freezer(), records]).fit(data, steps=steps, resume=True)
+        return model, records.events("resume")
+
+    script("broken", 3, make_loader())
+    with pytest.raises(abreast.errors.DataError, match="shuffle"):
+        script("broken", 8, make_loader(shuffle=True))
+    model, (message,) = script("broken", 8, make_loader())
+    assert_same_weights(model, script("whole", 8, make_loader())[0], 0)
+    assert "frozen layers replace" in message

@@ -182,7 +182,8 @@ class RunFolder:
             self.tidy()
         path, manifest, damaged = self.newest_whole()
         if path is None:
-            return None, manifest, []
+            note = f"{self.checkpoints} holds only the best checkpoint, which is never resumed. The run starts over."
+            return None, manifest, [note] if BEST in self._names() else []
         notes = [
             f"{how} It is now called {self.set_aside(broken).name}, and the run resumes from {path.name}."
             for broken, how in damaged.items()

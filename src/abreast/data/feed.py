@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from abreast.comm import World, shares_process
 from abreast.data.choosing import (
@@ -175,6 +175,8 @@ class Feed:
             "dataset length": length_of(data.dataset),
             "batch size": getattr(data.batch_sampler, "batch_size", None),
         }
+        if type(data.sampler) is RandomSampler:
+            found["shuffle"] = True
         groups = [*subset_indices(data.dataset)]
         if isinstance(data.sampler, SubsetRandomSampler):
             groups.append(data.sampler.indices)

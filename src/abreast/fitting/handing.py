@@ -28,9 +28,7 @@ def pack(recipe: Recipe) -> dict[str, Any]:
     packed = {
         "weights": weights,
         "other buffers": buffers,
-        "modes": model.modes(),
         "optimizer counters": [_counters(layer) for layer in _optimizer_layers(recipe)],
-        "trainable": {name: parameter.requires_grad for name, parameter in recipe.named_parameters().items()},
         **state.training_state(recipe),
     }
     return to_device(packed, CPU)
@@ -59,11 +57,8 @@ def unpack(recipe: Recipe, packed: Mapping[str, Any]) -> None:
             value = packed["other buffers"].get(name)
             if value is not None and value.shape == buffer.shape:
                 overwrite(buffer, value)
-    model.set_modes(packed["modes"])
-    for name, parameter in recipe.named_parameters().items():
+    for parameter in recipe.named_parameters().values():
         parameter.grad = None
-        if parameter.requires_grad != packed["trainable"][name]:
-            parameter.requires_grad_(packed["trainable"][name])
 
 
 def _optimizer_layers(recipe: Recipe) -> list[Optimizer]:

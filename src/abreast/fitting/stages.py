@@ -117,8 +117,11 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any]) -> None:
     snapshot = RunFolder(call.run_dir).newest(run.world) if call.run_dir and (call.resume or attempt()) else None
     if snapshot is not None and call.memory and call.memory["as asked"] and snapshot["step"] == run.step:
         snapshot = None  # the caller's objects are this checkpoint, with whatever the script has changed since
+    overruled = False
     if resumed := snapshot is not None:
+        scripts = _choices(engine)
         run._restore(snapshot)
+        overruled = _choices(engine) != scripts
         del snapshot
     loop = Loop(run, train, val, goal)
     with _remembering(run, goal, outcome):
@@ -144,7 +147,8 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any]) -> None:
             run_dir=call.run_dir and str(call.run_dir),
         )
         if resumed:
-            run.emit("event", name="resume", message=f"Resumed from step {run.step}.")
+            note = " The checkpoint's learning rates and frozen layers replace the script's." if overruled else ""
+            run.emit("event", name="resume", message=f"Resumed from step {run.step}.{note}")
         run._flush()
         try:
             loop.fit()
@@ -154,6 +158,13 @@ def _fit(call: Call, run: Run, train: Any, val: dict[str, Any]) -> None:
             outcome.failed_save = error
         outcome.signal = run._signal
         run.emit("end", status=run._status)
+
+
+def _choices(engine: Engine) -> list[Any]:
+    """What people edit in a script before they resume."""
+    groups = [group for optimizer in engine.optimizers.values() for group in optimizer.param_groups]
+    rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+    return [*rates, *(parameter.requires_grad for parameter in engine.module.parameters())]
 
 
 @contextmanager

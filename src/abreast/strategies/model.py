@@ -58,6 +58,10 @@ class Model:
     def parameters(self) -> dict[str, Tensor]:
         return {self.plain_key(name): parameter for name, parameter in self.module.named_parameters()}
 
+    def layers(self) -> list[tuple[str, nn.Module]]:
+        """Each with the prefix of its plain keys, which a wrapper shares with what it wraps."""
+        return [(self.plain_key(f"{name}." if name else ""), layer) for name, layer in self.module.named_modules()]
+
     def weights(self) -> dict[str, Any]:
         return {self.plain_key(key): value for key, value in self.module.state_dict().items()}
 

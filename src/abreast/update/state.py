@@ -42,6 +42,8 @@ def training_state(recipe: Recipe) -> dict[str, Any]:
             name: {"kind": type(bare(schedule)).__name__, "state": bare(schedule).state_dict()}
             for name, schedule in recipe.schedules.items()
         },
+        "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+        "in eval mode": [name for name, layer in recipe.model.layers() if not layer.training],
         "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
         "average": average.weights() if average else {},
     }
@@ -96,6 +98,11 @@ def load_training_state(recipe: Recipe, state: Mapping[str, Any], part: Part = _
     parameters = recipe.named_parameters()
     for name, value in state["outsiders"].items():
         parameters[name].copy_(part(value, parameters[name]))
+    frozen, resting = set(state["frozen"]), set(state["in eval mode"])
+    for name, parameter in parameters.items():
+        if parameter.requires_grad == (name in frozen):
+            parameter.requires_grad_(name not in frozen)
+    recipe.model.set_modes([name not in resting for name, _ in recipe.model.layers()])
     # Schedulers come first, because loading one may set its optimizer's rates.
     for name, schedule in recipe.schedules.items():
         bare(schedule).load_state_dict(dict(state["schedulers"][name]["state"]))

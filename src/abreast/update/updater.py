@@ -206,8 +206,8 @@ class Updater:
         allowed = self.rig.settings.max_skips
         if skips > allowed:
             raise NonFiniteError(
-                f"{report} That makes {skips} in a row, and max_skips is {allowed}. The weights are those of the last "
-                "good step. Look at the data of this step, or lower the learning rate."
+                f"{report} That makes {skips} in a row, and max_skips is {allowed}. No bad step was applied. "
+                "Look at the data of this step, or lower the learning rate."
             )
         self.rig.notes.append(("skip", f"{report} It was skipped."))
         self.world.warn(f"{report} It was skipped.")
