@@ -4,6 +4,7 @@ python -m benchmarks.fsdp_memory [--processes 4] [--width 512] [--layers 8]
 
 "State" is the storage behind parameters, gradients and optimizer state just after a step, padding included.
 "Peak" is how far the process's resident memory rose from before the model was built, with all that is temporary.
+That includes what glibc keeps after it was freed; set MALLOC_MMAP_THRESHOLD_=65536 to count only what is in use.
 """
 
 import argparse
@@ -58,9 +59,8 @@ def train(strategy, width, layers):
         model = build(width, layers)
     optimizer = torch.optim.AdamW(model.parameters())
     engine = abreast.Engine(model, optimizer, step, strategy=strategy, seed=0)
-    for batch in engine.batches(
-        [torch.randint(VOCABULARY, (engine.world.size, LENGTH), generator=torch.Generator())] * 2
-    ):
+    tokens = torch.randint(VOCABULARY, (engine.world.size, LENGTH), generator=torch.Generator())
+    for batch in engine.batches([tokens] * 2):
         engine.update(batch)
     parameters = list(model.parameters())
     moments = [value for state in optimizer.state.values() for value in state.values()]

@@ -1,4 +1,4 @@
-"""The CUDA tests. Those that take `device` also run once on the CPU, among the `backend` tests, to check their logic."""
+"""The CUDA tests. Those that take `device` also run on the CPU, among the `backend` tests, to check their logic."""
 
 import pytest
 import torch

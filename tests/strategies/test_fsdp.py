@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.checkpoint.manifest import SHARDS
 from abreast.errors import CollectiveError, SetupError
 from abreast.strategies import FSDP
 from abreast.strategies.model import Model
@@ -85,7 +86,9 @@ def test_the_model_and_the_optimizer_are_ordinary_afterwards(folder):
 @together
 def test_other_optimizers_and_clips_work_on_shards(folder):
     def clip(parameters):
-        nn.utils.clip_grad_norm_(parameters, 0.2)
+        norm = torch.cat([parameter.grad.full_tensor().flatten() for parameter in parameters]).norm().item()
+        for parameter in parameters:
+            parameter.grad.mul_(min(1.0, 0.2 / (norm + 1e-6)))
 
     for make in (
         lambda model: torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.1, foreach=True),
@@ -276,7 +279,7 @@ def test_checkpoints_resume_on_any_process_count(tmp_path):
         resumed = resume(tmp_path / "run", strategy, devices, steps)
     assert_same_weights(resumed, resume(tmp_path / "unbroken", "ddp", 1, 8))
     files = (tmp_path / "run/checkpoints/step-00000008").rglob("*")
-    assert sum("shard" in file.name for file in files if file.is_file()) == 2
+    assert sum(file.is_file() and file.parent.name == SHARDS for file in files) == 2
 
 
 @pytest.mark.filterwarnings("ignore:The layer 'norm'")

@@ -83,6 +83,7 @@ class Lockstep:
                     unit.set_force_sum_reduction_for_comms(True)
                     unit.set_custom_all_gather(_AnnouncedGather(functools.partial(self._announce, index, GATHER)))
                     group.post_backward = functools.partial(self._post_backward, index, group.post_backward)
+                    unit.register_forward_pre_hook(lambda *_, index=index: self._gather(index))
                     self.groups[index] = group
             self.state = self.units[-1]._get_fsdp_state()
             self._start()
@@ -144,8 +145,7 @@ class Lockstep:
             self.serving = index, kind = wish
             try:
                 if kind == GATHER:
-                    self.units[index].unshard()
-                    self.units[index].reshard()
+                    self._gather(index)
                 else:
                     self.groups[index].post_backward()
             finally:
@@ -158,6 +158,11 @@ class Lockstep:
         for group in self.groups.values():
             group._training_state = type(group._training_state).IDLE
         self.state._root_post_backward_final_callback()
+
+    def _gather(self, index: int) -> None:
+        """Does nothing to a unit that is whole. torch 2.9 omits this when it recomputes a module a second time."""
+        self.groups[index].unshard()
+        self.groups[index].wait_for_unshard()
 
     def _post_backward(self, index: int, reduce: Callable[[], None], *_: Any) -> None:
         """Sees to it that all ranks reduce the same gradients, whichever each of them has."""

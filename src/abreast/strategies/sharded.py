@@ -83,11 +83,11 @@ class ShardedReplica(Replica):
                 if parameter in values:
                     _local(shard.detach()).copy_(values.pop(parameter))
         outsiders = [p for optimizer in self.job.optimizers.values() for p in parameters_of(optimizer)]
-        for parameter in (*parameters, *outsiders):
-            if parameter not in self.shards:
-                parameter.grad, parameter.data = None, parameter.data.to(self.device)
-                copy = DTensor.from_local(parameter.data, self.lockstep.mesh, [Replicate()])
-                self.shards[parameter] = self.copies[parameter] = nn.Parameter(copy, parameter.requires_grad)
+        for original in (*parameters, *outsiders):
+            if original not in self.shards:
+                original.grad, original.data = None, original.data.to(self.device)
+                copy = DTensor.from_local(original.data, self.lockstep.mesh, [Replicate()])
+                self.shards[original] = self.copies[original] = nn.Parameter(copy, original.requires_grad)
         cast = set(cast_layers(self.module, self.job.formats))
         self.halved = {p for p in self.copies if p.is_floating_point() and self.slots.get(p, [(0,)])[0][0] in cast}
         self._install(self.copies)
@@ -168,8 +168,8 @@ class ShardedReplica(Replica):
         """On the CPU, since the device may have no room for all of them."""
         if not isinstance(tensor, DTensor):
             return tensor
-        tensor = tensor.detach()
-        return (self.world.all_gather(_local(tensor)) if _is_divided(tensor) else tensor.full_tensor()).cpu()
+        value: Any = tensor.detach()
+        return (self.world.all_gather(_local(value)) if _is_divided(value) else value.full_tensor()).cpu()
 
     def release(self) -> None:
         if self.replicated:
@@ -181,9 +181,9 @@ class ShardedReplica(Replica):
         if not (self._all_have_failed() if failed else any(self.world.all_gather_object(self.job.wanted))):
             return
 
-        def collect(value: Tensor, _: Tensor | None = None) -> Tensor:
+        def collect(value: Any, _: Tensor | None = None) -> Tensor:
             # After a failure the world may be broken. The process group is not: it is used only after a meeting.
-            whole = value.detach().full_tensor() if failed and isinstance(value, DTensor) else self.whole(value)
+            whole = value.full_tensor().detach() if failed and isinstance(value, DTensor) else self.whole(value)
             return whole.to(self.home, copy=True) if self.job.wanted else torch.empty(0)
 
         for original, shard in self.shards.items():
