@@ -39,7 +39,6 @@ def race(work: Work, sides: Mapping[str, Callable[..., None]], rounds: int, devi
                 if device != "cpu":
                     torch.accelerator.synchronize()
                 seconds = time.perf_counter() - began
-            gc.unfreeze()
             times[name].append(max(world.all_gather_object(seconds)))
     return {name: seconds[1:] for name, seconds in times.items()}
 

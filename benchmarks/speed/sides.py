@@ -97,7 +97,8 @@ def lightning(model: nn.Module, setting: Setting) -> None:
         def configure_optimizers(self) -> Any:
             return adamw(self.model)
 
-    library.Trainer(max_epochs=1, barebones=True, **_placement(setting)).fit(Module(), setting.loader())
+    data = iter(setting.ready) if setting.ready else setting.loader()  # it would take a list for several loaders
+    library.Trainer(max_epochs=1, barebones=True, **_placement(setting)).fit(Module(), data)
 
 
 def fabric(model: nn.Module, setting: Setting) -> None:

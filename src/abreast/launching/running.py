@@ -43,6 +43,7 @@ def launch(
         with comm.using(world):
             result = fn(*args)
         return world.all_gather_object(result) if world.size > 1 else [result]
+    warm.expect_optimizers()
     parts = {"fn": fn, **{f"args[{index}]": value for index, value in enumerate(args)}}
     data = [key for key, value in parts.items() if isinstance(value, (Dataset, DataLoader))]
     if plan.cluster is None:

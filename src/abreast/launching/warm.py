@@ -140,10 +140,7 @@ def warm_up() -> None:
 def new_keeper(folder: str, *, warm: bool) -> Channel:
     ours, theirs = channel_pair()
     with _lock, contextlib.closing(theirs), contextlib.suppress(OSError):  # a dead server shows as a closed channel
-        (chosen := _server(warm)).channel.send(("keep", folder), [theirs.fileno()])
-        # Most optimizers import dynamo, which takes a second. Later calls find it there; the first need not wait.
-        if warm and _can_preload() and "torch._dynamo" in sys.modules:
-            chosen.preload(["torch._dynamo"])
+        _server(warm).channel.send(("keep", folder), [theirs.fileno()])
     return ours
 
 
@@ -154,6 +151,12 @@ def learn(modules: list[str]) -> None:
         _learned.update(dict.fromkeys(safe))
         if True in _servers and _can_preload():
             _servers[True].preload(safe)
+
+
+def expect_optimizers() -> None:
+    """Building or stepping an optimizer imports the compiler, which takes a second. Better once than in each worker."""
+    if "torch._dynamo" in sys.modules:
+        learn(["torch._dynamo"])
 
 
 def installed_modules(before: set[str]) -> list[str]:

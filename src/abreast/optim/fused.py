@@ -10,13 +10,14 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Group = dict[str, Any]
+KINDS = (Adam, AdamW, SGD)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`, only faster. The optimizer's options and the layout of its state stay as they are."""
     kind = type(optimizer)
-    if kind in (Adam, AdamW, SGD) and not _watched(optimizer):
+    if kind in KINDS and not _watched(optimizer):
         work = [_usable(group) for group in optimizer.param_groups]
         if None not in work:
             apply = _sgd if kind is SGD else _adam

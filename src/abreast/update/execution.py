@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch.optim import SGD, Adam, AdamW
-
 from abreast.errors import SetupError
+from abreast.optim import fused
 from abreast.optim.schedules import bare
 
 if TYPE_CHECKING:
@@ -25,9 +24,7 @@ def check_execution(recipe: Recipe) -> None:
     optimizers, schedulers = recipe.optimizers.values(), map(bare, recipe.schedules.values())
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     obstacles = {
-        "an optimizer other than torch's Adam, AdamW and SGD": any(
-            type(o) not in (Adam, AdamW, SGD) for o in optimizers
-        ),
+        "an optimizer other than torch's Adam, AdamW and SGD": any(type(o) not in fused.KINDS for o in optimizers),
         "amsgrad or dampening": any(group.get("amsgrad") or group.get("dampening") for group in groups),
         "a scheduler that cycles the momentum": any(getattr(s, "cycle_momentum", False) for s in schedulers),
         "a step for each optimizer": len(recipe.tasks) > 1,
