@@ -13,7 +13,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast
 python=$PWD/.venv/bin/python
 horovod_version=0.28.1
 xla_version=2.9.0
-xla_packages=(numpy safetensors cloudpickle psutil tqdm pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
+xla_packages=(numpy safetensors cloudpickle psutil pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 as_root() {

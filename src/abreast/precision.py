@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from abreast.errors import SetupError, unknown_name
 from abreast.tree import map_tensors
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+_HOOK_KEY = -1
 
 
 class Formats(NamedTuple):
@@ -122,13 +124,26 @@ def cast_layers(module: nn.Module, formats: Formats) -> list[nn.Module]:
 def fp32_outside(roots: Sequence[nn.Module], layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
     """The models take float32 and return it. Layers cast too, since a step may call them directly."""
     takers = {*roots, *(layer for layer in layers if layer._parameters)}
-    hooks = [m.register_forward_pre_hook(lambda _, *given: cast_floats(given, dtype), with_kwargs=True) for m in takers]
-    hooks += [root.register_forward_hook(lambda _, __, result: cast_floats(result, torch.float32)) for root in roots]
+    # Registering would give the hooks new keys each time, and torch 2.9 would then compile the model again.
+    entries: list[tuple[Any, Any]] = [(taker._forward_pre_hooks, _input_cast(dtype)) for taker in takers]
+    entries += [(taker._forward_pre_hooks_with_kwargs, True) for taker in takers]
+    entries += [(root._forward_hooks, _output_cast) for root in roots]
+    for hooks, value in entries:
+        hooks[_HOOK_KEY] = value
     try:
         yield
     finally:
-        for hook in hooks:
-            hook.remove()
+        for hooks, _ in entries:
+            hooks.pop(_HOOK_KEY, None)
+
+
+@functools.cache
+def _input_cast(dtype: torch.dtype) -> Any:
+    return lambda _, args, kwargs: cast_floats((args, kwargs), dtype)
+
+
+def _output_cast(module: nn.Module, args: Any, result: Any) -> Any:
+    return cast_floats(result, torch.float32)
 
 
 @contextmanager

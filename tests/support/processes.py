@@ -81,7 +81,9 @@ class Job:
     def __init__(self, command, *, cwd=None, env=None, isolated=False):
         """`env` is added to ours; a value of None removes a variable."""
         command = [str(word) for word in (loopback_only(command) if isolated else command)]
-        merged = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+        # An earlier test in this process may have pinned gloo to loopback.
+        given = {**os.environ, "GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None, **(env or {})}
+        merged = {name: str(value) for name, value in given.items() if value is not None}
         self._out, self._err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command,

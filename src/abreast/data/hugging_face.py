@@ -9,6 +9,13 @@ def is_hugging_face(stream: Any) -> bool:
     return type(stream).__module__ == "datasets.iterable_dataset"
 
 
+def twin_of(stream: Any) -> Any:
+    """A shallow copy. One from `copy.copy` would share its attributes with the original."""
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream))
+    return twin
+
+
 def _stages(stream: Any) -> set[str]:
     stages = [stream] if is_hugging_face(stream) else []
     for stage in stages:

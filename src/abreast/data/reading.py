@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from abreast.data.fingerprint import digest_values
-from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face
+from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face, twin_of
 from abreast.data.seeding import seed_all
 
 
@@ -22,7 +22,7 @@ class Reader:
         self.count: int = state["count"] if state else 0
         self.ended: bool = state["ended"] if state else False
         # A Hugging Face dataset would go back to a loaded state whenever that epoch is run again.
-        self._stream = copy.copy(stream) if is_hugging_face(stream) else stream
+        self._stream = twin_of(stream) if is_hugging_face(stream) else stream
         if state and state["stream"] is not None:
             self._stream.load_state_dict(copy.deepcopy(state["stream"]))
         seed_all(*path)

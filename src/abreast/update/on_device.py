@@ -145,7 +145,7 @@ class DeviceUpdater(Updater):
         if not self.pending:
             self._plan_rates(task)
         trace = self.trace(task, request, on_gradients)
-        request.batch = request.batch.size  # all that is needed of it later
+        request.batch = None  # or the pending steps would keep their data alive
         self.pending.append((task, request, result, trace))
         self.held_bytes += sum(tensor.nbytes for output, *_ in trace.outputs for tensor in tree.tensors(output))
         if len(self.pending) == WINDOW or self.held_bytes > HELD_BYTES:
@@ -192,7 +192,7 @@ class DeviceUpdater(Updater):
                 )
             gradient.tally.take(sums, trace.names, self.world, self.replica)
             if self.differentiator.narrow and gradient.tally.weight:
-                self.differentiator.weight_per_sample = gradient.tally.weight / request.batch
+                self.differentiator.weight_per_sample = gradient.tally.weight / result.size
             result.logs = rates_of(task.optimizers)
             for staged in trace.outputs if gradient.finite else ():
                 self.suite.stage(*staged)
