@@ -2,6 +2,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -18,3 +19,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        needed, present = mark.kwargs.get("count", 1), torch.cuda.device_count()
+        if present < needed:
+            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
 from benchmarks.speed import sides, works
-from benchmarks.speed.race import process_group, race, race_in_pair, ratio
+from benchmarks.speed.race import process_group, race, ratio
 
 START = """
 import json, time
@@ -82,6 +82,12 @@ def memory(rounds: int) -> None:
     print(f"  A 400 MB TensorDataset adds {_own_memory(100_000) - _own_memory(1000):.0f} MB to a worker's own memory")
 
 
+def _growth(pair: tuple[works.Work, works.Work], rounds: int) -> str:
+    """The two sizes take turns, so that a slow spell of the machine falls on both."""
+    times = [[race(work, {"abreast": sides.ours}, 1)["abreast"][0] for work in pair] for _ in range(rounds)]
+    return ratio([many for _, many in times], [few for few, _ in times])
+
+
 def growth(rounds: int) -> None:
     print("\nTime for ten times the work")
     small = dataclasses.replace(works.ALONE["mlp"], steps=100)
@@ -92,10 +98,7 @@ def growth(rounds: int) -> None:
         "parameter tensors": (deep, dataclasses.replace(deep, model=works.mlp(64, *[16] * 199, 10))),
     }
     for name, pair in pairs.items():
-        shown = []
-        for run in (race, race_in_pair):
-            few, many = (run(work, {"abreast": sides.ours}, rounds)["abreast"] for work in pair)
-            shown.append(ratio(many, few))
+        shown = [abreast.launch(_growth, pair, rounds, devices=["cpu"] * count)[0] for count in (1, 2)]
         print(f"  {name:22}{shown[0]} x on 1 process, {shown[1]} x on 2", flush=True)
     model, loader = torch.nn.Linear(1, 1), DataLoader(TensorDataset(torch.ones(10**7, 1)), 64, shuffle=True)
     began = time.perf_counter()

@@ -4,13 +4,6 @@ import pytest
 import torch
 
 
-def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        needed, present = mark.kwargs.get("count", 1), torch.cuda.device_count()
-        if present < needed:
-            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")
-
-
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.backend), pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
