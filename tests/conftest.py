@@ -21,6 +21,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_process_group_is_left():
+    """Training alone under "fsdp" or "torch-ddp" makes a default group on loopback, which no other file may see."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.pop(name, None)
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         needed, present = mark.kwargs.get("count", 1), torch.cuda.device_count()

@@ -172,7 +172,8 @@ def test_sync_batchnorm_is_exact_with_unequal_and_empty_pieces():
         assert "drop_last" in alone
         assert_close(half, torch.tensor([[1.0], [-1.0]], dtype=torch.float16))
         for name, (make, shape) in LAYERS.items():
-            assert_close(results[name], through(make().double(), *inputs(shape)), rtol=0, atol=1e-9)
+            plain = nn.BatchNorm1d(3) if name == "torch's own" else make()  # torch's refuses the CPU in a process group
+            assert_close(results[name], through(plain.double(), *inputs(shape)), rtol=0, atol=1e-9)
 
 
 def test_sync_batchnorm_keeps_the_model_its_keys_and_its_parameters():
