@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs what `make test-backends` needs on Debian or Ubuntu. Running it again changes nothing.
+# Installs what `make test-backends` and `make test-newest` need on Debian or Ubuntu. Running it again changes nothing.
 #
 #   system    Slurm, munge, Open MPI and iproute2; no service is started or enabled
 #   horovod   built once into a cached wheel, and installed into ./.venv
-#   xla       an environment with torch 2.9 and PyTorch/XLA, linked as ./.venv-xla
+#   xla       the oldest Python and torch that abreast supports, with PyTorch/XLA, linked as ./.venv-xla
+#   newest    the highest Python that abreast declares, with the newest release of torch, as ./.venv-newest
 #
-# Usage: scripts/setup-backends.sh [system] [horovod] [xla]     (all three by default)
+# Usage: scripts/setup-backends.sh [system] [horovod] [xla] [newest]     (the first three by default)
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -13,7 +14,9 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast
 python=$PWD/.venv/bin/python
 horovod_version=0.28.1
 xla_version=2.9.0
-xla_packages=(numpy safetensors cloudpickle psutil pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
+oldest_python=3.10
+newest_python=3.15
+test_packages=(numpy safetensors cloudpickle psutil filelock pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 as_root() {
@@ -73,35 +76,51 @@ install_horovod() {
 }
 
 install_xla() {
-    local env=$cache/xla-$xla_version
+    local env=$cache/xla-$xla_version-python-$oldest_python
     if [ ! -e "$env/has-torch" ]; then
         echo "Making the XLA environment (a few minutes, once)"
         rm -rf "$env"
         # conda-forge has a CPU build of torch 2.9. PyPI's brings several gigabytes of CUDA.
         if ! { command -v micromamba >/dev/null &&
             micromamba create -q -y -p "$env" --override-channels -c conda-forge \
-                python=3.11 'pytorch=2.9.1=cpu_generic*' pip; }; then
+                python=$oldest_python 'pytorch=2.9.1=cpu_generic*' pip; }; then
             rm -rf "$env"
-            "$python" -m venv "$env"
+            "$python" -m uv venv -q --seed --python $oldest_python "$env"
             "$env/bin/python" -m pip install -q "torch==$xla_version"
         fi
         touch "$env/has-torch"
     fi
     # Never the `tpu` extra: libtpu looks for a cloud metadata server.
-    local wanted=("torch-xla==$xla_version" "${xla_packages[@]}")
+    local wanted=("torch-xla==$xla_version" "${test_packages[@]}")
     if [ "$(cat "$env/has-packages" 2>/dev/null)" != "${wanted[*]}" ]; then
         "$env/bin/python" -m pip install -q "${wanted[@]}"
+        # torch_xla links to libpython, and looks for it only in the system's folders and in this one.
+        local found_in=$env/lib/python$oldest_python/site-packages/torch_xla/lib
+        mkdir -p "$found_in"
+        ln -sf "$("$env/bin/python" -c 'import sys; print(sys.base_prefix)')/lib/libpython$oldest_python.so.1.0" "$found_in"
         PJRT_DEVICE=CPU "$env/bin/python" -c 'import torch, torch_xla; assert torch.ones(2, device="xla").sum().item() == 2'
         echo "${wanted[*]}" >"$env/has-packages"
     fi
     ln -sfn "$env" .venv-xla
 }
 
+install_newest() {
+    local interpreter=$newest_python env=$cache/python-$newest_python
+    if command -v micromamba >/dev/null; then # otherwise uv finds or downloads that Python
+        interpreter=$env/bin/python
+        [ -x "$interpreter" ] || micromamba create -q -y -p "$env" --override-channels -c conda-forge python=$newest_python
+    fi
+    "$python" -m uv venv -q --allow-existing --python "$interpreter" .venv-newest
+    # Nothing is pinned: this is what a user's `pip install` takes today.
+    "$python" -m uv pip install -q --python .venv-newest --upgrade torch "${test_packages[@]}" transformers pip hatchling
+    .venv-newest/bin/python -c 'import platform, torch; print("Python", platform.python_version(), "torch", torch.__version__)'
+}
+
 [ $# -gt 0 ] || set -- system horovod xla
 for part in "$@"; do
     case $part in
-    system | horovod | xla) ;;
-    *) echo "Unknown part '$part'. Choose from: system, horovod, xla." >&2 && exit 2 ;;
+    system | horovod | xla | newest) ;;
+    *) echo "Unknown part '$part'. Choose from: system, horovod, xla, newest." >&2 && exit 2 ;;
     esac
 done
 [ -x "$python" ] || { echo "There is no ./.venv yet. 'make test-backends' makes it and then runs this script." >&2 && exit 1; }
