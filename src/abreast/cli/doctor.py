@@ -1,4 +1,4 @@
-"""`abreast doctor`: what is here, what would be chosen, and whether the collectives work."""
+"""`abreast doctor`: what is here, what would be chosen, and whether the collectives and training work."""
 
 from __future__ import annotations
 
@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", default="auto", help="a count, a kind, or a list such as cuda:0,cuda:2 (default: auto)")
     add("--strategy", default="auto", help="a strategy's name (default: auto)")
     add("--timeout", type=float, default=120, metavar="S", help="seconds to wait for other ranks (default: 120)")
+    add(
+        "--train",
+        action="store_true",
+        help="also train a small model with each strategy and precision that fits, and compare with a plain loop",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -59,7 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
             f"abreast doctor: the ranks' versions differ, so install the same on each node: {shown}.", file=sys.stderr
         )
         return 1
-    return 0
+    if not arguments.train:
+        return 0
+    from abreast.cli.training_check import check_training
+
+    plan = plan_for(devices, resolve(arguments.strategy).needs)
+    return 0 if check_training(plan, devices, arguments.strategy, arguments.timeout) else 1
 
 
 def _devices(text: str) -> Devices:
