@@ -5,9 +5,12 @@ BIN := .venv/bin
 export PYTHONDONTWRITEBYTECODE :=
 PYTEST := -m pytest -q -n 2 --dist loadfile
 XLA := ABREAST_REQUIRE_BACKENDS=1 PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/src .venv-xla/bin/python
+NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
+SIMULATOR := $(BIN)/python -m tests.simulator
+GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
 CORE_TESTS := $(addprefix tests/,comm data metrics optim update fitting checkpoint)
 
-.PHONY: demo test lint test-backends test-gpu bench bench-gpu
+.PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -27,9 +30,17 @@ test-backends: .venv/.dev
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
 	$(XLA) $(PYTEST) $(CORE_TESTS)
 
+test-simulated: .venv/.dev
+	$(SIMULATOR) cuda:2 $(PYTEST) $(GPU_TESTS)
+	$(SIMULATOR) mps $(PYTEST) $(GPU_TESTS)
+
+test-newest: .venv/.dev
+	scripts/setup-backends.sh newest
+	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies
+
 # These two use the torch that $(PYTHON) already has, since that is the build that fits the GPU.
 test-gpu:
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q -rs -m gpu --ignore-glob='*/test_xla*'
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q -rs $(GPU_TESTS)
 
 bench-gpu:
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks.speed --gpu

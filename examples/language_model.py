@@ -17,7 +17,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="a UTF-8 text file; a tenth of its lines is held out")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
 parser.add_argument("--steps", type=int, default=30)
-parser.add_argument("--devices", type=int, default=2, help="how many accelerators, or CPU processes if there is none")
+parser.add_argument(
+    "--devices",
+    type=int,
+    default=torch.accelerator.device_count() or 2,
+    help="how many accelerators (default: all), or CPU processes if there is none (default: 2)",
+)
 parser.add_argument("--compare", action="store_true", help="train again on one process and compare the loss curves")
 parser.add_argument("--save", type=Path, metavar="FOLDER", help="where to write the tuned model")
 options = parser.parse_args()

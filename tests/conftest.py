@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import simulator
+from tests.support.accelerator import ACCELERATOR, ACCELERATORS
+
 # Scripts that tests start import the tests' own modules.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -31,8 +34,14 @@ def no_process_group_is_left():
             os.environ.pop(name, None)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        needed, present = mark.kwargs.get("count", 1), torch.cuda.device_count()
-        if present < needed:
-            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")
+    """Only `gpu` tests see an accelerator. In all others `devices=2` means CPU processes, on any machine."""
+    marks = list(item.iter_markers("gpu"))
+    os.environ["ABREAST_USE_CPU"] = "0" if marks else "1"
+    for mark in marks:
+        count, kind = mark.kwargs.get("count", 1), mark.kwargs.get("kind", ACCELERATOR.type)
+        if count > ACCELERATORS or kind != ACCELERATOR.type:
+            pytest.skip(f"needs {count} {mark.kwargs.get('kind', 'accelerator')} device(s)")
+        if mark.kwargs.get("simulated") and not simulator.DEVICES:
+            pytest.skip("needs the simulator")

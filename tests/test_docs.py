@@ -21,8 +21,9 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, where, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", script)

@@ -88,7 +88,7 @@ def test_distilgpt2_has_the_same_loss_curve_on_one_and_two_processes(tmp_path):
     parts = itertools.product(["Zoë", "The old ferryman"], ["rows", "drifts slowly"], ["home", "to the far bank"] * 3)
     lines = [" ".join(words) + "." for words in parts]
     (tmp_path / "text.txt").write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(["I", *lines]).encode())
-    arguments = [tmp_path / "text.txt", "--steps", "3", "--compare"]
+    arguments = [tmp_path / "text.txt", "--steps", "3", "--devices", "2", "--compare"]
     printed = run_script(EXAMPLES / "language_model.py", *arguments, cwd=tmp_path, timeout=800).stdout
     assert "24 samples" in printed
     assert float(re.search(r"Over 3 steps .* at most (\S+)", printed)[1]) < 1e-3

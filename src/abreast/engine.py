@@ -18,7 +18,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from abreast import tree
+from abreast import comm, tree
 from abreast.checkpoint.matching import check_same_model
 from abreast.comm import World
 from abreast.data.seeding import preserved
@@ -184,8 +184,8 @@ class Engine:
         self, tasks: list[Task], batch: Any, step: Step | None, vote: Vote | None, on_gradients: OnGradients | None
     ) -> Result:
         rig, cursor, updater = self._rig, self._cursor, self._updater
-        seconds, began = rig.seconds, perf_counter()
-        elsewhere = seconds["data"] + seconds["exchange"]
+        seconds, began = rig.clock.seconds, perf_counter()
+        booked = sum(seconds.values())
         result, moved, cut = updater.new_result(batch.size), False, batch
         with self._generators():
             for task in tasks:
@@ -193,7 +193,7 @@ class Engine:
                 if function is None:
                     raise SetupError("Training needs a step: a function of (model, batch) that returns the loss.")
                 parameters = updater.differentiator.parameters(task.optimizers.values() or None)
-                request = Request(task.name, function, parameters, cut, *cursor.take_turn(batch))
+                request = Request(task.name, function, parameters, cut, *cursor.take_turn(batch), cursor.read_ahead)
                 moved |= updater.run(task, request, result, vote, on_gradients)
                 cut = request.batch  # smaller pieces, if memory ran out
         if moved and rig.settings.average:
@@ -202,7 +202,7 @@ class Engine:
         cursor.finish(batch)
         if rig.notes:
             result.events, rig.notes = tuple(rig.notes), []
-        seconds["compute"] += perf_counter() - began - (seconds["data"] + seconds["exchange"] - elsewhere)
+        seconds["compute"] += perf_counter() - began - (sum(seconds.values()) - booked)
         return result
 
     def epoch_values(self) -> dict[str, float]:
@@ -278,6 +278,7 @@ class Engine:
         """`world` holds the ranks that can still answer."""
         rig = self._rig
         self._updater.catch_up()
+        comm.check_device_results(world)
         return {
             "seed": rig.seed,
             "micro_batch_size": rig.micro_batch_size,

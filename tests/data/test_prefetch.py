@@ -12,7 +12,7 @@ from abreast.data.moving import to_device
 from abreast.tree import tensors
 from tests.data.support import Counting, Noisy, open_feed, read, real_pieces
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(kind="cuda")
 
 DATA = {
     "tensors": DataLoader(TensorDataset(torch.arange(4000.0).view(40, 100)), 6, shuffle=True),

@@ -1,18 +1,20 @@
-"""The CUDA tests. Those that take `device` also run on the CPU, among the `backend` tests, to check their logic."""
+"""The accelerator tests. Those that take `device` also run on the CPU, as `backend` tests."""
 
 import pytest
 import torch
 
+from tests.support.accelerator import ACCELERATOR
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.backend), pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.backend), pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    return torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
+    return torch.device("cpu") if request.param == "cpu" else ACCELERATOR
 
 
 @pytest.fixture(
     params=[
         pytest.param(["cpu", "cpu"], marks=pytest.mark.backend, id="cpu"),
-        pytest.param(["cuda:0", "cuda:0"], marks=pytest.mark.gpu, id="one card"),
+        pytest.param(["cuda:0", "cuda:0"], marks=pytest.mark.gpu(kind="cuda"), id="one card"),
         pytest.param(["cuda:0", "cuda:1"], marks=pytest.mark.gpu(count=2), id="two cards"),
     ]
 )

@@ -1,6 +1,4 @@
-import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
@@ -9,24 +7,29 @@ from torch import nn
 
 import abreast
 from abreast.strategies import FSDP
-from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
+from tests.reference import make_sgd, plain_loop
 from tests.strategies import awkward
 from tests.strategies.matrix import CASES, assert_cell, run_cases, sharded_layer
+from tests.support.accelerator import DTYPE, assert_same_weights, make_loader, make_model, trainer_on
 
 
-def trainer_on(device, model, optimizer, step=loss_of, **options):
-    return abreast.Trainer(model, optimizer, step, devices=[str(device)], progress=False, seed=0, **options)
+def skip_if_refused_on_mps(device, strategy):
+    if device.type == "mps" and strategy != "ddp":
+        pytest.skip("refused on MPS, which test_mps.py checks")
 
 
 @pytest.mark.parametrize("feature", CASES)
 @pytest.mark.parametrize("name", ["ddp", "torch-ddp", "fsdp"])
 def test_the_matrix(device, name, feature, tmp_path):
+    skip_if_refused_on_mps(device, name)
     strategy = FSDP(modules=sharded_layer) if name == "fsdp" else name
-    assert_cell(name, feature, run_cases(strategy, tmp_path, [feature], devices=[str(device)]))
+    assert_cell(name, feature, run_cases(strategy, tmp_path, [feature], DTYPE, devices=[str(device)]))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "torch-ddp", "fsdp"])
 def test_ties_the_loss_module_and_the_optimizers_state_move_with_the_model(device, strategy):
+    skip_if_refused_on_mps(device, strategy)
+
     def build():
         torch.manual_seed(0)
         model = make_model(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
@@ -35,7 +38,7 @@ def test_ties_the_loss_module_and_the_optimizers_state_move_with_the_model(devic
         plain_loop(model, optimizer, make_loader())
         return model, optimizer
 
-    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64))
+    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0], dtype=DTYPE))
     on_host = copy.deepcopy(criterion)
 
     def step(model, batch):
@@ -102,41 +105,14 @@ def test_deciding_on_the_device_gives_the_eager_result(device):
     assert_like_eager(device, "no-read")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(kind="cuda")
 def test_a_cuda_graph_gives_the_eager_result():
     assert_like_eager(torch.device("cuda", 0), "cuda-graph")
 
 
-@contextlib.contextmanager
-def synchronisations():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield lambda: [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("execution", "reads"), [("eager", 10), ("no-read", 0)])
-def test_a_step_reads_from_the_device_at_most_once(execution, reads):
-    def step(model, batch):
-        return abreast.Output(loss_of(model, batch), weight=batch[1].sum() + 1, logs={"x": batch[0].mean()})
-
-    model = make_model(nn.BatchNorm1d(8))
-    options = {"devices": ["cuda:0"], "micro_batch_size": 4, "clip": 1.0, "execution": execution}
-    engine = abreast.Engine(model, torch.optim.AdamW(model.parameters()), step, **options)
-    batches = engine.batches([[values.cuda() for values in batch] for batch in make_loader(160)])
-    for _ in range(5):
-        engine.update(next(batches))
-    with synchronisations() as places:
-        for _ in range(10):
-            engine.update(next(batches))
-    assert len(places()) == reads, places()
-
-
 def test_a_meta_model_gets_the_same_first_values_on_any_device(device):
+    skip_if_refused_on_mps(device, "fsdp")
+
     def first_weights(where):
         with torch.device("meta"):
             model = awkward.Net()

@@ -1,5 +1,6 @@
 """The state of the simulated devices, which tests read and set."""
 
+import collections
 import ctypes
 import os
 import sys
@@ -24,6 +25,8 @@ capturing = None
 """The CUDA graph that is being captured."""
 unfinished = []
 """The NCCL calls that the device has not got past."""
+stand_ins = collections.deque(maxlen=64)
+"""CPU views of device memory that gloo hands back to DistributedDataParallel. A copy from one is no host sync."""
 
 _NOT_THE_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
 

@@ -134,12 +134,17 @@ def _copy(target, source, non_blocking=False):
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if target.is_cpu != source.is_cpu and target.numel() and (not non_blocking or device.capturing):
+    on_cpu = source.is_cpu and not any(_same_memory(source, each) for each in list(device.stand_ins))
+    if target.is_cpu != on_cpu and target.numel() and (not non_blocking or device.capturing):
         what, on_device = ("copy to the host", source) if target.is_cpu else ("blocking copy to the device", target)
         device.sync(what, on_device.device)
     twin = device.to_host(target)
     launch(functools.partial(twin.copy_, device.to_host(source)), [twin])
     return target
+
+
+def _same_memory(one, other):
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _empty(op, *args, pin_memory=None, **kwargs):

@@ -31,7 +31,9 @@ def _on_host(args):
 
 def default_group_op(name, *args):
     """A CUDA collective of torch.distributed's default group, carried by that group's CPU back end."""
-    result = getattr(torch.ops.c10d, name).default(*_on_host(args))
+    twins = _on_host(args)
+    device.stand_ins.extend(device.tensors_in(twins) if name == "allreduce_" else ())
+    result = getattr(torch.ops.c10d, name).default(*twins)
     work = result[-1] if isinstance(result, tuple) else result
     dist.Work.unbox(work).wait()
     return (args[0], work) if isinstance(result, tuple) else work

@@ -24,10 +24,12 @@ class Timing(Callback):
     """Emits the "summary" record at the end of a fit."""
 
     def on_fit_start(self, run: Run) -> None:
+        run._clock.use_events()
         self._began, self._first_step = perf_counter(), run.step
 
     def on_fit_end(self, run: Run) -> None:
-        seconds = {phase: run._seconds.get(phase, 0.0) for phase in PHASES}
+        run._clock.collect()
+        seconds = {phase: max(0.0, run._seconds.get(phase, 0.0)) for phase in PHASES}
         seconds["other"] = max(0.0, perf_counter() - self._began - sum(seconds.values()))
         mine = {"seconds": seconds, "host_memory": _host_peak(), "device_memory": _device_peak(run.world.device)}
         ranks = run.world.all_gather_object(mine) if run.world.size > 1 else [mine]

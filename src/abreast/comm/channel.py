@@ -19,6 +19,7 @@ from abreast.errors import AbreastWarning, CollectiveError
 
 if TYPE_CHECKING:
     from abreast.comm.gradients import Tape
+    from abreast.comm.nccl import Nccl
     from abreast.comm.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -36,8 +37,10 @@ class Member:
         self.thread: int | None = None
         self.issued: dict[str, int] = {}
         self.waiting: Call | None = None
-        self.queued: tuple[Call, Callable[[], bool]] | None = None
-        """A call left to an accelerator, and how to ask whether it is done."""
+        self.queued: dict[Nccl, Call] = {}
+        """The last call that each NCCL group left to the device."""
+        self.aborted = False
+        """Whether calls on the device were cut short, so that their results are wrong."""
         self.finished = 0
         """A count, because a worker that is kept warm finishes many jobs."""
         self.ending = "has finished"
@@ -54,6 +57,19 @@ class Member:
 
     def fail(self, message: str) -> None:
         self.failure = self.failure or message
+
+    def fail_in(self, call: Call, why: str, otherwise: str) -> None:
+        """Fails with the watchdog's report on the call, or `otherwise` if there is none."""
+        report = self.report
+        found = report[1] if report and report[0] is call else otherwise
+        self.fail(f"rank {self.rank} {why} in {describe(call[2])}.\n{found}")
+
+    def timed_out(self) -> str:
+        return f"reached the timeout of {self.timeout:g} s (raise `timeout` if such a wait is normal)"
+
+    def unfinished(self) -> Call | None:
+        """A call that the device has not finished."""
+        return next((call for nccl, call in list(self.queued.items()) if nccl.is_busy()), None)
 
     def transports(self) -> list[Transport]:
         return [channel.transport for ref in self.channels if (channel := ref())]
@@ -149,6 +165,8 @@ class Channel:
 
     def _run(self, call: Call, site: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         self._running = call
+        if self.transport.nccl is not None:
+            self.member.queued[self.transport.nccl] = call
         try:
             try:
                 if not torch.is_autocast_enabled("cpu"):
@@ -189,8 +207,7 @@ class Channel:
             warnings.warn(text, AbreastWarning, stacklevel=1)
         if time.monotonic() - self._blocked[1] > member.timeout - TICK:
             explained = member.timeout > EXPLAIN_WITHIN or (member.report and member.report[0] is call)
-            why = f"reached the timeout of {member.timeout:g} s (raise `timeout` if such a wait is normal)"
-            self._give_up(call, why, 0.0 if explained else EXPLAIN_WITHIN)
+            self._give_up(call, member.timed_out(), 0.0 if explained else EXPLAIN_WITHIN)
 
     def _give_up(self, call: Call, why: str, patience: float) -> NoReturn:
         """Raises, after giving the watchdog `patience` seconds to find a better explanation."""
@@ -199,7 +216,5 @@ class Channel:
         earlier = member.report
         while not member.failure and member.report is earlier and time.monotonic() < deadline:
             time.sleep(0.02)
-        report = member.report
-        found = report[1] if report and report[0] is call else f"It was called at {site_of(sys._getframe())}."
-        member.fail(f"rank {member.rank} {why} in {describe(call[2])}.\n{found}")
+        member.fail_in(call, why, f"It was called at {site_of(sys._getframe())}.")
         raise CollectiveError(member.failure) from None

@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 import sys
+import time
 from datetime import timedelta
 from itertools import count
 from typing import Any
@@ -113,6 +114,15 @@ def transport_name(world: World) -> str:
 def is_broken(world: World) -> bool:
     """Whether a failure has left the ranks out of step, so that every further call raises."""
     return world._member.failure is not None
+
+
+def check_device_results(world: World) -> None:
+    """Waits for the calls that were left to the device, and raises if they were aborted and their results are wrong."""
+    member = world._member
+    while member.queued and member.unfinished():
+        time.sleep(0.001)
+    if member.aborted:
+        raise CollectiveError(member.failure)
 
 
 def announce_finished(world: World) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.comm.nccl import Nccl
 from abreast.comm.spare import Spare
 from abreast.comm.transport import TICK, Alone, Lost, Transport, as_bytes, fold
 
@@ -37,13 +37,12 @@ class Distributed(Transport):
         self._store, self._device, self._timeout, self._loopback = store, device, timeout, loopback
         self._splits, self._spare = 0, Spare()
         self._unfinished: set[Any] = set()
-        self._queued: Any = None
         try:
             self._gloo = self._open_gloo()
         except RuntimeError as error:
             raise Lost(_gist(error)) from error
-        self._nccl = self._open_nccl() if device.type == "cuda" else None
-        self.name = "gloo" if self._nccl is None else "nccl"
+        self.nccl = self._open_nccl() if device.type == "cuda" else None
+        self.name = "gloo" if self.nccl is None else "nccl"
 
     def all_gather(self, flat: Tensor) -> Tensor:
         group, data = self._route(as_bytes(flat))
@@ -72,8 +71,8 @@ class Distributed(Transport):
         self._wait(group, group.alltoall_base(rows, data, [], [], self._options("AllToAll")))
         return rows.view(flat.dtype).view(self.size, -1)
 
-    def start_sum(self, flats: Sequence[Tensor]) -> tuple[Callable[[], None], Callable[[], bool] | None]:
-        """Returns a function that finishes the sums, and with NCCL one that says whether the device has."""
+    def start_sum(self, flats: Sequence[Tensor]) -> Callable[[], None]:
+        """Returns a function that finishes the sums."""
         works, small, staged = [], [], []
         for flat in flats:
             group, data = self._route(flat)
@@ -101,8 +100,7 @@ class Distributed(Transport):
                 for flat, column in zip(small, columns, strict=False):
                     flat.copy_(fold(column.view(flat.dtype).unbind(), "sum"))
 
-        on_device = [work for group, work in works if group is not self._gloo]
-        return finish, on_device[-1].is_completed if on_device else None
+        return finish
 
     def split(self, groups: list[list[int]]) -> Transport:
         self._splits += 1
@@ -114,17 +112,14 @@ class Distributed(Transport):
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
-        if self._nccl is not None:
-            self._nccl._set_default_timeout(timedelta(seconds=min(seconds, _NEVER.total_seconds())))
+        if self.nccl is not None:
+            self.nccl.set_timeout(seconds)
 
     def close(self) -> None:
         self._strand()
-        nccl, self._gloo, self._nccl = self._nccl, None, None
-        if nccl is not None:
-            deadline = time.monotonic() + 2.0  # peers may still need the last kernel, but it may also never end
-            while self._queued and not self._queued.is_completed() and time.monotonic() < deadline:
-                time.sleep(0.01)
-            nccl.abort()
+        self._gloo = None
+        if self.nccl is not None:
+            self.nccl.close()
 
     def __del__(self) -> None:
         self._strand()
@@ -144,18 +139,19 @@ class Distributed(Transport):
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
         return gloo(store, self.rank, self.size, options)
 
-    def _open_nccl(self) -> Any:
+    def _open_nccl(self) -> Nccl | None:
         if not self._dist.is_nccl_available():
             return None
         self._store.set(f"card{self.rank}", str(torch.cuda.get_device_properties(self._device).uuid))
         if len(set(self._store.multi_get([f"card{rank}" for rank in range(self.size)]))) < self.size:
             return None  # NCCL refuses two ranks on one card
-        nccl = self._dist.ProcessGroupNCCL
-        return nccl(self._dist.PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
+        nccl = Nccl(self._dist.PrefixStore("nccl", self._store), self.rank, self.size, self._device)
+        nccl.set_timeout(self._timeout)
+        return nccl
 
     def _route(self, flat: Tensor) -> tuple[Any, Tensor]:
-        if self._nccl is not None and flat.is_cuda:
-            return self._nccl, flat.to(self._device)
+        if self.nccl is not None and flat.is_cuda:
+            return self.nccl.group, flat.to(self._device)
         return self._gloo, flat.cpu()
 
     def _empty(self, like: Tensor, times: int = 1) -> Tensor:
@@ -183,9 +179,9 @@ class Distributed(Transport):
         return group.allreduce([data], self._options("Allreduce", reduceOp=getattr(self._dist.ReduceOp, op.upper())))
 
     def _wait(self, group: Any, work: Any) -> None:
-        if group is not self._gloo:  # this makes the current stream wait, and not the host
-            work.wait()
-            self._queued = work
+        if self.nccl is not None and group is self.nccl.group:
+            self.nccl.newest = work
+            work.wait()  # this makes the current stream wait, and not the host
             return
         self._unfinished.add(work)
         try:

@@ -66,6 +66,8 @@ def run(
             agreed.append((path, leaf.dtype, step.agreed))
             steps.append(step)
             inputs.append(x.clone() if async_op else x)  # the caller may go on to change its tensor
+        if channel.transport.nccl is not None:  # a CPU tensor goes over gloo, where no CUDA tensor would meet it
+            options += (("device", ", ".join(leaf.device.type for leaf in leaves.values())),)
         digest = digest_of((name, options, tuple(agreed))) ^ (tape is not None)
     except (TypeError, ValueError) as error:
         refuse(channel, (name, options, tuple(shown)), error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -135,11 +136,4 @@ class Overlapped(Sums):
         lane = self.lane
         assert lane is not None and isinstance(lane.transport, Distributed)
         call = lane.issue(signature)
-        finish, is_done = lane.transport.start_sum(flats)
-
-        def wait() -> None:
-            lane.block(call, finish)
-            if is_done is not None:  # only the stream waits, and the host will block somewhere else
-                lane.member.queued = call, is_done
-
-        return wait
+        return partial(lane.block, call, lane.transport.start_sum(flats))

@@ -58,7 +58,7 @@ class Threads(Transport):
         self._places, self._meeting, self._across = places, meeting, across
         self._index = rank - places.index(places[rank])
         if across:
-            self.name = f"threads+{across.name}"
+            self.name, self.nccl = f"threads+{across.name}", across.nccl
 
     def all_gather(self, flat: Tensor) -> Tensor:
         return self._together(flat, self._gather).to(flat.device, copy=True)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from abreast.comm.nccl import Nccl
 
 COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -35,6 +39,8 @@ class Transport:
     name = "custom"
     background = True
     """Whether another thread may make the calls, one at a time. If not, `async_op` calls run at once."""
+    nccl: Nccl | None = None
+    """Internal: the group that carries CUDA tensors, apart from all others."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

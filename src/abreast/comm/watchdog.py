@@ -109,8 +109,7 @@ class Watchdog:
         for member, wait in waiting:
             if self.store is None:
                 self._judge(member, wait)
-            if member.failure and member.queued and member.queued[0] is wait.call:
-                wait.call[0].transport.close()  # the only way to free a host that waits for its accelerator
+            _free_from_device(member, wait)
         if not members:
             self._members = []
 
@@ -211,8 +210,21 @@ class Watchdog:
 
 
 def _awaited(member: Member) -> Call | None:
-    queued = member.queued
-    return member.waiting or (queued[0] if queued and not queued[1]() else None)
+    return member.waiting or member.unfinished()
+
+
+def _free_from_device(member: Member, wait: _Wait) -> None:
+    """A host that waits for its device cannot keep the timeout or hear of a failure, so this thread does both."""
+    if (unfinished := member.unfinished()) is None:
+        return
+    if unfinished is wait.call and time.monotonic() - wait.began > member.timeout:
+        member.fail_in(wait.call, member.timed_out(), "The device has not finished it.")
+    if member.failure:
+        for sibling in (member, *member.siblings):
+            sibling.fail(member.failure)
+            sibling.aborted = True
+        for nccl in list(member.queued):
+            nccl.abort()
 
 
 @atexit.register

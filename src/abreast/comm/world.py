@@ -53,7 +53,7 @@ class World:
 
     def all_reduce(self, tensor: Any, op: str = "sum", *, async_op: bool = False) -> Any:
         """The "sum", "mean", "min", "max" or "product" over the ranks, element by element. Differentiable."""
-        if op == "sum" and not async_op and self._member.tape is None and is_plain(tensor):
+        if op == "sum" and not async_op and self._member.tape is None and not self._transport.nccl and is_plain(tensor):
             return plain_sum(self._channel, tensor)
         return run(self._channel, self.device, "all_reduce", collectives.AllReduce, tensor, (("op", op),), async_op)
 

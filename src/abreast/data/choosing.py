@@ -99,14 +99,14 @@ def source_for(data: Any, setting: Setting, *, ready: bool, distributed: Any) ->
             raise DataError(
                 "Several ranks have a DistributedSampler of one rank. Remove it: abreast shares out batches."
             )
-        return Streamed(data, setting, Recipe(data, setting.seed), by_sample=False)
+        return Streamed(data, setting, Recipe(data, setting.seed, setting.world.device), by_sample=False)
     if data.num_workers and not data.in_order:
         world.warn("The loader has in_order=False, but its batches are taken in order: the result depends on it.")
     batched = data.batch_sampler is not None
     if isinstance(data.dataset, IterableDataset):
         if data.num_workers:
             return StreamedByWorkers(data, setting, by_sample=batched and not ready)
-        return Streamed(data, setting, Recipe.of(data, setting.seed), by_sample=batched and not ready)
+        return Streamed(data, setting, Recipe.of(data, setting), by_sample=batched and not ready)
     sampler = data.batch_sampler if batched else data.sampler
     if distributed is not None and setting.share.ranks > 1:
         samples = len(distributed.dataset)

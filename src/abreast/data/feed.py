@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
-from abreast.comm import World, shares_process
+from abreast.comm import World, shares_process, taking_turns
 from abreast.data.choosing import (
     check_data,
     empty,
@@ -33,6 +33,7 @@ from abreast.data.moving import copied
 from abreast.data.order import distributed_sampler
 from abreast.data.pieces import Batch, MicroBatchSize, Piece, Share
 from abreast.data.prefetch import Prefetcher
+from abreast.data.read_ahead import ReadAhead
 from abreast.data.ready import Cutter
 from abreast.data.seeding import EVALUATION, RANK, derive
 from abreast.data.sharding import Union, padded
@@ -86,6 +87,9 @@ class Feed:
         self._position: tuple[int, int] | None = None
         self._saved: Mapping[str, Any] = {}
         self._passes = 0
+        self._ahead: ReadAhead | None = None
+        # XLA starts on a step only at its end, so there is no work for the loading to overlap.
+        self.reads_ahead = training and self._source.reads_ahead and world.device.type not in ("cpu", "xla")
         self.length = None if self._uneven else self._source.length()
         """Batches per epoch. For a stream this is only what it claims."""
 
@@ -97,7 +101,10 @@ class Feed:
         state, beginning = self._saved_at(epoch, start)
         stages = self._open = [source.batches(epoch, start, micro_batch_size, state)]
         if self._prefetcher is not None:
-            stages.append(self._prefetcher.batches(stages[-1], micro_batch_size, source.reads_ahead))
+            stages.append(self._prefetcher.batches(stages[-1]))
+        if self.reads_ahead:
+            self._ahead = ReadAhead(stages[-1], self._data, world, micro_batch_size)
+            stages.append(self._ahead.batches())
         if self._union is not None:
             stages.append(padded(stages[-1]))
         if world.size > 1 and shares_process(world):
@@ -105,6 +112,12 @@ class Feed:
         if self._union is not None:
             stages.append(self._union.batches(stages[-1], start))
         return self._checked(stages, epoch, start, beginning if start else None)
+
+    def read_ahead(self) -> None:
+        """Loads the batch after the one that was given last, unless that has been done."""
+        if self._ahead is not None:
+            with taking_turns(self._world):
+                self._ahead.load_next()
 
     def _checked(
         self, stages: list[Generator[Batch, None, None]], epoch: int, start: int, beginning: str | None

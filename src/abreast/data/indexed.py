@@ -28,6 +28,7 @@ class Loading:
         self.dataset: Any = loader.dataset
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
         self._seed, self._training = setting.seed, setting.training
+        self._device = None if loader.num_workers else setting.world.device  # a forked worker cannot use it
         self._epoch: int | None = None
 
     def __getitem__(self, task: tuple[int, int, list[tuple[int, Any]]]) -> list[Any]:
@@ -37,7 +38,7 @@ class Loading:
             set_epoch(self.dataset, epoch)
         loaded = []
         for number, indices in parts:
-            seed_all(self._seed, LOADING, epoch, index, number)
+            seed_all(self._seed, LOADING, epoch, index, number, device=self._device)
             try:
                 loaded.append(self._collate(self._samples(indices)))
             except StopIteration as error:  # a loader would take it for the epoch's end
@@ -105,17 +106,19 @@ class Indexed(Source):
                 yield index, indices
 
     def _draw(self, epoch: int) -> Iterator[Any]:
-        sampler, seed = self._sampler, self.setting.order_seed
+        sampler, seed, device = self._sampler, self.setting.order_seed, self.setting.world.device
         if self.length() is not None:
-            catch_up(sampler, seed, epoch)
+            catch_up(sampler, seed, epoch, device)
         # The copy keeps a batch whole where the sampler refills one list.
         batched = self.data.batch_sampler is not None
-        return (_listed(indices) if batched else indices for indices in drawn(sampler, seed, epoch))
+        return (_listed(indices) if batched else indices for indices in drawn(sampler, seed, epoch, device))
 
     def _batch(self, epoch: int, index: int, indices: Any, micro: int | None, early: Any = None) -> Batch:
         """`early` holds the parts that the workers were asked for, and what they loaded."""
         if not self._by_index:
-            return self.cut_ready(index, self._load((epoch, index, [(0, indices)]), early)[0], micro)
+            batch = self.cut_ready(index, self._load((epoch, index, [(0, indices)]), early)[0], micro)
+            batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as below
+            return batch
 
         def fetch(spans: Sequence[Span]) -> list[Load]:
             loaded = self._load((epoch, index, _parts(indices, spans)), early if early and early[0] == spans else None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast.errors import DataError
-from abreast.tree import MAX_DEPTH, children, rebuild
+from abreast.tree import MAX_DEPTH, children, map_leaves, rebuild
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -36,6 +36,23 @@ def to_device(tree: Any, device: torch.device, _depth: int = 0) -> Any:
         return _with_attributes(tree, lambda value: to_device(value, device, _depth + 1))
     check_depth(_depth)
     return rebuild(tree, [to_device(value, device, _depth + 1) for value in values])
+
+
+def in_single_precision(tree: Any, warn: Callable[[str], None]) -> Any:
+    """`tree` with its float64 tensors rounded for MPS, which has no such type. Collating a Python float makes one."""
+
+    def round_leaf(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return _with_attributes(leaf, lambda value: round_leaf(value) if isinstance(value, Tensor) else value)
+        if leaf.dtype not in (torch.float64, torch.complex128):
+            return leaf
+        warn(
+            "MPS has no float64, so such values in a batch are rounded to float32. Make them float32 in the dataset "
+            'to accept that, or use devices="cpu".'
+        )
+        return leaf.to(torch.complex64 if leaf.is_complex() else torch.float32)
+
+    return map_leaves(round_leaf, tree)
 
 
 def copied(tree: Any, kind: str | None = None, _depth: int = 0) -> Any:

@@ -55,20 +55,20 @@ def set_epoch(holder: Any, epoch: int) -> None:
             return
 
 
-def drawn(sampler: Any, seed: int, epoch: int) -> Generator[Any, None, None]:
+def drawn(sampler: Any, seed: int, epoch: int, device: torch.device) -> Generator[Any, None, None]:
     """What any sampler yields. It may draw lazily, between steps, so it is seeded for each batch."""
     with own_generators_seeded(samplers_in(sampler), seed, OWN_GENERATOR, epoch):
-        seed_all(seed, ORDER, epoch, 0)
+        seed_all(seed, ORDER, epoch, 0, device=device)
         iterator = iter(sampler)
         for index in count(1):
             indices = next(iterator, _END)
             if indices is _END:
                 return
             yield indices
-            seed_all(seed, ORDER, epoch, index)
+            seed_all(seed, ORDER, epoch, index, device=device)
 
 
-def catch_up(sampler: Any, seed: int, epoch: int) -> None:
+def catch_up(sampler: Any, seed: int, epoch: int, device: torch.device) -> None:
     """A user's sampler may count its passes or shuffle in place, so after a resume it goes through those it missed."""
     samplers = samplers_in(sampler)
     own = next((inner for inner in samplers if type(inner).__module__.partition(".")[0] not in _STOCK), None)
@@ -77,7 +77,7 @@ def catch_up(sampler: Any, seed: int, epoch: int) -> None:
     with suppress(TypeError):  # it has __slots__
         _started[id(own)] = own
     for earlier in range(epoch):
-        deque(drawn(sampler, seed, earlier), maxlen=0)
+        deque(drawn(sampler, seed, earlier, device), maxlen=0)
 
 
 def stock_order(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:

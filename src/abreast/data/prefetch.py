@@ -1,4 +1,4 @@
-"""On CUDA, each batch is pinned and copied on a side stream while the one before it is computed."""
+"""On CUDA, each batch is pinned and copied on a side stream, so that the copy overlaps the device's other work."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from abreast.data.moving import check_depth
-from abreast.data.pieces import Batch, MicroBatchSize, Piece
+from abreast.data.pieces import Batch, Piece
 from abreast.tree import children, rebuild, tensors
 
 MOST_BYTES = 256 << 20
@@ -25,18 +25,8 @@ class Prefetcher:
         self._device, self._deliver = device, deliver
         self._stream = torch.cuda.Stream(device)
 
-    def batches(self, batches: Iterator[Batch], micro: MicroBatchSize, ahead: bool) -> Generator[Batch, None, None]:
-        staged = map(self._stage, batches)
-        if not ahead:
-            yield from staged
-            return
-        batch, cut_for = next(staged, None), micro()
-        while batch is not None:
-            if cut_for != (cut_for := micro()):
-                batch = batch.recut(cut_for)
-            following = next(staged, None)
-            yield batch
-            batch = following
+    def batches(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+        yield from map(self._stage, batches)
 
     def _stage(self, batch: Batch) -> Batch:
         pieces, room = [], MOST_BYTES

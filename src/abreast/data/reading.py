@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from abreast.data.fingerprint import digest_values
 from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face, twin_of
-from abreast.data.seeding import seed_all
 
 
 class Reader:
@@ -17,15 +17,16 @@ class Reader:
     digest: str | None = None
     """Of the epoch's first batch, if this reader read it."""
 
-    def __init__(self, stream: Any, batch_size: int, drop_last: bool, path: tuple[int, ...], state: Any = None) -> None:
-        self._batch_size, self._least, self._path = batch_size, batch_size if drop_last else 1, path
+    def __init__(self, stream: Any, batch_size: int, drop_last: bool, seed: Callable[..., None], state: Any) -> None:
+        """`seed(*path)` seeds the global generators."""
+        self._batch_size, self._least, self._seed = batch_size, batch_size if drop_last else 1, seed
         self.count: int = state["count"] if state else 0
         self.ended: bool = state["ended"] if state else False
         # A Hugging Face dataset would go back to a loaded state whenever that epoch is run again.
         self._stream = twin_of(stream) if is_hugging_face(stream) else stream
         if state and state["stream"] is not None:
             self._stream.load_state_dict(copy.deepcopy(state["stream"]))
-        seed_all(*path)
+        seed()
         self._iterator: Any = iter(self._stream)
         if state and state["iterator"] is not None:
             self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
@@ -41,7 +42,7 @@ class Reader:
     def __next__(self) -> list[Any]:
         if self.ended:
             raise StopIteration
-        seed_all(*self._path, self.count)
+        self._seed(self.count)
         samples = list(islice(self._iterator, self._batch_size))
         self.ended = len(samples) < self._batch_size
         if len(samples) < self._least:

@@ -52,8 +52,11 @@ def seed_device(seed: int, *path: int, device: torch.device) -> None:
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
         torch.cuda.default_generators[index].manual_seed(value)
+    elif device.type == "mps":
+        torch.mps.manual_seed(value)
     elif device.type != "cpu":
-        torch.get_device_module(device).manual_seed(value)
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(value)
 
 
 @contextmanager

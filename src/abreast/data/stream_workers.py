@@ -106,7 +106,7 @@ class StreamedByWorkers(Source):
         """Starts the workers at `place`, and reads on until batch `start` comes next."""
         if self._workers is None or place is not self._job.place or micro != self._job.micro:
             self.close()
-            self._job: _Job = _Job(Recipe.of(self.data, self.setting.seed), self.setting, self._by_sample, micro, place)
+            self._job: _Job = _Job(Recipe.of(self.data, self.setting), self.setting, self._by_sample, micro, place)
             self._workers = Workers(self.data, self._job)
         self._job.epoch.fill_(epoch)
         self._place, self._parcels = place, self._workers.start(derive(self.setting.seed, WORKER, epoch))

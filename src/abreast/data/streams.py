@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, default_collate
 
 from abreast.data.order import samplers_in, set_epoch
@@ -23,22 +24,26 @@ class Recipe(NamedTuple):
 
     dataset: Any
     seed: int
+    device: torch.device | None
+    """The accelerator whose generator is seeded too. A forked loader worker cannot use it."""
     collate: Callable[[Any], Any] | None = None
     batch_size: int | None = None
     drop_last: bool = False
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], seed: int) -> Recipe:
-        return cls(loader.dataset, seed, loader.collate_fn, loader.batch_size, loader.drop_last)
+    def of(cls, loader: DataLoader[Any], setting: Setting) -> Recipe:
+        device = None if loader.num_workers else setting.world.device
+        return cls(loader.dataset, setting.seed, device, loader.collate_fn, loader.batch_size, loader.drop_last)
 
     def read(self, epoch: int, worker: int, state: Any) -> Reader:
-        return Reader(self.dataset, self.batch_size or 1, self.drop_last, (self.seed, STREAM, epoch, worker), state)
+        seed = partial(seed_all, self.seed, STREAM, epoch, worker, device=self.device)
+        return Reader(self.dataset, self.batch_size or 1, self.drop_last, seed, state)
 
     def collated(self, samples: list[Any], *path: int) -> Any:
         if self.collate is None:
             return samples[0]
         if self.collate is not default_collate:
-            seed_all(self.seed, LOADING, *path)
+            seed_all(self.seed, LOADING, *path, device=self.device)
         return self.collate(samples if self.batch_size else samples[0])
 
 

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from abreast.data.seeding import preserved, seed_all
+from abreast.data.seeding import preserved, seed_all, seed_device
 from abreast.errors import SetupError
+from abreast.launching.joining import find_hardware
 from abreast.update.recipe import Recipe, Settings
 from abreast.update.rig import BUILDING
 
 
 def _builds(thing: Any) -> bool:
     return callable(thing) and not isinstance(thing, (nn.Module, Mapping, type))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The function may build its model on any of the host's accelerators, so all get the same seed."""
+    hardware = find_hardware()
+    with ExitStack() as stack:
+        stack.enter_context(preserved())
+        seed_all(seed, BUILDING)
+        for index in range(hardware.count):
+            device = torch.device(hardware.kind, index)
+            stack.enter_context(preserved(device))
+            seed_device(seed, BUILDING, device=device)
+        yield
 
 
 class Given(NamedTuple):
@@ -37,8 +54,7 @@ class Given(NamedTuple):
     def built(self, seed: int) -> Given:
         model, optimizer, scheduler = self
         if _builds(model):
-            with preserved():
-                seed_all(seed, BUILDING)
+            with _seeded(seed):
                 model = model()
         optimizer = optimizer(model) if _builds(optimizer) else optimizer
         return Given(model, optimizer, scheduler(optimizer) if _builds(scheduler) else scheduler)

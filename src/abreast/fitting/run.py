@@ -46,7 +46,8 @@ class Run:
         self._hooks = {event: [c for c in callbacks if _overrides(c, event)] for event in EVENTS}
         self._users = {event for event, hooks in self._hooks.items() if not all(map(_built_in, hooks))}
         self._savers = [callback for callback in callbacks if hasattr(callback, "_at_boundary")]
-        self._seconds = engine._rig.seconds
+        self._clock = engine._rig.clock
+        self._seconds = self._clock.seconds
         self._seconds.update(validation=0.0, saving=0.0)
         self._validation_names: list[str] = []
         self._validated = self._provisional = False

@@ -64,7 +64,8 @@ class Call:
 def run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     world, call, settings = comm.current(), parts["call"], parts["settings"]
     assert world is not None
-    recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
+    with comm.taking_turns(world):  # threads share the generators from which a model is built
+        recipe = Given(parts["model"], parts["optimizer"], parts["scheduler"]).built(call.seed).recipe(settings)
     answers = world.local_rank % (call.threads or world.local_size) == 0
     recipe.job.alike = call.alike
     recipe.job.wanted = call.stage == "fit" and answers

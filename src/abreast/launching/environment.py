@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from abreast.errors import SetupError
 
 SWITCH = "ABREAST_DETECT"
+USE_CPU = "ABREAST_USE_CPU"
 _HINT = f"If this process is not part of such a job, set {SWITCH}=0."
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
 
@@ -90,10 +91,14 @@ class _Variables:
 
 
 def detection_is_on(environ: Mapping[str, str]) -> bool:
-    value = environ.get(SWITCH, "").strip().lower()
+    return switch_is_on(environ, SWITCH, default=True)
+
+
+def switch_is_on(environ: Mapping[str, str], name: str, default: bool) -> bool:
+    value = environ.get(name, "").strip().lower()
     if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise SetupError(f"{SWITCH}={value!r} must be 0 or 1.")
-    return value not in ("0", "off", "false", "no")
+        raise SetupError(f"{name}={value!r} must be 0 or 1.")
+    return value in ("1", "on", "true", "yes") if value else default
 
 
 def detect(environ: Mapping[str, str], nodes: int | None = None, per_node: int = 1) -> Cluster | None:

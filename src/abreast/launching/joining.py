@@ -19,7 +19,7 @@ from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError
 from abreast.launching import meeting
-from abreast.launching.environment import Cluster, detection_is_on, restarts_by_launcher
+from abreast.launching.environment import USE_CPU, Cluster, detection_is_on, restarts_by_launcher, switch_is_on
 from abreast.launching.meeting import Seat
 from abreast.launching.plan import CPU, Devices, Hardware, Plan, make_plan
 from abreast.strategies.needs import Needs
@@ -104,6 +104,8 @@ def _has_xla() -> bool:
 
 
 def find_hardware() -> Hardware:
+    if switch_is_on(os.environ, USE_CPU, default=False):
+        return Hardware(hidden=True)
     if _has_xla():
         return Hardware("xla")
     accelerator = torch.accelerator.current_accelerator()

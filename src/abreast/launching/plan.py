@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from abreast.errors import SetupError, check_count, unknown_name
-from abreast.launching.environment import SWITCH, Cluster, detect
+from abreast.launching.environment import SWITCH, USE_CPU, Cluster, detect
 from abreast.strategies.needs import Needs
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device]
@@ -26,6 +26,8 @@ class Hardware:
     xla_cores: int = 0
     pod: Cluster | None = None
     """This host's place among those of a TPU pod."""
+    hidden: bool = False
+    """Whether the environment says to look for no accelerator."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def make_plan(
     own = wish.listed or tuple(CPU if kind == "cpu" else torch.device(kind, index) for index in range(count))
     reason = shown
     if wish.kind is None and kind == "cpu":
-        reason += ", and no accelerator was found"
+        reason += f", and {USE_CPU} is set" if hardware.hidden else ", and no accelerator was found"
     if cluster:
         reason = f"joined {cluster.launcher} ({cluster.source})"
     elif environ.get("SLURM_NTASKS", "1") != "1":
@@ -196,6 +198,13 @@ def _kind(wish: _Wish, needs: Needs, hardware: Hardware, devices: Devices) -> st
     kind = wish.kind or needs.device_kind or hardware.kind
     if kind == "xla" and needs.name != "auto" and needs.device_kind != "xla":
         raise SetupError(f"Strategy {needs.name!r} does not run on XLA devices. Use 'xla' or 'xla-spmd'.")
+    if kind == "mps" and needs.process_group:
+        raise SetupError(
+            f"Strategy {needs.name!r} needs torch.distributed, which has no back end for MPS. Use the default "
+            "strategy, or devices='cpu'."
+        )
+    if kind not in ("cpu", "xla") and hardware.hidden:
+        raise SetupError(f"devices={devices!r} asks for {kind}, but {USE_CPU} is set. Unset it, or use devices='cpu'.")
     if kind not in ("cpu", "xla", hardware.kind):
         found = f"{hardware.count} {hardware.kind} devices" if hardware.count else "no accelerator"
         raise SetupError(

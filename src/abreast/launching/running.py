@@ -42,6 +42,7 @@ def launch(
         world = joining.join(plan, timeout=timeout)
         with comm.using(world):
             result = fn(*args)
+        comm.check_device_results(world)
         return world.all_gather_object(result) if world.size > 1 else [result]
     warm.expect_optimizers()
     parts = {"fn": fn, **{f"args[{index}]": value for index, value in enumerate(args)}}
@@ -60,7 +61,9 @@ def needs_of(strategy: Any) -> Needs:
 
 
 def _call(parts: dict[str, Any]) -> Any:
-    return parts["fn"](*(parts[f"args[{index}]"] for index in range(len(parts) - 1)))
+    result = parts["fn"](*(parts[f"args[{index}]"] for index in range(len(parts) - 1)))
+    comm.check_device_results(joining.world())
+    return result
 
 
 def _call_and_gather(parts: dict[str, Any]) -> list[Any] | None:

@@ -56,7 +56,9 @@ def run_in_threads(
         try:
             here.on_message = deliver
             torch.set_num_threads(threads_each)
-            with comm.using(world), _pinned(world), torch.set_grad_enabled(grad):
+            # On torch's one backward thread per device, ranks would lose their worlds, or wait for each other.
+            backward_here = torch.autograd.set_multithreading_enabled(False)
+            with backward_here, comm.using(world), _pinned(world), torch.set_grad_enabled(grad):
                 results[index] = fn(replicas[index])
             comm.announce_finished(world)
         except BaseException as error:

@@ -207,7 +207,7 @@ class ConfusionMatrix(Decisions):
     def compute(self) -> Any:
         """A tensor, or with `names` a dict of dicts."""
         classes = self._num_classes or 0
-        counts = self._counts() if self._state else torch.zeros(classes, classes, dtype=torch.long)
+        counts = self._counts() if self._state else torch.zeros(classes, classes, dtype=torch.long, device="cpu")
         if self._normalize is not None:
             counts = counts.double() / counts.sum(_SUMMED_AXES[self._normalize], keepdim=True).clamp(min=1)
         if self._names is None:

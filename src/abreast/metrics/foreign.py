@@ -118,7 +118,8 @@ class TorchmetricsSlot(Slot):
             vars(inner).update({key: getattr(torch, name.split(".")[1]) for key, name in own[0]["dtypes"].items()})
             for key, reduce in inner._reductions.items():
                 setattr(inner, key, _reduced([part["states"][key] for part in own], reduce))
-        return metric.compute()
+        with torch.device("cpu"):  # where the states are, whatever the default device
+            return metric.compute()
 
 
 def _mark(value: Any) -> Any:

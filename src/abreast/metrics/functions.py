@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abreast.data.joining import join
@@ -71,7 +72,8 @@ class EpochFunction(Totals):
         if not self._state:
             return math.nan
         _, _, sizes, *columns = zip(*sorted(self._state["pieces"], key=lambda piece: piece[:2]), strict=True)
-        return self._call(self._function, *(_joined(parts, sizes) for parts in columns))
+        with torch.device("cpu"):  # where its arguments are, whatever the default device
+            return self._call(self._function, *(_joined(parts, sizes) for parts in columns))
 
 
 def _kept(tensor: Tensor) -> Tensor:

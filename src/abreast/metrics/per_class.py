@@ -50,7 +50,8 @@ class PerClass(Decisions):
         num_classes = check_averaging(average, names, num_classes)
         self._weights = None
         if class_weights is not None:
-            self._weights = weights = torch.as_tensor(class_weights, dtype=torch.float64).numpy(force=True).copy()
+            given = class_weights.tolist() if isinstance(class_weights, Tensor) else class_weights
+            self._weights = weights = np.array(given, dtype=np.float64)
             if weights.ndim != 1 or not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
                 raise self._error(f"class_weights must be numbers of 0 or more, not all 0, but is {weights.tolist()}.")
             if average not in ("auto", "macro"):
@@ -89,7 +90,9 @@ class PerClass(Decisions):
 
     def _scores(self, counts: Tensor) -> np.ndarray:
         right, predicted, occurred = counts.double()
-        scores = torch.as_tensor(self._score(right.clone(), predicted - right, occurred - right), dtype=torch.float64)
+        with torch.device("cpu"):  # where the counts are, whatever the default device
+            scores = self._score(right.clone(), predicted - right, occurred - right)
+            scores = torch.as_tensor(scores, dtype=torch.float64)
         if scores.shape != right.shape:
             raise self._error(f"the function must give one value per class, not the shape {tuple(scores.shape)}.")
         return torch.where(scores.isnan(), self._zero_division, scores).numpy()

@@ -56,7 +56,7 @@ class Ranking(Classification):
         settle_average(self._average, samples.task, samples.classes)
         scores = samples.preds.reshape(-1, 1 if samples.task == "binary" else samples.classes)
         if scores.dtype not in (torch.float32, torch.float64):
-            scores = scores.float() if scores.itemsize <= 2 else scores.double()
+            scores = scores.float() if scores.itemsize <= 2 or scores.is_mps else scores.double()
         target, keep = samples.target.reshape(len(scores), -1), samples.keep.reshape(len(scores), -1)
         return samples._replace(preds=torch.where(keep, scores, 0), target=target, keep=keep)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from operator import methodcaller
 from typing import Any, NamedTuple
 
-from abreast.metrics.base import Metric
+from abreast.metrics.base import Metric, Totals
+from abreast.tree import map_tensors, tensors
 
 
 class Place(NamedTuple):
@@ -57,11 +59,14 @@ class MetricSlot(Slot):
         self._blank = copy.deepcopy(metric)
         self._blank.reset()
         self._total, self._pending = copy.deepcopy(self._blank), copy.deepcopy(self._blank)
+        self._loaded = False
 
     def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
         self._pending.update(preds, target)
 
     def commit(self) -> None:
+        if self._loaded:  # only now is it known where the metric keeps its tensors
+            self._total, self._loaded = self._from_state(self._total.state_dict(), like=self._pending), False
         self._total.merge(self._pending)
         self._pending.reset()
 
@@ -72,7 +77,7 @@ class MetricSlot(Slot):
         return self._total.state_dict()
 
     def load(self, states: list[Any]) -> None:
-        self._total = self._merged(states)
+        self._total, self._loaded = self._merged(states), bool(states)
         self._pending.reset()
 
     def merge(self, states: list[Any]) -> Any:
@@ -84,7 +89,16 @@ class MetricSlot(Slot):
     def _merged(self, states: list[Any]) -> Metric:
         total = copy.deepcopy(self._blank)
         for state in states:
-            part = copy.deepcopy(self._blank)
-            part.load_state_dict(state)
-            total.merge(part)
+            total.merge(self._from_state(state, like=self._blank))
         return total
+
+    def _from_state(self, state: dict[str, Any], like: Metric) -> Metric:
+        """States travel and are saved on the CPU. Each entry goes back to the device that it has in `like`."""
+        metric = copy.deepcopy(self._blank)
+        if not isinstance(metric, Totals):  # the built-in metrics take states from any device
+            state = dict(state)
+            for key, entry in like.state_dict().items():
+                if key in state and len(devices := {tensor.device for tensor in tensors(entry)}) == 1:
+                    state[key] = map_tensors(methodcaller("to", *devices), state[key])
+        metric.load_state_dict(state)
+        return metric

@@ -26,6 +26,9 @@ class EMA:
         """The averaged parameters by name, for `model.load_state_dict(..., strict=False)`. Empty before a step."""
         return dict(self._averages)
 
+    def _move_to(self, device: torch.device) -> None:
+        self._averages = {name: average.to(device) for name, average in self._averages.items()}
+
     @torch.no_grad()
     def _update(self, parameters: Mapping[str, Tensor]) -> None:
         if not self._averages:  # half precision would round a small update away

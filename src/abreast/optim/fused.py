@@ -40,6 +40,49 @@ def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None
                 apply(optimizer.state, {**group, "lr": rate}, parameters, gradients, skip)
 
 
+def step_and_undo_if(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
+    """`step_unless` for kernels that cannot skip. It goes parameter by parameter, so that the copies stay small."""
+    apply, undo = _sgd if type(optimizer) is SGD else _adam, skip.bool()
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            with torch.no_grad():
+                before = {name: value.clone() for name, value in _written(optimizer, parameter).items()}
+                gradient = _laid_out(parameter.grad.to_dense(), parameter)
+                apply(optimizer.state, {**group, "lr": rate}, [parameter], [gradient])
+                for name, value in _written(optimizer, parameter).items():
+                    value.copy_(torch.where(undo, before.get(name, 0), value))  # a new state starts at 0
+
+
+def _written(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    state = optimizer.state.get(parameter, {})
+    return {"": parameter, **{name: value for name, value in state.items() if isinstance(value, Tensor)}}
+
+
+def kernels_can_skip(device: torch.device) -> bool:
+    """Whether the fused kernels obey `found_inf`. Before torch 2.13, MPS's Adam ignores it and its SGD refuses it."""
+    if device.type != "mps":
+        return True
+    weight, skip = torch.zeros(1, device=device), torch.ones((), device=device)
+    weight.grad = torch.ones_like(weight)
+    try:
+        for kind in KINDS:
+            step_unless(kind([weight]), skip, [skip])
+    except RuntimeError:
+        return False
+    return weight.item() == 0
+
+
+def counters_to_host(optimizer: Optimizer) -> None:
+    """The fused kernels count steps on the device, from where the optimizer's own code would read each one back."""
+    for group in optimizer.param_groups if type(optimizer) in KINDS else ():
+        if not (group["fused"] or group.get("capturable")):
+            states = [optimizer.state.get(parameter, {}) for parameter in group["params"]]
+            states = [state for state in states if "step" in state and not state["step"].is_cpu]
+            counts = torch.stack([state["step"] for state in states]).cpu() if states else ()
+            for state, count in zip(states, counts, strict=True):
+                state["step"] = count.clone()
+
+
 def _watched(optimizer: Optimizer) -> bool:
     patch = vars(optimizer).get("step")
     return bool(

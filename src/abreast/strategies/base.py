@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from abreast import comm
 from abreast.comm import World
-from abreast.data.moving import to_device
+from abreast.data.moving import in_single_precision, to_device
 from abreast.errors import SetupError
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
@@ -100,7 +100,11 @@ class Replica:
         # What a step refers to is shared by threads, so it cannot live on the device of each.
         if (self.job.formats.stored or not self.reads_are_free) and not comm.shares_process(self.world):
             modules += [module for step in self.job.steps for module in modules_used_by(step)]
+        if self.device.type == "mps":
+            _refuse_float64(modules, self.job.formats)
         place(modules, self.job.optimizers.values(), self.device, self.job.formats)
+        if self.job.average:
+            self.job.average._move_to(self.device)
 
     def broadcast(self) -> None:
         """Gives every rank the parameters and buffers of rank 0."""
@@ -131,6 +135,8 @@ class Replica:
     # One pass over a batch
 
     def move(self, data: Any) -> Any:
+        if self.device.type == "mps":
+            data = in_single_precision(data, self.world.warn)
         return to_device(data, self.device)
 
     def begin(self, parameters: list[Tensor]) -> None:
@@ -174,7 +180,7 @@ class Replica:
     def norm(self, gradients: list[Tensor]) -> Number:
         """Where nothing is clipped only its being finite matters, and any cheaper number that tells so will do."""
         if not self.reads_are_free:
-            return total_norm(gradients)
+            return total_norm(gradients) if gradients else 0.0
         if not self.job.clips and all_finite(gradients):
             return 0.0
         return host_norm(gradients)
@@ -188,7 +194,9 @@ class Replica:
 
     def fetch(self, vector: Tensor) -> list[float]:
         """The one place where an update waits for the device."""
-        return vector.tolist()
+        values = vector.tolist()
+        comm.check_device_results(self.world)
+        return values
 
     def vector(self, numbers: list[Number]) -> Tensor:
         """The numbers as one tensor on the device."""
@@ -214,6 +222,16 @@ class Replica:
 
     def settle(self) -> None:
         """An update or a piece of an evaluation is over. A lazy device starts on it now."""
+
+
+def _refuse_float64(modules: Sequence[nn.Module], formats: Formats) -> None:
+    named = (pair for module in modules for pair in (*module.named_parameters(), *module.named_buffers()))
+    wide = [name for name, tensor in named if tensor.dtype is torch.float64 and not formats.stored]
+    if wide or formats.stored is torch.float64:
+        raise SetupError(
+            f"MPS has no float64, which {repr(wide[0]) if wide else 'this precision'} needs. "
+            'Use float32, or devices="cpu".'
+        )
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:

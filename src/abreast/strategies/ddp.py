@@ -174,11 +174,13 @@ class BucketReplica(Replica):
         return vector, self.norm([bucket.flat for bucket in self.buckets])
 
     def exchange_unread(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
-        vector, norm = self._sum(parameters, totals)
+        # The 1s add up to the number of ranks, unless the sum was aborted.
+        vector, norm = self._sum(parameters, [*totals, 1.0])
         expected = [float(parameter.requires_grad) for parameter in parameters]
         self._hand_out(parameters, expected)
-        claims = vector[len(totals) :]
+        ranks, claims = vector[len(totals)], vector[len(totals) + 1 :]
         irregular = ((claims.sign() != self.vector(list(expected))) | (claims >= LOOSE)).any()
+        irregular |= ranks != self.world.size
         return vector[: len(totals)], torch.as_tensor(norm), irregular
 
     def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
@@ -186,7 +188,7 @@ class BucketReplica(Replica):
         if isinstance(norm, Tensor):
             *sums, norm = self.fetch(torch.cat([vector, norm.to(vector).view(1)]))
         else:
-            sums = vector.tolist()
+            sums = self.fetch(vector)
         if self._hand_out(parameters, sums[len(totals) :]):
             (norm,) = self.read([self.norm(gradients_of(parameters))])
         return sums[: len(totals)], norm

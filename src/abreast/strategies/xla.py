@@ -21,7 +21,7 @@ from abreast import comm, tree
 from abreast.comm import World
 from abreast.errors import SetupError, check_count
 from abreast.precision import BatchNorm
-from abreast.strategies.base import Finished, Job, Number, Replica, Strategy
+from abreast.strategies.base import Job, Number, Replica, Strategy
 from abreast.strategies.needs import Needs
 from abreast.strategies.placing import modules_used_by
 
@@ -102,11 +102,6 @@ class LazyReplica(Replica):
             for mode in self.modes:
                 stack.enter_context(mode)
             return super().forward(step, data, last)
-
-    def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
-        # Autograd has no thread for a device that was opened after the process's first backward pass.
-        with torch.autograd.set_multithreading_enabled(False):
-            super().backward(piece, run)
 
     def fetch(self, vector: Tensor) -> list[float]:
         self.settle()  # or the read would run the step once for this value, and the rest would run it again

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 from abreast.data.feed import Feed, check_same_data
@@ -56,7 +55,7 @@ class Cursor:
         return self.feed.length if self.feed else None
 
     def next(self) -> Any:
-        began = perf_counter()
+        began = self.rig.clock.mark()
         if self._batches is None:
             assert self.feed is not None
             rig = self.rig
@@ -70,8 +69,14 @@ class Cursor:
             self._batches = None  # a generator that raised would look like the epoch's end
             raise
         self._number, self._turns = self.step, 0
-        self.rig.seconds["data"] += perf_counter() - began
+        self.rig.clock.book("data", began)
         return self._current
+
+    def read_ahead(self) -> None:
+        """Loads the next batch now, where an accelerator has work to do meanwhile."""
+        if self.feed is not None and self.feed.reads_ahead:
+            with self.rig.clock.timing("data"):
+                self.feed.read_ahead()
 
     def number_of(self, batch: Any) -> int:
         if batch is not self._current or batch is None:

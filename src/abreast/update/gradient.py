@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class Request:
     epoch: int
     turn: int
     """How many gradients of this batch were asked for before."""
+    meanwhile: Callable[[], None]
+    """Work for the host, done once all pieces are launched and before it waits for the device."""
 
 
 @dataclass(slots=True)
@@ -172,9 +174,9 @@ class Differentiator:
         self, request: Request, piece: Any, last: bool, tape: Any, gradient: Gradient, suite: Suite | None
     ) -> bool:
         rig, tally = self.rig, gradient.tally
-        began = perf_counter()
+        began = rig.clock.mark()
         data = piece.load()
-        rig.seconds["data"] += perf_counter() - began
+        rig.clock.book("data", began)
         path = (TRAINING, request.step, request.turn)
         output = as_output(rig.forward(request.function, data, _position(request, piece), path, last))
         loss, counts = None, False
@@ -225,13 +227,15 @@ class Differentiator:
     def _exchange(self, request: Request, gradient: Gradient, votes: Sequence[bool], buffers: list[Number]) -> None:
         names = self.names.setdefault(request.name, ["loss"])
         own = gradient.tally.numbers(names)
-        began = perf_counter()
-        sums, gradient.norm = self.replica.exchange(request.parameters, [*own, *map(float, votes), *buffers])
-        if self.world.size > 1:
-            self.rig.seconds["exchange"] += perf_counter() - began
+        request.meanwhile()
+        with self.exchanging():
+            sums, gradient.norm = self.replica.exchange(request.parameters, [*own, *map(float, votes), *buffers])
         gradient.tally.take(sums, names, self.world, self.replica)
         gradient.votes = tuple(map(bool, sums[len(own) : len(own) + len(votes)]))
         gradient.buffer_sums = sums[len(own) + len(votes) :]
+
+    def exchanging(self) -> AbstractContextManager[None]:
+        return self.rig.clock.timing("exchange") if self.world.size > 1 else NOTHING
 
     def _misjudged_weight(self, gradient: Gradient, samples: int) -> bool:
         """Whether fp16 may have overflowed or underflowed only because the total weight was not as expected."""

@@ -91,7 +91,8 @@ class DeviceDifferentiator(Differentiator):
             known = self.world.all_gather_object(list(own)) if self.world.size > 1 else [own]
             self.names[request.name] = list(dict.fromkeys(["loss", *(name for names in known for name in names)]))
         numbers = gradient.tally.numbers(self.names[request.name])
-        self.sums, self.norm, self.irregular = self.replica.exchange_unread(request.parameters, numbers)
+        with self.exchanging():
+            self.sums, self.norm, self.irregular = self.replica.exchange_unread(request.parameters, numbers)
 
     def trace(self, request: Request, outputs: Any) -> tuple[Tensor, Tensor]:
         """Leaves the mean gradient in `.grad`. Returns the sums for the host, and whether to skip."""
@@ -133,6 +134,7 @@ class DeviceUpdater(Updater):
         """How many of the pending steps were made: the row of `rates` that the next one uses."""
         self.rates = torch.empty(0)
         self.known_rates: dict[str, float] = {}
+        self.step_unless = fused.step_unless if fused.kernels_can_skip(self.replica.device) else fused.step_and_undo_if
 
     def new_result(self, size: int) -> Result:
         return Later(size, self)
@@ -145,6 +147,7 @@ class DeviceUpdater(Updater):
         if not self.pending:
             self._plan_rates(task)
         trace = self.trace(task, request, on_gradients)
+        request.meanwhile()  # a logger may look at the result next, and wait for it
         request.batch = None  # or the pending steps would keep their data alive
         self.pending.append((task, request, result, trace))
         self.held_bytes += sum(tensor.nbytes for output, *_ in trace.outputs for tensor in tree.tensors(output))
@@ -159,7 +162,7 @@ class DeviceUpdater(Updater):
         self._clip(task, request, None, on_gradients)
         rates = iter(self.rates.index_select(0, self.applied)[0])
         for optimizer in task.optimizers.values():
-            fused.step_unless(optimizer, skip, [next(rates) for _ in optimizer.param_groups])
+            self.step_unless(optimizer, skip, [next(rates) for _ in optimizer.param_groups])
         self.applied += (1 - skip).long()
         return Trace(sums, self.differentiator.names[request.name], outputs)
 
@@ -179,7 +182,8 @@ class DeviceUpdater(Updater):
         pending, self.pending, self.held_bytes = self.pending, [], 0
         if not pending:
             return
-        values = iter(self.replica.fetch(torch.cat([trace.sums for *_, trace in pending])))
+        with self.rig.clock.timing("compute"):
+            values = iter(self.replica.fetch(torch.cat([trace.sums for *_, trace in pending])))
         for _, _, result, _ in pending:
             result.loss, result.logs, result.skipped = float("nan"), {}, False
         for task, request, result, trace in pending:

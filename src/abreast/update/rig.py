@@ -15,16 +15,21 @@ from abreast.data.feed import Feed
 from abreast.data.moving import to_device
 from abreast.data.seeding import seed_all
 from abreast.errors import DataError
+from abreast.optim import fused
+from abreast.optim.wrappers import layers_of
 from abreast.output import Position, here
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
 from abreast.strategies.placing import place
 from abreast.update import state
+from abreast.update.clock import Clock
 from abreast.update.recipe import Recipe
 
 # The first number of a seed's path says what the random numbers are for.
 TRAINING, EVALUATION, BUILDING, CALLBACKS = range(4)
 NOTHING: AbstractContextManager[Any] = nullcontext()
 CPU = torch.device("cpu")
+# The CPU and MPS raise a plain RuntimeError. The last is MPS's refusal of one tensor that is too large.
+OUT_OF_MEMORY = ("can't allocate memory", "MPS backend out of memory", "Invalid buffer size")
 
 
 class Rig:
@@ -38,7 +43,7 @@ class Rig:
         self.micro_batch_size = self.settings.micro_batch_size
         self.notes: list[tuple[str, str]] = []
         """Events, by name and message, that the next result will carry."""
-        self.seconds = {"data": 0.0, "compute": 0.0, "exchange": 0.0}
+        self.clock = Clock(world.device)
         self.replica = self.settings.strategy._replicate(recipe.job, world)
         self.lazy = any(map(is_lazy, (*self.model.module.parameters(), *self.model.module.buffers())))
         self.replica.place()
@@ -80,6 +85,8 @@ class Rig:
         self.replica.release()
         for parameter in self.model.module.parameters():
             parameter.grad = None
+        for optimizer in self.recipe.optimizers.values():
+            fused.counters_to_host(layers_of(optimizer)[-1])
         if self.formats.fp32_outside and not self.formats.working:
             place(
                 [self.model.module], self.recipe.optimizers.values(), None, self.formats._replace(stored=torch.float32)
@@ -95,13 +102,19 @@ class Rig:
         return feed
 
     def around_piece(self) -> AbstractContextManager[Any]:
-        """Holds for a piece's forward and backward."""
-        if not self.half:
+        """The context for one piece's forward and backward passes."""
+        on_cpu = self.replica.device.type == "cpu"
+        if on_cpu and not self.half:
             return NOTHING
         stack = ExitStack()
+        if not on_cpu:
+            # torch would run backward on a thread per device, where `position()` and this rank's world are not set.
+            # It also has no such thread for an XLA core that was opened after the first backward pass.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if self.formats.working:
-            stack.enter_context(working_copies(self.layers, self.half))
-        stack.enter_context(fp32_outside(self.model.roots, self.layers, self.half))
+            stack.enter_context(working_copies(self.layers, self.formats.working))
+        if self.half:
+            stack.enter_context(fp32_outside(self.model.roots, self.layers, self.half))
         return stack
 
     def forward(
@@ -145,8 +158,8 @@ class Rig:
             )
         self.micro_batch_size = (largest + 1) // 2
         self.notes.append(("micro_batch_size", f"Memory ran out, so micro_batch_size is now {self.micro_batch_size}."))
-        if self.replica.device.type == "cuda":
-            torch.cuda.empty_cache()
+        if self.replica.device.type not in ("cpu", "xla"):
+            torch.get_device_module(self.replica.device).empty_cache()
         return batch.recut(self.micro_batch_size)
 
     def announce_size(self) -> None:
@@ -157,7 +170,7 @@ class Rig:
 
     def survives(self, error: RuntimeError) -> bool:
         """Whether this error only means that the pieces must be smaller."""
-        exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        exhausted = isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
         return exhausted and self.settings.auto_size
 
 
