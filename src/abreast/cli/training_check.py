@@ -72,9 +72,12 @@ def check_training(plan: Plan, devices: Devices, strategy: str, timeout: float) 
         "resumed from its checkpoint. The error is the distance from the weights of a plain float64 loop on the CPU, "
         "over the distance that this loop moved them."
     )
-    for failure in dict.fromkeys(outcome.failure for _, outcome in rows if outcome.failure):
-        first = next(case for case, outcome in rows if outcome.failure == failure)
-        show(f"\n{first.strategy}, {first.precision}, {first.execution}:\n```\n{failure}\n```")
+    failures: dict[str, str] = {}  # the first traceback of each message
+    for case, outcome in rows:
+        if outcome.failure:
+            text = f"\n{case.strategy}, {case.precision}, {case.execution}:\n```\n{outcome.failure}\n```"
+            failures.setdefault(outcome.failure.splitlines()[-1], text)
+    show(*failures.values(), sep="\n", end="\n" if failures else "")
     return passed == len(rows)
 
 
@@ -143,7 +146,7 @@ def _outcomes(plan: Plan, devices: Devices, strategy: str, timeout: float) -> It
                 _run_cases, cases, where, timeout, devices=where, strategy=cases[0].strategy, timeout=timeout
             )
         except Exception as error:
-            by_rank = [[Outcome(0, (time.perf_counter() - began) / len(cases), failure=str(error))] * len(cases)]
+            by_rank = [[Outcome(0, (time.perf_counter() - began) / len(cases), failure=f"{type(error).__name__}: {error}")] * len(cases)]
         for case, outcomes in zip(cases, zip(*by_rank, strict=True), strict=True):
             yield case, max(outcomes, key=_badness)
     if "ddp" in strategies and plan.starts and not plan.cluster:  # here the Trainer starts the workers itself

@@ -1,6 +1,7 @@
-"""ABREAST_USE_CPU, by which the other tests get CPU processes on a machine with an accelerator."""
+"""Keeping to the CPU, or to one device, on a machine that has more."""
 
 import pytest
+import torch
 
 import abreast
 from abreast.errors import SetupError
@@ -13,10 +14,18 @@ def kind():
     return abreast.world().device.type
 
 
-def test_a_count_then_means_cpu_processes(monkeypatch):
+def test_under_abreast_use_cpu_a_count_means_cpu_processes(monkeypatch):
     assert abreast.launch(kind, devices=1) == [ACCELERATOR.type]
     monkeypatch.setenv("ABREAST_USE_CPU", "1")
     assert abreast.launch(kind) == ["cpu"]
     assert abreast.launch(kind, devices=3, timeout=100) == ["cpu"] * 3
     with pytest.raises(SetupError, match="ABREAST_USE_CPU is set"):
         abreast.launch(kind, devices=ACCELERATOR.type)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:1", marks=pytest.mark.gpu(count=2))])
+def test_an_engine_in_a_launch_on_one_device_uses_that_device(device):
+    def place():
+        return abreast.Engine(torch.nn.Linear(1, 1)).model.weight.device
+
+    assert abreast.launch(place, devices=[device]) == [torch.device(device)]
