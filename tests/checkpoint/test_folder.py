@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import shutil
@@ -17,6 +19,8 @@ from abreast.checkpoint.matching import check_same_model
 from abreast.checkpoint.reading import read
 from abreast.errors import AbreastWarning, CheckpointError
 from tests.checkpoint.helpers import assert_identical, listing, newest, save, snapshot, truncate
+from tests.checkpoint.runs import trainer_for
+from tests.reference import make_loader
 
 FILES = ["manifest.json", "weights.safetensors", "state.json", "state.safetensors"]
 
@@ -168,6 +172,31 @@ def test_a_second_job_is_refused_and_told_who_holds_the_lock(tmp_path):
             pass
     with RunFolder(tmp_path).lock():
         pass
+
+
+def test_the_lock_and_a_plain_flock_of_the_file_exclude_each_other(tmp_path):
+    """A job of the first release holds the lock in this way."""
+    with open(tmp_path / ".lock", "w+b", buffering=0) as file:
+        with RunFolder(tmp_path).lock():
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            assert os.pread(file.fileno(), 200, 0).startswith(b"process %d on " % os.getpid())
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.pwrite(file.fileno(), b"process 7 on elsewhere".ljust(200), 0)
+        for _ in range(2):  # a job that is refused leaves the holder's name in place
+            with pytest.raises(CheckpointError, match=r"\(process 7 on elsewhere\)"), RunFolder(tmp_path).lock():
+                pass
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gives_one_warning(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(AbreastWarning, match="cannot be locked") as caught:
+        trainer_for(tmp_path).fit(make_loader(), resume=True)
+    assert len(caught) == 1 and newest(tmp_path)["step"] == 5
 
 
 HOLDER = """

@@ -61,7 +61,7 @@ class RunFolder:
 
     def writing(self) -> AbstractContextManager[None]:
         """Held by the rank that writes. It may outlive a killed launcher by moments, and the next job waits for it."""
-        return locked(self.path / ".writer", ORPHAN_SECONDS)
+        return locked(self.path / ".writer", ORPHAN_SECONDS, warn=False)  # `lock` has warned
 
     def check_fresh(self, *, restarted: bool = False) -> None:
         """A restarted job may find its own checkpoints, unless this refusal is the failure that restarted it."""

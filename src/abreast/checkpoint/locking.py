@@ -1,66 +1,81 @@
-"""File locks that die with their process."""
+"""File locks that die with their process: flock, or LockFileEx on Windows.
+
+filelock locks a descriptor that is opened here. Its `FileLock` opens the file itself and, depending on its version,
+truncates it, unlinks it, or falls back to a marker file that outlives a killed job.
+"""
 
 from __future__ import annotations
 
-import fcntl
 import os
 import socket
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
 from abreast.errors import AbreastWarning, CheckpointError
 
-_held: set[int] = set()
+HOLDER_AT = 1 if os.name == "nt" else 0  # Windows locks the first byte, and then nobody else may read it
+HOLDER_BYTES = 200
+
+_held: set[FileIO] = set()
 
 
 def _drop_in_child() -> None:
     # A forked loader worker shares its parent's locks, and would keep them after the parent was killed.
     while _held:
-        os.close(_held.pop())
+        _held.pop().close()
 
 
-os.register_at_fork(after_in_child=_drop_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_in_child)
 
 
 @contextmanager
-def locked(path: Path, patience: float = 0.0) -> Iterator[None]:
-    """Holds the file's lock, waiting up to `patience` seconds for it. The file stays: removing it would be a race."""
+def locked(path: Path, patience: float = 0.0, *, warn: bool = True) -> Iterator[None]:
+    """Holds the file's lock, waiting up to `patience` seconds for it. The file stays: removing it would be a race.
+
+    On a file system without locks it goes on unlocked, with a warning if `warn`.
+    """
+    from filelock import unlock_descriptor  # slow to import, and only a run_dir needs it
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        file = FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666))
     except OSError as error:
         raise CheckpointError(f"Cannot use {path.parent} as a run_dir: {error}. Choose a writable folder.") from error
-    _held.add(descriptor)
+    _held.add(file)
     try:
-        _take(descriptor, path, time.monotonic() + patience)
+        try:
+            _take(file, path, time.monotonic() + patience)
+        except OSError as error:
+            if warn:
+                text = f"{path.parent} cannot be locked ({error}), so nothing keeps a second job from writing there."
+                warnings.warn(text, AbreastWarning, stacklevel=1)
         yield
     finally:
-        if descriptor in _held:
+        if file in _held:
             with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            _held.remove(descriptor)
-            os.close(descriptor)
+                unlock_descriptor(file.fileno())
+            _held.remove(file)
+            file.close()
 
 
-def _take(descriptor: int, path: Path, deadline: float) -> None:
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                holder = os.pread(descriptor, 200, 0).decode(errors="replace").strip() or "unknown process"
-                raise CheckpointError(
-                    f"The run_dir {path.parent} is in use: another job ({holder}) holds its lock. "
-                    "Wait for that job, end it, or choose another run_dir."
-                ) from None
-            time.sleep(0.05)
-        except OSError as error:
-            text = f"{path.parent} cannot be locked ({error}), so nothing keeps a second job from writing there."
-            warnings.warn(text, AbreastWarning, stacklevel=1)
-            return
+def _take(file: FileIO, path: Path, deadline: float) -> None:
+    from filelock import lock_descriptor
+
+    file.seek(HOLDER_AT)
+    while not lock_descriptor(file.fileno(), blocking=False):
+        if time.monotonic() >= deadline:
+            holder = ""
+            with suppress(OSError):  # on an SMB share a lock also keeps readers out
+                holder = file.read(HOLDER_BYTES).decode(errors="replace").strip("\0 ")
+            raise CheckpointError(
+                f"The run_dir {path.parent} is in use: another job ({holder or 'unknown process'}) holds its lock. "
+                "Wait for that job, end it, or choose another run_dir."
+            )
+        time.sleep(0.05)
     with suppress(OSError):  # only for the message above, and the disk may be full
-        os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}".ljust(HOLDER_BYTES).encode())
