@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -120,6 +123,13 @@ class Threads(Transport):
         return torch.cat([rows[:count] for rows, count in zip(homes, counts, strict=True)])
 
 
+def local_store() -> Any:
+    """A store for this process alone. torch has no HashStore on Windows; a FileStore removes its file when freed."""
+    if hasattr(torch.distributed, "HashStore"):
+        return torch.distributed.HashStore()
+    return torch.distributed.FileStore(os.path.join(tempfile.gettempdir(), f"abreast-{uuid.uuid4().hex}"), 1)
+
+
 def thread_worlds(
     devices: Sequence[torch.device | str],
     across: World | None = None,
@@ -127,7 +137,7 @@ def thread_worlds(
     wrap: Callable[[Transport, torch.device], Transport] = lambda transport, device: transport,
 ) -> list[World]:
     """One World for each thread of this process. All ranks of `across` call it together, and their threads join."""
-    places, home, link, store = [0] * len(devices), 0, None, torch.distributed.HashStore()
+    places, home, link, store = [0] * len(devices), 0, None, local_store()
     nodes = [across.node_rank if across else 0]
     if across is not None and across.size > 1:
         counts, nodes = zip(*across.all_gather_object((len(devices), across.node_rank)), strict=True)  # type: ignore[assignment]
@@ -135,7 +145,7 @@ def thread_worlds(
         channel, watchdog = across._channel, across._member.watchdog
         link = channel.call(("thread_worlds", (), ()), channel.transport.split, [list(range(across.size))])
         prefix = f"{channel.name}/threads{across._member.issued[channel.name]}"
-        store = watchdog and watchdog.store and torch.distributed.PrefixStore(prefix, watchdog.store)  # type: ignore[assignment]
+        store = watchdog and watchdog.store and torch.distributed.PrefixStore(prefix, watchdog.store)
     meeting, siblings, first = Meeting(len(devices)), Siblings(len(devices)), places.index(home)
     on_node = [rank for rank, place in enumerate(places) if nodes[place] == nodes[home]]
     worlds = [
