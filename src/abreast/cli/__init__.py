@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:  # only the chosen command's imports are paid for
             import_module(f"abreast.cli.{name}").add_arguments(command)
     arguments = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot encode every path
     try:
         return import_module(f"abreast.cli.{words[0]}").run(arguments)
     except (AbreastError, OSError) as error:
