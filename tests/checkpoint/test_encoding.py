@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -214,3 +214,8 @@ def test_a_file_cannot_name_anything_outside_the_formats_types(tmp_path, node):
     rewrite(path, "state.json", json.dumps({"weights": {}, "state": node}))
     with pytest.raises(CheckpointError, match="Cannot read the checkpoint"):
         read(path)
+
+
+def test_a_path_that_was_saved_on_windows_has_the_same_parts_elsewhere(tmp_path):
+    saved = save(tmp_path, snapshot(state={"path": PureWindowsPath(r"data\train")}))
+    assert read(saved)["state"]["path"].parts == ("data", "train")

@@ -5,11 +5,15 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
 
 BLOCK = 8 << 20
+IN_USE: tuple[type[OSError], ...] = (PermissionError,) if os.name == "nt" else ()
+"""How Windows refuses to rename a folder while any process has a file in it open or mapped."""
+IN_USE_SECONDS = 5.0
 
 
 class Receipt(TypedDict):
@@ -33,7 +37,10 @@ def write_file(path: Path, chunks: Iterable[Any]) -> Receipt:
 
 
 def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows cannot open a folder
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -41,6 +48,19 @@ def sync_folder(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def rename(old: Path, new: Path) -> None:
+    """Outwaits a brief reader, such as a virus scanner that looks at each new file."""
+    deadline = time.monotonic() + IN_USE_SECONDS
+    while True:
+        try:
+            old.rename(new)
+            return
+        except IN_USE:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def sha256_of(path: Path) -> str:

@@ -158,7 +158,7 @@ class Encoded:
         if kind is bytes or kind is bytearray:
             return _tag(kind.__name__, base64=base64.b64encode(value).decode())
         if isinstance(value, PurePath):
-            return _tag("path" if isinstance(value, Path) else "purepath", text=str(value))
+            return _tag("path" if isinstance(value, Path) else "purepath", text=value.as_posix())
         if kind is datetime and (value.tzinfo is None or type(value.tzinfo) is timezone):
             return _tag("datetime", text=value.isoformat())
         if kind is timedelta:

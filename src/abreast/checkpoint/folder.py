@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abreast.checkpoint.disk import sync_folder, write_file
+from abreast.checkpoint.disk import IN_USE, rename, sync_folder, write_file
 from abreast.checkpoint.locking import locked
 from abreast.checkpoint.manifest import MANIFEST, Damaged, Manifest, read_manifest, shard_paths, verify
 from abreast.checkpoint.reading import is_large, load
@@ -110,9 +110,9 @@ class RunFolder:
             sync_folder(Path(folder))
         target, replaced = self.checkpoints / name, self.checkpoints / f"{REPLACED}{name}"
         if target.exists():
-            target.rename(replaced)
+            rename(target, replaced)
         try:
-            written.rename(target)
+            rename(written, target)
         except OSError:
             self.tidy()
             raise
@@ -141,7 +141,8 @@ class RunFolder:
     def prune(self, keep: int, step: int) -> None:
         """Keeps the last `keep` checkpoints up to `step`, which has just been written."""
         for path in [path for number, path in self.steps().items() if number <= step][:-keep]:
-            self.remove(path)
+            with suppress(*IN_USE):  # the next save tries again
+                self.remove(path)
 
     def set_aside(self, path: Path) -> Path:
         """Takes a damaged checkpoint out of the run's way without deleting what may be left in it."""

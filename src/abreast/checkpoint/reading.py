@@ -33,7 +33,8 @@ def load(path: Path, manifest: Manifest, *, joined: Path | None = None, lazy: bo
 
     `joined` is a file in which its shards have been put together. With `lazy`, sharded tensors are left as Pieces.
     """
-    copy = not lazy and not is_large(manifest)
+    # An optimizer keeps the tensors that it loads, and Windows could not prune a checkpoint that they still map.
+    copy = not lazy and (os.name == "nt" or not is_large(manifest))
 
     def tensor_named(name: str) -> Any:
         tensor = tensors[name]

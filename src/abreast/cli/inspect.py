@@ -6,7 +6,7 @@ import argparse
 import json
 import math
 import sys
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def _as_text(facts: dict[str, Any], list_weights: bool) -> str:
     weights, score = facts["weights"], facts["score"]
     dtypes = ", ".join(dict.fromkeys(weight["dtype"] for weight in weights.values()))
     layout = f"sharded over {facts['shards']} ranks" if facts["shards"] else "not sharded"
-    when = datetime.fromtimestamp(facts["time"] or 0).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    when = datetime.fromtimestamp(facts["time"] or 0, timezone.utc).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
     logs = {key: "not finite" if value is None else value for key, value in facts["logs"].items()}
     rows = {
         "checkpoint": facts["path"],

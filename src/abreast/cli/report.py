@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"A page compares at most {MAX_RUNS} runs, not {len(arguments.runs)}. Name fewer.")
     logs = list({log.path.resolve(): log for log in map(RunLog, arguments.runs)}.values())
     output = Path(arguments.output or (logs[0].path.parent if len(logs) == 1 else ""))
-    if output.is_dir() or str(arguments.output).endswith("/"):
+    if output.is_dir() or str(arguments.output).endswith(("/", os.sep)):
         output /= "report.html"
     if any(output.resolve() == log.path.resolve() for log in logs):
         raise SetupError(f"{output} is a run's log, and the page would replace it. Name another output.")
