@@ -20,11 +20,13 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from abreast.errors import CollectiveError, WorkerError
+from abreast.errors import CollectiveError, SetupError, WorkerError
 from abreast.launching import meeting
 from abreast.launching.environment import Cluster
 from abreast.launching.failures import Failure
 from abreast.launching.signals import CAUGHT
+
+WINDOWS = os.name == "nt"
 
 # Reads lines of pids until we are gone, and then kills the process groups on the last one and removes a folder.
 _REAPER = """
@@ -56,8 +58,11 @@ class _Agent(LocalElasticAgent):
         early: list[int] = []
         for number in CAUGHT:
             signal.signal(number, lambda number, _: early.append(number))
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGBREAK" if WINDOWS else "SIGHUP,SIGQUIT"
         started = super()._start_workers(worker_group)
+        if WINDOWS:  # torch would stop the other ranks of a failed job with a Ctrl-C, which reaches the whole console
+            for handler in self._pcontext.subprocess_handlers.values():  # type: ignore[union-attr]
+                handler.close = lambda death_sig=None, pid=handler.proc.pid: _kill(pid)
         self.pids = list(started.values())
         if self.reaper is not None:
             print(*self.pids, file=self.reaper, flush=True)
@@ -77,12 +82,28 @@ class _Agent(LocalElasticAgent):
         again = self.received == number == signal.SIGINT
         self.received, self._remaining_restarts = self.received or number, 0
         for pid in self.pids:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL if again else number)
+            if again:
+                _kill(pid)
+            elif not WINDOWS:  # there the console has told each rank, and os.kill would end it before it has saved
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+
+
+def _kill(pid: int) -> None:
+    """On Windows the number becomes the exit code, and this one says that the rank did not fail by itself."""
+    with contextlib.suppress(OSError):
+        os.kill(pid, 128 + signal.SIGTERM if WINDOWS else signal.SIGKILL)
 
 
 def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: int, timeout: float) -> int:
     """Runs the command on this node's processes. Returns 0, or 128 plus the signal that interrupted the job."""
+    # Nodes can restart together, or come and go, only if they vote on each round.
+    fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
+    if not fixed and not meeting.HAS_LIBUV:
+        raise SetupError(
+            "On Windows several nodes can have neither --restarts nor a range of --nodes: torch's elastic rendezvous "
+            "needs libuv, which its Windows builds lack. Give a fixed number of nodes and no --restarts, or use WSL."
+        )
     # Ours comes first so that a loopback address is listened to on loopback only. torch's then shares its socket.
     store = meeting.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
     port = store.port if store else nodes.port
@@ -95,8 +116,6 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
             meeting.roll_call(shared, cluster, timeout, processes)
     host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
     own = nodes.address if nodes.address in meeting.LOOPBACK else meeting.own_address(nodes.address)
-    # Nodes can restart together, or come and go, only if they vote on each round.
-    fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
     seconds = max(1, round(timeout))
     options: dict[str, Any] = {"rank": nodes.rank, "timeout": seconds}
     if not fixed:
@@ -111,6 +130,8 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
                     "static" if fixed else "c10d", f"{host}:{port}", job, nodes.least, nodes.most, own, **options
                 )
             )
+            if not meeting.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
+                rendezvous._store = store or meeting.reach_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=processes,

@@ -40,10 +40,10 @@ class Failure(NamedTuple):
             return cls(rank, f"rank {rank} ended with exit code {status} before it had finished.", died=True)
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
         hint = {
-            signal.SIGKILL: " That is usually the system running out of memory: use fewer processes or loader workers, "
+            "SIGKILL": " That is usually the system running out of memory: use fewer processes or loader workers, "
             "or a smaller micro_batch_size.",
-            signal.SIGBUS: " That is usually shared memory running out: make /dev/shm larger.",
-        }.get(-status, "")  # type: ignore[call-overload]
+            "SIGBUS": " That is usually shared memory running out: make /dev/shm larger.",
+        }.get(name, "")
         return cls(rank, f"rank {rank} was killed by {name}.{hint}", died=True)
 
     def error(self) -> WorkerError:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from abreast import comm
 from abreast.comm import World
+from abreast.comm.threads import local_store
 from abreast.errors import SetupError
 from abreast.launching import meeting
 from abreast.launching.environment import Cluster, detection_is_on, restarts_by_launcher
@@ -170,7 +171,7 @@ def _alone(plan: Plan, timeout: float) -> World:
     pin(device)
     seat = Seat(0, 1, 0, 1, 0, loopback=True)
     if plan.needs.process_group:
-        _make_default_group(dist.HashStore(), seat, device, timeout)
+        _make_default_group(local_store(), seat, device, timeout)
     return comm.alone(device)
 
 
@@ -295,7 +296,7 @@ def _make_default_group(store: dist.Store, seat: Seat, device: torch.device, tim
     if dist.is_initialized():
         return
     if seat.loopback:
-        loopback = next((name for name in psutil.net_if_addrs() if name in ("lo", "lo0")), "lo")
+        loopback = meeting.interface_of("127.0.0.1") or "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     backend = dist.get_default_backend_for_device(device)

@@ -26,6 +26,8 @@ from abreast.launching.environment import Cluster
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WARN_AFTER = 30.0
+HAS_LIBUV = os.name != "nt"
+"""torch's wheels for Windows are built without it, and TCPStore does not fall back by itself."""
 
 
 class Seat(NamedTuple):
@@ -68,6 +70,7 @@ def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
             wait_for_workers=False,
             multi_tenant=True,  # so that the user's own init_process_group() can share the port
             master_listen_fd=listener.detach() if listener else None,
+            use_libuv=HAS_LIBUV,
         )
     except (OSError, RuntimeError) as error:
         raise SetupError(
@@ -77,7 +80,7 @@ def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
 
 
 def reach_store(address: str, port: int, timeout: float) -> dist.TCPStore:
-    return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=timeout))
+    return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=timeout), use_libuv=HAS_LIBUV)
 
 
 @contextlib.contextmanager
@@ -109,11 +112,12 @@ def opened_store(cluster: Cluster, timeout: float) -> Iterator[dist.Store]:
 def _store_of_one_host(cluster: Cluster, timeout: float) -> Iterator[dist.Store]:
     """With no address given, rank 0 takes any free loopback port and leaves its number in a file."""
     job = hashlib.sha256(f"{cluster.job or _launcher_process()} {cluster.size}".encode()).hexdigest()[:24]
-    note = Path(tempfile.gettempdir(), f"abreast-{os.getuid()}-{job}")
+    user = os.getuid() if hasattr(os, "getuid") else 0  # on Windows st_uid is 0, and the folder is the user's own
+    note = Path(tempfile.gettempdir(), f"abreast-{user}-{job}")
     if cluster.rank == 0:
         server = serve_store("127.0.0.1", 0, timeout)
         handle, draft = tempfile.mkstemp(prefix=note.name)
-        with open(handle, "w") as file:
+        with open(handle, "w", encoding="ascii") as file:
             json.dump([server.port, os.getpid()], file)
         os.replace(draft, note)
         try:
@@ -124,8 +128,8 @@ def _store_of_one_host(cluster: Cluster, timeout: float) -> Iterator[dist.Store]
 
     def port() -> int | None:
         with contextlib.suppress(OSError, ValueError):
-            number, pid = json.loads(note.read_text())
-            if note.stat().st_uid == os.getuid() and psutil.pid_exists(pid):  # else a killed job left it
+            number, pid = json.loads(note.read_bytes())
+            if note.stat().st_uid == user and psutil.pid_exists(pid):  # else a killed job left it
                 return number
         return None
 
@@ -245,7 +249,7 @@ def _wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: 
 def _host() -> str:
     """Containers can share a host's name and still not share its loopback."""
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
     return socket.gethostname()
 
@@ -263,10 +267,13 @@ def own_address(peer: str) -> str | None:
 
 def choose_interface(peer: str) -> None:
     """Points gloo at the interface that leads to a peer. By itself it goes by the host's name, often a loopback one."""
-    own = own_address(peer)
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == own for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    if name := interface_of(own_address(peer)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def interface_of(address: str | None) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
 
 
 def _first_line(error: Exception) -> str:

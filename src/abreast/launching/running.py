@@ -95,7 +95,7 @@ def run_workers(
         raise SetupError("restarts= serves worker processes on one node. Elsewhere use `abreast run --restarts`.")
     if plan.workers == "threads":
         return threads.run_in_threads(joining.thread_worlds(plan, timeout), fn, parts, keep_shared, on_message)
-    if os.name != "posix":
+    if not hasattr(os, "fork"):
         raise SetupError("Workers are started on Linux and macOS only. Use `abreast run`, strategy 'dp', or WSL.")
     if plan.needs.transport == "horovod":
         from abreast.launching import horovod

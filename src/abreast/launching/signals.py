@@ -50,7 +50,7 @@ def catching_signals() -> Iterator[Signals]:
     state.active = signals = Signals()
     handlers: dict[int, Any] = {number: signal.signal(number, signals._note) for number in CAUGHT}
     # A script may block the warning signal while it starts up. One that came meanwhile is delivered now.
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT) if os.name == "posix" else None
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT) if hasattr(signal, "pthread_sigmask") else None
     try:
         yield signals
     finally:
