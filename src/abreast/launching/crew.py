@@ -22,7 +22,7 @@ from abreast.launching import parcel, warm
 from abreast.launching.failures import Failure, cause_among
 from abreast.launching.server import Channel
 from abreast.launching.signals import Signals
-from abreast.launching.worker import Orders
+from abreast.launching.worker import RECEIVED, Orders
 
 UNWIND_WAIT = 1.0
 """After a failure, the seconds that other ranks get to report theirs and to finish writing a checkpoint."""
@@ -76,14 +76,15 @@ class Crew:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = ""
-        with open(os.devnull) as nothing:
-            for index, (channel, orders) in enumerate(zip(self._channels, self._orders, strict=True)):
-                ends[index][1].close()
-                stdin = 0 if orders.seat.rank == 0 and os.isatty(0) else nothing.fileno()  # for breakpoint()
-                with contextlib.suppress(ConnectionError):  # the keeper will say how it died
-                    channel.send((dict(os.environ), directory, sys.path), [stdin, *streams])
-                    channel.send(orders, self._packed.fds())
-                self._selector.register(channel, selectors.EVENT_READ, lambda index=index: self._hear(index))
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        self._cleanup.callback(os.close, nothing)
+        for index, (channel, orders) in enumerate(zip(self._channels, self._orders, strict=True)):
+            ends[index][1].close()
+            stdin = 0 if orders.seat.rank == 0 and os.isatty(0) else nothing  # for breakpoint()
+            with contextlib.suppress(ConnectionError):  # the keeper will say how it died
+                channel.send((dict(os.environ), directory, sys.path), [stdin, *streams])
+                channel.send(orders, self._packed.fds())
+            self._selector.register(channel, selectors.EVENT_READ, lambda index=index: self._hear(index))
         self._selector.register(self._keeper, selectors.EVENT_READ, self._hear_keeper)
         for number in self._unsent:
             self._forward(number)
@@ -91,14 +92,24 @@ class Crew:
 
     def _fork(self, channels: list[Channel], signals: Signals) -> bool:
         """False if a signal came first. A server ends when an import makes it unsafe, and then the next is tried."""
+
+        def interrupted() -> bool:
+            return bool(signals.received) and not self._orders[0].catching
+
         for _ in range(warm.MAX_LOST + 3):
-            self._keeper = warm.new_keeper(self._folder, warm=self._warm)
+            self._keeper, theirs = warm.channel_pair()
             self._cleanup.callback(self._hang_up, self._keeper)
+            with contextlib.closing(theirs):  # while we hold this end, the server's death does not close the channel
+                server_runs = warm.ask_for_keeper(theirs, self._folder, warm=self._warm)
+                while not self._keeper.has_news(0.1) and server_runs():
+                    if interrupted():
+                        return False
             with contextlib.suppress(EOFError, ConnectionError):
+                self._keeper.receive()  # the server's receipt
                 for index, channel in enumerate(channels):
                     self._keeper.send(index, [channel.fileno()])
                     while index not in self._pids:
-                        if signals.received and not self._orders[0].catching:
+                        if interrupted():
                             return False
                         if self._keeper.has_news(0.1):
                             self._note(*self._keeper.receive()[0])
@@ -146,6 +157,8 @@ class Crew:
             return
         if kind in ("results", "failure"):
             self._reported.add(index)
+            with contextlib.suppress(OSError):
+                self._channels[index].send(RECEIVED)
             try:
                 values = list(parcel.unpack(details[0], fds, known=self._packed.definitions)[0].values())
             finally:

@@ -27,6 +27,7 @@ import torch
 
 from abreast.errors import SetupError
 from abreast.launching import mending
+from abreast.launching.server import BLOCK
 from abreast.launching.unsendable import unsendable
 
 _ALIGNMENT = 64
@@ -237,8 +238,8 @@ class _Contents:
 
     def _read(self, target: memoryview, offset: int) -> memoryview:
         done = 0
-        while done < len(target):  # one read stops at 2 GB
-            done += os.preadv(self._private, [target[done:]], offset + done)
+        while done < len(target):
+            done += os.preadv(self._private, [target[done : done + BLOCK]], offset + done)
         return target
 
     def stored(self, place: Any, kind: str = "cpu", dtype: torch.dtype = torch.uint8) -> Any:

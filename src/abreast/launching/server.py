@@ -9,6 +9,7 @@ run by path and imports only the standard library, so that a cold server has not
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import importlib
 import os
@@ -27,6 +28,8 @@ from typing import Any, NoReturn
 
 _HEADER = struct.Struct("!Q")
 MAX_FDS = 8
+BLOCK = 8 << 20
+"""The most bytes for one system call. macOS refuses 2 GiB or more, and Python caps only plain reads and writes."""
 
 
 class Channel:
@@ -50,12 +53,22 @@ class Channel:
         return bool(poll.poll(seconds * 1000))
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """Keep `fds` open until the other end has answered: macOS may lose one that is closed on its way."""
         body = pickle.dumps(message)
-        data = _HEADER.pack(len(body)) + body
+        data = memoryview(_HEADER.pack(len(body)) + body)
         with self._sending:
-            sent = socket.send_fds(self.socket, [data], fds)
-            if sent < len(data):
-                self.socket.sendall(data[sent:])
+            sent = self._send_fds(data[: _HEADER.size], fds) if fds else 0
+            for start in range(sent, len(data), BLOCK):
+                self.socket.sendall(data[start : start + BLOCK])
+
+    def _send_fds(self, data: memoryview, fds: Sequence[int]) -> int:
+        while True:
+            try:
+                return socket.send_fds(self.socket, [data], fds)
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:  # macOS does not wait for a full buffer to have room for them
+                    raise
+                time.sleep(0.01)
 
     def receive(self) -> tuple[Any, list[int]]:
         """Raises EOFError once the other end is closed."""
@@ -84,7 +97,10 @@ def serve(caller: Channel) -> None:
             continue
         (kind, detail), fds = caller.receive()
         if kind == "keep":
-            _fork(keep, Channel(fds[0]), detail, closing=[caller])
+            keeper = Channel(fds[0])
+            with contextlib.suppress(ConnectionError):  # an interrupted call has not waited
+                keeper.send("received")
+            _fork(keep, keeper, detail, closing=[caller])
         elif (unsafe := _preload(detail)) is not None:
             caller.send(unsafe)
             return

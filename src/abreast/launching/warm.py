@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from abreast.launching import server
@@ -132,16 +132,17 @@ def _is_for_workers(name: str) -> bool:
 
 def warm_up() -> None:
     """Starts the server without waiting for it, so that it imports torch while the caller does something else."""
-    if os.name == "posix":
-        with _lock:
-            _server(warm=True)
+    with _lock:
+        _server(warm=True)
 
 
-def new_keeper(folder: str, *, warm: bool) -> Channel:
-    ours, theirs = channel_pair()
-    with _lock, contextlib.closing(theirs), contextlib.suppress(OSError):  # a dead server shows as a closed channel
-        _server(warm).channel.send(("keep", folder), [theirs.fileno()])
-    return ours
+def ask_for_keeper(theirs: Channel, folder: str, *, warm: bool) -> Callable[[], bool]:
+    """Sends the server the keeper's end of a channel. Returns a function that says whether that server still runs."""
+    with _lock, contextlib.suppress(OSError):
+        asked = _server(warm)
+        asked.channel.send(("keep", folder), [theirs.fileno()])
+        return lambda: asked.process.poll() is None
+    return lambda: False
 
 
 def learn(modules: list[str]) -> None:

@@ -32,6 +32,9 @@ from abreast.launching.meeting import Seat
 from abreast.launching.server import Channel
 from abreast.strategies.needs import Needs
 
+RECEIVED = True
+"""The caller's receipt for a parcel. Its other messages are a reason to abort, and None to end."""
+
 
 class Orders(NamedTuple):
     seat: Seat
@@ -116,15 +119,16 @@ def _run(caller: Channel, folder: str, orders: Orders, parts: dict[str, Any]) ->
 
 class _Link:
     on_message: Any = None
+    in_transit: parcel.Parcel | None = None
 
 
 link = _Link()
 
 
 def _send(caller: Channel, kind: str, parts: dict[str, Any], definitions: list[Any]) -> None:
-    with contextlib.closing(parcel.pack(parts, known=definitions)) as packed:
-        _flush()
-        caller.send((kind, packed.manifest), packed.fds())
+    link.in_transit = packed = parcel.pack(parts, known=definitions)
+    _flush()
+    caller.send((kind, packed.manifest), packed.fds())
 
 
 def _send_failure(caller: Channel, failure: Failure, definitions: list[Any]) -> None:
@@ -147,6 +151,9 @@ def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
         while True:
             if (reason := caller.receive()[0]) is None:
                 dismissed.set()
+            elif reason is RECEIVED:
+                assert link.in_transit is not None
+                link.in_transit.close()
             else:
                 for world in list(joining.member.worlds.values()):
                     comm.abort(world, reason)
