@@ -1,6 +1,6 @@
 """One small training job, for running under every launcher, and the plain loop's result to compare it with.
 
-As a script: jobs.py FOLDER [--devices N] [--strategy NAME] [--pause-at STEP] [--die-at STEP] [--timeout S]
+As a script: jobs.py FOLDER [--devices N] [--strategy NAME] [--pause-at STEP] [--die-at STEP] [--hurry-at STEP]
 Each rank leaves `rank-R.json` in the folder, and each process that called `fit` leaves its weights there.
 """
 
@@ -15,12 +15,14 @@ from pathlib import Path
 import torch
 
 import abreast
+from abreast import comm
 from abreast.callbacks import Callback, Checkpoint
 from abreast.launching import catching_signals
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 
 EPOCHS = 3
 STEPS = 15
+TIMEOUT, SHORT_TIMEOUT = 120, 12
 
 
 def plain_weights(steps=STEPS):
@@ -31,7 +33,7 @@ def plain_weights(steps=STEPS):
 
 def make_trainer(step=loss_of, **options):
     model = make_model()
-    return abreast.Trainer(model, make_sgd(model), step, **{"progress": False, "timeout": 120, **options})
+    return abreast.Trainer(model, make_sgd(model), step, **{"progress": False, "timeout": TIMEOUT, **options})
 
 
 def fit(trainer, **options):
@@ -85,19 +87,42 @@ class Witness(Callback):
                     time.sleep(0.01)
 
 
+class Hurry(Callback):
+    """At one step, each rank waits outside any collective for the file `go`, and goes on with a short timeout.
+
+    So that timeout covers neither start-up nor the time that a test takes to prepare a fault.
+    """
+
+    def __init__(self, folder, step):
+        self.folder, self.step = Path(folder), step
+
+    def on_step_start(self, run):
+        if run.step == self.step:
+            assert run.world._member.timeout == TIMEOUT  # what is shortened here is the Trainer's `timeout`
+            while not list(self.folder.glob("run/checkpoints/step-*")):
+                time.sleep(0.01)
+            (self.folder / f"waiting-{run.world.rank}").touch()
+            while not (self.folder / "go").exists():
+                time.sleep(0.01)
+            comm.set_timeout(run.world, SHORT_TIMEOUT)
+
+
 def main(words=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--strategy", default="auto")
-    for name, default in [("--devices", None), ("--pause-at", None), ("--die-at", None), ("--timeout", 120)]:
-        parser.add_argument(name, type=int, default=default)
+    for name in ("--devices", "--pause-at", "--die-at", "--hurry-at"):
+        parser.add_argument(name, type=int)
     given = parser.parse_args(words)
     trainer = make_trainer(
         devices=["cpu"] * given.devices if given.devices else "cpu",
         strategy=given.strategy,
-        timeout=given.timeout,
         run_dir=given.folder / "run",
-        callbacks=[Checkpoint(every=4), Witness(given.folder, given.pause_at, given.die_at)],
+        callbacks=[
+            Checkpoint(every=4),
+            Witness(given.folder, given.pause_at, given.die_at),
+            Hurry(given.folder, given.hurry_at),
+        ],
     )
     torch.save(fit(trainer, resume=True).state_dict(), given.folder / f"weights-{uuid.uuid4().hex}.pt")
 

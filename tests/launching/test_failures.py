@@ -65,7 +65,7 @@ def test_a_worker_that_exits_has_failed():
 
 def test_a_result_that_cannot_be_sent_is_named():
     with pytest.raises(SetupError, match=r"result of rank 0\['lock'\]"):
-        abreast.launch(lambda: {"lock": threading.Lock()}, devices=TWO)
+        abreast.launch(lambda: {"lock": threading.Lock()} if abreast.world().is_main else None, devices=TWO)
 
 
 def test_a_rank_that_finishes_while_another_waits_is_diagnosed_with_the_line():

@@ -42,6 +42,7 @@ def test_nothing_is_left_when_torchrun_is_killed(tmp_path):
 
 
 @pytest.mark.backend
+@pytest.mark.timeout(600)
 def test_elastic_torchrun_goes_on_with_another_number_of_processes(tmp_path):
     require("netns")
     flags = ["--nnodes", "1:2", "--max-restarts", 5, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:29400"]
@@ -104,6 +105,7 @@ def test_abreast_run_on_two_hosts_restarts_both_after_a_death_on_one(hosts, tmp_
 
 
 @pytest.mark.backend
+@pytest.mark.timeout(700)  # three jobs, one after the other
 def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(hosts, tmp_path):
     def start(folder, *flags):
         folder.mkdir(exist_ok=True)
@@ -119,9 +121,9 @@ def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(h
         jobs.assert_plain_result(folder, callers=2)
         return torch.load(next(folder.glob("weights-*")))
 
-    cut, timeout = tmp_path / "cut", 12
-    with start(cut, "--pause-at", 6, "--timeout", timeout) as nodes:
-        nodes[1].wait_for((cut / "paused").exists)
+    cut, timeout = tmp_path / "cut", jobs.SHORT_TIMEOUT
+    with start(cut, "--hurry-at", 6) as nodes:
+        nodes[1].wait_for(lambda: len(list(cut.glob("waiting-*"))) == 4, 200)
         run([*hosts[1], "ip", "link", "set", "wire", "down"])
         began = time.monotonic()
         (cut / "go").touch()
