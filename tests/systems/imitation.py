@@ -22,7 +22,6 @@ import warnings
 from pathlib import Path
 
 ABREAST = os.path.dirname(importlib.util.find_spec("abreast").origin) + os.sep
-STDLIB = os.path.dirname(os.__file__) + os.sep
 LARGEST_CALL = 16 << 20
 """Stands for macOS's 2 GiB."""
 
@@ -58,9 +57,11 @@ def _show_to_abreast(*views, missing=""):
         return by_name.get(module.__name__, module)
 
     def hide_linux_files(event, arguments):
-        if event in ("open", "os.listdir") and str(arguments[0]).startswith(("/proc/", "/sys/", "/dev/shm")):
+        if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(
+            ("/proc/", "/sys/", "/dev/shm")
+        ):
             frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_filename.startswith(STDLIB):
+            while frame.f_back and frame.f_globals.get("__name__") in ("pathlib", "pathlib._local", "glob", "tempfile"):
                 frame = frame.f_back
             if frame.f_code.co_filename.startswith(ABREAST):
                 raise _error(errno.ENOENT, arguments[0])
@@ -152,6 +153,8 @@ def _windows_files():
 
     for name in ("rename", "replace", "unlink", "remove"):
         setattr(os, name, guarded(getattr(os, name)))
+        if hasattr(Path, "_accessor"):  # Python 3.10's pathlib has taken its own references
+            setattr(Path._accessor, name, getattr(os, name))
 
 
 def _windows_torch():
@@ -170,8 +173,8 @@ def _windows_torch():
     from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
-    api.signal = _view(signal, without="SIGHUP SIGQUIT", SIGBREAK=signal.SIGQUIT)
-    subprocess_handler.IS_WINDOWS = True
+    api.signal = _view(signal, without="SIGHUP SIGQUIT", SIGBREAK=signal.SIGQUIT, CTRL_C_EVENT=signal.SIGINT)
+    api.IS_WINDOWS = subprocess_handler.IS_WINDOWS = True
     subprocess_handler.SubprocessHandler.close = lambda *_, **__: os.killpg(0, signal.SIGINT)
 
 
