@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 import warnings
 from pathlib import Path
 
@@ -56,7 +57,9 @@ def threads_train_log_and_resume(folder):
 def a_large_checkpoint_can_be_pruned_after_a_resume_from_it(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "LARGE", 0)
-        train_and_resume(folder, devices="cpu")
+        state = {"kept": torch.ones(3)}
+        keeper = types.SimpleNamespace(state_dict=state.copy, load_state_dict=state.update)
+        train_and_resume(folder, devices="cpu", stateful={"keeper": keeper})
 
 
 def the_commands_read_a_run_and_print_its_name_to_a_pipe(folder):

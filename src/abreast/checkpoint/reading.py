@@ -33,7 +33,7 @@ def load(path: Path, manifest: Manifest, *, joined: Path | None = None, lazy: bo
 
     `joined` is a file in which its shards have been put together. With `lazy`, sharded tensors are left as Pieces.
     """
-    # An optimizer keeps the tensors that it loads, and Windows could not prune a checkpoint that they still map.
+    # A user's object may keep the tensors that it loads, and Windows cannot prune a checkpoint that they map.
     copy = not lazy and (os.name == "nt" or not is_large(manifest))
 
     def tensor_named(name: str) -> Any:
