@@ -28,15 +28,15 @@ DONE, GATHER, REDUCE = range(3)
 MEETING: Signature = ('the next sharded module under "fsdp"', (), ())
 
 
-class Root(nn.Module):
-    """Runs the step as its forward pass, so that whatever is in no unit is whole for any use that the step makes."""
+class Caller(nn.Module):
+    """Runs a function as its forward pass, so that FSDP2's hooks run around that function."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], None]) -> None:
-        work()
+    def forward(self, work: Callable[[], Tensor | None]) -> Tensor | None:
+        return work()
 
 
 class _AnnouncedGather(DefaultAllGather):
@@ -50,9 +50,12 @@ class _AnnouncedGather(DefaultAllGather):
 
 class Lockstep:
     def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World) -> None:
-        self.world, self.root = world, Root(model)
+        self.world, self.outer = world, Caller(model)
+        """The unit of whatever is in no other. It runs the step, so its parameters are whole for any use there."""
+        self.root = Caller(self.outer)
+        """FSDP2's root. It has no parameters, so a pass through it alone needs no collective."""
         self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
-        self.units: list[Any] = [*units.values(), self.root]
+        self.units: list[Any] = [*units.values(), self.outer]
         self.names = [*map(repr, units), "the rest of the model"]
         self.groups: dict[int, Any] = {}
         self.wanted: Collection[Tensor] = ()
@@ -66,16 +69,16 @@ class Lockstep:
     # Set-up
 
     def shard(self, kept: set[Any], tied: Iterable[Any], reshard: bool, half: torch.dtype | None) -> None:
-        """Shards all parameters but those `kept`. The `tied` ones are in several units, so the root takes them."""
-        before = [(m, type(m), set(vars(m)), _hook_keys(m)) for m in self.root.model.modules()]
-        self.root.tied = nn.ParameterList(tied)
+        """Shards all parameters but those `kept`. The `tied` ones are in several units, so `outer` takes them."""
+        before = [(m, type(m), set(vars(m)), _hook_keys(m)) for m in self.outer.model.modules()]
+        self.outer.tied = nn.ParameterList(tied)
         policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
         try:
             for index, unit in enumerate(self.units):
-                inner = unit is not self.root
+                inner = unit is not self.outer
                 if inner:
                     unit.register_forward_hook(_without_views)
-                ignored = kept | set(self.root.tied) if inner else kept
+                ignored = kept | set(self.outer.tied) if inner else kept
                 options = {"reshard_after_forward": reshard and inner, "ignored_params": ignored, "mp_policy": policy}
                 fully_shard(unit, mesh=self.mesh, **options)  # type: ignore[call-overload]
                 if group := unit._get_fsdp_state()._fsdp_param_group:
@@ -83,22 +86,15 @@ class Lockstep:
                     unit.set_force_sum_reduction_for_comms(True)
                     unit.set_custom_all_gather(_AnnouncedGather(functools.partial(self._announce, index, GATHER)))
                     group.post_backward = functools.partial(self._post_backward, index, group.post_backward)
-                    unit.register_forward_pre_hook(lambda *_, index=index: self._gather(index))
+                    unit.register_forward_pre_hook(_unshard)
                     self.groups[index] = group
-            self.state = self.units[-1]._get_fsdp_state()
-            self._start()
+            root: Any = fully_shard(self.root, mesh=self.mesh)
+            self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
+            self.context = root._get_fsdp_state()._state_ctx
         finally:
             for module, kind, names, hooks in before:
                 added = [(hooks_now, hooks_now.keys() - keys) for hooks_now, keys in hooks]
                 self.traces.append((module, kind, vars(module).keys() - names, added))
-
-    def _start(self) -> None:
-        # FSDP2 notes the dtypes of trainable parameters once, and a frozen one may be thawed later.
-        frozen = [p.sharded_param for g in self.groups.values() for p in g.fsdp_params]
-        frozen = [shard.requires_grad_() for shard in frozen if not shard.requires_grad]
-        self.state._lazy_init()
-        for shard in frozen:
-            shard.requires_grad_(False)
 
     def remove(self) -> None:
         """Takes FSDP2's classes, attributes and hooks off the modules."""
@@ -117,11 +113,11 @@ class Lockstep:
 
     def forward(self, work: Callable[[], Any]) -> Any:
         # FSDP2 would finish when the first backward call ends, which may be one nested in a checkpoint.
-        self.state._state_ctx.post_backward_final_callback_queued = True
+        self.context.post_backward_final_callback_queued = True
         results: list[Any] = []
         self.in_step = True
         try:
-            self.root(lambda: results.append(work()))
+            self.root(lambda: self.outer(lambda: results.append(work())))
         finally:
             self.in_step = False
         return results[0]
@@ -134,7 +130,7 @@ class Lockstep:
             for group in self.groups.values():  # a module that is recomputed twice gets gradients after its reduction
                 if group._training_state.name == "POST_BACKWARD":
                     group._training_state = type(group._training_state).IDLE
-            self.state._root_post_backward_final_callback()
+            self._finalize()
         finally:
             self.in_backward = False
 
@@ -145,7 +141,7 @@ class Lockstep:
             self.serving = index, kind = wish
             try:
                 if kind == GATHER:
-                    self._gather(index)
+                    self.units[index].unshard()
                 else:
                     self.groups[index].post_backward()
             finally:
@@ -153,16 +149,19 @@ class Lockstep:
             self.rest()
 
     def rest(self) -> None:
-        """Frees all that is whole, with no collective."""
-        self.state._state_ctx.iter_forward_root = None
+        """Reshards every unsharded module, without communicating."""
         for group in self.groups.values():
             group._training_state = type(group._training_state).IDLE
-        self.state._root_post_backward_final_callback()
+        self._finalize()
 
-    def _gather(self, index: int) -> None:
-        """Does nothing to a unit that is whole. torch 2.9 omits this when it recomputes a module a second time."""
-        self.groups[index].unshard()
-        self.groups[index].wait_for_unshard()
+    def _finalize(self) -> None:
+        """Runs FSDP2's end-of-backward callback, which reduces what is left and reshards.
+
+        The callback relies on state that FSDP2 sets when it queues it, so it is reached by an empty backward pass.
+        """
+        self.context.post_backward_final_callback_queued = False
+        with torch.inference_mode(False), torch.enable_grad():
+            self.root(lambda: torch.zeros((), device="cpu", requires_grad=True)).backward()
 
     def _post_backward(self, index: int, reduce: Callable[[], None], *_: Any) -> None:
         """Sees to it that all ranks reduce the same gradients, whichever each of them has."""
@@ -173,7 +172,7 @@ class Lockstep:
             )
         group = self.groups[index]
         pairs = [(p.sharded_param, p._unsharded_param) for p in group.fsdp_params if hasattr(p, "_unsharded_param")]
-        entered = group._training_state.name == "PRE_BACKWARD" or self.units[index] is self.root
+        entered = group._training_state.name == "PRE_BACKWARD" or self.units[index] is self.outer
         own = self.in_backward and (entered or any(whole.grad is not None for _, whole in pairs))
         due = own or self.serving == (index, REDUCE)
         sending = False
@@ -213,6 +212,11 @@ class Lockstep:
 
 def _hook_keys(module: nn.Module) -> list[tuple[dict, set]]:
     return [(value, set(value)) for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
+
+
+def _unshard(module: Any, inputs: Any) -> None:
+    """torch 2.9 omits this when it recomputes a module. It also has FSDP2 note the dtypes of thawed parameters."""
+    module.unshard()
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
