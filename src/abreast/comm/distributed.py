@@ -115,7 +115,9 @@ class Distributed(Transport):
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
         if self._nccl is not None:
-            self._nccl._set_default_timeout(timedelta(seconds=min(seconds, _NEVER.total_seconds())))
+            # torch 2.16's NCCL back end has only the second name.
+            setter = getattr(self._nccl, "_set_default_timeout", None) or self._nccl.set_timeout
+            setter(timedelta(seconds=min(seconds, _NEVER.total_seconds())))
 
     def close(self) -> None:
         self._strand()
