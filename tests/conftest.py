@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Tests give loader workers local classes and functions, which Python 3.14's default start method cannot pickle.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
 
 torch.set_num_threads(1)
 settings.register_profile(
