@@ -185,7 +185,9 @@ class Lockstep:
                 self.used.add(shard)
                 whole.grad = whole.grad.to_dense()
             else:
-                whole.grad = torch.zeros(whole.shape, dtype=whole.dtype, device=whole.device)
+                # Since torch 2.16 FSDP2 gives half weights a float32 `grad_dtype`, except during their backward pass.
+                dtype = getattr(whole, "grad_dtype", None) or whole.dtype
+                whole.grad = torch.zeros(whole.shape, dtype=dtype, device=whole.device)
         if sending:
             self._announce(index, REDUCE)
         del pairs
