@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
+from abreast import _torch
 from abreast.comm import World
 from abreast.errors import SetupError
 from abreast.optim.wrappers import layers_of
@@ -103,6 +104,7 @@ class FSDP(Strategy):
     def _replicate(self, job: Job, world: World) -> Replica:
         if world.device.type not in ("cpu", "cuda", "xpu"):
             raise SetupError(f'"fsdp" does not run on {world.device.type!r} devices. Use the default strategy.')
+        _torch.require("fsdp")
         from abreast.strategies.sharded import ShardedReplica  # FSDP2 takes a second to import
 
         return ShardedReplica(job, world, self._units(job.model), self._reshard, self._init)

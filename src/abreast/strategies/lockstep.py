@@ -1,4 +1,4 @@
-"""FSDP2 itself, kept in step across the ranks. All use of its private names is in this file.
+"""FSDP2 itself, kept in step across the ranks. All use of its private names is in this file, and listed in _torch.py.
 
 FSDP2 assumes that all ranks run the same modules, forward and backward, and otherwise hangs or sums the wrong
 tensors. Here ranks meet before each of its collectives and say which one they want. A rank that has nothing left to
@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
-from abreast import tree
+from abreast import _torch, tree
 from abreast.comm import World
 from abreast.comm.calls import Signature, by_rank, digest_of
 from abreast.errors import CollectiveError, SetupError
@@ -55,6 +55,11 @@ class Lockstep:
         self.root = Caller(self.outer)
         """FSDP2's root. It has no parameters, so a pass through it alone needs no collective."""
         self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
+        # On a module of our own, so that a refusal leaves the user's model as it was.
+        trial: Any = nn.Module()
+        trial.weight = nn.Parameter(torch.zeros(world.size, device=world.device))
+        _torch.require("fsdp", FSDPState=fully_shard(trial, mesh=self.mesh)._get_fsdp_state())
+        _module_state_mapping.pop(trial, None)
         self.units: list[Any] = [*units.values(), self.outer]
         self.names = [*map(repr, units), "the rest of the model"]
         self.groups: dict[int, Any] = {}
@@ -171,7 +176,7 @@ class Lockstep:
                 'twice. Leave that module out of FSDP(modules=...), or use "ddp".'
             )
         group = self.groups[index]
-        pairs = [(p.sharded_param, p._unsharded_param) for p in group.fsdp_params if hasattr(p, "_unsharded_param")]
+        pairs = [(p.sharded_param, p.unsharded_param) for p in group.fsdp_params if hasattr(p, "unsharded_param")]
         entered = group._training_state.name == "PRE_BACKWARD" or self.units[index] is self.outer
         own = self.in_backward and (entered or any(whole.grad is not None for _, whole in pairs))
         due = own or self.serving == (index, REDUCE)

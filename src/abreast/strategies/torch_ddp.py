@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from abreast import _torch
 from abreast.comm import World
 from abreast.errors import SetupError, unknown_name
 from abreast.optim.gradients import gradients_of, multiply
@@ -67,6 +68,7 @@ class TorchDDP(Strategy):
         self._hook, self._hook_state, self._wrap, self._options = hook, hook_state, wrap, options
 
     def _check(self, job: Job) -> None:
+        _torch.require("torch-ddp")
         module, wrappers = job.model.module, _wrappers_in(job.model.roots)
         if any(parameter.is_meta for parameter in module.parameters()):
             raise SetupError('The model is on the meta device. Build it on the CPU, or use strategy="fsdp".')
@@ -114,6 +116,7 @@ class Reducer:
     """A wrapper that exchanges gradients only when it is armed, and never buffers."""
 
     def __init__(self, wrapper: DistributedDataParallel, world: World) -> None:
+        _torch.require("torch-ddp", DistributedDataParallel=wrapper)
         if wrapper.process_group.size() != world.size:
             raise SetupError(
                 f"The DistributedDataParallel wrapper spans {wrapper.process_group.size()} processes, but the run has "
