@@ -1,5 +1,6 @@
 """World, written once over small transports."""
 
+from abreast import _torch  # noqa: F401 (refuses a torch that lacks what the imports below need)
 from abreast.comm.channel import Handle
 from abreast.comm.connecting import (
     abort,
