@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from abreast._torch import casting_optimizer_state
 from abreast.optim.gradients import parameters_of
 from abreast.precision import Formats, cast_layers
 
@@ -43,7 +44,8 @@ def place(
             if outsider not in seen:
                 _move_parameter(outsider, device, formats.stored, moved)
         if moved and optimizer.state:
-            optimizer.load_state_dict(optimizer.state_dict())  # casts each state to its parameter
+            with casting_optimizer_state():
+                optimizer.load_state_dict(optimizer.state_dict())
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from abreast._torch import casting_optimizer_state
 from abreast.errors import CheckpointError
 from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare
@@ -127,7 +128,8 @@ def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], parameters: 
             else values
             for index, values in state["state"].items()
         }
-    optimizer.load_state_dict(state)
+    with casting_optimizer_state():
+        optimizer.load_state_dict(state)
     # torch casts every state to its parameter's dtype, which would round a counter or another library's wider moment.
     for index, values in state.get("state", {}).items():
         for name, value in values.items() if isinstance(index, int) else ():
