@@ -1,4 +1,5 @@
 import contextlib
+import sys
 import warnings
 
 import pytest
@@ -14,6 +15,7 @@ from tests.reference import assert_same_weights, loss_of, make_loader, make_mode
 from tests.strategies import awkward
 from tests.strategies.awkward import assert_parity, make_net, trainer_of
 from tests.strategies.together import Together
+from tests.support.processes import Job, write_script
 
 together = Together()
 
@@ -155,6 +157,27 @@ def test_the_trainer_starts_workers_that_have_the_hook():
         trainer_of(model, make_sgd(model), loss_of, TorchDDP(hook=doubling, hook_state=2), devices=2).fit(make_loader())
     plain_loop(expected, make_sgd(expected, lr=0.2), make_loader())
     assert_same_weights(model, expected)
+
+
+@pytest.mark.timeout(900)
+def test_twenty_fits_on_two_processes_all_end(tmp_path):
+    """The time is kept from outside, since a process that deadlocks on the GIL cannot time itself out."""
+    source = """
+        import abreast
+        from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
+
+        for seed in range(20):
+            model, expected, loader = make_model(seed=seed), make_model(seed=seed), make_loader(9 + seed % 8, 8)
+            options = {"devices": ["cpu"] * 2, "strategy": "torch-ddp", "progress": False}
+            abreast.Trainer(model, make_sgd(model), loss_of, **options).fit(loader)
+            plain_loop(expected, make_sgd(expected), loader)
+            assert_same_weights(model, expected)
+            print("fit", seed, "is right", flush=True)
+    """
+    with Job([sys.executable, write_script(tmp_path, source)], cwd=tmp_path) as job:
+        for seed in range(20):  # the first two wait for imports, and the others take half a second
+            job.wait_for(lambda seed=seed: f"fit {seed} is right" in job.output()[0], 240 if seed < 2 else 25)
+        job.finish(60)
 
 
 @pytest.mark.parametrize(
