@@ -1,11 +1,15 @@
 """Installed outside the checkout, the library trains."""
 
 import os
+import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
+
+from tests.support.processes import run, write_script
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
@@ -40,3 +44,34 @@ def test_an_installed_copy_trains_on_two_processes(source, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", SCRIPT, site], cwd=tmp_path, env=environment, check=True, timeout=120)
     assert list(tmp_path.glob("**/*.html"))
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder with the wheel installed. It needs no pip, which uv's environments lack: the wheel is pure Python."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run([sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder], cwd=ROOT)
+    with zipfile.ZipFile(next(folder.glob("*-py3-none-any.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+CHECKS = """
+import pathlib, sys
+assert pathlib.Path(abreast.__file__).parents[1] == pathlib.Path(sys.argv[1])
+print("accuracy:", (model(x).argmax(1) == x[:, :3].argmax(1)).float().mean().item())
+"""
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("strategy", ["ddp", "torch-ddp", "fsdp"])
+def test_the_readmes_first_example_trains_from_the_wheel(strategy, site, tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    example = re.search(r"^```python\n(.*?)^```$", readme, re.MULTILINE | re.DOTALL)[1]
+    choice = f"abreast.Trainer = functools.partial(abreast.Trainer, strategy={strategy!r})"
+    script = write_script(
+        tmp_path, f"import functools, torch, abreast\ntorch.manual_seed(0)\n{choice}\n{example}{CHECKS}"
+    )
+    done = run([sys.executable, script, site], cwd=tmp_path, env={"PYTHONPATH": site}, timeout=220)
+    assert f"2 processes on cpu, strategy {strategy}" in done.stdout + done.stderr
+    assert float(done.stdout.rpartition("accuracy:")[2]) > 0.9  # a third by chance
