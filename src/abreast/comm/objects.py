@@ -39,7 +39,7 @@ def dump(value: object, rank: int) -> Bytes:
         _Pickler(buffer, protocol=5).dump(value)
     except Exception as error:
         return f"!rank {rank} cannot pickle what it was asked to send: {error}".encode(errors="replace")
-    return buffer.getbuffer()
+    return buffer.getvalue()  # a view makes Python 3.15 print a BufferError when both are collected in a cycle
 
 
 def is_sendable(data: Bytes) -> bool:
