@@ -226,7 +226,8 @@ def test_a_dataset_is_shared_until_a_worker_writes_to_it():
         world, (data,) = abreast.world(), dataset.tensors
         total = data.sum().item()
         world.barrier()
-        (mapping,) = (m for m in psutil.Process().memory_maps() if "memfd:abreast" in m.path)
+        spans = {m: [int(end, 16) for end in m.addr.split("-")] for m in psutil.Process().memory_maps(grouped=False)}
+        (mapping,) = (m for m, (start, stop) in spans.items() if start <= data.data_ptr() < stop)
         world.barrier()
         data[world.rank] = weights[world.rank] = 7
         world.barrier()
