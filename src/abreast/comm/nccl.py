@@ -33,8 +33,10 @@ class Nccl:
             return not work.is_completed()
 
     def set_timeout(self, seconds: float) -> None:
+        # torch 2.16 has only the second name.
+        setter = getattr(self.group, "_set_default_timeout", None) or self.group.set_timeout
         # At its own timeout torch kills the process. That is the last resort, for an abort that does not free the host.
-        self.group._set_default_timeout(timedelta(seconds=min(2 * seconds + 60, LONGEST.total_seconds())))
+        setter(timedelta(seconds=min(2 * seconds + 60, LONGEST.total_seconds())))
 
     def abort(self) -> None:
         """The device goes on as if the unfinished calls had ended, but their results are wrong."""
