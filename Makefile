@@ -9,6 +9,7 @@ NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
 SIMULATOR := $(BIN)/python -m tests.simulator
 GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
 CORE_TESTS := $(addprefix tests/,comm data metrics optim update fitting checkpoint)
+TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py tests/test_torch.py
 
 .PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu
 
@@ -28,7 +29,7 @@ test-backends: .venv/.dev
 	scripts/setup-backends.sh
 	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST) -m backend --ignore-glob='*/test_xla*'
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
-	$(XLA) $(PYTEST) $(CORE_TESTS)
+	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS)
 
 test-simulated: .venv/.dev
 	$(SIMULATOR) cuda:2 $(PYTEST) $(GPU_TESTS)
@@ -36,7 +37,8 @@ test-simulated: .venv/.dev
 
 test-newest: .venv/.dev
 	scripts/setup-backends.sh newest
-	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies
+	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies tests/test_torch.py
+	$(NEWEST) -m pytest -q -m backend tests/test_packaging.py -k first_example
 
 # These two use the torch that $(PYTHON) already has, since that is the build that fits the GPU.
 test-gpu:

@@ -27,6 +27,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks", "UntypedStorage._cdata"),  # pickling
+            "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
         "torch.nn.modules": ["batchnorm._BatchNorm", "dropout._DropoutNd"],

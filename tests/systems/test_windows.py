@@ -110,6 +110,12 @@ def a_strategy_that_needs_a_process_group_trains_alone(folder):
     assert_same_weights(jobs.fit(jobs.make_trainer(devices="cpu", strategy="torch-ddp")), jobs.plain_weights())
 
 
+def doctor_trains_on_the_one_process_that_it_has(folder):
+    with open(folder / "printed", "w", encoding="utf-8") as printed, contextlib.redirect_stdout(printed):
+        assert main(["doctor", "--train", "--strategy", "ddp"]) == 0
+    assert "10 of 10 passed on cpu" in (folder / "printed").read_text("utf-8")
+
+
 def nodes_that_restart_together_are_refused(folder):
     nodes = ["--nodes", "2", "--node-rank", "0", "--address", "127.0.0.1:1", "--restarts", "1", "--timeout", "1"]
     with open(folder / "errors", "w+", encoding="utf-8") as errors, contextlib.redirect_stderr(errors):
@@ -128,6 +134,7 @@ CASES = [
     worker_processes_are_refused_with_what_to_use_instead,
     ranks_of_mpi_find_their_store_without_a_user_id,
     a_strategy_that_needs_a_process_group_trains_alone,
+    doctor_trains_on_the_one_process_that_it_has,
     nodes_that_restart_together_are_refused,
 ]
 

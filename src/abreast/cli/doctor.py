@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     if plan.is_main:
         _show({**_machine(), "launcher": _launcher(plan), "plan": plan.describe()})
-    if arguments.devices == "auto" and plan.size == 1 and plan.cluster is None and plan.device_kind == "cpu":
+    alone = arguments.devices == "auto" and plan.size == 1 and plan.cluster is None and plan.device_kind == "cpu"
+    if alone and os.name == "posix":  # Windows cannot start workers
         devices = 2  # one process has nobody to exchange anything with
     reports = launch(
         _examine, arguments.timeout, devices=devices, strategy=arguments.strategy, timeout=arguments.timeout
