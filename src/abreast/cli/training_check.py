@@ -146,7 +146,8 @@ def _outcomes(plan: Plan, devices: Devices, strategy: str, timeout: float) -> It
                 _run_cases, cases, where, timeout, devices=where, strategy=cases[0].strategy, timeout=timeout
             )
         except Exception as error:
-            by_rank = [[Outcome(0, (time.perf_counter() - began) / len(cases), failure=f"{type(error).__name__}: {error}")] * len(cases)]
+            seconds = (time.perf_counter() - began) / len(cases)
+            by_rank = [[Outcome(0, seconds, failure=f"{type(error).__name__}: {error}")] * len(cases)]
         for case, outcomes in zip(cases, zip(*by_rank, strict=True), strict=True):
             yield case, max(outcomes, key=_badness)
     if "ddp" in strategies and plan.starts and not plan.cluster:  # here the Trainer starts the workers itself

@@ -66,10 +66,9 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
             hardware = replace(hardware, count=max(hardware.count, current.local_size))
     elif dist.is_available() and dist.is_initialized() and dist.group.WORLD is not member.group:
         inside = _own_group()
-    # In a launch on one device, that device is the world which "auto" stands for.
-    alone = current is not None and inside is None and member.seat is None and current.size == 1
-    if current is not None and alone and devices in ("auto", 1) and current.device.type != "xla" != needs.device_kind:
-        devices = [current.device]
+    elif current is not None and current.size == 1 and member.seat is None and devices in ("auto", 1):
+        on_xla = "xla" in (current.device.type, needs.device_kind)
+        devices = devices if on_xla else [current.device]  # in a launch on one device, that device is all there is
     if hardware.kind == "xla" or needs.device_kind == "xla" or "xla" in str(devices):
         from abreast.launching import xla
 
