@@ -29,3 +29,12 @@ def test_an_engine_in_a_launch_on_one_device_uses_that_device(device):
         return abreast.Engine(torch.nn.Linear(1, 1)).model.weight.device
 
     assert abreast.launch(place, devices=[device]) == [torch.device(device)]
+
+
+@pytest.mark.gpu(count=2)
+def test_the_default_process_group_is_bound_to_the_ranks_own_card():
+    def bound():
+        return torch.distributed.group.WORLD.bound_device_id
+
+    devices = [torch.device("cuda:1"), torch.device("cuda:0")]
+    assert abreast.launch(bound, devices=devices, strategy="torch-ddp", timeout=100) == devices

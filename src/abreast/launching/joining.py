@@ -311,6 +311,7 @@ def _make_default_group(store: dist.Store, seat: Seat, device: torch.device, tim
         rank=seat.rank,
         world_size=seat.size,
         timeout=timedelta(seconds=timeout),
+        device_id=None if device.type == "cpu" else device,  # or torch 2.16's NCCL takes the card of the rank's number
     )
     member.group = dist.group.WORLD
 
