@@ -79,7 +79,8 @@ def test_the_order_drawn_as_a_tensor_is_the_samplers_own(generator, drop_last):
     for sampler in stock_samplers(generator):
         batches = BatchSampler(sampler, 3, drop_last)
         for epoch in range(3):
-            assert [part.tolist() for part in stock_order(batches, 5, epoch).split(3)] == list(drawn(batches, 5, epoch))
+            own = list(drawn(batches, 5, epoch, torch.device("cpu")))
+            assert [part.tolist() for part in stock_order(batches, 5, epoch).split(3)] == own
 
 
 def test_the_order_of_a_subclass_is_asked_for():

@@ -61,8 +61,9 @@ def needs_of(strategy: Any) -> Needs:
 
 
 def _call(parts: dict[str, Any]) -> Any:
+    world = joining.world()
     result = parts["fn"](*(parts[f"args[{index}]"] for index in range(len(parts) - 1)))
-    comm.check_device_results(joining.world())
+    comm.check_device_results(world)
     return result
 
 
