@@ -25,9 +25,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Tests on Slurm and on cut links spend much of their time waiting, so a third worker has room.
 test-backends: .venv/.dev
 	scripts/setup-backends.sh
-	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST) -m backend --ignore-glob='*/test_xla*'
+	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST) -n 3 -m backend --ignore-glob='*/test_xla*'
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
 	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS)
 
@@ -52,9 +53,11 @@ bench: .venv/.dev
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)' scikit-learn -e .
+	$(BIN)/pip install -q --no-compile '$(TORCH)' scikit-learn -e .
 	touch $@
 
+# uv installs these in a fraction of pip's time.
 .venv/.dev: .venv/.demo requirements-dev.txt
-	$(BIN)/pip install -q '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/pip install -q -c requirements-dev.txt uv
+	$(BIN)/uv pip install -q --python .venv '$(TORCH)' -r requirements-dev.txt
 	touch $@
