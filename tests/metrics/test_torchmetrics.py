@@ -112,3 +112,16 @@ def test_through_the_trainer_and_a_checkpoint(tmp_path):
     row = fit(3, epochs=1)
     for prefix in ("", "val_"):
         assert {name: row[prefix + name] for name in names} == by_itself(*CASES[0])
+
+
+def test_threads_go_on_with_a_metric_that_has_been_used():
+    def step(model, batch):
+        return Output(model(batch[0]).sum(), preds=batch[0], target=batch[1])
+
+    model, loader = torch.nn.Linear(3, 1).double(), DataLoader(TensorDataset(SCORES, TARGET), batch_size=7)
+    options = {"metrics": classification(), "devices": 2, "strategy": "dp", "progress": False, "timeout": 120}
+    trainer = abreast.Trainer(model, torch.optim.SGD(model.parameters()), step, **options)
+    trainer.fit(loader, steps=2)
+    expected = by_itself(*CASES[0])
+    for values in (trainer.fit(loader, epochs=1)[-1], trainer.evaluate(loader)):
+        assert {name: values[name] for name in expected.expected} == expected

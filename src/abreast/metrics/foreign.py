@@ -78,7 +78,7 @@ class TorchmetricsSlot(Slot):
                     if isinstance(state := getattr(inner, key), Tensor) and state.is_floating_point():
                         setattr(inner, key, state.double())
         members = self._live.children() if _is_collection(self._live) else [self._live]
-        self._members = [(member, inspect.signature(member.update).parameters) for member in members]
+        self._members = [(member, list(inspect.signature(member.update).parameters)) for member in members]
 
     def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
         if self._live is None:
@@ -88,7 +88,7 @@ class TorchmetricsSlot(Slot):
         given = map_tensors(own_copy, (preds,) if target is None else (preds, target))
         named = map_tensors(own_copy, extra) if isinstance(extra, Mapping) else {}
         for member, parameters in self._members:
-            takes = given[:1] if next(iter(parameters), None) == "value" else given  # MeanMetric(value, weight)
+            takes = given[:1] if parameters[:1] == ["value"] else given  # MeanMetric(value, weight)
             member.update(*takes, **{name: value for name, value in named.items() if name in parameters})
 
     def commit(self) -> None:
