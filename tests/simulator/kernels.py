@@ -34,6 +34,12 @@ def kernels():
     }
 
 
+def attention(query, key, value, mask=None, *args, **kwargs):
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)[0]
+
+
 def _run(name, *args, **kwargs):
     op, base, outputs = _look_up(name)
     if base in METADATA_ONLY:

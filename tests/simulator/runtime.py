@@ -27,14 +27,17 @@ def install():
         dist.is_nccl_available, dist.ProcessGroupNCCL = lambda: True, nccl.ProcessGroup
         dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's timer needs real CUDA events
         dist.get_default_backend_for_device = lambda device: "gloo"
+    else:  # torch would ask a table of MPS kernels that this build lacks
+        _register("aten", {"aten::scaled_dot_product_attention": kernels.attention}, key="AutogradMPS")
 
 
-def _register(namespace, functions):
-    _libraries.append(library := torch.library.Library(namespace, "IMPL", KIND.upper()))
+def _register(namespace, functions, key=None):
+    key = key or KIND.upper()
+    _libraries.append(library := torch.library.Library(namespace, "IMPL", key))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of each kernel that replaces a generic one
         for name, function in functions.items():
-            library.m.impl(name, KIND.upper(), function, False)
+            library.m.impl(name, key, function, False)
 
 
 def _patch_storage():
@@ -68,6 +71,16 @@ def _device_module():
     }
 
 
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0):
+        return super().__new__(cls, torch.device(KIND, index_of(device)))
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False):
+        return super().__new__(cls, KIND, enable_timing=enable_timing)
+
+
 def _cuda_module():
     return {
         "init": lambda: None,
@@ -83,8 +96,8 @@ def _cuda_module():
         ),
         "max_memory_allocated": lambda device=None: 0,
         "set_sync_debug_mode": lambda mode: setattr(device, "warn_of_syncs", mode == "warn"),
-        "Stream": lambda device=None, priority=0: torch.Stream(torch.device(KIND, index_of(device))),
-        "Event": functools.partial(torch.Event, KIND),
+        "Stream": Stream,
+        "Event": Event,
         "current_stream": lambda device=None: torch.accelerator.current_stream(index_of(device)),
         "stream": lambda stream: contextlib.nullcontext(),
         "CUDAGraph": graphs.Graph,
