@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     from abreast.strategies import resolve
 
     if not 0 < arguments.timeout < 1e9:
-        raise SetupError(f"--timeout must be a positive number of seconds, not {arguments.timeout}.")
+        raise SetupError(f"--timeout must be a positive number of seconds below 1e9, not {arguments.timeout}.")
     devices = _devices(arguments.devices)
     try:
         plan = plan_for(devices, resolve(arguments.strategy).needs)
@@ -48,7 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
         _show(_machine())
         raise
     if plan.is_main:
-        _show({**_machine(), "launcher": _launcher(plan), "plan": plan.describe()})
+        machine = _machine()
+        if plan.device_kind == "xla":  # which may be a TPU, or only XLA's CPU device
+            machine["accelerator"] = f"xla, with PJRT_DEVICE={os.environ.get('PJRT_DEVICE')}"
+        _show({**machine, "launcher": _launcher(plan), "plan": plan.describe()})
     alone = arguments.devices == "auto" and plan.size == 1 and plan.cluster is None and plan.device_kind == "cpu"
     if alone and os.name == "posix":  # Windows cannot start workers
         devices = 2  # one process has nobody to exchange anything with

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.restarts < 0:
         raise SetupError(f"--restarts must be at least 0, not {arguments.restarts}.")
     if not 0 < arguments.timeout < 1e9:
-        raise SetupError(f"--timeout must be a positive number of seconds, not {arguments.timeout}.")
+        raise SetupError(f"--timeout must be a positive number of seconds below 1e9, not {arguments.timeout}.")
     from abreast.launching.elastic import run_node
 
     command = [sys.executable, "-u", *(["-m"] if arguments.module else []), arguments.script, *arguments.arguments]

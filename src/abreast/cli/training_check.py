@@ -68,7 +68,7 @@ def check_training(plan: Plan, devices: Devices, strategy: str, timeout: float) 
         show(_line(*cells), flush=True)
     passed = sum(_passed(*row) for row in rows)
     show(
-        f"\n{passed} of {len(rows)} passed on {plan.device_kind}. Each run stopped after step {STOP_AT} of {STEPS} and "
+        f"\n{passed} of {len(rows)} passed on {plan.device_kind}. Each run stopped after step {STOP_AT} and "
         "resumed from its checkpoint. The error is the distance from the weights of a plain float64 loop on the CPU, "
         "over the distance that this loop moved them."
     )
@@ -106,7 +106,8 @@ def _passed(case: Case, outcome: Outcome) -> bool:
 
 def _strategies(plan: Plan) -> list[str]:
     if plan.device_kind == "xla":
-        return ["xla"] if plan.cluster else ["xla", "xla-spmd"]
+        # A process that has used a core itself cannot switch to SPMD.
+        return ["xla", "xla-spmd"] if plan.starts and not plan.cluster else ["xla"]
     if plan.cluster and plan.cluster.launcher == "horovodrun":
         return ["horovod"]
     names = ["ddp"]

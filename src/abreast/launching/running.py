@@ -36,7 +36,7 @@ def launch(
     if not callable(fn):
         raise TypeError(f"launch() takes a function and then its arguments, not a {type(fn).__name__} first.")
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < 1e9:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        raise ValueError(f"timeout must be a positive number of seconds below 1e9, not {timeout!r}.")
     plan = joining.plan_for(devices, needs_of(strategy))
     if not plan.starts:
         world = joining.join(plan, timeout=timeout)

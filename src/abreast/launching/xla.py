@@ -107,6 +107,12 @@ def spmd(*, timeout: float) -> World:
     if pod():
         raise SetupError("Strategy 'xla-spmd' runs on one host, and this is a pod. Use strategy='xla'.")
     if not runtime.is_spmd():
+        # torch_xla warns of a late switch and tries it. On its CPU device the next read then crashes the process.
+        if runtime.device_type() == "CPU" and torch_xla._XLAC._xla_get_spmd_config_is_locked():
+            raise SetupError(
+                "This process has already used an XLA device, so it cannot switch to 'xla-spmd'. Use that strategy "
+                "first in a new process, and leave the model on the CPU until then."
+            )
         runtime.use_spmd()
     return comm.alone(torch_xla.device())
 
