@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from abreast.comm import World
     from abreast.engine import Engine
     from abreast.history import History
-    from abreast.launching import launch, world
+    from abreast.launcher import launch, world
     from abreast.output import Output, position
     from abreast.precision import Precision
     from abreast.trainer import Trainer
@@ -44,10 +44,10 @@ _HOMES = {
     "Precision": "precision",
     "Trainer": "trainer",
     "World": "comm",
-    "launch": "launching",
+    "launch": "launcher",
     "position": "output",
     "sync_batchnorm": "batchnorm",
-    "world": "launching",
+    "world": "launcher",
 }
 
 

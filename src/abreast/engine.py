@@ -21,11 +21,11 @@ from torch.optim import Optimizer
 from abreast import comm, tree
 from abreast.checkpoint.matching import check_same_model
 from abreast.comm import World
-from abreast.data.seeding import preserved
 from abreast.errors import CheckpointError, SetupError
 from abreast.optim.averaging import EMA
 from abreast.optim.schedules import OnMetric, PerEpoch
 from abreast.precision import Precision
+from abreast.rng import preserved
 from abreast.update import state, watching
 from abreast.update.cursor import Cursor
 from abreast.update.evaluation import Evaluator

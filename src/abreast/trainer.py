@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 
 from abreast.callbacks.base import Callback, Logger
-from abreast.callbacks.hub import Hub
+from abreast.callbacks.logger_group import LoggerGroup
 from abreast.checkpoint.folder import RunFolder
 from abreast.comm import World
 from abreast.data.feed import check_data
@@ -21,7 +21,7 @@ from abreast.fitting.building import Given
 from abreast.fitting.keeping import load_states
 from abreast.fitting.stages import Call, run_in_worker, run_stage
 from abreast.history import History
-from abreast.launching import Plan, attempt, catching_signals, expect_optimizers, join, leave_interrupted, run_workers
+from abreast.launcher import Plan, attempt, catching_signals, expect_optimizers, join, leave_interrupted, run_workers
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.precision import Precision
@@ -30,7 +30,7 @@ from abreast.update.recipe import Backward, Recipe, Settings, seed_of
 from abreast.update.tasks import Step
 
 if TYPE_CHECKING:
-    from abreast.verifying import Verdict
+    from abreast.verify import Verdict
 
 
 class Trainer:
@@ -146,7 +146,7 @@ class Trainer:
         call = Call("fit", self._seed, self._memory, self._run_dir, plan.describe(), goal, resume)
         with ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
-            hubs: list[Hub] = []
+            hubs: list[LoggerGroup] = []
             if world is not None and world.size > 1:
                 world.on_main(self._open_run, resume, stack, hubs)
             elif is_main:
@@ -177,7 +177,7 @@ class Trainer:
 
     def verify(self, data: Any, *, steps: int = 3, devices: Any = None) -> Verdict:
         """Runs a few steps on copies, on one process and on several. The verdict is true if the results agree."""
-        from abreast.verifying import verify
+        from abreast.verify import verify
 
         plan = self._plan()
         verdict = verify(
@@ -207,14 +207,14 @@ class Trainer:
             self._built, self._packed = built, {}
         return self._built
 
-    def _open_run(self, resume: bool, stack: ExitStack, hubs: list[Hub]) -> None:
+    def _open_run(self, resume: bool, stack: ExitStack, hubs: list[LoggerGroup]) -> None:
         if self._run_dir is not None:
             folder = RunFolder(self._run_dir)
             stack.enter_context(folder.lock())
             reached = self._memory["engine"]["cursor"]["step"] if self._memory else -1
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
                 folder.check_fresh(restarted=bool(attempt()))
-        hubs.append(Hub(self._loggers, run_dir=self._run_dir, progress=self._progress))
+        hubs.append(LoggerGroup(self._loggers, run_dir=self._run_dir, progress=self._progress))
         stack.callback(hubs[0].close)
 
     def _run(self, call: Call, plan: Plan, world: World | None, data: Any, deliver: Any) -> None:

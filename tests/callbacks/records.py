@@ -3,7 +3,7 @@
 import json
 
 from abreast.callbacks import Logger
-from abreast.callbacks.hub import Hub
+from abreast.callbacks.logger_group import LoggerGroup
 
 BEGINNING = 1_800_000_000.0
 
@@ -35,7 +35,7 @@ def fit(first, last, *, batches=4, pace=1.0, run_dir=None, end=True, **changes):
 
 def play(records, *loggers, run_dir=None, progress=False):
     """Each record in a group of its own, as when steps are slow."""
-    hub = Hub(loggers, run_dir=run_dir, progress=progress)
+    hub = LoggerGroup(loggers, run_dir=run_dir, progress=progress)
     for one in records:
         hub.deliver([one])
     hub.close()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from abreast.cli import main
-from tests.launching.test_joining import started_with
+from tests.launcher.test_process_group import started_with
 from tests.support.processes import reserved_port
 
 

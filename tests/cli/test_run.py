@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from abreast.cli import main
-from tests.launching import jobs
+from tests.launcher import jobs
 from tests.support.processes import ABREAST, Job, is_alive, reserved_port, run, wait_for, write_script
 
 # It stands for any script, and spares the test an import of torch in each rank.

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from abreast.comm import alone
 from abreast.data.feed import Feed
-from abreast.data.moving import to_device
+from abreast.data.transfer import to_device
 from abreast.tree import tensors
 from tests.data.support import Counting, Noisy, open_feed, read, real_pieces
 

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from abreast.data import Batches
-from abreast.data.joining import join, to_host
-from abreast.data.moving import copied, to_device
+from abreast.data.concatenate import join, to_host
+from abreast.data.transfer import copied, to_device
 from abreast.errors import DataError
 from abreast.tree import children, tensors
 from tests.data.support import open_feed, pieces_of

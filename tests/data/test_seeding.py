@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from abreast.data.seeding import own_generators_seeded, preserved, seed_all
+from abreast.rng import own_generators_seeded, preserved, seed_all
 from tests.data.support import draws
 
 

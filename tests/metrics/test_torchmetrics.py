@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import abreast
 from abreast import Output
 from abreast.metrics import compute_together
-from abreast.metrics.suite import Suite
-from tests.metrics.test_suite import SAMPLES, SCORES, TARGET, VALUES, alone, feed
+from abreast.metrics.collection import MetricCollection
+from tests.metrics.test_collection import SAMPLES, SCORES, TARGET, VALUES, alone, feed
 
 tm = pytest.importorskip("torchmetrics")
 
@@ -48,15 +48,15 @@ def by_itself(make, preds, target):
 def on_each_rank():
     world, found = abreast.world(), []
     for make, preds, target in CASES:
-        halfway = feed(Suite(make()), world, preds, target, range(12)).state_dict(world)
-        resumed = Suite(make())
+        halfway = feed(MetricCollection(make()), world, preds, target, range(12)).state_dict(world)
+        resumed = MetricCollection(make())
         resumed.load_state_dict(halfway, world)
         own = make()
         for metric in own.values():
             metric.reset()
             if world.rank:
                 metric.update(preds[world.rank - 1 :: 2], target[world.rank - 1 :: 2])
-        whole = feed(Suite(make()), world, preds, target)
+        whole = feed(MetricCollection(make()), world, preds, target)
         feed(resumed, world, preds, target, range(12, SAMPLES))
         found.append([whole.compute(world), whole.compute(world), resumed.compute(world), compute_together(own, world)])
     return found
@@ -71,11 +71,11 @@ def test_each_sample_counts_once_with_an_idle_rank_skipped_steps_and_a_resume():
 @pytest.mark.parametrize("case", CASES)
 def test_one_process(case):
     make, preds, target = case
-    assert feed(Suite(make()), alone(), preds, target).compute(alone()) == by_itself(*case)
+    assert feed(MetricCollection(make()), alone(), preds, target).compute(alone()) == by_itself(*case)
 
 
 def test_aggregators_take_only_preds_and_named_extras_are_passed_on():
-    suite = Suite({"mean": tm.MeanMetric(), "most": tm.MaxMetric(), "map": tm.retrieval.RetrievalMAP()})
+    suite = MetricCollection({"mean": tm.MeanMetric(), "most": tm.MaxMetric(), "map": tm.retrieval.RetrievalMAP()})
     relevant, queries = VALUES > 0, torch.arange(SAMPLES) % 4
     for rows in (slice(9), slice(9, None)):
         suite.stage(Output(None, SCORES[rows, 0], relevant[rows], extra={"indexes": queries[rows]}), (0, 0))
@@ -93,7 +93,7 @@ def test_attributes_that_update_sets_reach_compute():
         def compute(self):
             return super().compute().to(self.given_dtype) / self.columns
 
-    assert feed(Suite({"m": Scaled()}), alone()).compute(alone()) == {"m": pytest.approx(SAMPLES / 3)}
+    assert feed(MetricCollection({"m": Scaled()}), alone()).compute(alone()) == {"m": pytest.approx(SAMPLES / 3)}
 
 
 def test_through_the_trainer_and_a_checkpoint(tmp_path):

@@ -206,7 +206,7 @@ def test_the_script_joins_torchrun_on_two_hosts_of_unequal_size(tmp_path):
 
 
 def join_other_hosts(folder):
-    from abreast.launching import horovod
+    from abreast.launcher import horovod
 
     place = {"rank": 0, "size": 2, "local_rank": 0, "local_size": 1, "node_rank": 0}
     horovod.connect(torch.distributed.HashStore(), **place, device=torch.device("cpu"), timeout=5, loopback=False)

@@ -6,7 +6,7 @@ import pytest
 
 import abreast
 from abreast.errors import SetupError
-from abreast.launching import xla
+from abreast.launcher import xla
 from abreast.strategies import XLASPMD
 from tests.reference import loss_of, make_loader, make_model, make_sgd
 

@@ -6,9 +6,9 @@ import torch
 
 import abreast
 from abreast import comm
-from abreast.launching import plan_for, run_workers, to_caller
+from abreast.launcher import plan_for, run_workers, to_caller
 from abreast.strategies.needs import Needs
-from tests.launching import jobs
+from tests.launcher import jobs
 from tests.reference import assert_same_weights
 from tests.support.processes import run
 from tests.systems import imitation

@@ -22,10 +22,10 @@ from abreast.checkpoint import reading
 from abreast.checkpoint.folder import RunFolder
 from abreast.cli import main
 from abreast.errors import AbreastWarning, CheckpointError, SetupError
-from abreast.launching import meeting
-from abreast.launching.environment import Cluster
+from abreast.launcher import meeting
+from abreast.launcher.environment import Cluster
 from tests.checkpoint.helpers import listing, save, snapshot
-from tests.launching import jobs
+from tests.launcher import jobs
 from tests.reference import assert_same_weights, make_loader
 from tests.support.processes import ABREAST, Job, run, write_script
 from tests.systems import imitation

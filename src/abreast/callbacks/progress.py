@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 
 from abreast.callbacks.base import Logger, Record
-from abreast.callbacks.screens import Screen, Status, choose_screen
-from abreast.callbacks.wording import clock, duration, number, printable, resources, shares, short
+from abreast.callbacks.formatting import clock, duration, number, printable, resources, shares, short
+from abreast.callbacks.renderers import Screen, Status, choose_screen
 from abreast.history import headline
 
 MAX_VALUES = 16

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from abreast.callbacks.base import Callback
-from abreast.callbacks.wording import PHASES, duration
+from abreast.callbacks.formatting import PHASES, duration
 
 if TYPE_CHECKING:
     from abreast.fitting.run import Run

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from abreast.launching import launch, plan_for, world
+    from abreast.launcher import launch, plan_for, world
     from abreast.strategies.ddp import DDP
     from abreast.strategies.needs import Needs
 
@@ -93,7 +93,7 @@ def measure(raw: bool, names: list[str], sizes: list[int], repeats: int | None) 
     import torch
 
     from abreast.comm import transport_name
-    from abreast.launching import world
+    from abreast.launcher import world
 
     here, rows = world(), []
     transport = ("raw " if raw else "") + transport_name(here)

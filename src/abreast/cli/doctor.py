@@ -15,7 +15,7 @@ from abreast.errors import SetupError
 from abreast.version import __version__
 
 if TYPE_CHECKING:
-    from abreast.launching import Devices, Plan
+    from abreast.launcher import Devices, Plan
 
 OPTIONAL = ("torch-xla", "horovod", "tensorboard", "mlflow", "mlflow-skinny", "wandb", "torchmetrics", "pandas")
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from abreast.launching import launch, plan_for
+    from abreast.launcher import launch, plan_for
     from abreast.strategies import resolve
 
     if not 0 < arguments.timeout < 1e9:
@@ -87,7 +87,7 @@ def _examine(timeout: float) -> tuple[str, str, list[str]]:
     import torch
 
     from abreast import comm
-    from abreast.launching import join, plan_for, world
+    from abreast.launcher import join, plan_for, world
     from abreast.strategies.needs import Needs
 
     worlds = [world()]
@@ -109,8 +109,8 @@ def _machine() -> dict[str, str]:
     import torch
     import torch.distributed as dist
 
-    from abreast.launching.joining import find_hardware
-    from abreast.launching.meeting import usable_cores
+    from abreast.launcher.meeting import usable_cores
+    from abreast.launcher.process_group import find_hardware
 
     hardware, memory = find_hardware(), psutil.virtual_memory()
     backends = [
@@ -135,7 +135,7 @@ def _machine() -> dict[str, str]:
 
 
 def _launcher(plan: Plan) -> str:
-    from abreast.launching.environment import SWITCH, detection_is_on
+    from abreast.launcher.environment import SWITCH, detection_is_on
 
     if (cluster := plan.cluster) is None:
         return "none" if detection_is_on(os.environ) else f"not looked for ({SWITCH}={os.environ[SWITCH]})"

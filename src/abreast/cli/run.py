@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from abreast.errors import SetupError
 
 if TYPE_CHECKING:
-    from abreast.launching.elastic import Nodes
+    from abreast.launcher.elastic import Nodes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"--restarts must be at least 0, not {arguments.restarts}.")
     if not 0 < arguments.timeout < 1e9:
         raise SetupError(f"--timeout must be a positive number of seconds below 1e9, not {arguments.timeout}.")
-    from abreast.launching.elastic import run_node
+    from abreast.launcher.elastic import run_node
 
     command = [sys.executable, "-u", *(["-m"] if arguments.module else []), arguments.script, *arguments.arguments]
     processes, nodes = _processes(arguments.devices), _nodes(arguments)
@@ -46,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _processes(devices: str) -> int:
-    from abreast.launching.joining import find_hardware
-    from abreast.launching.plan import MAX_DEVICES
+    from abreast.launcher.plan import MAX_DEVICES
+    from abreast.launcher.process_group import find_hardware
 
     if devices == "auto":
         return find_hardware().count or 1
@@ -57,8 +57,8 @@ def _processes(devices: str) -> int:
 
 
 def _nodes(arguments: argparse.Namespace) -> Nodes:
-    from abreast.launching.elastic import Nodes
-    from abreast.launching.environment import detect, detection_is_on
+    from abreast.launcher.elastic import Nodes
+    from abreast.launcher.environment import detect, detection_is_on
 
     environ = dict(os.environ) if detection_is_on(os.environ) else {}
     known = {name: environ.pop(name, "") for name in ("NODE_RANK", "NNODES", "WORLD_SIZE")}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from abreast.errors import CollectiveError
-from abreast.launching import Devices, Plan, launch, world
+from abreast.launcher import Devices, Plan, launch, world
 from abreast.strategies import FSDP
 from abreast.trainer import Trainer
 

@@ -29,17 +29,17 @@ from abreast.data.fingerprint import (
     subset_indices,
 )
 from abreast.data.indexed import Indexed
-from abreast.data.moving import copied
 from abreast.data.order import distributed_sampler
 from abreast.data.pieces import Batch, MicroBatchSize, Piece, Share
 from abreast.data.prefetch import Prefetcher
 from abreast.data.read_ahead import ReadAhead
 from abreast.data.ready import Cutter
-from abreast.data.seeding import EVALUATION, RANK, derive
 from abreast.data.sharding import Union, padded
 from abreast.data.source import Setting, length_of
 from abreast.data.threads import in_turns
+from abreast.data.transfer import copied
 from abreast.errors import DataError
+from abreast.rng import EVALUATION, RANK, derive
 
 __all__ = ["Batch", "Feed", "Piece", "check_data", "check_same_data"]
 

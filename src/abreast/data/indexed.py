@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader
 from abreast.data.fingerprint import digest_indices
 from abreast.data.order import as_indices, catch_up, drawn, set_epoch, stock_order
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut, deal
-from abreast.data.seeding import LOADING, WORKER, derive, seed_all
 from abreast.data.source import Setting, Source, length_of
 from abreast.data.tensors import Rows
 from abreast.data.threads import once_per_process
 from abreast.data.workers import Workers
+from abreast.rng import LOADING, WORKER, derive, seed_all
 
 
 class Loading:

@@ -25,8 +25,8 @@ from torch.utils.data import (
 
 from abreast.comm import World
 from abreast.data.hugging_face import is_meant_in_order
-from abreast.data.seeding import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 from abreast.errors import DataError
+from abreast.rng import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 
 _END: Any = object()
 _STOCK = ("torch", "torchdata", "builtins", "numpy")

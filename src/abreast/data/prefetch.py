@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast.data.moving import check_depth
 from abreast.data.pieces import Batch, Piece
+from abreast.data.transfer import check_depth
 from abreast.tree import children, rebuild, tensors
 
 MOST_BYTES = 256 << 20

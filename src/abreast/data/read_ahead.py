@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from abreast.comm import World
-from abreast.data.moving import ATOMS
 from abreast.data.pieces import Batch, MicroBatchSize
-from abreast.data.seeding import preserved
+from abreast.data.transfer import ATOMS
+from abreast.rng import preserved
 
 MOST_WATCHED = 128
 """How many of the values in a loader are compared between two steps."""

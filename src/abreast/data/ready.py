@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from abreast.data.declared import Batches
-from abreast.data.moving import check_depth
+from abreast.data.transfer import check_depth
 from abreast.errors import DataError
 from abreast.tree import children, rebuild
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from abreast.comm import World
-from abreast.data.moving import to_device
 from abreast.data.pieces import Batch, Piece, filler_for
+from abreast.data.transfer import to_device
 
 
 def padded(batches: Iterator[Batch]) -> Generator[Batch, None, None]:

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from abreast.data.order import set_epoch
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut, deal
-from abreast.data.seeding import WORKER, derive
 from abreast.data.source import Setting, Source
 from abreast.data.streams import Recipe
 from abreast.data.workers import Workers
+from abreast.rng import WORKER, derive
 
 
 class _Parcel(NamedTuple):

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, default_collate
 from abreast.data.order import samplers_in, set_epoch
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Span, cut
 from abreast.data.reading import Reader
-from abreast.data.seeding import LOADING, OWN_GENERATOR, STREAM, own_generators_seeded, seed_all
 from abreast.data.source import Setting, Source
 from abreast.data.threads import once_per_process
+from abreast.rng import LOADING, OWN_GENERATOR, STREAM, own_generators_seeded, seed_all
 
 
 class Recipe(NamedTuple):

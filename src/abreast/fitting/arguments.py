@@ -14,7 +14,7 @@ from abreast.errors import SetupError, check_count
 from abreast.fitting.building import Given
 from abreast.fitting.keeping import keeps_state
 from abreast.fitting.loop import Goal
-from abreast.launching import Plan
+from abreast.launcher import Plan
 from abreast.update.recipe import Settings
 
 

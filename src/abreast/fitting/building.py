@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from abreast.data.seeding import preserved, seed_all, seed_device
 from abreast.errors import SetupError
-from abreast.launching.joining import find_hardware
+from abreast.launcher.process_group import find_hardware
+from abreast.rng import preserved, seed_all, seed_device
 from abreast.update.recipe import Recipe, Settings
 from abreast.update.rig import BUILDING
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from abreast.data.moving import to_device
+from abreast.data.transfer import to_device
 from abreast.errors import SetupError
 from abreast.optim.wrappers import layers_of
 from abreast.strategies.base import overwrite

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Callback, Record
-from abreast.data.seeding import seed_all
 from abreast.engine import Engine
 from abreast.errors import CheckpointError
 from abreast.fitting.keeping import load_states, states_of
 from abreast.history import History
+from abreast.rng import seed_all
 from abreast.update.rig import CALLBACKS
 from abreast.update.updater import Result
 

@@ -15,8 +15,7 @@ from abreast.callbacks.stopping import EarlyStopping
 from abreast.callbacks.timing import Timing
 from abreast.checkpoint.folder import RunFolder
 from abreast.comm import World
-from abreast.data.moving import to_device
-from abreast.data.seeding import preserved
+from abreast.data.transfer import to_device
 from abreast.engine import Engine
 from abreast.errors import CheckpointError
 from abreast.fitting import handing
@@ -24,7 +23,8 @@ from abreast.fitting.building import Given
 from abreast.fitting.keeping import states_of
 from abreast.fitting.loop import Goal, Loop
 from abreast.fitting.run import Deliver, Run
-from abreast.launching import attempt, catching_signals, to_caller
+from abreast.launcher import attempt, catching_signals, to_caller
+from abreast.rng import preserved
 from abreast.strategies.placing import uncast_afterwards
 from abreast.update.recipe import Recipe
 from abreast.update.rig import CPU

@@ -1,11 +1,11 @@
 """Metrics whose value does not depend on how the samples were split into batches and processes."""
 
 from abreast.metrics.base import Metric
+from abreast.metrics.collection import compute_together
 from abreast.metrics.decisions import Accuracy, ConfusionMatrix
 from abreast.metrics.functions import EpochFunction
 from abreast.metrics.per_class import F1, ClassScore, Dice, FBeta, IoU, Precision, Recall, Support, Tversky
 from abreast.metrics.ranking import AUC, AveragePrecision, BinnedAUC
-from abreast.metrics.suite import compute_together
 
 __all__ = [
     "AUC",

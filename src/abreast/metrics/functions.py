@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.data.joining import join
+from abreast.data.concatenate import join
 from abreast.metrics.base import Totals, own_copy
 from abreast.metrics.slots import MetricSlot, Place
 from abreast.tree import map_tensors

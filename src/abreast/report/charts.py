@@ -9,7 +9,7 @@ from html import escape
 
 import numpy as np
 
-from abreast.callbacks.wording import number, printable, short
+from abreast.callbacks.formatting import number, printable, short
 from abreast.report.reading import Curve
 
 WIDTH, HEIGHT = 360, 180

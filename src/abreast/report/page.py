@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
+from abreast.callbacks.formatting import PHASES, duration, number, resources, short
 from abreast.callbacks.loggers.jsonl import LOG_NAME
-from abreast.callbacks.wording import PHASES, duration, number, resources, short
 from abreast.history import headline, panels
 from abreast.report.charts import Line, chart, text
 from abreast.report.reading import Matrix, RunLog

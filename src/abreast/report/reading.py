@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Record
+from abreast.callbacks.formatting import PHASES
 from abreast.callbacks.loggers.jsonl import FORMAT, LOG_NAME
-from abreast.callbacks.wording import PHASES
 from abreast.errors import SetupError
 from abreast.history import matrices, without_matrices
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from abreast import comm
 from abreast.comm import World
-from abreast.data.moving import in_single_precision, to_device
+from abreast.data.transfer import in_single_precision, to_device
 from abreast.errors import SetupError
 from abreast.optim import fused
 from abreast.optim.averaging import EMA

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast.data.seeding import preserved, seed_all
 from abreast.errors import SetupError
+from abreast.rng import preserved, seed_all
 
 BUILDING = 2  # as in update/rig.py
 Init = Callable[[nn.Module], object]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from abreast import tree
-from abreast.data.seeding import seed_all
 from abreast.errors import SetupError
+from abreast.rng import seed_all
 from abreast.update.gradient import Request
 from abreast.update.on_device import DeviceUpdater, Outputs, Trace
 from abreast.update.rig import TRAINING, Rig

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from abreast import comm
+from abreast.data.concatenate import join, to_host
 from abreast.data.feed import Feed
-from abreast.data.joining import join, to_host
 from abreast.errors import SetupError
-from abreast.metrics.suite import Suite
+from abreast.metrics.collection import MetricCollection
 from abreast.output import Output, Position, here
 from abreast.update.rig import EVALUATION, NOTHING, Rig
 from abreast.update.tally import Means, as_output, weight_of, with_metrics
@@ -38,7 +38,7 @@ class Evaluator:
         steps = self.rig.settings.eval_steps
         if not steps:
             raise SetupError("`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`.")
-        suite, total, lead = Suite(self.rig.settings.metrics), Means(), self._lead()
+        suite, total, lead = MetricCollection(self.rig.settings.metrics), Means(), self._lead()
 
         def keep(name: str, result: Any, piece: Any, index: int) -> Means:
             means = Means()

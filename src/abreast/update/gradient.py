@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import comm, tree
-from abreast.metrics.suite import Suite
+from abreast.metrics.collection import MetricCollection
 from abreast.optim.gradients import gradients_of, parameters_of
 from abreast.output import Output, Position, here
 from abreast.precision import LossScale
@@ -83,7 +83,7 @@ class Differentiator:
     def parameters(self, optimizers: Any) -> list[Tensor]:
         return [p for optimizer in optimizers for p in parameters_of(optimizer)] if optimizers else self.everything
 
-    def compute(self, request: Request, suite: Suite | None = None, vote: Vote | None = None) -> Gradient:
+    def compute(self, request: Request, suite: MetricCollection | None = None, vote: Vote | None = None) -> Gradient:
         """Leaves the weighted mean gradient in `.grad`, and the merged buffers in the model."""
         rig = self.rig
         if rig.lazy:
@@ -171,7 +171,7 @@ class Differentiator:
         return gradient
 
     def _piece(
-        self, request: Request, piece: Any, last: bool, tape: Any, gradient: Gradient, suite: Suite | None
+        self, request: Request, piece: Any, last: bool, tape: Any, gradient: Gradient, suite: MetricCollection | None
     ) -> bool:
         rig, tally = self.rig, gradient.tally
         began = rig.clock.mark()

@@ -9,8 +9,8 @@ from torch import nn
 
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launching import Plan, join, plan_for
-from abreast.launching.joining import DEFAULT_TIMEOUT
+from abreast.launcher import Plan, join, plan_for
+from abreast.launcher.process_group import DEFAULT_TIMEOUT
 from abreast.optim.gradients import check_number
 from abreast.strategies.registry import resolve
 from abreast.update.recipe import Settings

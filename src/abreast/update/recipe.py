@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast.errors import SetupError, check_count, unknown_name
-from abreast.metrics.suite import Suite
+from abreast.metrics.collection import MetricCollection
 from abreast.optim.averaging import EMA
 from abreast.optim.gradients import parameters_of
 from abreast.precision import Precision
@@ -67,7 +67,7 @@ class Settings:
         self.micro_batch_size = None if micro_batch_size is None or self.auto_size else int(micro_batch_size)
         self.seed = None if seed is None else int(seed)
         self.metrics = metrics
-        self.suite = Suite(metrics)
+        self.suite = MetricCollection(metrics)
         self.average, self.backward, self.max_skips = average, backward, max_skips
         self.compile = dict(compile) if isinstance(compile, Mapping) else {} if compile else None
         self.execution, self.clip, self.every = execution, clip, every

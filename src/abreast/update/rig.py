@@ -12,13 +12,13 @@ from torch.nn.parameter import is_lazy
 from abreast import comm
 from abreast.comm import World
 from abreast.data.feed import Feed
-from abreast.data.moving import to_device
-from abreast.data.seeding import seed_all
+from abreast.data.transfer import to_device
 from abreast.errors import DataError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
 from abreast.output import Position, here
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
+from abreast.rng import seed_all
 from abreast.strategies.placing import place
 from abreast.update import state
 from abreast.update.clock import Clock

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from abreast.comm import World
 from abreast.errors import NonFiniteError
-from abreast.metrics.suite import Suite
+from abreast.metrics.collection import MetricCollection
 from abreast.optim.clipping import EPSILON, ClipNorm
 from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import OnMetric, PerEpoch, bare
@@ -51,7 +51,7 @@ class Updater:
         self.rig, self.replica, self.world = rig, rig.replica, rig.world
         self.differentiator = differentiator
         self.scale = self.differentiator.scale
-        self.suite: Suite = rig.settings.suite
+        self.suite: MetricCollection = rig.settings.suite
         self.suite.reset()
         self.means = Means()
         """The losses and logs of this epoch so far."""
@@ -79,7 +79,13 @@ class Updater:
         """Makes the host's counts and schedules current. Here they always are."""
 
     def _conclude(
-        self, task: Task, request: Request, first: Gradient, last: Gradient, result: Result, suite: Suite | None
+        self,
+        task: Task,
+        request: Request,
+        first: Gradient,
+        last: Gradient,
+        result: Result,
+        suite: MetricCollection | None,
     ) -> bool:
         done = bool(first.tally.weight) and last.finite
         self._report(task, first, last, result, done)

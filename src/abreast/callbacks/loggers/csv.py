@@ -11,8 +11,8 @@ from numbers import Real
 from pathlib import Path
 
 from abreast.callbacks.base import Record
+from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.files import FileLogger, reopen
-from abreast.callbacks.wording import printable
 from abreast.history import without_matrices
 
 FIRST = ["kind", "step", "epoch", "time"]

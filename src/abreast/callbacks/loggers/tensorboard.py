@@ -8,9 +8,9 @@ from os import PathLike
 from typing import Any
 
 from abreast.callbacks.base import Record
+from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.files import FileLogger
 from abreast.callbacks.loggers.scalars import scalars, unsent
-from abreast.callbacks.wording import printable
 from abreast.history import require
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Logger, Record
+from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.scalars import scalars, unsent
-from abreast.callbacks.wording import printable
 from abreast.history import require
 
 

@@ -1,0 +1,1 @@
+"""What few users need. The core loads these by name, through registry.py, and never imports them."""

@@ -1,0 +1,1 @@
+"""XLA devices, such as TPUs. torch_xla is imported only once XLA has been chosen."""

@@ -1,0 +1,78 @@
+"""Hands a run's records to its loggers, in the calling process, and keeps their failures away from the run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+
+from abreast.callbacks.base import Logger, Record
+from abreast.callbacks.loggers.files import FileLogger
+from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
+from abreast.callbacks.progress import Progress
+from abreast.errors import AbreastWarning
+
+
+class LoggerGroup:
+    def __init__(self, loggers: Sequence[Logger], *, run_dir: str | PathLike[str] | None, progress: bool) -> None:
+        self._loggers = list(loggers)
+        paths = [logger._locate(run_dir).resolve() for logger in loggers if isinstance(logger, FileLogger)]
+        if len(set(paths)) < len(paths):
+            raise ValueError(f"Two loggers would write to {max(paths, key=paths.count)}. Give each its own path.")
+        if run_dir is not None and not (paths and Path(run_dir, LOG_NAME).resolve() in paths):
+            self._loggers.insert(0, JSONLinesLogger())
+        if progress:
+            self._loggers.append(Progress())
+        self.active = bool(self._loggers)
+        self._open: list[Logger] = []
+        self._started = False
+
+    def deliver(self, records: Sequence[Record]) -> None:
+        begin = 0
+        for index, record in enumerate(records):
+            if record["kind"] == "start":
+                self._log(records[begin:index])
+                self._start(record)
+                begin = index + 1
+        self._log(records[begin:])
+
+    def close(self) -> None:
+        self._started = False
+        while self._open:
+            logger = self._open.pop()
+            try:
+                logger.close()
+            except Exception as error:
+                _warn(logger, error)
+
+    def _start(self, record: Record) -> None:
+        start = {**record, "restarted": self._started}
+        self.close()
+        self._started, self._open = True, list(self._loggers)
+        self._each(lambda logger: logger.open(start))
+
+    def _log(self, records: Sequence[Record]) -> None:
+        def log(logger: Logger) -> None:
+            for record in records:
+                logger.log(record)
+            logger.flush()
+
+        self._each(log)
+
+    def _each(self, action: Callable[[Logger], None]) -> None:
+        for logger in tuple(self._open):
+            try:
+                action(logger)
+            except Exception as error:
+                self._open = [other for other in self._open if other is not logger]
+                with suppress(Exception):  # the first failure is the one worth telling
+                    logger.close()
+                _warn(logger, error)
+
+
+def _warn(logger: Logger, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}"
+    text = f"{type(logger).__name__} failed, and logs nothing more in this fit. Training goes on. {cause}"
+    warnings.warn(text, AbreastWarning, stacklevel=2)

@@ -1,0 +1,259 @@
+"""Sending objects between the caller and its workers.
+
+cloudpickle does the objects. The bytes of tensors and arrays go beside the pickle, in files that have no name and so
+cannot be left behind: one that is read into private memory, and one that workers map copy-on-write and so share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import io
+import linecache
+import marshal
+import mmap
+import os
+import pickle
+import sys
+import tempfile
+import types
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from abreast.errors import SetupError
+from abreast.launcher import mending
+from abreast.launcher.server import BLOCK
+from abreast.launcher.unsendable import unsendable
+
+_ALIGNMENT = 64
+_SMALL_BUFFER = 4096
+
+
+class Manifest(NamedTuple):
+    """What is needed to open a parcel, beside its two files."""
+
+    keys: list[str]
+    pickled: tuple[int, int]
+    buffers: list[tuple[bool, int, int]]
+
+
+class Parcel(NamedTuple):
+    manifest: Manifest
+    files: list[IO[bytes]]
+    definitions: list[Any]
+    """The classes and functions that went by value. They come back as themselves."""
+
+    def fds(self) -> list[int]:
+        return [file.fileno() for file in self.files]
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+
+def pack(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] = ()) -> Parcel:
+    """`known` are the definitions of a parcel that came from where this one goes."""
+    stream = io.BytesIO()
+    packer = _Packer(stream, known)
+    keys = sorted(parts, key=lambda key: key not in shared)  # so a dataset is shared whoever else refers to it
+    try:
+        with packer.sending_modules_by_value:
+            for key in keys:
+                packer.sharing = key in shared
+                try:
+                    packer.dump(parts[key])
+                except OSError:
+                    raise
+                except Exception as error:
+                    raise unsendable(key, parts[key], error) from error
+            definitions = list(packer.definitions.values())
+            packer.dump(definitions)
+        packer.sharing = False
+        manifest = Manifest(keys, packer.write(stream.getbuffer())[1:], packer.buffers)
+        for file in packer.files:
+            file.flush()
+    except BaseException:
+        for file in packer.files:
+            file.close()
+        raise
+    return Parcel(manifest, packer.files, definitions)
+
+
+def unpack(
+    manifest: Manifest, fds: Sequence[int], *, known: Sequence[Any] = (), device: torch.device | None = None
+) -> tuple[dict[str, Any], list[Any]]:
+    """The parts and the definitions. Tensors that were on an accelerator go to `device` if it is of that kind."""
+    unpacker = _Unpacker(manifest, fds, known, device)
+    parts = {}
+    for key in manifest.keys:
+        try:
+            parts[key] = unpacker.load()
+        except Exception as error:
+            raise SetupError(
+                f"{key} could not be rebuilt in another process: {type(error).__name__}: {error}"
+            ) from error
+    return parts, unpacker.load()
+
+
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # unlike /dev/shm, not limited to 64 MB in a container
+        return open(os.memfd_create("abreast"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+
+
+def _stored(*arguments: Any) -> Any:
+    """Stands for `_Unpacker.stored` in the pickle."""
+    raise pickle.UnpicklingError("A parcel can only be opened by unpack().")
+
+
+def _cell_of(code: types.CodeType) -> Any:
+    """linecache's entry for source that is in no file."""
+    entry: Any = linecache.cache.get(code.co_filename, ())
+    return entry if len(entry) == 4 and entry[1] is None else None
+
+
+def _code(data: bytes, source: Any) -> types.CodeType:
+    code = marshal.loads(data)
+    if source is not None:
+        linecache.cache[code.co_filename] = source
+    return code
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, stream: IO[bytes], known: Sequence[Any]) -> None:
+        # The callback must not hold the packer, or a cycle would keep all that was packed alive.
+        packer = weakref.proxy(self)
+        super().__init__(stream, protocol=5, buffer_callback=lambda buffer: packer.take(buffer))
+        self.files = [_nameless_file(), _nameless_file()]
+        self.sharing = False
+        self.buffers: list[tuple[bool, int, int]] = []
+        self.definitions: dict[int, Any] = {}
+        self.sending_modules_by_value = contextlib.ExitStack()
+        self._known = {id(definition): index for index, definition in enumerate(known)}
+        self._storages: dict[int, tuple[torch.UntypedStorage, tuple[bool, int, int]]] = {}
+        self._by_value = {"__main__": True}
+
+    def write(self, data: memoryview) -> tuple[bool, int, int]:
+        file = self.files[self.sharing]
+        file.write(bytes(-file.tell() % _ALIGNMENT or _ALIGNMENT))
+        return self.sharing, file.tell(), file.write(data)
+
+    def take(self, buffer: pickle.PickleBuffer) -> bool:
+        stays_in_pickle = buffer.raw().nbytes < _SMALL_BUFFER
+        if not stays_in_pickle:
+            self.buffers.append(self.write(buffer.raw()))
+        return stays_in_pickle
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._known:
+            return _stored, (self._known[id(obj)],)
+        kind = type(obj)
+        if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and diagnoses need
+            return _code, (marshal.dumps(obj), _cell_of(obj))
+        if kind is torch.storage.TypedStorage:
+            return self._reduce_storage(obj._untyped_storage, obj.dtype)
+        if kind is torch.UntypedStorage:
+            return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
+        if (mended := mending.reduction(obj)) is not None:
+            return mended
+        if kind is types.ModuleType:
+            self._goes_by_value(obj.__name__)
+        elif kind is types.FunctionType or issubclass(kind, type):
+            by_value = self._goes_by_value(str(obj.__module__))
+            if by_value or "<locals>" in obj.__qualname__ or "<lambda>" in obj.__qualname__:
+                self.definitions[id(obj)] = obj
+        return super().reducer_override(obj)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        if storage._cdata not in self._storages:
+            on_host = storage.cpu()
+            data = _bytes_of(on_host) if on_host.nbytes() else memoryview(b"")
+            self._storages[storage._cdata] = storage, self.write(data)
+        return _stored, (self._storages[storage._cdata][1], storage.device.type, dtype)
+
+    def _goes_by_value(self, name: str) -> bool:
+        if name not in self._by_value:
+            module = sys.modules.get(name)
+            self._by_value[name] = module is not None and not _can_be_imported(module)
+            if self._by_value[name] and name not in cloudpickle.list_registry_pickle_by_value():
+                with contextlib.suppress(ValueError):
+                    cloudpickle.register_pickle_by_value(module)
+                    self.sending_modules_by_value.callback(cloudpickle.unregister_pickle_by_value, module)
+        return self._by_value[name]
+
+
+def _can_be_imported(module: types.ModuleType) -> bool:
+    """Not if it was loaded from a path off sys.path, nor if its import is what is starting the workers."""
+    spec, file = vars(module).get("__spec__"), vars(module).get("__file__")
+    if getattr(spec, "_initializing", False):
+        return False
+    if spec is None and file is None:
+        return "." in module.__name__  # extension modules make submodules like that
+    return not isinstance(file, str) or _is_found(module.__name__.partition(".")[0], file, tuple(sys.path), os.getcwd())
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_found(package: str, file: str, path: tuple[str, ...], directory: str) -> bool:
+    for finder in sys.meta_path:
+        if type(finder).__module__.startswith("_pytest") or not hasattr(finder, "find_spec"):
+            continue
+        if (spec := finder.find_spec(package, None)) is not None:
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            real = os.path.realpath(file)
+            return not spec.has_location or any(real.startswith(os.path.realpath(place)) for place in places)
+    return False
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(
+        self, manifest: Manifest, fds: Sequence[int], known: Sequence[Any], device: torch.device | None
+    ) -> None:
+        self._contents = contents = _Contents(fds, known, device)
+        buffers = (contents.buffer(*place) for place in manifest.buffers)
+        super().__init__(io.BytesIO(contents.buffer(False, *manifest.pickled)), buffers=buffers)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._contents.stored if (module, name) == (__name__, "_stored") else super().find_class(module, name)
+
+
+class _Contents:
+    def __init__(self, fds: Sequence[int], known: Sequence[Any], device: torch.device | None) -> None:
+        self._private, self._known, self._device = fds[0], known, device
+        self._shared = mmap.mmap(fds[1], 0, access=mmap.ACCESS_COPY) if os.fstat(fds[1]).st_size else b""
+        self._storages: dict[tuple[bool, int, int], torch.UntypedStorage] = {}
+
+    def buffer(self, shared: bool, offset: int, size: int) -> memoryview:
+        if shared:
+            return memoryview(self._shared)[offset : offset + size]
+        return self._read(memoryview(bytearray(size)), offset)
+
+    def _read(self, target: memoryview, offset: int) -> memoryview:
+        done = 0
+        while done < len(target):
+            done += os.preadv(self._private, [target[done : done + BLOCK]], offset + done)
+        return target
+
+    def stored(self, place: Any, kind: str = "cpu", dtype: torch.dtype = torch.uint8) -> Any:
+        if isinstance(place, int):
+            return self._known[place]
+        if place not in self._storages:
+            shared, offset, size = place
+            if shared and size:
+                storage = torch.frombuffer(self._shared, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+            else:
+                storage = torch.UntypedStorage(size, device="cpu")
+                if size:
+                    self._read(_bytes_of(storage), offset)
+            if self._device is not None and kind == self._device.type != "cpu":
+                storage = storage.to(device=self._device)
+            self._storages[place] = storage
+        return torch.storage.TypedStorage(wrap_storage=self._storages[place], dtype=dtype, _internal=True)

@@ -1,0 +1,245 @@
+"""From the arguments, the hardware and the environment to a plan: one pure function, `make_plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+
+from abreast.errors import SetupError, check_count, unknown_name
+from abreast.launcher.environment import SWITCH, USE_CPU, Cluster, detect
+from abreast.strategies.needs import Needs
+
+Devices = int | str | torch.device | Sequence[int | str | torch.device]
+KINDS = ("cpu", "cuda", "mps", "xpu", "xla")
+MAX_DEVICES = 1024
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: str = "cpu"
+    """This host's accelerator, or "cpu" without one."""
+    count: int = 0
+    xla_cores: int = 0
+    pod: Cluster | None = None
+    """This host's place among those of a TPU pod."""
+    hidden: bool = False
+    """Whether the environment says to look for no accelerator."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    needs: Needs
+    device_kind: str
+    devices: tuple[torch.device, ...]
+    """Of the ranks that this process starts; else its own, or one per local rank if a list was given."""
+    workers: Literal["processes", "threads", "xla"] | None
+    """What this process starts, if anything."""
+    cluster: Cluster | None
+    reason: str
+    listed: bool = False
+    """Whether the user named the devices."""
+
+    @property
+    def starts(self) -> bool:
+        return self.workers is not None
+
+    @property
+    def size(self) -> int:
+        return (self.cluster.size if self.cluster else 1) * (len(self.devices) if self.starts else 1)
+
+    @property
+    def strategy(self) -> str:
+        return self.needs.name
+
+    @property
+    def is_main(self) -> bool:
+        """Whether rank 0 is this process or one of its workers."""
+        return self.cluster is None or self.cluster.rank == 0
+
+    def describe(self) -> str:
+        singular, plural = {"threads": ("thread", "threads"), "xla": ("core", "cores")}.get(
+            self.workers or "", ("process", "processes")
+        )
+        where = self.device_kind
+        if self.cluster is None and self.devices[0].index is not None:
+            where = ", ".join(map(str, self.devices))
+        ranks = f"{self.size} {plural if self.size > 1 else singular}"
+        return f"{ranks} on {where}, strategy {self.strategy}: {self.reason}"
+
+
+class _Wish(NamedTuple):
+    """What `devices` says. None is left to us."""
+
+    kind: str | None = None
+    number: int | None = None
+    listed: tuple[torch.device, ...] = ()
+
+
+def make_plan(
+    devices: Devices,
+    needs: Needs,
+    nodes: int | None,
+    environ: Mapping[str, str],
+    hardware: Hardware,
+    inside: Cluster | None = None,
+) -> Plan:
+    """`inside` is the world that this process is in apart from any environment variable, such as launch()'s."""
+    if nodes is not None:
+        check_count("nodes", nodes)
+    wish = _read(devices, hardware)
+    kind = _kind(wish, needs, hardware, devices)
+    if kind == "xla" and needs.name == "auto":
+        needs = Needs("xla", "xla", "xla", device_kind="xla")
+    elif needs.name == "auto":
+        needs = replace(needs, name="ddp")
+    present = hardware.xla_cores if kind == "xla" else hardware.count
+    count = wish.number or (1 if kind == "cpu" else present)
+    cluster = inside or detect(environ, nodes, count) or hardware.pod
+    if cluster and nodes is not None and not inside:
+        _check_nodes(cluster, nodes)
+    shown = f"devices={devices!r}"
+    if kind != "cpu":
+        joins = cluster is not None and not cluster.per_node and needs.replicas in ("processes", "xla")
+        _check_present(wish, kind, present, shown, joins)
+    own = wish.listed or tuple(CPU if kind == "cpu" else torch.device(kind, index) for index in range(count))
+    reason = shown
+    if wish.kind is None and kind == "cpu":
+        reason += f", and {USE_CPU} is set" if hardware.hidden else ", and no accelerator was found"
+    if cluster:
+        reason = f"joined {cluster.launcher} ({cluster.source})"
+    elif environ.get("SLURM_NTASKS", "1") != "1":
+        reason += "; not started by srun, so Slurm's tasks are not used"
+
+    if cluster and cluster.launcher == "threads":
+        return _join(wish, needs, kind, cluster, present, shown, reason)
+    if needs.replicas == "one":
+        if wish.number not in (None, present):
+            raise SetupError(f"Strategy {needs.name!r} uses all {present} cores, not {shown}. Use devices='xla'.")
+        if cluster and cluster.size > 1:
+            raise SetupError(f"Strategy {needs.name!r} is one process, but {cluster.launcher} has several. Use 'xla'.")
+        return Plan(needs, kind, own[:1], None, None, reason)
+    if kind == "xla" and (cluster is None or cluster.per_node or cluster.size == 1):
+        if count != present and (count != 1 or (cluster and cluster.size > 1)):
+            raise SetupError(f"XLA runs on one core or on all {present}, not on {shown}. Use devices='xla'.")
+        many = count > 1 or (cluster is not None and cluster.size > 1)
+        return Plan(needs, kind, own, "xla" if many else None, cluster if many else None, reason)
+    if kind == "xla" and cluster and present > (cluster.local_size or present):
+        return Plan(needs, kind, own[: present // (cluster.local_size or 1)], "threads", cluster, reason)
+    if needs.replicas == "threads" and cluster and cluster.size > 1:
+        raise SetupError(
+            f"Strategy {needs.name!r} is one process, but {cluster.launcher} has {cluster.size} ({cluster.source}). "
+            "Use 'ddp2' for threads inside each process, or 'ddp'."
+        )
+    if needs.replicas in ("threads", "node-threads"):
+        if cluster and kind != "cpu" and (cluster.local_size or 1) > 1:
+            raise SetupError(
+                f"Strategy {needs.name!r} drives a node's accelerators from one process, but {cluster.launcher} "
+                f"started {cluster.local_size} on this node. Start one, or use 'ddp'."
+            )
+        return Plan(needs, kind, own, "threads" if count > 1 else None, cluster, reason)
+    if cluster is None or cluster.per_node:
+        reason += f", with {count} on each node" if cluster else ""
+        return Plan(needs, kind, own, "processes" if count > 1 else None, cluster, reason)
+    return _join(wish, needs, kind, cluster, present, shown, reason)
+
+
+def _join(wish: _Wish, needs: Needs, kind: str, cluster: Cluster, present: int, shown: str, reason: str) -> Plan:
+    """The ranks exist already, so `devices` can only agree with them or not."""
+    asked, here = wish.number, cluster.local_size
+    fits = asked in (None, cluster.size, here) or (here is None and asked is not None and 1 < asked < cluster.size)
+    if not fits or (wish.listed and kind != "cpu" and here not in (None, asked)):
+        on_node = f", {here} of them on this node" if here not in (None, cluster.size) else ""
+        switch = "" if cluster.launcher in ("threads", "launch") else f", or set {SWITCH}=0 to ignore the launcher"
+        raise SetupError(
+            f"{shown} contradicts {cluster.launcher}, which has {cluster.size} ranks ({cluster.source}){on_node}. "
+            f"Use devices='auto' or the same count{switch}."
+        )
+    # Slurm can give each task one GPU of its own, which is then that task's device 0.
+    bound = present == 1 and cluster.launcher == "srun"
+    if kind != "cpu" and not wish.listed and not bound and (here or 0) > present:
+        raise SetupError(
+            f"{cluster.launcher} has {here} ranks on this node, but it has {present} {kind} devices. "
+            f"Start fewer, list a device for each, or use devices='cpu'."
+        )
+    unlisted = (CPU,) if kind == "cpu" else tuple(torch.device(kind, index) for index in range(present))
+    return Plan(needs, kind, wish.listed or unlisted, None, cluster, reason, bool(wish.listed))
+
+
+def _check_nodes(cluster: Cluster, nodes: int) -> None:
+    if cluster.per_node:
+        agrees = nodes == cluster.size
+    else:
+        alone = cluster.local_size == cluster.size
+        agrees = cluster.local_size is None or (nodes <= cluster.size and (nodes == 1) == alone)
+    if not agrees or (cluster.node_rank or 0) >= nodes:
+        raise SetupError(f"nodes={nodes} contradicts {cluster.launcher} ({cluster.source}). Leave nodes out.")
+
+
+def _check_present(wish: _Wish, kind: str, present: int, shown: str, joins: bool) -> None:
+    if not wish.listed and not joins and (wish.number or 1) > present:
+        raise SetupError(
+            f"{shown} asks for more {kind} devices than the {present} on this host. "
+            f"Ask for fewer, or for CPU processes with devices=['cpu'] * {wish.number}."
+        )
+    highest = max((device.index or 0 for device in wish.listed), default=0)
+    if highest >= present:
+        raise SetupError(f"{shown} names {kind}:{highest}, but this host has {present} {kind} devices (from {kind}:0).")
+
+
+def _kind(wish: _Wish, needs: Needs, hardware: Hardware, devices: Devices) -> str:
+    if wish.kind and needs.device_kind and wish.kind != needs.device_kind:
+        raise SetupError(
+            f"Strategy {needs.name!r} runs on {needs.device_kind}, not on devices={devices!r}. Change one of them."
+        )
+    kind = wish.kind or needs.device_kind or hardware.kind
+    if kind == "xla" and needs.name != "auto" and needs.device_kind != "xla":
+        raise SetupError(f"Strategy {needs.name!r} does not run on XLA devices. Use 'xla' or 'xla-spmd'.")
+    if kind == "mps" and needs.process_group:
+        raise SetupError(
+            f"Strategy {needs.name!r} needs torch.distributed, which has no back end for MPS. Use the default "
+            "strategy, or devices='cpu'."
+        )
+    if kind not in ("cpu", "xla") and hardware.hidden:
+        raise SetupError(f"devices={devices!r} asks for {kind}, but {USE_CPU} is set. Unset it, or use devices='cpu'.")
+    if kind not in ("cpu", "xla", hardware.kind):
+        found = f"{hardware.count} {hardware.kind} devices" if hardware.count else "no accelerator"
+        raise SetupError(
+            f"devices={devices!r} asks for {kind}, but torch {torch.__version__} finds {found} on this host. "
+            "Use devices='auto' or 'cpu'; `abreast doctor` shows what there is."
+        )
+    return kind
+
+
+def _read(devices: Devices, hardware: Hardware) -> _Wish:
+    if isinstance(devices, str) and (devices == "auto" or devices in KINDS):
+        return _Wish(None if devices == "auto" else devices)
+    if isinstance(devices, torch.device) and devices.index is None:
+        return _read(devices.type, hardware)
+    if isinstance(devices, (str, torch.device)):
+        devices = [devices]
+    if not isinstance(devices, Sequence):
+        if isinstance(devices, bool) or not hasattr(devices, "__index__") or not 1 <= devices <= MAX_DEVICES:
+            raise SetupError(
+                f"devices must be a count from 1 to {MAX_DEVICES}, a kind such as 'cpu' or 'cuda', a list such as "
+                f"['cuda:0', 'cuda:2'], or 'auto', not {devices!r}."
+            )
+        return _Wish(None, int(devices))
+    if not 1 <= len(devices) <= MAX_DEVICES:
+        raise SetupError(f"A list of devices must name 1 to {MAX_DEVICES} of them, not {len(devices)}.")
+    listed = tuple(_one_device(device, hardware) for device in devices)
+    if len({device.type for device in listed}) > 1:
+        raise SetupError(f"devices={list(devices)!r} mixes kinds. List devices of one kind.")
+    return _Wish(listed[0].type, len(listed), listed)
+
+
+def _one_device(name: object, hardware: Hardware) -> torch.device:
+    if type(name) is int and hardware.count:
+        name = f"{hardware.kind}:{name}"
+    kind, colon, index = str(name).partition(":")
+    if kind not in KINDS or (colon and not (index.isdecimal() and len(index) < 4 and int(index) < 128)):
+        raise unknown_name("device", name, ("auto", *KINDS, "cuda:0"))
+    return CPU if kind == "cpu" else torch.device(kind, int(index or 0))

@@ -1,0 +1,226 @@
+"""The life of a worker process, from the fork to its last message."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import logging
+import logging.handlers
+import multiprocessing.context
+import multiprocessing.reduction
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from abreast import comm
+from abreast.launcher import meeting, parcel, process_group, settings, signals, threads, warm
+from abreast.launcher.failures import Failure
+from abreast.launcher.meeting import Seat
+from abreast.launcher.server import Channel
+from abreast.strategies.needs import Needs
+
+RECEIVED = True
+"""The caller's receipt for a parcel. Its other messages are a reason to abort, and None to end."""
+
+
+class Orders(NamedTuple):
+    seat: Seat
+    device: torch.device
+    needs: Needs
+    store: tuple[str, int] | None
+    """The address and port of a job on several nodes. One node's workers meet in a file."""
+    prefix: str
+    timeout: float
+    restarts: int
+    threads: int
+    catching: bool
+    """Whether signals are to be noted from the start, and not to end this worker."""
+    forwards_logs: bool
+    switches: dict[str, Any]
+    generators: tuple[Any, Any, bytes]
+    manifest: parcel.Manifest
+    shared: tuple[str, ...]
+
+
+def work(caller: Channel, folder: str) -> None:
+    before = set(sys.modules)
+    orders, fds = caller.receive()
+    dismissed = threading.Event()
+    threading.Thread(target=_watch, args=(caller, folder, dismissed), name="abreast caller watch", daemon=True).start()
+    _become_fresh_process(caller, orders)
+    definitions: list[Any] = []
+    with _signals_as_in_caller(orders.catching):
+        try:
+            settings.apply_switches(orders.switches)
+            process_group.pin(orders.device)
+            parts, definitions = parcel.unpack(orders.manifest, fds, device=orders.device)
+            for fd in fds:
+                os.close(fd)
+            caller.send(("unpacked", warm.installed_modules(before)))
+            _publish(definitions)
+            settings.apply_generators(orders.generators, orders.seat.rank)
+            results = _run(caller, folder, orders, parts)
+            named = {f"The result of rank {rank}": result for rank, result in results}
+            _send(caller, "results", named, definitions)
+        except BaseException as error:
+            if number := signals.signal_behind(error):
+                caller.send(("interrupted", number))
+            else:
+                _send_failure(caller, Failure.of(orders.seat.rank, error), definitions)
+        # Peers that wait for this rank fail now, but its connections stay open: a broken one would hide the cause.
+        for world in process_group.member.worlds.values():
+            with contextlib.suppress(Exception):
+                comm.announce_finished(world)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
+        _flush()
+        caller.send(("done", warm.installed_modules(before)))
+        dismissed.wait()
+    for world in process_group.member.worlds.values():
+        with contextlib.suppress(Exception):
+            comm.close(world)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush()
+
+
+def _run(caller: Channel, folder: str, orders: Orders, parts: dict[str, Any]) -> list[Any]:
+    """The results of this process's ranks: one, except on XLA."""
+    member, seat, fn = process_group.member, orders.seat, parts.pop("")
+    member.is_worker, member.restarts = True, orders.restarts
+    link.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
+    member.seat, member.prefix = seat, orders.prefix
+    if orders.store:
+        member.store = meeting.reach_store(*orders.store, orders.timeout)
+    else:
+        member.store = dist.FileStore(os.path.join(folder, "store"), -1)
+    if orders.device.type == "xla":
+        from abreast.launcher import xla
+
+        across = process_group.connect(Needs(), process_group.CPU, orders.timeout) if seat.size > 1 else None
+        worlds = xla.thread_worlds(across, timeout=orders.timeout)
+        results = threads.run_in_threads(worlds, fn, parts, orders.shared, link.on_message)
+        return [(world.rank, result) for world, result in zip(worlds, results, strict=True)]
+    comm.set_current(process_group.connect(orders.needs, orders.device, orders.timeout))
+    return [(seat.rank, fn(parts))]
+
+
+class _Link:
+    on_message: Any = None
+    in_transit: parcel.Parcel | None = None
+
+
+link = _Link()
+
+
+def _send(caller: Channel, kind: str, parts: dict[str, Any], definitions: list[Any]) -> None:
+    link.in_transit = packed = parcel.pack(parts, known=definitions)
+    _flush()
+    caller.send((kind, packed.manifest), packed.fds())
+
+
+def _send_failure(caller: Channel, failure: Failure, definitions: list[Any]) -> None:
+    try:
+        _send(caller, "failure", {"failure": failure}, definitions)
+    except Exception:  # the exception's class or attributes cannot be sent
+        kinds = [kind for kind in failure.kinds if kind.__module__ == "builtins"]
+        _send(caller, "failure", {"failure": failure._replace(kinds=kinds, attributes=())}, [])
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
+    """Hears of another rank's failure, and ends this worker's group if the caller and the keeper are both gone."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            if (reason := caller.receive()[0]) is None:
+                dismissed.set()
+            elif reason is RECEIVED:
+                assert link.in_transit is not None
+                link.in_transit.close()
+            else:
+                for world in list(process_group.member.worlds.values()):
+                    comm.abort(world, reason)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _signals_as_in_caller(catching: bool) -> Iterator[None]:
+    for number in signals.CAUGHT:
+        signal.signal(number, signal.SIG_DFL)
+    with signals.catching_signals() if catching else contextlib.nullcontext():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.CAUGHT)
+        yield
+
+
+def _become_fresh_process(caller: Channel, orders: Orders) -> None:
+    gc.enable()
+    tempfile.tempdir = None
+    torch.set_num_threads(orders.threads)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    # Whole lines, even under PYTHONUNBUFFERED, so that two ranks' lines do not run into each other.
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        stream = open(number, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    faulthandler.enable()
+    show, me = warnings.showwarning, os.getpid()
+
+    def forward(message: Any, category: type, filename: str, lineno: int, *rest: Any) -> None:
+        if os.getpid() != me:  # a loader worker
+            return show(message, category, filename, lineno, *rest)
+        kinds = [(kind.__module__, kind.__qualname__) for kind in category.__mro__]
+        modules = (
+            name for name, m in list(sys.modules.items()) if getattr(m, "__dict__", {}).get("__file__") == filename
+        )
+        return caller.send(("warning", str(message), kinds, filename, lineno, next(modules, "__main__")))
+
+    warnings.showwarning = forward  # type: ignore[assignment]
+    warnings.simplefilter("default", DeprecationWarning)  # the caller's filters decide
+    if orders.forwards_logs:
+        logging.root.handlers[:] = [_LogForwarder(caller)]  # type: ignore[arg-type]
+    os.register_at_fork(after_in_child=lambda: _cut_off(caller))
+
+
+def _cut_off(caller: Channel) -> None:
+    caller.close()
+    link.on_message = None
+    logging.root.handlers[:] = [handler for handler in logging.root.handlers if not isinstance(handler, _LogForwarder)]
+
+
+class _LogForwarder(logging.handlers.QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        plain = {name: value for name, value in vars(record).items() if isinstance(value, (str, int, float))}
+        self.queue.send(("log", plain))  # type: ignore[attr-defined]
+
+
+def _publish(definitions: list[Any]) -> None:
+    """Lets plain pickle find the caller's `__main__` classes, as loader workers and all_gather_object need to."""
+    for definition in definitions:
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], definition.__qualname__, definition)
+    by_value = {id(definition) for definition in definitions}
+
+    def for_spawned_child(pickler: Any, obj: Any) -> Any:
+        if id(obj) in by_value and multiprocessing.context.get_spawning_popen() is not None:
+            return cloudpickle.loads, (cloudpickle.dumps(obj),)
+        return NotImplemented
+
+    multiprocessing.reduction.ForkingPickler.reducer_override = for_spawned_child  # type: ignore[method-assign,assignment]

@@ -1,0 +1,137 @@
+"""torchrun, mpirun and two hosts, for real."""
+
+import contextlib
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.launcher import jobs
+from tests.reference import assert_same_weights
+from tests.support.backends import require
+from tests.support.processes import ABREAST, TORCHRUN, Job, host, is_alive, run, torchrun, wait_for
+
+TWO_BY_TWO = [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
+
+
+def test_under_torchrun_the_same_script_joins(tmp_path):
+    torchrun(jobs.__file__, tmp_path, "--devices", 2)
+    assert jobs.places(tmp_path) == [[0, 2, 0, 0], [1, 2, 1, 0]]
+    jobs.assert_plain_result(tmp_path, callers=2)
+
+
+@pytest.mark.backend
+def test_under_mpirun_on_one_host_nothing_needs_setting(tmp_path):
+    require("mpi", "netns")
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
+    run(["mpirun", *flags, "-n", 2, sys.executable, jobs.__file__, tmp_path], isolated=True)
+    assert jobs.places(tmp_path) == [[0, 2, 0, 0], [1, 2, 1, 0]]
+    jobs.assert_plain_result(tmp_path, callers=2)
+
+
+@pytest.mark.backend
+def test_nothing_is_left_when_torchrun_is_killed(tmp_path):
+    require("netns")
+    command = [*TORCHRUN, "--master-addr", "127.0.0.1", "--nproc-per-node", 2, jobs.__file__, tmp_path, "--pause-at", 6]
+    with Job(command, isolated=True) as job:
+        job.wait_for((tmp_path / "paused").exists)
+        pids = job.descendants()
+        job.process.kill()
+        wait_for(lambda: not any(map(is_alive, pids)), 5)
+
+
+@pytest.mark.backend
+@pytest.mark.timeout(600)
+def test_elastic_torchrun_goes_on_with_another_number_of_processes(tmp_path):
+    require("netns")
+    flags = ["--nnodes", "1:2", "--max-restarts", 5, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:29400"]
+    flags += ["--rdzv-id", "test", "--local-addr", "127.0.0.1"]
+
+    def agent(inside, processes, is_host):
+        options = f"is_host={is_host},last_call_timeout=6"
+        script = [jobs.__file__, tmp_path, "--pause-at", 6]
+        command = [*inside, *TORCHRUN, *flags, "--rdzv-conf", options, "--nproc-per-node", processes, *script]
+        return Job(command, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})  # or torch's agent cannot let a node in
+
+    with host() as inside, agent(inside, 2, True) as stays:
+        stays.wait_for((tmp_path / "paused").exists)
+        assert [size for _, size, _, _ in jobs.places(tmp_path)] == [2, 2]
+        with agent(inside, 1, False) as joins:
+            # The agent ends the first round with SIGTERM, on which its ranks finish the step and save.
+            stays.finish(200)
+            joins.finish(200)
+    assert [(report["place"][1], report["from"]) for report in jobs.reports(tmp_path)] == [(3, 7)] * 3
+    jobs.assert_plain_result(tmp_path, callers=3)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by one link, 10.9.0.1 and 10.9.0.2."""
+    require("netns")
+    with host() as first, host() as second:
+        run([*first, "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", second[2]])
+        for number, inside in enumerate((first, second), 1):
+            run([*inside, "sh", "-c", f"ip addr add 10.9.0.{number}/24 dev wire && ip link set wire up"])
+        yield first, second
+
+
+@contextlib.contextmanager
+def on_both(hosts, command, env=lambda node: {}):
+    with Job([*hosts[0], *command(0)], env=env(0)) as first, Job([*hosts[1], *command(1)], env=env(1)) as second:
+        yield first, second
+
+
+@pytest.mark.backend
+def test_torchrun_on_two_hosts(hosts, tmp_path):
+    flags = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "10.9.0.1", "--master-port", 29500]
+    with on_both(hosts, lambda node: [*TORCHRUN, *flags, "--node-rank", node, jobs.__file__, tmp_path]) as nodes:
+        for node in nodes:
+            node.finish(200)
+    assert jobs.places(tmp_path) == TWO_BY_TWO
+    jobs.assert_plain_result(tmp_path, callers=4)
+
+
+@pytest.mark.backend
+def test_abreast_run_on_two_hosts_restarts_both_after_a_death_on_one(hosts, tmp_path):
+    flags = ["run", "--nodes", 2, "--address", "10.9.0.1:29500", "--devices", 1, "--restarts", 2]
+    script = [jobs.__file__, tmp_path, "--die-at", 6, "--strategy", "ddp2", "--devices", 2]
+    with on_both(hosts, lambda node: [*ABREAST, *flags, "--node-rank", node, *script]) as nodes:
+        for node in nodes:
+            node.finish(200)
+    assert jobs.places(tmp_path) == TWO_BY_TWO
+    assert [report["from"] for report in jobs.reports(tmp_path)] == [4] * 4
+    jobs.assert_plain_result(tmp_path, callers=2)
+
+
+@pytest.mark.backend
+@pytest.mark.timeout(700)  # three jobs, one after the other
+def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(hosts, tmp_path):
+    def start(folder, *flags):
+        folder.mkdir(exist_ok=True)
+        meeting = {"NNODES": 2, "MASTER_ADDR": "10.9.0.1", "MASTER_PORT": 29500}
+        command = [sys.executable, jobs.__file__, folder, "--devices", 2, *flags]
+        return on_both(hosts, lambda _: command, lambda node: {**meeting, "NODE_RANK": node})
+
+    def weights(folder):
+        with start(folder) as nodes:
+            for node in nodes:
+                node.finish(200)
+        assert jobs.places(folder) == TWO_BY_TWO
+        jobs.assert_plain_result(folder, callers=2)
+        return torch.load(next(folder.glob("weights-*")))
+
+    cut, timeout = tmp_path / "cut", jobs.SHORT_TIMEOUT
+    with start(cut, "--hurry-at", 6) as nodes:
+        nodes[1].wait_for(lambda: len(list(cut.glob("waiting-*"))) == 4, 200)
+        run([*hosts[1], "ip", "link", "set", "wire", "down"])
+        began = time.monotonic()
+        (cut / "go").touch()
+        for node in nodes:
+            ended = node.finish(check=False)
+            assert ended.returncode == 1 and "CollectiveError" in ended.stderr
+        assert time.monotonic() - began < timeout + 20
+    run([*hosts[1], "ip", "link", "set", "wire", "up"])
+    resumed = weights(cut)
+    assert [report["from"] for report in jobs.reports(cut)] == [4] * 4
+    assert_same_weights(resumed, weights(tmp_path / "unbroken"), 0)
