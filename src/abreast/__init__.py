@@ -12,16 +12,23 @@ if TYPE_CHECKING:
     from abreast.engine import Engine
     from abreast.history import History
     from abreast.launcher import launch, world
-    from abreast.output import Output, position
+    from abreast.output import Output, Position, position
     from abreast.precision import Precision
+    from abreast.run import Run
+    from abreast.stats import Result
     from abreast.trainer import Trainer
+    from abreast.verify import Verdict
 
 __all__ = [
     "Engine",
     "History",
     "Output",
+    "Position",
     "Precision",
+    "Result",
+    "Run",
     "Trainer",
+    "Verdict",
     "World",
     "__version__",
     "callbacks",
@@ -41,8 +48,12 @@ _HOMES = {
     "Engine": "engine",
     "History": "history",
     "Output": "output",
+    "Position": "output",
     "Precision": "precision",
+    "Result": "stats",
+    "Run": "run",
     "Trainer": "trainer",
+    "Verdict": "verify",
     "World": "comm",
     "launch": "launcher",
     "position": "output",

@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from abreast.errors import SetupError
 
 OLDEST, NEWEST = "2.9", "2.16"
+_optimizers = importlib.import_module("torch.optim.optimizer")
 
 # By part of the library and then by owner: a path to import, or an object in <> that the caller of `require` passes.
 NAMES: dict[str, dict[str, list[str]]] = {
     "core": {
         "torch": [
-            *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_sub_"),
-            *("_fused_adam_", "_fused_adamw_", "_fused_sgd_"),  # optimizer steps that the device can skip
+            *("_foreach_copy_", "_foreach_mul_", "_foreach_norm"),
             "_disable_dynamo",  # torch.compiler.disable imports the compiler
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
@@ -127,3 +128,110 @@ class _EmptyOptimizer(torch.optim.Optimizer):
 
 require("core")
 require("core", Module=torch.nn.Module(), Optimizer=_EmptyOptimizer([{}], {}))
+
+# Kernels that take a list of tensors, and so spare a launch for each.
+foreach_copy, foreach_mul, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+# The common bases of these layers.
+BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+can_assign_data = torch._has_compatible_shallow_copy_type
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live dict, with ties and None, which `named_parameters` leaves out."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The live dict. Writing to it replaces a buffer, with none of the cost and hooks of `setattr`."""
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The live dict. It takes any name, where `add_module` refuses those of attributes, such as "train"."""
+    return module._modules
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, outside autograd and with no need to coalesce it."""
+    return tensor._values()
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """A DTensor's shard. `to_local` is an autograd function, and slower."""
+    return tensor._local_tensor
+
+
+def has_backward_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def copy_metadata(source: Any, target: Any) -> None:
+    """Gives one `state_dict` the layers' format versions of another."""
+    target._metadata = source._metadata
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def compiled_call(module: nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
+    """What `module.compile` installs, which has no public way to be undone."""
+    if not type(module).forward.__module__.startswith("torch."):
+        return torch.compile(module._call_impl, **options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # the compiler never starts in torch's own code, such as Sequential's
+        return module._call_impl(*args, **kwargs)
+
+    return torch.compile(call, **options)
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    module._compiled_call_impl = call
+
+
+@contextlib.contextmanager
+def forward_hooks(
+    before: Iterable[nn.Module], pre_hook: Callable[..., Any], after: Iterable[nn.Module], hook: Callable[..., Any]
+) -> Iterator[None]:
+    """Hooks under a fixed key. Registering gives a new one each time, and torch 2.9 then compiles the model again."""
+    entries: list[tuple[Any, Any]] = [(module._forward_hooks, hook) for module in after]
+    for module in before:
+        entries += [(module._forward_pre_hooks, pre_hook), (module._forward_pre_hooks_with_kwargs, True)]
+    for hooks, value in entries:
+        hooks[-1] = value
+    try:
+        yield
+    finally:
+        for hooks, _ in entries:
+            hooks.pop(-1, None)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything but a scheduler watches `optimizer.step`."""
+    patch = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizers._global_optimizer_pre_hooks
+        or _optimizers._global_optimizer_post_hooks
+        or (patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"))
+    )
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Schedulers learn of a step by patching `optimizer.step`, which wrappers and fused kernels pass by."""
+    optimizer._opt_called = True
+
+
+def reduced_parameters(wrapper: Any) -> tuple[list[Tensor], int]:
+    """The trainable parameters of a DistributedDataParallel, and how many there were when it was made."""
+    return wrapper._build_params_for_reducer()[0], wrapper._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def delays_all_reduce(wrapper: Any) -> bool:
+    return bool(wrapper._delay_all_reduce_params)
+
+
+def default_store() -> torch.distributed.Store:
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()

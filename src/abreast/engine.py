@@ -1,51 +1,62 @@
-"""The one optimizer step. The Trainer is a loop over this; so may your own loop be.
+"""The optimizer step. The Trainer is a loop over this, and so may your own loop be.
 
-What happens to a gradient, in order:
-
-1. `batches` cuts the loader's batch into pieces and deals them to the ranks (data/).
-2. Each piece runs forward and backward, with its own seed and its share of the weight (update/gradient.py).
-3. One exchange sums the gradients, the weights and what the ranks must tell each other (strategies/).
-4. The sum is unscaled. If it is not finite all ranks skip; else they clip, step and schedule (update/updater.py).
+Read `_update` first. Below it, in the order in which they run, are all the things that happen to a gradient.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from time import perf_counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from abreast import comm, tree
-from abreast.checkpoint.matching import check_same_model
+from abreast import comm, registry, tree
+from abreast.buffers import Buffers
 from abreast.comm import World
-from abreast.errors import CheckpointError, SetupError
+from abreast.config import Backward, Clipping, Config, Execution
+from abreast.data.pieces import Batch, Piece
+from abreast.errors import SetupError
+from abreast.launcher import Devices
+from abreast.metrics.collection import MetricCollection
+from abreast.optim import fused
 from abreast.optim.averaging import EMA
-from abreast.optim.schedules import OnMetric, PerEpoch
+from abreast.optim.clipping import clip_gradients
+from abreast.optim.closure import step_with_closure
+from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
+from abreast.optim.schedules import OnMetric, PerEpoch, after_step
+from abreast.output import Output, checked_loss, here
 from abreast.precision import Precision
 from abreast.rng import preserved
-from abreast.update import state, watching
-from abreast.update.cursor import Cursor
-from abreast.update.evaluation import Evaluator
-from abreast.update.execution import updater_for
-from abreast.update.gradient import Request, Vote
-from abreast.update.joining import world_for
-from abreast.update.recipe import Backward, Recipe, Settings, seed_of
-from abreast.update.rig import NOTHING, Rig
-from abreast.update.tally import Means, with_metrics
-from abreast.update.tasks import Step, Task
-from abreast.update.updater import OnGradients, Result
+from abreast.runtime import Number
+from abreast.state import TrainState
+from abreast.stats import Means, Result, StepStats, weight_of, with_metrics
+from abreast.strategies.base import PieceLoss, Strategy
+from abreast.tasks import Step, Task
+from abreast.update import checks, evaluation, reporting
+from abreast.update.deferred import DeferredSteps
+from abreast.update.planning import join_existing, make_plan
+from abreast.update.runner import ModelRunner
+from abreast.update.training_data import TrainingData
+from abreast.update.work import OnGradients, Vote, Work
+
+NOTHING: AbstractContextManager[Any] = nullcontext()
 
 
 class Engine:
-    """Makes a hand-written loop exact on the processes that it runs in. The arguments are the Trainer's.
+    """Makes a hand-written loop exact on the processes that it runs in. All ranks make the same calls.
 
-    engine = abreast.Engine(model, optimizer, step)
-    for epoch in range(10):
-        for batch in engine.batches(loader):
-            engine.update(batch)
+    Args:
+        model, optimizer, step: As for `Trainer`, but not as functions that build them.
+        devices, strategy, precision, micro_batch_size, scheduler, clip, seed, metrics: As for `Trainer`.
+        eval_step, every, average, backward, max_skips, compile, execution, timeout: As for `Trainer`.
+
+    Example:
+        engine = abreast.Engine(model, optimizer, step)
+        for epoch in range(10):
+            for batch in engine.batches(loader):
+                engine.update(batch)
     """
 
     def __init__(
@@ -54,12 +65,12 @@ class Engine:
         optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
         step: Step | Mapping[str, Step] | None = None,
         *,
-        devices: Any = "auto",
-        strategy: Any = "auto",
+        devices: Devices = "auto",
+        strategy: str | Strategy = "auto",
         precision: str | Precision = "fp32",
         micro_batch_size: int | Literal["auto"] | None = None,
-        scheduler: Any = None,
-        clip: Any = None,
+        scheduler: object = None,
+        clip: Clipping | None = None,
         seed: int | None = None,
         metrics: Mapping[str, Any] | None = None,
         eval_step: Step | None = None,
@@ -68,259 +79,522 @@ class Engine:
         backward: Backward | None = None,
         max_skips: int = 20,
         compile: bool | Mapping[str, Any] = False,
-        execution: Literal["eager", "no-read", "cuda-graph"] = "eager",
+        execution: Execution = "eager",
         timeout: float | None = None,
     ) -> None:
-        settings = Settings(
-            step=step,
-            eval_step=eval_step,
-            strategy=strategy,
-            precision=precision,
-            micro_batch_size=micro_batch_size,
-            seed=seed,
-            metrics=metrics,
-            average=average,
-            backward=backward,
-            max_skips=max_skips,
-            compile=compile,
-            execution=execution,
-            clip=clip,
-            every=every,
-        )
-        world = world_for(settings, model, devices, timeout)
-        self._set_up(Recipe(model, optimizer, scheduler, settings), world, seed_of(settings), guard=True)
+        state = TrainState(Config.from_arguments(locals()))
+        plan, strategy = make_plan(state.config, model)
+        world = join_existing(plan, state.config)
+        state.attach(model, optimizer, scheduler)
+        self._setup(state, strategy, world, preserve_rng=True)
 
     @classmethod
-    def _of(cls, recipe: Recipe, world: World, seed: int) -> Engine:
-        """For the Trainer, which has checked the options already and guards the generators once for a whole call."""
+    def from_state(cls, state: TrainState, strategy: Strategy, world: World) -> Engine:
+        """An Engine that goes on from `state`. It leaves restoring the random generators to its caller."""
         engine = cls.__new__(cls)
-        engine._set_up(recipe, world, seed, guard=False)
+        engine._setup(state, strategy, world, preserve_rng=False)
         return engine
 
-    def _set_up(self, recipe: Recipe, world: World, seed: int, guard: bool) -> None:
-        self.world = world
-        self.model = recipe.model.given
-        self.module = recipe.model.module
-        """The model as one module."""
-        self.optimizers = recipe.optimizers
-        """By name. A lone one is named ""."""
-        self._recipe, self._guard = recipe, guard
-        self._rig = Rig(recipe, world, seed)
-        self._cursor = Cursor(self._rig)
-        self._updater = updater_for(self._rig)
-        self._evaluator = Evaluator(self._rig)
-        self._last_epoch: dict[str, float] = {}
-        self._outside: watching.Outside | None = None
+    def _setup(self, state: TrainState, strategy: Strategy, world: World, preserve_rng: bool) -> None:
+        checks.check_strategy(state, strategy)
+        self.state, self.world = state, world
+        self.model, self.module, self.optimizers = state.model.given, state.module, state.optimizers
+        self._runner = runner = ModelRunner(state, strategy, world)  # places, shards and compiles the model
+        self._strategy, self._mesh, self._runtime = runner.strategy, runner.mesh, runner.runtime
+        self.timer = runner.timer
+        self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
+        self._data = TrainingData(runner)
+        self._buffers = Buffers(self.module, self._mesh.data, self._runtime)
+        self._parameters: list[Tensor] = list(self.module.parameters())
+        self._metrics = MetricCollection(state.config.metrics)
+        self._log_names: dict[str, list[str]] = {}
+        self._outside_modules: checks.OutsideModules | None = None
+        self._start_from_state()
+
+    def _start_from_state(self) -> None:
+        self._metrics.load_state_dict(self.state.metric_states or {}, self._mesh.data)
+        execution = self.state.config.execution
+        self._deferred = None if execution == "eager" else DeferredSteps(self._runner, self._metrics, self._conclude)
+        self._scale = self._deferred.loss_scale if self._deferred else self.state.loss_scale
+        self._run_update: Callable[[Work], StepStats] = self._update
+        if backend := registry.execution_backend(execution):
+            self._run_update = backend.Update(self._update, self._runner)
 
     @property
     def step(self) -> int:
         """How many batches the run has finished, skipped ones included."""
-        return self._cursor.step
+        return self.state.step
 
     @property
     def epoch(self) -> int:
         """How many epochs the run has finished."""
-        return self._cursor.epoch
+        return self.state.epoch
 
     @property
     def batch(self) -> int:
         """How many batches of this epoch are finished."""
-        return self._cursor.batch
+        return self.state.batch
 
-    # Training
-
-    def length(self, data: Any) -> int | None:
-        """Makes `data` the training data, and returns its number of batches per epoch if that is known."""
-        with self._generators():
-            if self._cursor.open(data):
-                self._forget_epoch()
-        return self._cursor.length
-
-    def batches(self, data: Any) -> Iterator[Any]:
-        """The rest of this epoch's batches, for `update` or `backward`. When they run out, the epoch ends."""
-        if self._outside is None:  # training starts
-            self._recipe.model.train_if_wholly_in_eval_mode()
-            watching.warn_of_dependence(self._rig)
-            watching.warn_of_stale_optimizer(self._rig)
-            self._outside = watching.Outside(self._rig)
-        self.length(data)
-        self._updater.differentiator.survey()
-        while True:
-            with self._generators():
-                batch = self._cursor.next()
-            if batch is None:
-                break
-            yield batch
-            self._cursor.finish(batch)
-        self._end_epoch()
+    # One batch
 
     def update(
-        self, batch: Any, step: Step | None = None, *, vote: Vote | None = None, on_gradients: OnGradients | None = None
+        self,
+        batch: Batch,
+        step: Step | None = None,
+        *,
+        vote: Vote | None = None,
+        on_gradients: OnGradients | None = None,
     ) -> Result:
-        """One optimizer step on a batch, for each optimizer that is due.
+        """Makes one optimizer step on a batch, for each optimizer that is due.
 
-        `vote()` returns this rank's flags just before the exchange, and `result.votes` says which were set on any
-        rank. `on_gradients(optimizer name)` is called once `.grad` is whole and unscaled, before clipping.
+        Args:
+            batch: The one that `batches` gave last.
+            step: A step function in place of the Engine's.
+            vote: Returns this rank's flags, which travel with the gradient. See `Result.votes`.
+            on_gradients: Called with each optimizer's name once `.grad` is reduced and unscaled, before clipping.
+
+        Returns:
+            The batch's `Result`, the same on all ranks.
         """
+        state, deferred = self.state, self._deferred
         if not self.optimizers:
             raise SetupError("`update` needs an optimizer. Pass one to the Engine, or use engine.backward.")
-        if step is not None and len(self._recipe.tasks) > 1:
+        if step is not None and len(state.tasks) > 1:
             raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
-        number = self._cursor.number_of(batch)
-        due = [task for task in self._recipe.tasks if (number + 1) % task.every == 0]
-        return self._run(due, batch, step, vote, on_gradients)
+        number, began = self._data.step_of(batch), self.timer.start()
+        result = deferred.result(batch.size) if deferred else Result(batch.size)
+        stepped, pieces = False, batch
+        with self._rng():
+            for task in state.tasks:
+                if (number + 1) % task.every:
+                    continue
+                work = self._work(task, step, pieces, vote, on_gradients)
+                if deferred:  # execution="no-read": the host concludes the step when it reads the sums, later
+                    deferred.prepare(task)
+                    stats = self._run_update(work)
+                    self._data.read_ahead()
+                    deferred.append(work, stats, result)
+                else:
+                    stepped |= self._conclude(work, self._run_update(work), result)
+                    pieces = work.batch  # smaller ones, if memory ran out
+        if stepped and state.config.average:
+            state.config.average.update(state.named_parameters())
+        return self._finish(batch, result, began)
 
-    def backward(self, batch: Any, step: Step | None = None) -> Result:
-        """Manual optimization: leaves the whole batch's gradient in `.grad`, or None if the result is `skipped`."""
-        settings = self._recipe.settings
-        if settings.clip is not None or self._recipe.schedules or settings.average or settings.execution != "eager":
+    def backward(self, batch: Batch, step: Step | None = None) -> Result:
+        """Replaces `.grad` with the whole batch's unscaled gradient, for a loop that steps its own optimizer.
+
+        Args:
+            batch: The one that `batches` gave last.
+            step: A step function in place of the Engine's.
+
+        Returns:
+            The batch's `Result`. If it is `skipped`, the gradients are None.
+        """
+        config = self.state.config
+        if config.clip is not None or self.state.schedules or config.average or self._deferred:
             raise SetupError(
                 "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
                 "`update`."
             )
-        return self._run([Task("", settings.steps.get(""), {})], batch, step, None, None)
+        self._data.step_of(batch)
+        began, result = self.timer.start(), Result(batch.size)
+        with self._rng():
+            work = self._work(Task("", config.steps.get(""), {}), step, batch, None, None)
+            self._conclude(work, self._update(work), result)
+        return self._finish(batch, result, began)
 
-    def _run(
-        self, tasks: list[Task], batch: Any, step: Step | None, vote: Vote | None, on_gradients: OnGradients | None
-    ) -> Result:
-        rig, cursor, updater = self._rig, self._cursor, self._updater
-        seconds, began = rig.clock.seconds, perf_counter()
-        booked = sum(seconds.values())
-        result, moved, cut = updater.new_result(batch.size), False, batch
-        with self._generators():
-            for task in tasks:
-                function = step or task.step
-                if function is None:
-                    raise SetupError("Training needs a step: a function of (model, batch) that returns the loss.")
-                parameters = updater.differentiator.parameters(task.optimizers.values() or None)
-                request = Request(task.name, function, parameters, cut, *cursor.take_turn(batch), cursor.read_ahead)
-                moved |= updater.run(task, request, result, vote, on_gradients)
-                cut = request.batch  # smaller pieces, if memory ran out
-        if moved and rig.settings.average:
-            rig.settings.average._update(self._recipe.named_parameters())
-        rig.replica.settle()
-        cursor.finish(batch)
-        if rig.notes:
-            result.events, rig.notes = tuple(rig.notes), []
-        seconds["compute"] += perf_counter() - began - (sum(seconds.values()) - booked)
+    # What happens to a gradient
+
+    def _update(self, work: Work) -> StepStats:
+        """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
+        task = work.task
+        stats = self._forward_backward(work)
+        if task.sam and stats.usable:
+            with task.sam.perturbed():
+                self._replay(work, stats)
+        if not stats.usable:  # not finite, or of weight 0; the sums are the same on all ranks, so all skip
+            return stats
+
+        if self._strategy.reuses_gradients and (work.on_gradients or task.may_keep_gradients):
+            _copy_gradients(work.parameters)
+        norm = None if self._deferred else (stats.replay or stats).grad_norm
+        if work.on_gradients:
+            norm = None  # the hook may change the gradients
+            for name in task.optimizers:
+                work.on_gradients(name)
+        for owner, clip in task.clips.items():
+            if owner is None:
+                clip_gradients(clip, work.parameters, norm)
+            else:
+                clip_gradients(clip, parameters_of(task.optimizers[owner]))
+
+        if self._deferred and stats.skip is not None:  # the fused kernels get the skip flag, which stays on the device
+            self._deferred.step(task, stats.skip)
+            return stats
+        for optimizer in [task.sam.optimizer] if task.sam else task.optimizers.values():
+            if task.needs_closure:  # L-BFGS
+                step_with_closure(optimizer, stats.loss, lambda: self._replay(work, stats))
+            elif not fused.try_step(optimizer):  # Adam, AdamW and SGD go straight to torch's fused kernels
+                optimizer.step()
+        return stats
+
+    def _forward_backward(self, work: Work) -> StepStats:
+        """Leaves the weighted mean of the pieces' gradients in `.grad`, and their merged buffers in the model."""
+        batch = work.batch
+        stats = StepStats(self._log_names.setdefault(work.task.name, ["loss"]), buffers=self._buffers.snapshot())
+        if batch.count > 1:  # the total weight is known only after the reduction, so it is estimated and then mended
+            stats.expected_weight = batch.size * self._scale.weight_per_sample
+        self._zero_grad(work.parameters)
+        self._strategy.prepare(work.parameters)
+        try:
+            for index, piece in enumerate(batch.pieces, 1):
+                self._run_piece(work, piece, index == len(batch.pieces), stats)
+        except BaseException as error:
+            if not self._runner.can_retry(error):
+                if stats.buffers:
+                    stats.buffers.restore()
+                raise
+            stats.out_of_memory = 1.0
+        finally:
+            here.position = None
+
+        if self._deferred:
+            return self._deferred.reduce(work, stats)
+        self._reduce(work, stats)
+        if work.searching:
+            return stats
+        if self._must_repeat(work, stats):
+            if stats.buffers:
+                stats.buffers.restore()
+            if work.feeds_metrics:
+                self._metrics.discard()
+            return self._forward_backward(work)
+
+        if stats.usable:
+            checks.check_differentiable(stats)
+            factor = (
+                1.0 if stats.expected_weight is None else stats.expected_weight / stats.weight
+            ) / self._scale.value
+            if factor != 1.0:
+                multiply(gradients_of(work.parameters), factor)
+                stats.grad_norm *= factor
+            if stats.buffers and stats.buffer_flags:
+                stats.buffers.merge(stats.buffer_flags, stats.samples, batch.count)
+        return stats
+
+    def _run_piece(self, work: Work, piece: Piece, last: bool, stats: StepStats) -> None:
+        """Runs one piece forward and backward, under its own seed. Its gradient is added to `.grad`."""
+        several = work.batch.count > 1 or self._mesh.data.size > 1
+        # A filler is a copy of a real piece, which an idle rank runs so that it joins the step's own collectives.
+        # The tape records those, and keeps the filler's values out of them.
+        recording = comm.taking_part(self.world, not piece.filler) if several else NOTHING
+        with self._runner.piece_context(), recording as tape:
+            output = self._runner.training_forward(work, piece)
+            scaled_loss, weight, counts = self._weigh(work, piece, output, stats)
+
+            anchor, overlap, masking = None, last and not work.searching, NOTHING
+            if tape is not None and tape.used:
+                checks.warn_of_rounds(work.batch, self._mesh)
+                anchor, overlap = tape.anchor(), False
+            if self._deferred and isinstance(weight, Tensor) and stats.expected_weight is not None:
+                masking, overlap = self._deferred.dropping_nans_unless(weight, work.parameters), False
+
+            own_backward = self.state.config.backward if counts and scaled_loss is not None else None
+            with (
+                masking,
+                self._strategy.backward(PieceLoss(scaled_loss, counts, piece.filler, anchor, overlap)) as loss,
+            ):
+                try:
+                    if loss is not None and own_backward:
+                        own_backward(loss, work.task.name, last)
+                    elif loss is not None:
+                        loss.backward()
+                except RuntimeError as error:
+                    checks.explain_backward_error(error)
+                    raise
+
+        if stats.buffers and several:
+            stats.buffers.collect(piece.number, piece.size if counts else 0)
+        if work.searching and counts:
+            reporting.search_gradients(work.parameters, stats)
+        if len(work.batch.pieces) > 1:
+            self._runtime.launch()
+
+    def _weigh(
+        self, work: Work, piece: Piece, output: Output | None, stats: StepStats
+    ) -> tuple[Tensor | None, Number, bool]:
+        """The piece's loss times its share of the batch and the loss scale, its weight, and whether it counts."""
+        if output is None:
+            return None, 0.0, False
+        loss, weight = checked_loss(output), weight_of(output, piece.size, self._runtime, work.read_weights)
+        if counts := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
+            reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
+            place = (work.batch.index, piece.offset)
+            if work.feeds_metrics and self._deferred:
+                stats.outputs.append((tree.map_tensors(Tensor.detach, output), place, piece.size))
+            elif work.feeds_metrics:
+                self._metrics.stage(output, place, piece.size)
+        scale, expected = self._scale.value, stats.expected_weight
+        share = scale if expected is None else weight * (scale / expected)
+        return scaled(loss, share) if loss.requires_grad else None, weight, counts
+
+    def _reduce(self, work: Work, stats: StepStats) -> None:
+        """Sums the gradients and the stats over the ranks, in one exchange and with one host sync."""
+        mesh, own = self._mesh, stats.means.sums
+        stats.votes = work.vote() if work.vote else ()
+        if stats.buffers and (work.batch.count > 1 or mesh.data.size > 1):
+            stats.buffer_flags = stats.buffers.flags()
+        self._data.read_ahead()  # the device is busy, and the host is about to wait for it
+        with self.timer.timing("exchange") if mesh.world.size > 1 else NOTHING:
+            sums, stats.grad_norm = self._strategy.reduce(work.parameters, stats.pack())
+        stats.unpack(sums)
+        if stats.new_names:
+            stats.add_new_names(own, mesh.data, self._runtime)
+        if stats.votes and mesh.model.size > 1:
+            stats.votes = tuple(map(any, zip(*mesh.model.all_gather_object(stats.votes), strict=True)))
+
+    def _must_repeat(self, work: Work, stats: StepStats) -> bool:
+        """Whether the sums show that the pass must run again. If so, this changes what made it fail."""
+        if stats.out_of_memory:
+            work.batch = self._runner.halve(work.batch)
+            return True
+        if stats.unread_zeros:  # to spare a host sync, a piece was counted before its weight was known to be 0
+            work.read_weights = True
+            return True
+        if self.state.config.formats.uses_fp16 and stats.weight:
+            misjudged = self.state.loss_scale.follow_weight(stats.weight / work.batch.size, stats.grad_norm)
+            if misjudged and stats.expected_weight is not None and not work.rescaled:
+                work.rescaled = True
+                return True
+        return bool(stats.buffers and stats.buffer_flags and stats.buffers.drop_resized(stats.buffer_flags))
+
+    def _replay(self, work: Work, first: StepStats) -> float | None:
+        """Computes the gradient again at the present weights, with the same buffers and random numbers.
+
+        Returns the loss, or None if it or the gradient is not finite. The buffers stay as the first pass left them.
+        """
+        work.vote, work.feeds_metrics = None, False
+        after = self._buffers.snapshot()
+        if first.buffers:
+            first.buffers.restore()
+        first.replay = self._forward_backward(work)
+        if after:
+            after.restore()
+        return first.replay.loss if first.replay.usable else None
+
+    def _conclude(self, work: Work, stats: StepStats, result: Result) -> bool:
+        """Steps the schedulers after an optimizer step, or undoes a skipped batch. Returns whether it was stepped."""
+        state, stepped = self.state, stats.usable
+        reporting.fill_result(result, work.task, stats, stepped, state)
+        if stepped:
+            self._metrics.commit()
+            state.skips[work.task.name] = 0
+            state.loss_scale.record(finite=True)
+            for name in work.task.optimizers.keys() & state.schedules.keys():
+                after_step(state.schedules[name])
+            return True
+        self._metrics.discard()
+        if stats.buffers:
+            stats.buffers.restore()
+        try:
+            reporting.report_skip(work, stats, self._runner, None if self._deferred else self._forward_backward)
+        finally:
+            self._zero_grad(work.parameters)
+        return False
+
+    def _work(
+        self, task: Task, step: Step | None, batch: Batch, vote: Vote | None, on_gradients: OnGradients | None
+    ) -> Work:
+        if (function := step or task.step) is None:
+            raise SetupError("Training needs a step: a function of (model, batch) that returns the loss.")
+        number, turn = self._data.take_turn()
+        # Of several steps, only the first feeds the metrics, so that each sample counts once.
+        feeds_metrics = bool(self._metrics) and turn == 0 and task.name in ("", self.state.tasks[0].name)
+        parameters = [p for optimizer in task.optimizers.values() for p in parameters_of(optimizer)] or self._parameters
+        work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
+        work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
+        if self._runner.lazy:
+            piece = next(iter(batch.pieces))
+            self._runner.materialise(function, piece, work.position(piece))
+            self._find_tensors()
+        return work
+
+    def _finish(self, batch: Batch, result: Result, began: tuple[float, float]) -> Result:
+        self._runtime.launch()
+        self._data.finish(batch)
+        result.events = self._runner.take_events()
+        self.timer.add_rest("compute", began)
         return result
 
+    def _zero_grad(self, parameters: list[Tensor]) -> None:
+        for parameter in (*self._parameters, *parameters):
+            parameter.grad = None
+
+    def _find_tensors(self) -> None:
+        """Looks for parameters and buffers anew. It is too slow to do on every step."""
+        self._parameters = list(self.module.parameters())
+        self._buffers.find()
+
+    # Epochs
+
+    def length(self, data: Any) -> int | None:
+        """Makes the loader `data` the training data. Returns its number of batches per epoch, or None if unknown."""
+        with self._rng():
+            if self._data.open(data):
+                self._reset_epoch()
+        return self._data.length
+
+    def batches(self, data: Any) -> Iterator[Batch]:
+        """Yields the rest of this epoch's batches from the loader `data`, as handles for `update` and `backward`.
+
+        When they run out, the epoch ends. After a `break`, the next call goes on from there.
+        """
+        if self._outside_modules is None:  # training starts
+            self.state.model.train_if_wholly_in_eval_mode()
+            checks.check_before_training(self.state, self._mesh)
+            self._outside_modules = checks.OutsideModules(self.state, self.world)
+        self.length(data)
+        self._find_tensors()
+        while True:
+            with self._rng():
+                batch = self._data.next()
+            if batch is None:
+                break
+            yield batch
+            self._data.finish(batch)
+        self._end_epoch()
+
     def epoch_values(self) -> dict[str, float]:
-        """The training loss, logs and metrics of this epoch so far; at its start, those of the one before."""
-        self._updater.catch_up()
-        if self._cursor.batch == 0:
-            return dict(self._last_epoch)
-        suite = self._updater.suite
-        return with_metrics(self._updater.means, self._rig.settings.steps, suite.compute(self.world) if suite else {})
+        """Returns the training loss, logs and metrics of this epoch so far; at its start, those of the one before."""
+        self._catch_up()
+        if self.batch == 0:
+            return dict(self.state.last_epoch)
+        metrics = self._metrics.compute(self._mesh.data) if self._metrics else {}
+        return with_metrics(self.state.means, self.state.config.steps, metrics)
 
     def observe(self, values: Mapping[str, float]) -> None:
-        """Steps each `OnMetric` scheduler whose metric is among `values`."""
-        self._updater.catch_up()
-        for schedule in self._recipe.schedules.values():
+        """Steps each `OnMetric` scheduler whose metric is a key of `values`, with that value."""
+        self._catch_up()
+        for schedule in self.state.schedules.values():
             if isinstance(schedule, OnMetric) and schedule.metric in values:
                 schedule.scheduler.step(values[schedule.metric])
 
     def _end_epoch(self) -> None:
-        self._last_epoch = self.epoch_values()
-        watching.check_replicas_agree(self._rig)
-        if not self._updater.means.sums and self._updater.differentiator.names:
+        state = self.state
+        state.last_epoch = self.epoch_values()
+        if self._strategy.replicated:
+            checks.check_replicas_agree(state, self._mesh.data, self._runtime)
+        if not state.means.sums and self._log_names:
             self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
-        for name, schedule in self._recipe.schedules.items():
-            if isinstance(schedule, PerEpoch) and self._updater.means.sums.keys() & {"loss", f"{name}/loss"}:
+        for name, schedule in state.schedules.items():
+            if isinstance(schedule, PerEpoch) and state.means.sums.keys() & {"loss", f"{name}/loss"}:
                 schedule.scheduler.step()
-        self._cursor.next_epoch()
-        self._forget_epoch()
+        self._data.next_epoch()
+        self._reset_epoch()
 
-    def _forget_epoch(self) -> None:
-        self._updater.means = Means()
-        self._updater.suite.reset()
+    def _reset_epoch(self) -> None:
+        self.state.means, self.state.metric_states = Means(), None
+        self._metrics.reset()
+
+    def _catch_up(self) -> None:
+        if self._deferred:
+            self._deferred.catch_up()
 
     # Evaluation
 
     def evaluate(self, data: Any, *, batches: int | None = None) -> dict[str, float]:
-        """The loss, logs and metrics, with each sample counted once. `batches` tries only the first few."""
-        with self._generators():
-            return self._evaluator.evaluate(data, self.step, self.epoch, batches)
+        """Runs the evaluation step over a loader, without gradients.
+
+        Args:
+            data: The loader.
+            batches: Tries only so many batches, and leaves out the metrics.
+
+        Returns:
+            The loss, logs and metrics by name, with each sample counted once.
+        """
+        with self._rng():
+            return evaluation.evaluate(self._runner, data, batches)
 
     def predict(self, data: Any, fn: Step | None = None) -> Any:
-        """`fn(model, batch)`, by default the step's `preds`, for every sample, joined in the data's order."""
-        with self._generators():
-            return self._evaluator.predict(data, fn, self.step, self.epoch)
+        """Runs a function over a loader, without gradients.
 
-    # State. Every rank must make these calls.
+        Args:
+            data: The loader.
+            fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
 
-    def weights(self) -> dict[str, Any]:
-        """The plain model's `state_dict`, whole under any strategy."""
-        return tree.map_tensors(self._rig.replica.whole, self._recipe.model.weights())
+        Returns:
+            The results for every sample, concatenated in the data's order, on the CPU.
+        """
+        with self._rng():
+            return evaluation.predict(self._runner, data, fn)
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        state.load_weights(self._recipe, weights, self._rig.replica.part)
+    # State
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """Returns this rank's live parameters under the plain model's keys, and those that only an optimizer holds."""
+        return self.state.named_parameters()
+
+    def weights(self, *, average: bool = False) -> dict[str, Any]:
+        """Returns the plain model's `state_dict`, or with `average` the averaged parameters, as full tensors."""
+        values = self._averages() if average else self.state.model.weights()
+        return tree.map_tensors(self._strategy.full, values)
+
+    def load_weights(self, weights: Mapping[str, Any], *, average: bool = False) -> None:
+        """Loads `weights`, as the method `weights` returns them, into the model or with `average` into the average."""
+        if not average:
+            self.state.model.load_weights(weights, self._strategy.shard)
+            return
+        for name, value in self._averages().items():
+            if name in weights:
+                value.copy_(self._strategy.shard(weights[name], value))
+
+    def _averages(self) -> dict[str, Tensor]:
+        return self.state.config.average.weights() if self.state.config.average else {}
 
     def gradients(self) -> dict[str, Tensor]:
-        """The gradients that exist, whole, by parameter name."""
-        named = self._recipe.named_parameters().items()
-        self._rig.replica.own_gradients([value for _, value in named])
-        return {name: self._rig.replica.whole(value.grad) for name, value in named if value.grad is not None}
+        """Returns the gradients that exist, as full tensors by parameter name."""
+        named = self.named_parameters()
+        if self._strategy.reuses_gradients:
+            _copy_gradients(list(named.values()))
+        return {name: self._strategy.full(value.grad) for name, value in named.items() if value.grad is not None}
+
+    def synchronize(self, *, alone: bool = False) -> None:
+        """Brings into `state` what is still on the device or on other ranks. After a failure, pass `alone`."""
+        self._catch_up()
+        group = comm.alone(self.world.device) if alone else self._mesh.data
+        comm.check_device_results(group)
+        self._data.save_position(with_stream=group.size == self._mesh.data.size)
+        self.state.metric_states = self._metrics.state_dict(group) if self._metrics else None
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the rest of the run depends on. It loads under any strategy and on any number of processes."""
-        return tree.map_tensors(self._rig.replica.whole, self._state())
-
-    def _state(self) -> dict[str, Any]:
-        self._updater.catch_up()
-        return {
-            "weights": self._recipe.model.weights(),
-            **state.training_state(self._recipe),
-            **self._progress(self.world),
-        }
-
-    def _progress(self, world: World) -> dict[str, Any]:
-        """`world` holds the ranks that can still answer."""
-        rig = self._rig
-        self._updater.catch_up()
-        comm.check_device_results(world)
-        return {
-            "seed": rig.seed,
-            "micro_batch_size": rig.micro_batch_size,
-            "cursor": self._cursor.state_dict(streams=world.size == self.world.size),
-            "update": self._updater.state_dict(world),
-            "last_epoch": self._last_epoch,
-        }
+        """Returns all that the rest of the run depends on. It loads under any strategy and process count."""
+        self.synchronize()
+        saved = self.state.state_dict(user=False)
+        saved = {key: saved[key] for key in saved if not key.startswith(("transient", "history", "provisional"))}
+        return tree.map_tensors(self._strategy.full, saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        given = self._rig.settings.seed
-        if given is not None and given != state_dict["seed"]:
-            raise CheckpointError(
-                f"The checkpoint's seed is {state_dict['seed']}, but seed={given} was given. Leave `seed` out to "
-                "resume, or start a new run."
-            )
-        if not self._rig.lazy:
-            check_same_model(state_dict["weights"], self._recipe.model.weights())
-        state.check_training_state(self._recipe, state_dict)
-        self.load_weights(state_dict["weights"])
-        state.load_training_state(self._recipe, state_dict, self._rig.replica.part)
-        self._rig.lazy = False
-        self._load_progress(state_dict, strict=True)
-
-    def _load_progress(self, progress: Mapping[str, Any], strict: bool) -> None:
-        self._rig.seed = progress["seed"]
-        if self._rig.settings.auto_size:
-            self._rig.micro_batch_size = progress["micro_batch_size"]
-        self._cursor.load_state_dict(progress["cursor"], strict)
-        self._updater.load_state_dict(progress["update"])
-        self._last_epoch = dict(progress["last_epoch"])
+        """Goes on from `state_dict`, as that method returned it. One of another run raises `CheckpointError`."""
+        self._catch_up()
+        self.state.load_state_dict(state_dict, self._strategy.shard)
+        self._data.close()
+        self._runner.lazy = False
+        self._start_from_state()
 
     def close(self) -> None:
-        """Ends the loader's workers and leaves an ordinary model: whole, uncompiled and without gradients."""
-        self._cursor.close()
-        self._evaluator.close()
-        if self._outside:
-            self._outside.warn_if_changed()
+        """Ends the loader's workers and leaves an ordinary model: unsharded, uncompiled and without gradients."""
+        self._data.close()
+        if self._outside_modules:
+            self._outside_modules.warn_if_changed()
         try:
-            self._updater.catch_up()
+            self._catch_up()
         finally:
-            self._rig.close()
+            self._runner.close()
 
-    def _generators(self) -> AbstractContextManager[Any]:
-        """Leaves the caller's random generators as they were."""
-        return preserved(self.world.device) if self._guard else NOTHING
+
+def _copy_gradients(parameters: list[Tensor]) -> None:
+    """The user's code is about to see these gradients and may keep them, but the strategy reuses their memory."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from abreast import _torch
+from abreast._torch import BatchNorm
 from abreast.errors import SetupError, unknown_name
 from abreast.tree import map_tensors
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
-_HOOK_KEY = -1
 
 
 class Formats(NamedTuple):
@@ -28,6 +27,20 @@ class Formats(NamedTuple):
     batchnorm_fp32: bool = False
     fp32_outside: bool = False
     """Whether the model takes and returns float32 although it computes in half precision."""
+
+    @property
+    def half(self) -> torch.dtype | None:
+        """The dtype in which a model computes that takes and returns float32."""
+        return self.working or (self.stored if self.fp32_outside else None)
+
+    @property
+    def uses_fp16(self) -> bool:
+        return torch.float16 in (self.autocast, self.half)
+
+    @property
+    def afterwards(self) -> Formats:
+        """The formats in which the user gets the model back."""
+        return self._replace(stored=torch.float32) if self.fp32_outside else self
 
 
 _FP16_MASTER = Formats(torch.float32, torch.float16, None, "dynamic", batchnorm_fp32=True, fp32_outside=True)
@@ -47,7 +60,13 @@ _FORMATS = {
 
 
 class Precision:
-    """A precision with options. `loss_scale` is a number or "dynamic"; `batchnorm_fp32` applies to half weights."""
+    """A precision with options, for the Trainer's `precision`.
+
+    Args:
+        name: "fp32", "bf16", "fp16", "bf16-true", "fp64", "bf16-master", "fp16-master", or Apex's "O0" to "O3".
+        loss_scale: A number, or "dynamic". By default it is dynamic for fp16, except under "O3".
+        batchnorm_fp32: Whether BatchNorm layers stay in float32 where the other weights are half.
+    """
 
     def __init__(
         self,
@@ -71,7 +90,7 @@ class Precision:
                 )
             formats = formats._replace(batchnorm_fp32=batchnorm_fp32)
         self.name = name
-        self._formats = formats
+        self.formats = formats
 
     def __repr__(self) -> str:
         return f"Precision({self.name!r})"
@@ -84,6 +103,13 @@ class LossScale:
         self.dynamic = setting == "dynamic"
         self.value = self.FIRST if setting == "dynamic" else float(setting)
         self.good_steps = 0
+        self.weight_per_sample = 1.0
+        """Under fp16, the last step's. It keeps the gradient near its final size before the total weight is known."""
+
+    def follow_weight(self, weight_per_sample: float, grad_norm: float) -> bool:
+        """Takes a step's weight. Returns whether fp16 may have left its range only because that was unexpected."""
+        ratio, self.weight_per_sample = weight_per_sample / self.weight_per_sample, weight_per_sample
+        return ratio < 1 / 8 or (ratio > 2 and not math.isfinite(grad_norm))
 
     def record(self, finite: bool) -> None:
         if not self.dynamic:
@@ -120,21 +146,12 @@ def cast_layers(module: nn.Module, formats: Formats) -> list[nn.Module]:
     return [layer for layer in module.modules() if not (formats.batchnorm_fp32 and isinstance(layer, BatchNorm))]
 
 
-@contextmanager
-def fp32_outside(roots: Sequence[nn.Module], layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
-    """The models take float32 and return it. Layers cast too, since a step may call them directly."""
-    takers = {*roots, *(layer for layer in layers if layer._parameters)}
-    # Registering would give the hooks new keys each time, and torch 2.9 would then compile the model again.
-    entries: list[tuple[Any, Any]] = [(taker._forward_pre_hooks, _input_cast(dtype)) for taker in takers]
-    entries += [(taker._forward_pre_hooks_with_kwargs, True) for taker in takers]
-    entries += [(root._forward_hooks, _output_cast) for root in roots]
-    for hooks, value in entries:
-        hooks[_HOOK_KEY] = value
-    try:
-        yield
-    finally:
-        for hooks, _ in entries:
-            hooks.pop(_HOOK_KEY, None)
+def fp32_outside(
+    roots: Sequence[nn.Module], layers: Sequence[nn.Module], dtype: torch.dtype
+) -> AbstractContextManager[None]:
+    """Inside, the models take float32 and return it. Layers cast their inputs too, since a step may call them."""
+    takers = {*roots, *(layer for layer in layers if _torch.own_parameters(layer))}
+    return _torch.forward_hooks(takers, _input_cast(dtype), roots, _output_cast)
 
 
 @functools.cache
@@ -148,7 +165,7 @@ def _output_cast(module: nn.Module, args: Any, result: Any) -> Any:
 
 @contextmanager
 def working_copies(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
-    """Inside, the layers hold half copies of their tensors. Outside, all see the masters and their gradients."""
+    """Swaps in half-precision copies of the weights for one piece, and adds their gradients to the masters'."""
     owned = (tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False)))
     owned = (tensor for tensor in owned if not hasattr(tensor, "placements"))  # FSDP2 casts shards as it gathers them
     masters = {tensor: (tensor.data, tensor.grad) for tensor in owned if tensor.is_floating_point()}

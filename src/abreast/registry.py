@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import Any
 
+_EXECUTIONS = {"cuda-graph": "cuda_graph"}
+
 
 def backend(name: str) -> Any:
     """The module `name` of abreast.backends, such as "horovod" or "xla.strategy"."""
     return import_module(f"abreast.backends.{name}")
+
+
+def execution_backend(execution: str) -> Any:
+    """The back end that has a `check` and an `Update` for this value of `execution`, or None."""
+    return backend(_EXECUTIONS[execution]) if execution in _EXECUTIONS else None

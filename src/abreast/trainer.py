@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict`, as the calling process sees them. The loop itself is in fitting/loop.py."""
+"""`fit`, `evaluate` and `predict`, as the calling process sees them. Each rank's part is in loop.py."""
 
 from __future__ import annotations
 
@@ -9,48 +9,99 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
+from torch.optim import Optimizer
 
+from abreast import comm
+from abreast.building import UserObjects
 from abreast.callbacks.base import Callback, Logger
+from abreast.callbacks.checks import split_callbacks
 from abreast.callbacks.logger_group import LoggerGroup
 from abreast.checkpoint.folder import RunFolder
 from abreast.comm import World
+from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
-from abreast.errors import SetupError
-from abreast.fitting import arguments, handing
-from abreast.fitting.building import Given
-from abreast.fitting.keeping import load_states
-from abreast.fitting.stages import Call, run_in_worker, run_stage
+from abreast.data.transfer import to_device
+from abreast.errors import SetupError, check_count
 from abreast.history import History
-from abreast.launcher import Plan, attempt, catching_signals, expect_optimizers, join, leave_interrupted, run_workers
+from abreast.launcher import (
+    Devices,
+    Plan,
+    attempt,
+    catching_signals,
+    expect_optimizers,
+    join,
+    leave_interrupted,
+    run_workers,
+    to_caller,
+)
+from abreast.loop import Call, Outcome, run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
+from abreast.placement import CPU
 from abreast.precision import Precision
-from abreast.update.joining import checked_timeout, make_plan
-from abreast.update.recipe import Backward, Recipe, Settings, seed_of
-from abreast.update.tasks import Step
+from abreast.run import Deliver
+from abreast.state import TrainState
+from abreast.strategies import Strategy
+from abreast.tasks import Step
+from abreast.update.checks import check_strategy
+from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP
+from abreast.update.planning import make_plan, timeout_of
 
 if TYPE_CHECKING:
     from abreast.verify import Verdict
 
 
 class Trainer:
-    """Trains a model on any devices, with the result of one. docs/interface.md describes each argument.
+    """Trains a model on any devices, with the result of one.
 
-    `step(model, batch)` returns the mean loss of a piece of a batch, or an `abreast.Output`.
+    Args:
+        model: An `nn.Module`, a dict of them, or a function that builds one in each worker.
+        optimizer: PyTorch's own, a dict of them, or a function of the model. Only `fit` needs it.
+        step: `step(model, batch)` returns the mean loss of a piece of a batch, an `Output`, or None to leave the
+            piece out. With several optimizers it may be a dict with their keys.
+        devices: A count, a kind ("cpu", "cuda", "mps", "xla") or a list. "auto" is the world that this process is
+            in, else all accelerators, else one CPU process.
+        strategy: "ddp", "torch-ddp", "fsdp", "dp", "ddp2", "horovod", "xla", "xla-spmd", or a `Strategy`.
+        precision: A name such as "bf16", or a `Precision`.
+        micro_batch_size: The largest piece, or "auto" to halve it when memory runs out. By default there is one
+            piece per process.
+        scheduler: Stepped after each optimizer step, unless wrapped in `PerEpoch` or `OnMetric`. It may be a dict
+            with the optimizers' keys, or a function of the optimizer.
+        clip: The largest gradient norm, a function of the parameters such as `ClipValue`, or a dict of these.
+        seed: By default rank 0's `torch.initial_seed()`, and on resume the checkpoint's.
+        metrics: A dict of metrics by name. They are fed from `Output.preds` and `Output.target`.
+        callbacks: Callbacks, which run on every rank, and loggers, which stay in this process.
+        run_dir: The folder for checkpoints and the log.
+        progress: Whether to show the start-up line, the progress display and the summary.
+        eval_step: The step for validation, `evaluate` and `predict`, if not `step`.
+        every: For a dict of steps, once in how many batches each runs.
+        average: An `abreast.optim.EMA`, which keeps a moving average of the weights.
+        backward: A function of (loss, optimizer name, last piece) that replaces `loss.backward()`.
+        max_skips: How many steps in a row may be skipped as not finite, before `NonFiniteError`.
+        stateful: A dict of objects with `state_dict` and `load_state_dict`, to checkpoint and hand back.
+        compile: True, or a dict of `torch.compile`'s options.
+        execution: "eager" waits for the device once per step. "no-read" and "cuda-graph" let the device decide.
+        nodes: The node count, where the launcher sets only `NODE_RANK`.
+        restarts: How often to start again from the last checkpoint after a worker dies.
+        timeout: The seconds that a rank waits for the others; 1,800 by default.
+
+    Example:
+        trainer = abreast.Trainer(model, optimizer, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+        history = trainer.fit(train_loader, val_loader, epochs=3)
     """
 
     def __init__(
         self,
         model: nn.Module | Mapping[str, nn.Module] | Callable[[], Any],
-        optimizer: Any = None,
+        optimizer: Optimizer | Mapping[str, Optimizer] | Callable[[Any], Any] | None = None,
         step: Step | Mapping[str, Step] | None = None,
         *,
-        devices: Any = "auto",
-        strategy: Any = "auto",
+        devices: Devices = "auto",
+        strategy: str | Strategy = "auto",
         precision: str | Precision = "fp32",
         micro_batch_size: int | Literal["auto"] | None = None,
-        scheduler: Any = None,
-        clip: Any = None,
+        scheduler: object = None,
+        clip: Clipping | None = None,
         seed: int | None = None,
         metrics: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback | Logger] = (),
@@ -63,43 +114,27 @@ class Trainer:
         max_skips: int = 20,
         stateful: Mapping[str, Any] | None = None,
         compile: bool | Mapping[str, Any] = False,
-        execution: Literal["eager", "no-read", "cuda-graph"] = "eager",
+        execution: Execution = "eager",
         nodes: int | None = None,
         restarts: int = 0,
         timeout: float | None = None,
     ) -> None:
-        self._settings = Settings(
-            step=step,
-            eval_step=eval_step,
-            strategy=strategy,
-            precision=precision,
-            micro_batch_size=micro_batch_size,
-            seed=seed,
-            metrics=metrics,
-            average=average,
-            backward=backward,
-            max_skips=max_skips,
-            compile=compile,
-            execution=execution,
-            clip=clip,
-            every=every,
-        )
-        self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        self._callbacks, self._loggers = arguments.sort_callbacks(callbacks, self._run_dir)
-        self._stateful = arguments.checked_stateful(stateful)
-        self._progress, self._devices, self._nodes, self._restarts = progress, devices, nodes, restarts
-        self._timeout = checked_timeout(timeout)
-        self._seed = seed_of(self._settings)
-        self._given = Given(model, optimizer, scheduler)
-        arguments.check_restarts(restarts, self._run_dir, self._plan())
-        self._built: Given | None = None
-        self._packed: dict[str, Any] = {}
-        """What workers made of a model that this process has not built."""
-        self._memory: dict[str, Any] | None = None
-        if self._given.deferred:
-            self._given.check_deferred()
+        run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        callbacks, self._loggers = split_callbacks(callbacks, run_dir)
+        self._config = Config.from_arguments(locals())
+        self._state = TrainState(self._config)
+        self._given = UserObjects(model, optimizer, scheduler)
+        plan, strategy = self._plan()
+        if restarts and not plan.starts:
+            raise SetupError(
+                "`restarts` applies to workers that the Trainer starts, and here it starts none. Leave it out, and run "
+                "the script with `abreast run --restarts N` or torchrun's --max-restarts."
+            )
+        if self._given.built_in_workers:
+            self._given.check_builders()
         else:
             self._given = self._objects()
+            check_strategy(self._state, strategy)
 
     @property
     def model(self) -> Any:
@@ -108,16 +143,18 @@ class Trainer:
 
     @property
     def optimizer(self) -> Any:
+        """The optimizer or the dict of them, built like `model` if it was given as a function."""
         return self._objects().optimizer
 
     @property
     def scheduler(self) -> Any:
+        """The scheduler or the dict of them, built like `model` if it was given as a function."""
         return self._objects().scheduler
 
     @property
     def history(self) -> History:
         """The rows so far, also after an interruption."""
-        return History(dict(row) for row in (self._memory["history"] if self._memory else ()))
+        return History(dict(row) for row in self._state.history)
 
     def fit(
         self,
@@ -130,125 +167,194 @@ class Trainer:
         validate_every: int | None = None,
         trial_batches: int = 0,
     ) -> History:
-        """Trains until the run has done `epochs` or `steps` in all (one epoch if neither is given).
+        """Trains until the run has done `epochs` or `steps` in all. A second call goes on from where the first ended.
 
-        `val` is a loader or a dict of them by name. It is evaluated after each epoch and every `validate_every` steps,
-        and `trial_batches` of it are tried before training. `resume` continues from the newest checkpoint, if any.
+        Args:
+            train: A DataLoader, or any iterable of batches. One batch is one optimizer step on any number of devices.
+            val: A loader, or a dict of them by name. It is evaluated after each epoch.
+            epochs: The run's total of epochs. It is 1 if `steps` is not given either.
+            steps: The run's total of steps, skipped ones included.
+            resume: Whether to go on from the newest whole checkpoint in `run_dir`, if there is one.
+            validate_every: Also evaluates `val` once in so many steps.
+            trial_batches: How many batches of `val` are tried before training.
+
+        Returns:
+            The `History`: a row for each epoch, and for each validation within one.
         """
-        goal, loaders = arguments.checked_goal(val, epochs, steps, validate_every, trial_batches)
-        done = self._memory["engine"]["cursor"]["epoch"] if self._memory else 0
-        # A resume, or a total of steps, may leave fewer epochs to run than were asked for.
-        arguments.check_loaders(train, loaders, goal, None if resume or steps or not epochs else max(epochs - done, 1))
-        arguments.check_can_train(self._settings, self._given, resume, self._run_dir)
-        plan = self._plan()
-        world = None if plan.starts else join(plan, timeout=self._timeout)
+        loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
+        epochs = 1 if epochs is None and steps is None else epochs
+        call = Call("fit", train, None, loaders, epochs, steps, resume, validate_every, trial_batches)
+        self._check_fit(call)
+        plan, strategy = self._plan()
+        world = self._join(plan)
         is_main = plan.is_main if world is None else world.is_main
-        call = Call("fit", self._seed, self._memory, self._run_dir, plan.describe(), goal, resume)
         with ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
-            hubs: list[LoggerGroup] = []
+            loggers: list[LoggerGroup] = []
             if world is not None and world.size > 1:
-                world.on_main(self._open_run, resume, stack, hubs)
+                world.on_main(self._open_run, resume, stack, loggers)
             elif is_main:
-                self._open_run(resume, stack, hubs)
-            call.listening = bool(hubs) and hubs[0].active
-            try:
-                self._run(call, plan, world, (train, loaders), hubs[0].deliver if hubs else None)
-            finally:
-                outcome = call.outcome
-                self._memory = outcome.memory or self._memory
+                self._open_run(resume, stack, loggers)
+            call.plan, call.listening = plan.describe(), bool(loggers) and loggers[0].active
+            outcome = self._run(call, plan, strategy, world, loggers[0].deliver if loggers else None)
         if signal := outcome.signal or signals.received:
-            leave_interrupted(signal, self._run_dir is not None and not outcome.failed_save, is_main)
+            leave_interrupted(signal, self._config.run_dir is not None and not outcome.failed_save, is_main)
         if outcome.failed_save:
             raise outcome.failed_save
         return self.history
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        """The loss, logs and metrics over `data`, with each sample counted once."""
-        if not self._settings.eval_steps:
-            raise SetupError("`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`.")
-        return self._ask("evaluate", data)
+        """Runs the evaluation step without gradients.
+
+        Args:
+            data: A DataLoader, or any iterable of batches.
+
+        Returns:
+            The loss, logs and metrics by name, with each sample counted once.
+        """
+        if not self._config.eval_steps:
+            raise SetupError(NEEDS_STEP)
+        return self._infer(Call("evaluate", data))
 
     def predict(self, data: Any, fn: Step | None = None) -> Any:
-        """`fn(model, batch)`, by default the step's `preds`, for every sample, joined in the data's order."""
-        if not callable(fn) and (fn is not None or not self._settings.eval_steps):
-            raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
-        return self._ask("predict", data, fn)
+        """Runs a function on every sample, without gradients.
 
-    def verify(self, data: Any, *, steps: int = 3, devices: Any = None) -> Verdict:
-        """Runs a few steps on copies, on one process and on several. The verdict is true if the results agree."""
+        Args:
+            data: A DataLoader, or any iterable of batches.
+            fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
+
+        Returns:
+            The results, concatenated in the data's order, on the CPU.
+        """
+        if not callable(fn) and (fn is not None or not self._config.eval_steps):
+            raise SetupError(NEEDS_FUNCTION)
+        return self._infer(Call("predict", data, fn))
+
+    def verify(self, data: Any, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
+        """Runs a few steps on copies, on one process and on several, and compares them.
+
+        Args:
+            data: The training data.
+            steps: How many steps to compare.
+            devices: The several processes. By default they are the Trainer's, or else two on the CPU.
+
+        Returns:
+            A `Verdict`, which is true if the results agree. With `progress` it is also printed.
+        """
         from abreast.verify import verify
 
-        plan = self._plan()
-        verdict = verify(
-            self._objects(), self._settings, data, plan=plan, seed=self._seed, steps=steps, devices=devices
-        )
-        if self._progress:
+        verdict = verify(self._objects(), self._state, data, plan=self._plan()[0], steps=steps, devices=devices)
+        if self._config.progress:
             print(verdict)
         return verdict
 
-    def _ask(self, stage: str, data: Any, fn: Step | None = None) -> Any:
-        check_data(data, 1)
-        plan = self._plan()
-        world = None if plan.starts else join(plan, timeout=self._timeout)
-        call = Call(stage, self._seed, self._memory, self._run_dir)
-        self._run(call, plan, world, (data, fn), None)
-        return call.outcome.value
+    def _check_fit(self, call: Call) -> None:
+        for name in ("epochs", "steps", "validate_every"):
+            if (count := getattr(call, name)) is not None:
+                check_count(name, count)
+        check_count("trial_batches", call.trial_batches, least=0)
+        if not call.val and (call.validate_every or call.trial_batches):
+            raise SetupError("`validate_every` and `trial_batches` need validation data: fit(train, val, ...).")
+        if strangers := [name for name in call.val if not isinstance(name, str) or not name]:
+            raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
+        # A resume, or a total of steps, may leave fewer epochs to run than were asked for.
+        left = None if call.resume or call.steps or not call.epochs else max(call.epochs - self._state.epoch, 1)
+        check_data(call.data, left)
+        for data in call.val.values():
+            check_data(data, 2 if call.validate_every or call.trial_batches else left)
+        if self._given.optimizer is None or not self._config.steps:
+            raise SetupError("`fit` needs an optimizer and a step: Trainer(model, optimizer, step).")
+        if not isinstance(call.resume, bool):
+            raise TypeError(
+                f"`resume` is True or False, not {call.resume!r}. The folder to resume is the Trainer's run_dir."
+            )
+        if call.resume and self._config.run_dir is None:
+            raise SetupError("resume=True needs the folder of the run. Give the Trainer a run_dir.")
 
-    def _plan(self) -> Plan:
-        return make_plan(self._settings, self._given.model, self._devices, self._nodes)
+    def _infer(self, call: Call) -> Any:
+        check_data(call.data, 1)
+        plan, strategy = self._plan()
+        return self._run(call, plan, strategy, self._join(plan), None).value
 
-    def _objects(self) -> Given:
-        if self._built is None:
-            built = self._given.built(self._seed)
-            self._recipe: Recipe = built.recipe(self._settings)
-            if self._packed:
-                handing.unpack(self._recipe, self._packed)
-            self._built, self._packed = built, {}
+    def _plan(self) -> tuple[Plan, Strategy]:
+        return make_plan(self._config, self._given.model)
+
+    def _join(self, plan: Plan) -> World | None:
+        """This process's World if it is a rank itself, and None if it starts workers."""
+        return None if plan.starts else join(plan, timeout=timeout_of(self._config))
+
+    def _objects(self) -> UserObjects:
+        if not self._state.attached:
+            self._built = self._given.built(self._state.seed)
+            self._state.attach(*self._built)
         return self._built
 
-    def _open_run(self, resume: bool, stack: ExitStack, hubs: list[LoggerGroup]) -> None:
-        if self._run_dir is not None:
-            folder = RunFolder(self._run_dir)
+    def _open_run(self, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
+        run_dir = self._config.run_dir
+        if run_dir is not None:
+            folder = RunFolder(run_dir)
             stack.enter_context(folder.lock())
-            reached = self._memory["engine"]["cursor"]["step"] if self._memory else -1
+            reached = -1 if self._state.data_fingerprint is None else self._state.step
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
                 folder.check_fresh(restarted=bool(attempt()))
-        hubs.append(LoggerGroup(self._loggers, run_dir=self._run_dir, progress=self._progress))
-        stack.callback(hubs[0].close)
+        loggers.append(LoggerGroup(self._loggers, run_dir=run_dir, progress=self._config.progress))
+        stack.callback(loggers[0].close)
 
-    def _run(self, call: Call, plan: Plan, world: World | None, data: Any, deliver: Any) -> None:
-        """Fills `call.outcome`."""
+    def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
+        config, state, build = self._config, self._state, self._given.built_in_workers
         if world is not None:
             self._objects()
-            run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver)
-            return
-        deferred = self._given.deferred
-        if deferred or any(type(optimizer) not in fused.KINDS for optimizer in self._recipe.optimizers.values()):
+            run_call(call, state, strategy, world, deliver)
+            return call.outcome
+        if build or any(type(optimizer) not in fused.KINDS for optimizer in state.optimizers.values()):
             expect_optimizers()
-        call.alike = plan.workers == "processes" and plan.cluster is None and not deferred
-        call.threads = len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0
+        # The user's objects come first and by name, so that one which cannot be sent is named in the error.
         parts = {
             **self._given._asdict(),
-            "step": self._settings.steps,
-            "metrics": self._settings.metrics,
-            "callbacks": self._callbacks,
-            "stateful": self._stateful,
-            "data": data[0],
-            "validation data" if call.stage == "fit" else "fn": data[1],
-            "settings": self._settings,
-            "trained so far": handing.pack(self._recipe) if deferred and self._built else self._packed,
+            "step": config.steps,
+            "metrics": config.metrics,
+            "callbacks": config.callbacks,
+            "stateful": config.stateful,
+            "data": call.data,
+            "validation data": call.val,
+            "fn": call.fn,
+            "strategy": strategy,
+            "options": config,
+            "trained so far": to_device(state.state_dict(model=build, user=False), CPU),
             "call": call,
+            "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
+            "ranks per caller": len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0,
         }
-        restarts = self._restarts if call.stage == "fit" else 0
-        shared = parts.keys() & {"data", "validation data"}
-        outcome, *_ = run_workers(
-            plan, run_in_worker, parts, timeout=self._timeout, on_message=deliver, restarts=restarts, keep_shared=shared
-        )
-        call.outcome = outcome
-        if outcome.packed:
-            load_states(self._callbacks, self._stateful, outcome.packed)
-            if self._built:
-                handing.unpack(self._recipe, outcome.packed)
-            else:
-                self._packed = outcome.packed
+        try:
+            call.outcome, *_ = run_workers(
+                plan,
+                _run_in_worker,
+                parts,
+                timeout=timeout_of(config),
+                on_message=deliver,
+                restarts=config.restarts if call.stage == "fit" else 0,
+                keep_shared=("data", "validation data"),
+            )
+        finally:
+            if call.outcome.state:
+                state.take_over(call.outcome.state)
+        return call.outcome
+
+
+def _run_in_worker(parts: dict[str, Any]) -> Outcome | None:
+    world, call, state = comm.current(), parts["call"], TrainState(parts["options"])
+    assert world is not None
+    state.take_over(parts["trained so far"])
+    with comm.taking_turns(world):  # threads share the generators from which a model is built
+        state.attach(*UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state.seed))
+    answers = world.local_rank % (parts["ranks per caller"] or world.local_size) == 0
+    state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
+    try:
+        run_call(call, state, parts["strategy"], world, to_caller)
+    except BaseException:
+        # Rank 0 may be a thread that trains the caller's own model. The caller's count of steps must then follow.
+        call.outcome.state = state.state_dict(model=False, user=False) if state.needed_afterwards else None
+        raise
+    if state.needed_afterwards:
+        call.outcome.state = to_device(state.state_dict(), CPU)
+    return call.outcome if answers else None

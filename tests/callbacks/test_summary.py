@@ -1,7 +1,7 @@
 import pytest
 
 from abreast.callbacks.formatting import PHASES, clock, duration, resources, shares, short
-from abreast.callbacks.timing import summarise
+from abreast.callbacks.summary import summarise
 
 
 def rank(memory=2**20, device=None, **seconds):

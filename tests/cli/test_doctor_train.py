@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
+from abreast import state
 from abreast.cli import main
-from abreast.strategies.base import Replica
-from abreast.update import state
+from abreast.strategies import Strategy
 from tests.support.accelerator import ACCELERATOR, ACCELERATORS
 from tests.support.backends import require
 from tests.support.processes import TORCHRUN, run
@@ -38,10 +38,12 @@ def test_every_precision_passes_on_two_processes(capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", ["a resume loses the optimizer's state", "a piece's gradient is lost"])
 def test_a_planted_fault_fails_in_every_precision(fault, capsys, monkeypatch):
     if "resume" in fault:
-        monkeypatch.setattr(state, "_load_optimizer", lambda *_: None)
+        monkeypatch.setattr(state, "load_optimizer", lambda *_: None)
     else:
-        backward = Replica.backward
-        monkeypatch.setattr(Replica, "backward", lambda self, piece, run: piece.last and backward(self, piece, run))
+        backward = Strategy.backward
+        monkeypatch.setattr(
+            Strategy, "backward", lambda self, piece: backward(self, piece._replace(counts=piece.overlap))
+        )
     assert main(["doctor", "--train", "--devices", "cpu", "--strategy", "ddp"]) == 1
     rows = table(capsys.readouterr().out)
     assert (column(rows, "precision"), column(rows, "result")) == (PRECISIONS, {"FAILED"})

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
+import abreast
 from abreast.optim import fused, scale_lr
 from tests.reference import assert_same_weights
 
@@ -40,12 +41,12 @@ def test_the_kernels_give_the_optimizers_own_result_and_state(kind, options, mon
     train(expected, its_optimizer, kind.step, range(5))
     with monkeypatch.context() as patch:
         patch.setattr(kind, "step", None)
-        train(model, optimizer, fused.step, range(2))
+        train(model, optimizer, fused.try_step, range(2))
         state = copy.deepcopy(optimizer.state_dict())
         for values in state["state"].values():  # as a checkpoint gives them back
             values.update({name: value.contiguous() for name, value in values.items()})
         optimizer.load_state_dict(state)
-        train(model, optimizer, fused.step, range(2, 4))
+        train(model, optimizer, fused.try_step, range(2, 4))
     train(model, optimizer, kind.step, [4])
     assert_same_weights(model, expected, 1e-12)
     assert optimizer.state_dict()["param_groups"] == its_optimizer.state_dict()["param_groups"]
@@ -71,7 +72,8 @@ def hooked(parameters):
 def test_a_choice_a_subclass_or_a_hook_keeps_the_optimizers_own_step(build, monkeypatch):
     monkeypatch.setattr(fused, "_adam", None)
     model = convnet()
-    train(model, build(model.parameters()), fused.step, [1])
+    engine = abreast.Engine(model, build(model.parameters()), lambda model, batch: model(batch).square().mean())
+    engine.update(next(engine.batches([torch.arange(64.0).double().view(2, 2, 4, 4).sin()])))
     assert not torch.equal(model[0].weight, convnet()[0].weight)
 
 

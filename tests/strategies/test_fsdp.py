@@ -11,8 +11,8 @@ from torch import nn
 import abreast
 from abreast.checkpoint.manifest import SHARDS
 from abreast.errors import CollectiveError, SetupError
+from abreast.model import Model
 from abreast.strategies import FSDP
-from abreast.strategies.model import Model
 from benchmarks import fsdp_memory
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 from tests.strategies import awkward

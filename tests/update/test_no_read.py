@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import abreast
 from abreast import optim
 from abreast.errors import NonFiniteError, SetupError
+from abreast.runtime import Runtime
 from abreast.strategies import DDP
-from abreast.strategies.base import Replica
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 from tests.support.training import Records, fit
 from tests.update.test_weights import token_data, token_loss, token_step
@@ -21,10 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Step")
 class Distant(DDP):
     """Treats the CPU as a device whose reads are dear."""
 
-    def _replicate(self, job, world):
-        replica = super()._replicate(job, world)
-        replica.reads_are_free = False
-        return replica
+    def setup(self, state, mesh):
+        super().setup(state, mesh)
+        self.runtime.reads_are_free = False
 
 
 MODES = pytest.mark.parametrize(
@@ -85,8 +84,8 @@ class Reads(TorchDispatchMode):
 
 @pytest.mark.parametrize(("mode", "reads"), [({"execution": "no-read"}, 0), ({"strategy": Distant()}, 10)])
 def test_reads_per_step(mode, reads, monkeypatch):
-    model, fetches, fetch = make_model(nn.BatchNorm1d(8)), [], Replica.fetch
-    monkeypatch.setattr(Replica, "fetch", lambda self, vector: fetches.append(1) or fetch(self, vector))
+    model, fetches, fetch = make_model(nn.BatchNorm1d(8)), [], Runtime.fetch
+    monkeypatch.setattr(Runtime, "fetch", lambda self, vector: fetches.append(1) or fetch(self, vector))
     engine = abreast.Engine(model, torch.optim.AdamW(model.parameters()), step, micro_batch_size=4, clip=1, **mode)
     batches = engine.batches(make_loader(400))
     for _ in range(5):

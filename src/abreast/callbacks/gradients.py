@@ -15,18 +15,23 @@ from abreast.callbacks.loggers.files import locate
 from abreast.errors import check_count, unknown_name
 
 if TYPE_CHECKING:
-    from abreast.fitting.run import Run
+    from abreast.run import Run
 
 FORMS = ("norms", "histograms", "whole")
 BINS = 64
 
 
 class Gradients(Callback):
-    """Records the whole batch's gradients, before clipping, at each step whose number is a multiple of `every`.
+    """Records the whole batch's gradients, before clipping.
 
-    "norms" and "histograms" go to the loggers. "whole" writes a safetensors file per step into the folder `path`,
-    by default `run_dir/gradients`. `names` picks parameters by patterns such as "encoder.*.weight".
+    Args:
+        form: "norms" and "histograms" go to the loggers. "whole" writes a safetensors file for each step.
+        every: Records once in so many steps.
+        names: A pattern such as "encoder.*.weight", or a list of them, that picks parameters.
+        path: The folder for "whole"; by default `run_dir/gradients`.
     """
+
+    lightweight = True
 
     def __init__(
         self,
@@ -41,20 +46,20 @@ class Gradients(Callback):
         check_count("every", every)
         if path is not None and form != "whole":
             raise ValueError(f"Gradients({form!r}) goes to the loggers and writes no file. Leave out path.")
-        self._form, self._every, self._path = form, every, path
+        self.form, self._every, self._path = form, every, path
         self._patterns = [names] if isinstance(names, str) else list(names)
         if not self._patterns or not all(isinstance(pattern, str) for pattern in self._patterns):
             raise ValueError(f"names must be a pattern such as 'head.*', or a list of them, not {names!r}.")
         self._found: dict[str, Any] = {}
 
     def on_fit_start(self, run: Run) -> None:
-        names = list(run.engine._recipe.named_parameters())
+        names = list(run.engine.named_parameters())
         for pattern in self._patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
                 raise ValueError(f"Gradients: no parameter is named like {pattern!r}. Some names: {names[:20]}.")
         self._names = {name for name in names if any(fnmatchcase(name, pattern) for pattern in self._patterns)}
         self._found = {}
-        if self._form == "whole":
+        if self.form == "whole":
             self._folder = locate(self._path, run.run_dir, "gradients", self)
 
     def on_gradients(self, run: Run, optimizer: str) -> None:
@@ -62,9 +67,9 @@ class Gradients(Callback):
             return
         gradients = run.engine.gradients()
         if run.world.is_main:
-            measure = {"norms": _norm, "histograms": _histogram, "whole": _copy}[self._form]
+            measure = {"norms": _norm, "histograms": _histogram, "whole": _copy}[self.form]
             held = {id(p) for group in run.engine.optimizers[optimizer].param_groups for p in group["params"]}
-            for name, parameter in run.engine._recipe.named_parameters().items():
+            for name, parameter in run.engine.named_parameters().items():
                 # Another optimizer's gradients may still be there, and clipped by now.
                 if name in gradients and name in self._names and id(parameter) in held:
                     self._found[name] = measure(gradients[name].detach())
@@ -73,9 +78,9 @@ class Gradients(Callback):
         found, self._found = self._found, {}
         if not found:
             return
-        if self._form == "norms":
+        if self.form == "norms":
             run.emit("grad_norm", values={name: float(norm) for name, norm in found.items()})
-        elif self._form == "histograms":
+        elif self.form == "histograms":
             for name, histogram in found.items():
                 run.emit("histogram", name=f"gradient/{name}", **histogram)
         else:

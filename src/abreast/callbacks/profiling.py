@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
@@ -11,20 +12,24 @@ import torch
 
 from abreast.callbacks.base import Callback
 from abreast.callbacks.loggers.files import locate
-from abreast.comm import shares_process
 from abreast.errors import check_count
 
 if TYPE_CHECKING:
-    from abreast.fitting.run import Run
+    from abreast.run import Run
 
 MAX_STEPS = 1000
 
 
 class Profile(Callback):
-    """Traces the steps with these numbers, counted from 1, into the folder `path` (by default `run_dir/profile`).
+    """Writes torch.profiler traces: for each stretch of consecutive steps, one Chrome trace per process.
 
-    Each stretch of consecutive steps gives one Chrome trace per process. `options` go to `torch.profiler.profile`.
+    Args:
+        steps: The numbers of the steps to trace, counted from 1.
+        path: The folder for the traces; by default `run_dir/profile`.
+        options: Keywords for `torch.profiler.profile`.
     """
+
+    lightweight = True
 
     def __init__(
         self, steps: Collection[int] = range(11, 14), *, path: str | PathLike[str] | None = None, **options: Any
@@ -40,8 +45,9 @@ class Profile(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         self._folder = locate(self._path, run.run_dir, "profile", self)
-        # A process has room for one profiler.
-        self._traces = not shares_process(run.world) or run.world.local_rank == 0
+        # A process has room for one profiler, and ranks may be its threads.
+        node = run.world.node
+        self._traces = node.all_gather_object(os.getpid()).index(os.getpid()) == node.rank
         self._began_at = run.step
 
     def on_step_start(self, run: Run) -> None:

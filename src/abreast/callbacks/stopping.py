@@ -10,19 +10,25 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast.callbacks.base import Callback
-from abreast.callbacks.watching import Watch
+from abreast.callbacks.monitor import Monitor
 from abreast.errors import check_count
 
 if TYPE_CHECKING:
-    from abreast.fitting.run import Run
+    from abreast.run import Run
 
 
 class EarlyStopping(Callback):
     """Stops once `patience` values of `metric` in a row have not beaten the best by more than `min_delta`.
 
-    `metric` is a column of the history; by default the validation loss, or the training loss if there is no
-    validation. `mode` is "min" or "max", except for a loss. With `restore_best`, `fit` ends with the best weights.
+    Args:
+        metric: A column of the history. By default it is the validation loss, or without validation the training loss.
+        mode: "min" or "max". A loss needs none.
+        patience: How many values in a row may bring no gain.
+        min_delta: The least change that counts as a gain.
+        restore_best: Whether `fit` ends with the best weights.
     """
+
+    lightweight = True
 
     def __init__(
         self,
@@ -36,9 +42,9 @@ class EarlyStopping(Callback):
         check_count("patience", patience)
         if not isinstance(min_delta, (int, float)) or not min_delta >= 0:
             raise ValueError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
-        self._watch = Watch(metric, mode)
+        self._monitor = Monitor(metric, mode)
         self._patience, self._min_delta, self._restore_best = patience, float(min_delta), restore_best
-        self._state = _fresh()
+        self._state, self._trained = _fresh(), False
 
     @property
     def best(self) -> float | None:
@@ -47,6 +53,7 @@ class EarlyStopping(Callback):
 
     @property
     def best_step(self) -> int | None:
+        """The step at which it was reached."""
         return self._state["best_step"]
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,7 +63,8 @@ class EarlyStopping(Callback):
         self._state = _fresh() | dict(state)
 
     def on_fit_start(self, run: Run) -> None:
-        watching = [self._watch.name(run), self._watch.mode]
+        self._trained = True
+        watching = [self._monitor.name(run), self._monitor.mode]
         if run.step == 0 or self._state["watching"] != watching:
             self._state = _fresh() | {"watching": watching}
         if self._state["waited"] >= self._patience:
@@ -70,18 +78,18 @@ class EarlyStopping(Callback):
         self._judge(run)
 
     def _judge(self, run: Run) -> None:
-        state, value = self._state, self._watch.read(run)
+        state, value = self._state, self._monitor.read(run)
         if value is None or state["judged_step"] == run.step:  # an epoch's validation and its end share a row
             return
         state["judged_step"] = run.step
-        state["waited"] = 0 if self._watch.beats(value, state["mark"], self._min_delta) else state["waited"] + 1
+        state["waited"] = 0 if self._monitor.beats(value, state["mark"], self._min_delta) else state["waited"] + 1
         if state["waited"] == 0:
             state["mark"] = value
-        if self._watch.beats(value, state["best"]):
+        if self._monitor.beats(value, state["best"]):
             state |= {"best": value, "best_step": run.step, "weights": None, "average": None}
             if self._restore_best:
-                state["weights"] = _copies(run, run.engine._recipe.model.weights())
-                state["average"] = _copies(run, _average(run))
+                state["weights"] = _copies(run.engine.weights())
+                state["average"] = _copies(run.engine.weights(average=True))  # what a validation measures, if any
         if state["waited"] >= self._patience:
             run.stop(self._reason())
 
@@ -91,25 +99,27 @@ class EarlyStopping(Callback):
         return f"{state['watching'][0]} has not improved {state['waited']} times in a row{best}"
 
     def on_fit_end(self, run: Run) -> None:
-        if run._status != "interrupted" and self._restore(run):
+        if run.status != "interrupted" and self._restore(run):
             run.emit("event", name="restore_best", message=f"Restored the best weights, of step {self.best_step}.")
 
+    def teardown(self, run: Run, stage: str) -> None:
+        if run.status == "finished" and not self._trained:  # a fit with nothing left to train ends as the last one did
+            self._restore(run)
+        self._trained = False
+
     def _restore(self, run: Run) -> bool:
-        """Also called by a `fit` that has nothing left to train, so that it ends as the one before did."""
         state = self._state
         if not self._restore_best or self.best is None:
             return False
         # A run that ends in the middle of an epoch is measured once more, and may be at its best just then.
-        last = run.logs.get(state["watching"][0]) if run._provisional else None
-        if last is not None and self._watch.beats(last, self.best):
+        last = run.logs.get(state["watching"][0])
+        if last is not None and self._monitor.beats(last, self.best):
             return False
         if state["weights"] is None:
             run.world.warn(f"The weights of step {self.best_step} cannot be restored: restore_best was off back then.")
             return False
         run.engine.load_weights(state["weights"])
-        for key, average in _average(run).items():
-            if key in state["average"]:
-                average.copy_(run.engine._rig.replica.part(state["average"][key], average))
+        run.engine.load_weights(state["average"], average=True)
         return True
 
 
@@ -118,18 +128,9 @@ def _fresh() -> dict[str, Any]:
     return dict.fromkeys(["watching", "best", "best_step", "mark", "judged_step", "weights", "average"]) | {"waited": 0}
 
 
-def _average(run: Run) -> dict[str, Tensor]:
-    """The live averaged weights, which are what a validation measures if there are any."""
-    average = run.engine._recipe.settings.average
-    return average.weights() if average else {}
-
-
-def _copies(run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Collective: whole copies on the host, one at a time so that a sharded model never fills the device."""
-
-    def copy_of(value: Any) -> Any:
-        if not isinstance(value, Tensor) or is_lazy(value):
-            return copy.deepcopy(value)
-        return run.engine._rig.replica.whole(value).detach().to("cpu", copy=True)
-
-    return {key: copy_of(value) for key, value in values.items()}
+def _copies(values: dict[str, Any]) -> dict[str, Any]:
+    """Replaces each value with a copy on the host."""
+    for key, value in values.items():
+        is_plain = isinstance(value, Tensor) and not is_lazy(value)
+        values[key] = value.detach().to("cpu", copy=True) if is_plain else copy.deepcopy(value)
+    return values

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             if names:
                 job = (transport == "raw", names, arguments.sizes, arguments.repeats)
                 with _stdout_to_stderr():
-                    rows += launch(measure, *job, devices=devices, strategy=DDP._with(needs[transport]))[0]
+                    rows += launch(measure, *job, devices=devices, strategy=DDP.with_needs(needs[transport]))[0]
         except SetupError as error:
             if arguments.transports:
                 raise

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import runpy
 import sys
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,9 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     import abreast
 
     def verify_instead(trainer: Any, train: Any, *_: Any, **__: Any) -> NoReturn:
-        trainer._progress = False
         try:
-            outcome = trainer.verify(train, steps=arguments.steps, devices=arguments.devices)
+            with redirect_stdout(io.StringIO()) as printed:  # the Trainer may print the verdict too
+                outcome = trainer.verify(train, steps=arguments.steps, devices=arguments.devices)
+            print(printed.getvalue().removesuffix(f"{outcome}\n"), end="")
         except Exception as error:
             outcome = error
         raise _Done(outcome)

@@ -13,33 +13,32 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 class EMA:
     """Averages the parameters after every step, as torch's AveragedModel does. Buffers are the model's own.
 
-    With `evaluate`, validation, `evaluate` and `predict` use the average.
+    Args:
+        decay: The share of the average that each step keeps, from 0 to below 1.
+        evaluate: Whether validation, `evaluate` and `predict` use the average.
     """
 
     def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
         if isinstance(decay, bool) or not isinstance(decay, (int, float)) or not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self.decay, self.evaluate = decay, evaluate
-        self._averages: dict[str, Tensor] = {}
+        self.averages: dict[str, Tensor] = {}
 
     def weights(self) -> dict[str, Tensor]:
-        """The averaged parameters by name, for `model.load_state_dict(..., strict=False)`. Empty before a step."""
-        return dict(self._averages)
-
-    def _move_to(self, device: torch.device) -> None:
-        self._averages = {name: average.to(device) for name, average in self._averages.items()}
+        """Returns the averaged parameters by name, for `load_state_dict(..., strict=False)`. Empty before a step."""
+        return dict(self.averages)
 
     @torch.no_grad()
-    def _update(self, parameters: Mapping[str, Tensor]) -> None:
-        if not self._averages:  # half precision would round a small update away
-            self._averages = {
+    def update(self, parameters: Mapping[str, Tensor]) -> None:
+        if not self.averages:  # half precision would round a small update away
+            self.averages = {
                 name: parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
                 for name, parameter in parameters.items()
                 if parameter.is_floating_point()
             }
             return
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for name, average in self._averages.items():
+        for name, average in self.averages.items():
             averages, latest = by_dtype.setdefault(average.dtype, ([], []))
             averages.append(average)
             latest.append(parameters[name].detach().to(average.dtype))
@@ -47,10 +46,10 @@ class EMA:
             get_ema_multi_avg_fn(self.decay)(averages, latest, None)
 
     @contextmanager
-    def _applied(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
-        originals = {name: parameters[name].detach().clone() for name in self._averages}
+    def applied(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+        originals = {name: parameters[name].detach().clone() for name in self.averages}
         try:
-            _assign(parameters, self._averages)
+            _assign(parameters, self.averages)
             yield
         finally:
             _assign(parameters, originals)

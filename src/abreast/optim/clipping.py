@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from abreast.optim.gradients import check_number, gradients_of, multiply, total_norm
+from abreast._torch import local_tensor
+from abreast.optim.gradients import check_number, gradients_of, is_dtensor, multiply, total_norm
 
 Clip = Callable[[Sequence[Tensor]], object]
 EPSILON = 1e-6  # the one in torch.nn.utils.clip_grad_norm_
@@ -16,7 +18,12 @@ EPSILON = 1e-6  # the one in torch.nn.utils.clip_grad_norm_
 
 @dataclass(frozen=True)
 class ClipNorm:
-    """Scales all gradients together so that their norm is at most `limit`. `clip=1.0` means `ClipNorm(1.0)`."""
+    """Scales all gradients together so that their norm is at most `limit`. `clip=1.0` means `ClipNorm(1.0)`.
+
+    Args:
+        limit: The largest norm.
+        order: The kind of norm, as for `torch.linalg.vector_norm`.
+    """
 
     limit: float
     _: KW_ONLY
@@ -28,12 +35,31 @@ class ClipNorm:
 
     def __call__(self, parameters: Sequence[Tensor]) -> None:
         gradients = gradients_of(parameters)
-        multiply(gradients, (self.limit / (total_norm(gradients, self.order) + EPSILON)).clamp(max=1.0))
+        norm = total_norm(_with_shards_measured(gradients, self.order), self.order)
+        multiply(gradients, (self.limit / (norm + EPSILON)).clamp(max=1.0))
+
+
+def _with_shards_measured(gradients: list[Tensor], order: float) -> list[Tensor]:
+    """Replaces DTensors with the ranks' norms of their shards. DTensor's own infinity norm fails on an empty shard."""
+    plain = [gradient for gradient in gradients if not is_dtensor(gradient)]
+    groups: dict[Any, list[Any]] = {}
+    for gradient in cast(Any, filter(is_dtensor, gradients)):
+        groups.setdefault((gradient.device_mesh, gradient.placements), []).append(gradient)
+    for (mesh, placements), group in groups.items():
+        own = total_norm([local_tensor(gradient) for gradient in group], order).view(1)
+        own = own.to(torch.float64 if any(gradient.dtype is torch.float64 for gradient in group) else torch.float32)
+        rows = [type(placement)(0) if placement.is_shard() else placement for placement in placements]
+        plain.append(type(group[0]).from_local(own, mesh, rows).full_tensor())
+    return plain
 
 
 @dataclass(frozen=True)
 class ClipValue:
-    """Clamps every gradient value to plus or minus `limit`."""
+    """Clamps every gradient value.
+
+    Args:
+        limit: The largest size of a value.
+    """
 
     limit: float
 
@@ -50,6 +76,10 @@ class ClipAdaptive:
     """Adaptive gradient clipping: a unit's gradient norm is at most `ratio` times max(its weight norm, `floor`).
 
     A unit is one index of a weight's first dimension, or the whole of a vector.
+
+    Args:
+        ratio: The largest ratio of a unit's gradient norm to its weight norm.
+        floor: The least weight norm that is assumed, so that a unit of zeros can move.
     """
 
     ratio: float = 0.01
@@ -68,6 +98,15 @@ class ClipAdaptive:
                 weight = parameter[parameter.grad.indices()[0]] if parameter.grad.is_sparse else parameter
                 allowed = _unit_norms(weight).clamp(min=self.floor) * self.ratio
                 gradient.mul_((allowed / _unit_norms(gradient).clamp(min=1e-30)).clamp(max=1.0))
+
+
+def clip_gradients(clip: Clip, parameters: list[Tensor], norm: float | None = None) -> None:
+    """Applies `clip`. `norm` is the gradient's 2-norm, if that is known already."""
+    if norm is not None and type(clip) is ClipNorm and clip.order == 2:
+        if (factor := clip.limit / (norm + EPSILON)) < 1:
+            multiply(gradients_of(parameters), factor)
+    else:
+        clip([parameter for parameter in parameters if parameter.grad is not None])
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:

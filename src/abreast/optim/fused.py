@@ -1,4 +1,8 @@
-"""Stepping Adam, AdamW and SGD through torch's fused kernels, where that changes only the rounding."""
+"""Stepping Adam, AdamW and SGD through torch's fused kernels, where that changes only the rounding.
+
+It calls torch's functional `adam` and `sgd`. The optimizers' own `step` with `fused=True` runs the same kernels, but
+it is slower on small models, and it makes each new worker import torch's compiler.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from abreast._torch import has_step_hooks
 
 Group = dict[str, Any]
 KINDS = (Adam, AdamW, SGD)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
-def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, only faster. The optimizer's options and the layout of its state stay as they are."""
+def try_step(optimizer: Optimizer) -> bool:
+    """Steps and returns True, if the kernels apply. The optimizer's options and state keep their form."""
     kind = type(optimizer)
-    if kind in KINDS and not _watched(optimizer):
-        work = [_usable(group) for group in optimizer.param_groups]
-        if None not in work:
-            apply = _sgd if kind is SGD else _adam
-            with torch.no_grad():
-                for group, found in zip(optimizer.param_groups, work, strict=True):
-                    if found and found[0]:
-                        apply(optimizer.state, group, *found)
-            return
-    optimizer.step()
+    if kind not in KINDS or has_step_hooks(optimizer):
+        return False
+    work = [_usable(group) for group in optimizer.param_groups]
+    if None in work:
+        return False
+    with torch.no_grad():
+        for group, found in zip(optimizer.param_groups, work, strict=True):
+            if found and found[0]:
+                (_sgd if kind is SGD else _adam)(optimizer.state, group, *found)
+    return True
 
 
 def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
@@ -83,17 +89,6 @@ def counters_to_host(optimizer: Optimizer) -> None:
                 state["step"] = count.clone()
 
 
-def _watched(optimizer: Optimizer) -> bool:
-    patch = vars(optimizer).get("step")
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or (patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"))
-    )
-
-
 def _usable(group: Group) -> tuple[list[Tensor], list[Tensor]] | None:
     """The group's parameters that have gradients, and those; None if the kernels cannot or should not take it."""
     chosen = group["foreach"] is not None or group["fused"] is False
@@ -148,46 +143,27 @@ def _adam(
         means.append(state["exp_avg"])
         squares.append(state["exp_avg_sq"])
         steps.append(state["step"])
-    if on_host:
-        torch._foreach_add_(steps, _ONE, alpha=1.0)
-    else:
-        torch._foreach_add_(steps, 1)
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    beta1, beta2 = group["betas"]
-    kernel(
-        parameters,
-        gradients,
-        means,
-        squares,
-        [],
-        steps,
-        lr=group["lr"],
-        beta1=beta1,
-        beta2=beta2,
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=False,
-        maximize=group["maximize"],
-        found_inf=skip,
-    )
-    if skip is not None:
-        torch._foreach_sub_(steps, [skip] * len(steps))
+    options = {name: group[name] for name in ("lr", "weight_decay", "decoupled_weight_decay", "eps", "maximize")}
+    options["beta1"], options["beta2"] = group["betas"]
+    adam(parameters, gradients, means, squares, [], steps, fused=True, found_inf=skip, amsgrad=False, **options)
 
 
 def _sgd(
     states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor], skip: Tensor | None = None
 ) -> None:
-    # A parameter's first step fills its momentum, and the kernel takes one such flag per call.
-    calls: dict[bool, tuple[list[Tensor], list[Tensor], list[Tensor]]] = {}
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        first = bool(group["momentum"]) and states[parameter].get("momentum_buffer") is None
-        weights, slopes, momenta = calls.setdefault(first, ([], [], []))
-        weights.append(parameter)
-        slopes.append(gradient)
-        if group["momentum"]:
-            state = states[parameter]
-            momenta.append(torch.zeros_like(parameter) if first else _laid_out(state["momentum_buffer"], parameter))
-            state["momentum_buffer"] = momenta[-1]
+    # A parameter's first step fills its momentum, and `sgd` needs those steps apart from the others. Where the step
+    # may be skipped the momentum starts at 0 instead, which is the same without dampening.
     options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
-    for first, tensors in calls.items():
-        torch._fused_sgd_(*tensors, **options, is_first_step=first and skip is None, found_inf=skip)
+    calls: dict[bool, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        momentum = states[parameter].get("momentum_buffer") if group["momentum"] else None
+        if momentum is not None:
+            momentum = _laid_out(momentum, parameter)
+        elif group["momentum"] and skip is not None:
+            momentum = torch.zeros_like(parameter)
+        calls.setdefault(momentum is None, []).append((parameter, gradient, momentum))
+    for call in calls.values():
+        weights, slopes, momenta = map(list, zip(*call, strict=True))
+        sgd(weights, slopes, momenta, fused=True, found_inf=skip, **options)
+        for parameter, momentum in zip(weights, momenta, strict=True) if group["momentum"] else ():
+            states[parameter]["momentum_buffer"] = momentum

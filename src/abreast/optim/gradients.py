@@ -10,6 +10,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from abreast._torch import foreach_mul, foreach_norm, local_tensor, sparse_values
+
 
 def check_number(name: str, value: object, *, zero: bool = False) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or (zero and value == 0)):
@@ -29,7 +31,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
             continue
         if gradient.is_sparse:
             parameter.grad = gradient = gradient.coalesce()
-            gradient = gradient._values()
+            gradient = sparse_values(gradient)
         found.append(gradient)
     return found
 
@@ -39,7 +41,7 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
     wide = [tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors if tensor.numel()]
     if not wide:
         return torch.zeros((), device=tensors[0].device if tensors else None)
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide, order)), order)
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(wide, order)), order)
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
@@ -62,4 +64,16 @@ def host_norm(tensors: Sequence[Tensor]) -> float:
 
 def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
     if tensors:
-        torch._foreach_mul_(tensors, factor)
+        foreach_mul([local_tensor(tensor) if is_dtensor(tensor) else tensor for tensor in tensors], factor)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "placements")  # importing the class takes a second
+
+
+def scaled(loss: Tensor, factor: float | Tensor) -> Tensor:
+    """`loss * factor`, in at least float32."""
+    if isinstance(factor, float) and factor == 1.0:
+        return loss
+    wide = loss.float() if loss.element_size() < 4 else loss
+    return wide * (factor.to(wide.dtype) if isinstance(factor, Tensor) else factor)

@@ -8,19 +8,29 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
+from abreast._torch import mark_stepped
 from abreast.errors import check_count, unknown_name
 
 
 @dataclass(frozen=True)
 class PerEpoch:
-    """Steps `scheduler` at the end of each epoch."""
+    """Steps a scheduler at the end of each epoch, and not after each optimizer step.
+
+    Args:
+        scheduler: One of PyTorch's, or any with `step` and `state_dict`.
+    """
 
     scheduler: Any
 
 
 @dataclass(frozen=True)
 class OnMetric:
-    """Gives `scheduler` (a ReduceLROnPlateau, say) each new value of `metric`, a column of the history."""
+    """Steps a scheduler with each new value of a metric.
+
+    Args:
+        scheduler: One whose `step` takes the value, such as ReduceLROnPlateau.
+        metric: A column of the history.
+    """
 
     scheduler: Any
     metric: str = "val_loss"
@@ -28,6 +38,14 @@ class OnMetric:
 
 def bare(schedule: Any) -> Any:
     return schedule.scheduler if isinstance(schedule, (PerEpoch, OnMetric)) else schedule
+
+
+def after_step(schedule: Any) -> None:
+    """The schedule's optimizer has stepped."""
+    if (optimizer := getattr(bare(schedule), "optimizer", None)) is not None:
+        mark_stepped(optimizer)
+    if not isinstance(schedule, (PerEpoch, OnMetric)):
+        schedule.step()
 
 
 def rates_of(optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
@@ -44,9 +62,13 @@ def rates_of(optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
 def scale_lr(
     optimizer: Optimizer, devices: int, *, rule: Literal["linear", "sqrt"] = "linear", scheduler: Any = None
 ) -> None:
-    """Multiplies the learning rates by `devices` or its root, for a batch that was grown by that factor.
+    """Multiplies the learning rates in place, for a batch that was grown with the number of devices.
 
-    Pass the scheduler if one is already built, so that its base rates follow.
+    Args:
+        optimizer: Whose rates are changed.
+        devices: The factor by which the batch was grown.
+        rule: "linear" multiplies by that factor, and "sqrt" by its root.
+        scheduler: Pass it if one is already built, so that its base rates follow.
     """
     check_count("devices", devices)
     if rule not in ("linear", "sqrt"):

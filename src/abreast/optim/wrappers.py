@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from abreast._torch import foreach_mul
 from abreast.optim.gradients import check_number, parameters_of, total_norm
 
 
@@ -55,14 +56,17 @@ def layers_of(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
-    """Whether it is one of PyTorch's own optimizers, whose habits are known."""
+    """Whether it is one of PyTorch's own optimizers, which keep no reference to a gradient."""
     return type(layers_of(optimizer)[-1]).__module__.startswith("torch.optim.")
 
 
 class SAM(Wrapper):
     """Sharpness-aware minimisation: `optimizer` gets the gradient at a point `rho` uphill of the weights.
 
-    `adaptive` measures that distance relative to each weight (ASAM). A parameter group may have its own "sam_rho".
+    Args:
+        optimizer: The optimizer that makes the step.
+        rho: The distance. A parameter group may have its own "sam_rho".
+        adaptive: Whether the distance is measured relative to each weight (ASAM).
     """
 
     def __init__(self, optimizer: Optimizer, rho: float = 0.05, *, adaptive: bool = False) -> None:
@@ -75,13 +79,14 @@ class SAM(Wrapper):
             raise TypeError("SAM.step needs a closure that clears the gradients, computes the loss and calls backward.")
         with torch.enable_grad():
             loss = closure()
-            with self._uphill():
+            with self.perturbed():
                 closure()
         self.optimizer.step()
         return loss
 
     @contextmanager
-    def _uphill(self) -> Iterator[None]:
+    def perturbed(self) -> Iterator[None]:
+        """Inside, the weights are moved uphill along the present gradient."""
         moved = [parameter for parameter in parameters_of(self) if parameter.grad is not None]
         originals = [parameter.detach().clone() for parameter in moved]
         try:
@@ -113,7 +118,9 @@ class SAM(Wrapper):
 class DecoupledDecay(Wrapper):
     """Multiplies each weight that has a gradient by 1 - lr * `decay` before `optimizer` steps, as AdamW does.
 
-    A parameter group may have its own "decoupled_decay".
+    Args:
+        optimizer: The optimizer that makes the step.
+        decay: The weight decay. A parameter group may have its own "decoupled_decay".
     """
 
     def __init__(self, optimizer: Optimizer, decay: float) -> None:
@@ -138,4 +145,4 @@ class DecoupledDecay(Wrapper):
         for group in self.param_groups:
             used = [parameter for parameter in group["params"] if parameter.grad is not None]
             if used and (decay := group.get("decoupled_decay", self.decay)):
-                torch._foreach_mul_(used, 1 - group["lr"] * decay)
+                foreach_mul(used, 1 - group["lr"] * decay)

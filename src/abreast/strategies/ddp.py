@@ -3,48 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from abreast import comm
+from abreast._torch import foreach_copy
 from abreast.comm import World
 from abreast.errors import unknown_name
-from abreast.optim.gradients import check_number, gradients_of
-from abreast.strategies.base import Finished, Job, Number, Replica, Strategy
+from abreast.optim.gradients import check_number, gradients_of, total_norm
+from abreast.runtime import Number
+from abreast.state import TrainState
+from abreast.strategies.base import PieceLoss, Strategy
+from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
 
 LABEL = "gradient exchange"
 WORTH_A_HOOK = 1 << 15
-# What a rank says about each parameter. The sums over up to 4095 ranks can still be told apart.
+# The usage code that a rank sends for each parameter. The sums over up to 4095 ranks can still be told apart.
 IN_BUCKET, LOOSE, SPARSE = 1.0, 2.0**12, 2.0**24
-
-
-class DDP(Strategy):
-    """The default strategy, with options.
-
-    `transport` is "shm" (shared memory), "torch" (gloo or NCCL) or "auto". Where the exchange overlaps the backward
-    pass, gradients travel in buckets of `bucket_mb` megabytes.
-    """
-
-    def __init__(self, *, transport: Literal["auto", "shm", "torch"] = "auto", bucket_mb: float | None = None) -> None:
-        if transport not in ("auto", "shm", "torch"):
-            raise unknown_name("transport", transport, ["auto", "shm", "torch"])
-        if bucket_mb is not None:
-            check_number("bucket_mb", bucket_mb)
-        self.needs = Needs(transport=transport)
-        self._bucket_mb = bucket_mb
-
-    @classmethod
-    def _with(cls, needs: Needs) -> DDP:
-        strategy = cls()
-        strategy.needs = needs
-        return strategy
-
-    def _replicate(self, job: Job, world: World) -> Replica:
-        return Replica(job, world) if world.size == 1 else BucketReplica(job, world, self._bucket_mb)
 
 
 class Bucket:
@@ -79,7 +59,7 @@ class Bucket:
                 taken.add(id(parameter))
                 parameter.grad = None
         if views:
-            torch._foreach_copy_(views, gradients)
+            foreach_copy(views, gradients)
 
 
 def _shaped(part: Tensor, parameter: Tensor) -> Tensor:
@@ -89,13 +69,35 @@ def _shaped(part: Tensor, parameter: Tensor) -> Tensor:
     return part.view(parameter.shape)
 
 
-class BucketReplica(Replica):
-    def __init__(self, job: Job, world: World, bucket_mb: float | None = None) -> None:
-        super().__init__(job, world)
+class DDP(Strategy):
+    """The default strategy, with options. Every rank holds the whole model, and gradients are summed in buckets.
+
+    Args:
+        transport: "shm" (shared memory), "torch" (gloo or NCCL) or "auto".
+        bucket_mb: The size of a bucket in megabytes, where the exchange overlaps the backward pass.
+    """
+
+    def __init__(self, *, transport: Literal["auto", "shm", "torch"] = "auto", bucket_mb: float | None = None) -> None:
+        if transport not in ("auto", "shm", "torch"):
+            raise unknown_name("transport", transport, ["auto", "shm", "torch"])
+        if bucket_mb is not None:
+            check_number("bucket_mb", bucket_mb)
+        self.needs, self.bucket_mb = Needs(transport=transport), bucket_mb
+
+    @classmethod
+    def with_needs(cls, needs: Needs) -> DDP:
+        strategy = cls()
+        strategy.needs = needs
+        return strategy
+
+    def setup(self, state: TrainState, mesh: Mesh) -> None:
+        super().setup(state, mesh)
+        self.group = mesh.data
+        self.reuses_gradients = self.group.size > 1
         # Half copies hand their gradients to the masters only after backward.
-        self.hooked = not job.formats.working and not job.own_backward
-        self.overlaps = self.hooked and comm.overlaps(world)
-        megabytes = bucket_mb or (4 if self.reads_are_free else 25)
+        self.hooked = not state.config.formats.working and not state.config.backward
+        self.overlaps = self.hooked and comm.overlaps(self.group)
+        megabytes = self.bucket_mb or (4 if self.runtime.reads_are_free else 25)
         self.bucket_bytes = megabytes * 2**20 if self.overlaps else math.inf
         self.layouts: dict[tuple[int, ...], tuple[list[int], list[Bucket]]] = {}
         """For each optimizer's parameters, by id: those that are trained, and their buckets."""
@@ -105,7 +107,9 @@ class BucketReplica(Replica):
         self.sent: list[Any] = []
         self.taken: set[int] = set()
 
-    def begin(self, parameters: list[Tensor]) -> None:
+    def prepare(self, parameters: list[Tensor]) -> None:
+        if self.group.size == 1:
+            return
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         task, wanted = tuple(map(id, parameters)), list(map(id, trainable))
         if self.layouts.get(task, (None,))[0] != wanted:  # the first pass, or layers were frozen, thawed or added
@@ -115,7 +119,7 @@ class BucketReplica(Replica):
         self.buckets, self.sent, self.taken = self.layouts[task][1], [], set()
 
     def _lay_out(self, parameters: list[Tensor]) -> list[Bucket]:
-        layers = self.job.model.module.modules()
+        layers = self.state.module.modules()
         sparse = {id(p) for layer in layers if getattr(layer, "sparse", None) is True for p in layer.parameters(False)}
         groups: list[list[Tensor]] = []
         filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
@@ -130,16 +134,17 @@ class BucketReplica(Replica):
             filling[parameter.dtype] = group, size + parameter.nbytes
             if (self.overlaps or self._taken_early(parameter)) and id(parameter) not in self.hooks:
                 self.hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
-        return [Bucket(self.world, group) for group in groups]
+        return [Bucket(self.group, group) for group in groups]
 
-    def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
-        # Buckets must not come between the step's own backward collectives, whose order ranks have to share.
-        if self.hooks and piece.last and not piece.communicated:
+    @contextmanager
+    def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
+        if self.hooks and piece.overlap:
             for bucket in self.buckets:
                 bucket.awaited = len(bucket.parameters)
                 self.awaiting.update(dict.fromkeys(bucket.view_of, bucket))
         try:
-            super().backward(piece, run)
+            with super().backward(piece) as loss:
+                yield loss
         finally:
             self.awaiting.clear()
 
@@ -158,71 +163,78 @@ class BucketReplica(Replica):
     def _send_next(self) -> None:
         bucket = self.buckets[len(self.sent)]
         bucket.fill(self.taken)
-        self.sent.append(comm.sum_in_place(self.world, [bucket.flat], LABEL, async_op=True))
+        self.sent.append(comm.sum_in_place(self.group, [bucket.flat], LABEL, async_op=True))
 
     def _sum(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Number]:
-        """The sums of `totals` and of what the ranks claim about each parameter, and the norm of the buckets."""
+        """The sums of `totals` and of each parameter's usage code, and the norm of the buckets."""
         while self.overlaps and len(self.sent) < len(self.buckets) - 1:
             self._send_next()
         rest = self.buckets[len(self.sent) :]
         for bucket in rest:
             bucket.fill(self.taken)
-        vector = self.vector([*totals, *map(self._claim, parameters)])
-        comm.sum_in_place(self.world, [*(bucket.flat for bucket in rest), vector], LABEL)
+        vector = self.runtime.stack([*totals, *map(self._usage, parameters)])
+        comm.sum_in_place(self.group, [*(bucket.flat for bucket in rest), vector], LABEL)
         for handle in self.sent:
             handle.wait()
-        return vector, self.norm([bucket.flat for bucket in self.buckets])
+        return vector, self.runtime.norm([bucket.flat for bucket in self.buckets])
 
-    def exchange_unread(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
+    def reduce_on_device(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
+        """`reduce` with no host sync. The third result says that one was needed, so that the gradients are wrong."""
+        if self.group.size == 1:
+            # A CUDA graph can hold the filling of a tensor, but not a copy from the host.
+            device, dtype = self.runtime.device, self.runtime.sum_dtype
+            sums = [
+                n.to(dtype) if isinstance(n, Tensor) else torch.full((), n, dtype=dtype, device=device) for n in totals
+            ]
+            sparse = any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters)
+            norm = total_norm(gradients_of(parameters)).to(device)
+            return torch.stack(sums), norm, torch.full((), sparse, device=device)
         # The 1s add up to the number of ranks, unless the sum was aborted.
-        vector, norm = self._sum(parameters, [*totals, 1.0])
+        vector, total = self._sum(parameters, [*totals, 1.0])
         expected = [float(parameter.requires_grad) for parameter in parameters]
-        self._hand_out(parameters, expected)
-        ranks, claims = vector[len(totals)], vector[len(totals) + 1 :]
-        irregular = ((claims.sign() != self.vector(list(expected))) | (claims >= LOOSE)).any()
-        irregular |= ranks != self.world.size
-        return vector[: len(totals)], torch.as_tensor(norm), irregular
+        self._set_gradients(parameters, expected)
+        ranks, usages = vector[len(totals)], vector[len(totals) + 1 :]
+        irregular = ((usages.sign() != self.runtime.stack(list(expected))) | (usages >= LOOSE)).any()
+        irregular |= ranks != self.group.size
+        return vector[: len(totals)], torch.as_tensor(total), irregular
 
-    def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+    def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+        if self.group.size == 1:
+            return super().reduce(parameters, totals)
         vector, norm = self._sum(parameters, totals)
         if isinstance(norm, Tensor):
-            *sums, norm = self.fetch(torch.cat([vector, norm.to(vector).view(1)]))
+            *sums, norm = self.runtime.fetch(torch.cat([vector, norm.to(vector).view(1)]))
         else:
-            sums = self.fetch(vector)
-        if self._hand_out(parameters, sums[len(totals) :]):
-            (norm,) = self.read([self.norm(gradients_of(parameters))])
+            sums = self.runtime.fetch(vector)
+        if self._set_gradients(parameters, sums[len(totals) :]):
+            (norm,) = self.runtime.read([self.runtime.norm(gradients_of(parameters))])
         return sums[: len(totals)], norm
 
-    def _claim(self, parameter: Tensor) -> float:
+    def _usage(self, parameter: Tensor) -> float:
         if parameter.grad is not None:  # sparse, thawed during the step, or added to after it was taken
             return (SPARSE if parameter.grad.is_sparse else LOOSE) + (id(parameter) in self.taken)
         return IN_BUCKET if id(parameter) in self.taken else 0.0
 
-    def _hand_out(self, parameters: list[Tensor], claims: list[float]) -> bool:
+    def _set_gradients(self, parameters: list[Tensor], usages: list[float]) -> bool:
         """Sets `.grad` to the sums, and says whether any gradient had to travel outside the buckets."""
         views = {key: view for bucket in self.buckets for key, view in bucket.view_of.items()}
-        for parameter, claim in zip(parameters, claims, strict=True):
-            summed = views.get(id(parameter)) if claim % LOOSE else None
-            if claim >= LOOSE:
-                loose = self._sum_loose(parameter, sparse=claim % SPARSE < LOOSE)
+        for parameter, usage in zip(parameters, usages, strict=True):
+            summed = views.get(id(parameter)) if usage % LOOSE else None
+            if usage >= LOOSE:
+                loose = self._sum_loose(parameter, sparse=usage % SPARSE < LOOSE)
                 summed = loose if summed is None else summed.add_(loose)
             parameter.grad = summed
-        return max(claims, default=0.0) >= LOOSE
+        return max(usages, default=0.0) >= LOOSE
 
     def _sum_loose(self, parameter: Tensor, sparse: bool) -> Tensor:
         own = parameter.grad
         if not sparse:
-            return self.world.all_reduce(torch.zeros_like(parameter) if own is None else own.detach().to_dense())
-        parts = self.world.all_gather_object(None if own is None else own.coalesce().cpu())
-        present = [part.to(self.device) for part in parts if part is not None]
+            return self.group.all_reduce(torch.zeros_like(parameter) if own is None else own.detach().to_dense())
+        parts = self.group.all_gather_object(None if own is None else own.coalesce().cpu())
+        present = [part.to(self.group.device) for part in parts if part is not None]
         return sum(present[1:], present[0]).coalesce()
 
-    def own_gradients(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.clone()
-
-    def release(self) -> None:
+    def close(self) -> None:
         for hook in self.hooks.values():
             hook.remove()
         self.hooks, self.layouts, self.buckets = {}, {}, []

@@ -1,20 +1,26 @@
-"""The options of "fsdp", what it refuses, and which modules it gathers one at a time. It runs in sharded.py."""
+"""The options of "fsdp", what it refuses, and which modules it gathers one at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast.comm import World
 from abreast.errors import SetupError
+from abreast.model import Model
 from abreast.optim.wrappers import layers_of
-from abreast.strategies.base import Job, Replica, Strategy
-from abreast.strategies.model import Model
+from abreast.placement import place
+from abreast.runtime import Number, Runtime
+from abreast.state import TrainState
+from abreast.strategies.base import PieceLoss, Strategy, broadcast_state
+from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
+from abreast.tasks import Step
 
 Choice = type[nn.Module] | str | Callable[[nn.Module], bool]
 SMALLEST_BLOCK = 1 << 18
@@ -23,13 +29,17 @@ SMALLEST_BLOCK = 1 << 18
 class FSDP(Strategy):
     """Divides parameters, gradients and optimizer state among the processes, with PyTorch's FSDP2.
 
-    `modules` are whole only while they run: classes, names such as "blocks.*", or a test of a module. By default
-    they are the large members of each ModuleList and Sequential. The rest of the model is whole during a step.
-    With `reshard_after_forward=False` a module stays whole until its backward pass, which saves one gather.
-    `init(module)` gives the modules of a model on the meta device their first values, in place of `reset_parameters`.
+    Args:
+        modules: The modules that are gathered only while they run: classes, names such as "blocks.*", or a test of a
+            module. By default they are the large members of each ModuleList and Sequential. The rest of the model is
+            gathered for the whole step.
+        reshard_after_forward: If False, a module stays gathered until its backward pass, which saves one gather.
+        init: A function of a module that gives a model on the meta device its first values, in place of
+            `reset_parameters`.
     """
 
     needs = Needs("fsdp", process_group=True)
+    replicated = False
 
     def __init__(
         self,
@@ -52,11 +62,11 @@ class FSDP(Strategy):
             raise TypeError(f"`init` must be a function of a module, not {init!r}.")
         self._reshard, self._init = reshard_after_forward, init
 
-    def _check(self, job: Job) -> None:
-        module = job.model.module
+    def check(self, state: TrainState) -> None:
+        module = state.module
         tensors = [*module.parameters(), *module.buffers()]
-        optimizers = [layers_of(optimizer)[-1] for optimizer in job.optimizers.values()]
-        layers = (layer for root in job.model.roots for layer in root.modules())
+        optimizers = [layers_of(optimizer)[-1] for optimizer in state.optimizers.values()]
+        layers = (layer for root in state.model.roots for layer in root.modules())
         if any(isinstance(layer, (nn.parallel.DistributedDataParallel, nn.DataParallel)) for layer in layers):
             raise SetupError('"fsdp" cannot shard a data-parallel wrapper. Pass the plain model, or use "torch-ddp".')
         if any(hasattr(tensor, "placements") for tensor in tensors):
@@ -66,7 +76,9 @@ class FSDP(Strategy):
             )
         if any(map(nn.parameter.is_lazy, tensors)):
             raise SetupError('"fsdp" cannot shard lazy modules, which have no shape yet. Run the model once before.')
-        if job.retries:
+        if self.model_parallel_size != 1:
+            raise SetupError('"fsdp" shards over all ranks. Leave model_parallel_size at 1.')
+        if state.config.auto_size:
             raise SetupError(
                 'Under "fsdp" a process cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'
             )
@@ -77,12 +89,12 @@ class FSDP(Strategy):
                 raise SetupError('PyTorch\'s Adafactor does not work on the shards of "fsdp". Use AdamW, or "ddp".')
             if isinstance(optimizer, torch.optim.SparseAdam):
                 raise SetupError('SparseAdam needs sparse gradients, and "fsdp" makes them dense. Use Adam, or "ddp".')
-            if any(isinstance(v, Tensor) and v.is_meta for state in optimizer.state.values() for v in state.values()):
+            if any(isinstance(v, Tensor) and v.is_meta for own in optimizer.state.values() for v in own.values()):
                 raise SetupError(
                     f"{type(optimizer).__name__} made its state on the meta device, where it has no values. Build "
                     "the model on the CPU, or use an optimizer that makes its state at the first step, such as AdamW."
                 )
-        self._units(job.model)
+        self._units(state.model)
 
     def _units(self, model: Model) -> dict[str, nn.Module]:
         """The modules that are gathered one at a time, by name. Each comes after those inside it."""
@@ -101,13 +113,46 @@ class FSDP(Strategy):
                 chosen.update(found)
         return {name: layer for name, layer in reversed(named) if layer in chosen}
 
-    def _replicate(self, job: Job, world: World) -> Replica:
-        if world.device.type not in ("cpu", "cuda", "xpu"):
-            raise SetupError(f'"fsdp" does not run on {world.device.type!r} devices. Use the default strategy.')
+    def setup(self, state: TrainState, mesh: Mesh) -> None:
+        if mesh.world.device.type not in ("cpu", "cuda", "xpu"):
+            raise SetupError(f'"fsdp" does not run on {mesh.world.device.type!r} devices. Use the default strategy.')
         _torch.require("fsdp")
-        from abreast.strategies.sharded import ShardedReplica  # FSDP2 takes a second to import
+        from abreast.strategies.sharded import ShardedModel  # FSDP2 takes a second to import
 
-        return ShardedReplica(job, world, self._units(job.model), self._reshard, self._init)
+        self.state, self.mesh = state, mesh
+        self.runtime = Runtime(mesh.world, exact_norm=state.config.clip is not None)
+        self._sharded = ShardedModel(state, mesh, self.runtime, self._units(state.model))
+        # Only a cast, since the model may be too large for the device until it is sharded.
+        place([state.module], state.optimizers.values(), None, state.config.formats)
+        broadcast_state(state, mesh.world)
+        self._sharded.shard_model(self._reshard, self._init)
+
+    def prepare(self, parameters: list[Tensor]) -> None:
+        if not self.state.optimizers:
+            self.mesh.world.warn(
+                '"fsdp" has replaced the parameters with shards, so an optimizer that was built before the Engine '
+                "would update nothing. Pass it to the Engine, or build it afterwards."
+            )
+        self._sharded.prepare(parameters)
+
+    def forward(self, step: Step, data: Any) -> Any:
+        return self._sharded.forward(lambda: step(self.state.model.given, data))
+
+    @contextmanager
+    def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
+        yield from self._sharded.backward(piece)
+
+    def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+        return self._sharded.reduce(parameters, totals)
+
+    def full(self, tensor: Tensor) -> Tensor:
+        return self._sharded.full(tensor)
+
+    def shard(self, full: Tensor, like: Tensor) -> Tensor:
+        return self._sharded.shard(full, like)
+
+    def close(self) -> None:
+        self._sharded.unshard_model()
 
 
 def _matches(choice: Choice, name: str, module: nn.Module) -> bool:

@@ -7,12 +7,12 @@ compute (a filler, a discarded piece) wants none, and serves the others. Two dif
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
@@ -49,12 +49,12 @@ class _AnnouncedGather(DefaultAllGather):
 
 
 class Lockstep:
-    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World) -> None:
+    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World, mesh: DeviceMesh) -> None:
         self.world, self.outer = world, Caller(model)
         """The unit of whatever is in no other. It runs the step, so its parameters are whole for any use there."""
         self.root = Caller(self.outer)
         """FSDP2's root. It has no parameters, so a pass through it alone needs no collective."""
-        self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
+        self.mesh = mesh
         # On a module of our own, so that a refusal leaves the user's model as it was.
         trial: Any = nn.Module()
         trial.weight = nn.Parameter(torch.zeros(world.size, device=world.device))
@@ -127,11 +127,12 @@ class Lockstep:
             self.in_step = False
         return results[0]
 
-    def backward(self, run: Callable[[], object], adding: bool) -> None:
+    @contextlib.contextmanager
+    def backward(self, adding: bool) -> Any:
         """Unless `adding`, this rank goes through the backward pass only for its collectives."""
         self.in_backward, self.adding = True, adding
         try:
-            run()
+            yield
             for group in self.groups.values():  # a module that is recomputed twice gets gradients after its reduction
                 if group._training_state.name == "POST_BACKWARD":
                     group._training_state = type(group._training_state).IDLE

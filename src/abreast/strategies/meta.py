@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._torch import own_buffers, own_parameters
 from abreast.errors import SetupError
+from abreast.output import BUILDING
+from abreast.placement import like
 from abreast.rng import preserved, seed_all
 
-BUILDING = 2  # as in update/rig.py
 Init = Callable[[nn.Module], object]
 Slot = tuple[nn.Module, str]
 
@@ -20,7 +22,7 @@ def slots_of(module: nn.Module) -> dict[Tensor, list[Slot]]:
     """Where each parameter and buffer is kept. A tied one has several places."""
     slots: dict[Tensor, list[Slot]] = {}
     for layer in module.modules():
-        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+        for name, tensor in (*own_parameters(layer).items(), *own_buffers(layer).items()):
             if tensor is not None:
                 slots.setdefault(tensor, []).append((layer, name))
     return slots
@@ -46,9 +48,9 @@ def first_values(
         hidden = [(tensor, place) for tensor, places in slots.items() if not tensor.is_meta for place in places]
         try:
             for tensor, (layer, name) in hidden:
-                setattr(layer, name, _like(tensor, torch.empty_like(tensor, device="meta")))
+                setattr(layer, name, like(tensor, torch.empty_like(tensor, device="meta")))
             for tensor, (layer, name) in now.items():
-                setattr(layer, name, _like(tensor, torch.full_like(tensor, _blank(tensor), device="cpu")))
+                setattr(layer, name, like(tensor, torch.full_like(tensor, _blank(tensor), device="cpu")))
             with preserved(), torch.no_grad(), torch.device("cpu"):
                 for index, (layer, function) in enumerate(turns):
                     if not owners.isdisjoint(layer.modules()):
@@ -81,10 +83,6 @@ def _turns(module: nn.Module, init: Init | None, inherited: Any, seen: set[nn.Mo
         yield module, reset
 
 
-def _like(tensor: Tensor, value: Tensor) -> Tensor:
-    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-
-
 def _blank(tensor: Tensor) -> Any:
     """A value by which a tensor that nothing has set can be told, where the dtype has one to spare."""
     if tensor.is_floating_point() or tensor.is_complex():
@@ -101,10 +99,3 @@ def _check_set(module: nn.Module, slot: Slot, value: Tensor) -> None:
             f"The model is on the meta device, and nothing gave {f'{path}.{name}'.lstrip('.')!r} a value. Set it in "
             f"a method {type(layer).__name__}.reset_parameters, or pass FSDP(init=function of a module)."
         )
-
-
-def leave_meta(tensor: Tensor, value: Tensor) -> None:
-    """Gives the very same object its value, so that ties and references hold."""
-    twin = _like(tensor, value)
-    vars(twin).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, twin)

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from collections.abc import Callable
 
 from abreast.errors import unknown_name
+from abreast.registry import backend
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DDP
+from abreast.strategies.fsdp import FSDP
 from abreast.strategies.needs import Needs
+from abreast.strategies.torch_ddp import TorchDDP
 
-# These differ from "ddp" only in what a rank is, or in what carries the sums.
-_LIKE_DDP = {
-    "auto": Needs("auto"),
-    "ddp": Needs("ddp"),
-    "dp": Needs("dp", replicas="threads"),
-    "ddp2": Needs("ddp2", replicas="node-threads"),
-    "horovod": Needs("horovod", transport="horovod"),
+STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    "auto": lambda: DDP.with_needs(Needs("auto")),
+    "ddp": DDP,
+    # These differ from "ddp" only in what a rank is, or in what carries the sums.
+    "dp": lambda: DDP.with_needs(Needs("dp", replicas="threads")),
+    "ddp2": lambda: DDP.with_needs(Needs("ddp2", replicas="node-threads")),
+    "horovod": lambda: DDP.with_needs(Needs("horovod", transport="horovod")),
+    "torch-ddp": TorchDDP,
+    "fsdp": FSDP,
+    "xla": lambda: backend("xla.strategy").XLA(),
+    "xla-spmd": lambda: backend("xla.strategy").XLASPMD(),
 }
-_CLASSES = {
-    "torch-ddp": ("torch_ddp", "TorchDDP"),
-    "fsdp": ("fsdp", "FSDP"),
-    "xla": ("xla", "XLA"),
-    "xla-spmd": ("xla", "XLASPMD"),
-}
 
 
-def resolve(strategy: str | Strategy) -> Strategy:
+def resolve(strategy: object) -> Strategy:
     if isinstance(strategy, Strategy):
         return strategy
-    if not isinstance(strategy, str) or strategy not in _LIKE_DDP.keys() | _CLASSES.keys():
-        raise unknown_name("strategy", strategy, [*_LIKE_DDP, *_CLASSES])
-    if strategy in _LIKE_DDP:
-        return DDP._with(_LIKE_DDP[strategy])
-    module, name = _CLASSES[strategy]
-    return getattr(import_module(f"abreast.strategies.{module}"), name)()
+    if not isinstance(strategy, str) or strategy not in STRATEGIES:
+        raise unknown_name("strategy", strategy, STRATEGIES)
+    return STRATEGIES[strategy]()

@@ -7,25 +7,26 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim import Optimizer
 
-from abreast import comm
-from abreast.comm import World
+from abreast import _torch, comm
+from abreast._torch import local_tensor
 from abreast.errors import SetupError
-from abreast.optim.clipping import EPSILON, Clip, ClipNorm
-from abreast.optim.gradients import multiply, parameters_of, total_norm
+from abreast.optim.gradients import parameters_of
+from abreast.placement import place, swap_in
 from abreast.precision import cast_layers
+from abreast.runtime import Number, Runtime
+from abreast.state import TrainState
 from abreast.strategies import meta
-from abreast.strategies.base import Finished, Job, Number, Replica
+from abreast.strategies.base import PieceLoss
 from abreast.strategies.lockstep import Lockstep
-from abreast.strategies.placing import modules_used_by, place
+from abreast.strategies.mesh import Mesh
 
 PATIENCE = 1.0
 """How many seconds a rank that has failed waits to learn whether all have."""
@@ -38,13 +39,14 @@ COUNTERS = ("step", "mu_product", "eta", "mu")
 _serial = itertools.count()
 
 
-class ShardedReplica(Replica):
-    def __init__(
-        self, job: Job, world: World, units: Mapping[str, nn.Module], reshard: bool, init: meta.Init | None
-    ) -> None:
-        super().__init__(job, world)
-        self.module, self.units, self.reshard, self.init = job.model.module, units, reshard, init
-        self.lockstep = Lockstep(self.module, units, world)
+class ShardedModel:
+    def __init__(self, state: TrainState, mesh: Mesh, runtime: Runtime, units: Mapping[str, nn.Module]) -> None:
+        self.state, self.world, self.runtime, self.device = state, mesh.data, runtime, runtime.device
+        self.module, self.formats, self.units = state.module, state.config.formats, units
+        self.lockstep = Lockstep(self.module, units, self.world, mesh.device_mesh)
+        first = next(self.module.parameters(), None)
+        self.home = torch.device("cpu") if first is None or first.is_meta else first.device
+        """Where the model goes back to."""
         self.shards: dict[Tensor, Tensor] = {}
         """For each of the user's parameters, the DTensor that stands in for it."""
         self.copies: dict[Tensor, Tensor] = {}
@@ -56,46 +58,38 @@ class ShardedReplica(Replica):
 
     # Set-up
 
-    def place(self) -> None:
-        """Only casts. The model may be too large for the device until it is sharded."""
-        first = next(self.module.parameters(), None)
-        self.home = torch.device("cpu") if first is None or first.is_meta else first.device
-        place([self.module], self.job.optimizers.values(), None, self.job.formats)
-
-    def shard(self, seed: int) -> None:
+    def shard_model(self, reshard: bool, init: meta.Init | None) -> None:
         self.slots = meta.slots_of(self.module)
         parameters = list(self.module.parameters())
         kept, tied = self._sort(parameters)
         values = {}
-        for tensor, value in meta.first_values(self.module, list(self.units.values()), self.init, seed):
+        for tensor, value in meta.first_values(self.module, list(self.units.values()), init, self.state.seed):
             sharded = isinstance(tensor, nn.Parameter) and tensor not in kept
             values[tensor] = self._rows(value).to(self.device, copy=True) if sharded else value
         for tensor in list(values):
             sharded = isinstance(tensor, nn.Parameter) and tensor not in kept
-            meta.leave_meta(tensor, torch.empty_like(tensor, device="cpu") if sharded else values.pop(tensor))
+            swap_in(tensor, torch.empty_like(tensor, device="cpu") if sharded else values.pop(tensor))
         for parameter in parameters:
             parameter.grad, parameter.data = None, parameter.data.contiguous()
-        self.lockstep.shard(kept, tied, self.reshard, self.job.formats.working)
+        self.lockstep.shard(kept, tied, reshard, self.formats.working)
         for parameter in parameters:
             if parameter not in kept:
                 self.shards[parameter] = shard = getattr(*self.slots[parameter][0])
                 parameter.data = parameter.new_empty(0)
                 if parameter in values:
-                    _local(shard.detach()).copy_(values.pop(parameter))
-        outsiders = [p for optimizer in self.job.optimizers.values() for p in parameters_of(optimizer)]
+                    local_tensor(shard.detach()).copy_(values.pop(parameter))
+        outsiders = [p for optimizer in self.state.optimizers.values() for p in parameters_of(optimizer)]
         for original in (*parameters, *outsiders):
             if original not in self.shards:
                 original.grad, original.data = None, original.data.to(self.device)
                 copy = DTensor.from_local(original.data, self.lockstep.mesh, [Replicate()])
                 self.shards[original] = self.copies[original] = nn.Parameter(copy, original.requires_grad)
-        cast = set(cast_layers(self.module, self.job.formats))
+        cast = set(cast_layers(self.module, self.formats))
         self.halved = {p for p in self.copies if p.is_floating_point() and self.slots.get(p, [(0,)])[0][0] in cast}
         self._install(self.copies)
-        self._exchange_state(self.shards, self.part, self.device)
-        self.replicated = False
+        self._exchange_state(self.shards, self.shard, self.device)
         # A step may refer to the model or to its layers, which are where they belong by now.
-        steps_modules = [module for step in self.job.steps for module in modules_used_by(step)]
-        place([self.module, *steps_modules], [], self.device, self.job.formats)
+        place([self.module, *self.state.step_modules()], [], self.device, self.formats)
 
     def _sort(self, parameters: list[Any]) -> tuple[set[Any], list[Any]]:
         """The parameters that FSDP2 cannot shard, and those that are tied across its units."""
@@ -103,12 +97,12 @@ class ShardedReplica(Replica):
         for parameter in parameters:
             sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
         usual = max(sizes, key=sizes.__getitem__, default=None)
-        cast = set(cast_layers(self.module, self.job.formats))
+        cast = set(cast_layers(self.module, self.formats))
         kept = {
             p
             for p in parameters
             if not (p.ndim and p.numel() and p.is_floating_point() and p.dtype == usual and self.slots[p][0][0] in cast)
-            or p._backward_hooks
+            or _torch.has_backward_hooks(p)
         }
         units, homes = set(self.units.values()), {parameter: set[nn.Module]() for parameter in parameters}
 
@@ -130,7 +124,7 @@ class ShardedReplica(Replica):
         self, successors: Mapping[Tensor, Tensor], convert: Callable[[Tensor, Tensor], Tensor], device: torch.device
     ) -> None:
         """Points the optimizers at other parameters, and converts their state and the average to match."""
-        for optimizer in self.job.optimizers.values():
+        for optimizer in self.state.optimizers.values():
             for group in optimizer.param_groups:
                 for index, old in enumerate(group["params"]):
                     group["params"][index] = new = successors.get(old, old)
@@ -141,62 +135,61 @@ class ShardedReplica(Replica):
                         if isinstance(value, DTensor) or (isinstance(value, Tensor) and name != "step"):
                             fits = isinstance(value, DTensor) or (value.ndim and value.shape == new.shape)
                             state[name] = convert(value, new) if fits else value.to(device)
-        if average := self.job.average:
-            named = self.job.model.parameters()
-            for name, value in average._averages.items():
+        if average := self.state.config.average:
+            named = self.state.model.parameters()
+            for name, value in average.averages.items():
                 # What only an optimizer holds has no name in the model, and is never sharded.
-                average._averages[name] = convert(value, named.get(name, self._copy_of_nothing()))
+                average.averages[name] = convert(value, named.get(name, self._copy_of_nothing()))
 
     def _copy_of_nothing(self) -> Tensor:
         return DTensor.from_local(torch.empty(0, device=self.device), self.lockstep.mesh, [Replicate()])
 
     # State
 
-    def _rows(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self.world.size)
-        return whole[self.world.rank * rows :][:rows]
+    def _rows(self, full: Tensor) -> Tensor:
+        rows = -(-len(full) // self.world.size)
+        return full[self.world.rank * rows :][:rows]
 
-    def part(self, whole: Tensor, like: Tensor) -> Tensor:
-        if isinstance(whole, DTensor) or not isinstance(like, DTensor):
-            return whole
-        local = (self._rows(whole) if _is_divided(like) else whole).detach()
+    def shard(self, full: Tensor, like: Tensor) -> Tensor:
+        if isinstance(full, DTensor) or not isinstance(like, DTensor):
+            return full
+        local = (self._rows(full) if _is_divided(like) else full).detach()
         local = local.to(self.device, copy=True, memory_format=torch.contiguous_format)
-        stride = torch.empty(whole.shape, device="meta").stride()
-        return DTensor.from_local(local, like.device_mesh, like.placements, shape=whole.shape, stride=stride)
+        stride = torch.empty(full.shape, device="meta").stride()
+        return DTensor.from_local(local, like.device_mesh, like.placements, shape=full.shape, stride=stride)
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def full(self, tensor: Tensor) -> Tensor:
         """On the CPU, since the device may have no room for all of them."""
         if not isinstance(tensor, DTensor):
             return tensor
         value: Any = tensor.detach()
-        return (self.world.all_gather(_local(value)) if _is_divided(value) else value.full_tensor()).cpu()
+        return (self.world.all_gather(local_tensor(value)) if _is_divided(value) else value.full_tensor()).cpu()
 
-    def release(self) -> None:
-        if self.replicated:
+    def unshard_model(self) -> None:
+        if not self.shards:
             return
         failed = sys.exc_info()[1] not in (None, self.outer_error) and self.world.size > 1
-        self._install(self.shards)
+        shards, self.shards, self.copies = self.shards, {}, {}
+        self._install(shards)
         self.lockstep.remove()
-        self.replicated = True
-        if not (self._all_have_failed() if failed else any(self.world.all_gather_object(self.job.wanted))):
+        if not (self._all_have_failed() if failed else any(self.world.all_gather_object(self.state.needed_afterwards))):
             return
 
         def collect(value: Any, _: Tensor | None = None) -> Tensor:
             # After a failure the world may be broken. The process group is not: it is used only after a meeting.
-            whole = value.full_tensor().detach() if failed and isinstance(value, DTensor) else self.whole(value)
-            return whole.to(self.home, copy=True) if self.job.wanted else torch.empty(0)
+            full = value.full_tensor().detach() if failed and isinstance(value, DTensor) else self.full(value)
+            return full.to(self.home, copy=True) if self.state.needed_afterwards else torch.empty(0)
 
-        for original, shard in self.shards.items():
+        for original, shard in shards.items():
             original.grad, original.data = None, collect(shard)
             original.requires_grad_(shard.requires_grad)
-        self._install({original: original for original in self.shards})
-        self._exchange_state({shard: original for original, shard in self.shards.items()}, collect, self.home)
-        place([self.module], [], self.home, self.job.formats)
-        self.shards, self.copies = {}, {}
+        self._install({original: original for original in shards})
+        self._exchange_state({shard: original for original, shard in shards.items()}, collect, self.home)
+        place([self.module], [], self.home, self.formats)
 
     def _all_have_failed(self) -> bool:
         """Whether all ranks come here soon. They get the same answer, since the first to know decides."""
-        store = dist.PrefixStore(f"abreast/fsdp/{self.serial}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"abreast/fsdp/{self.serial}", _torch.default_store())
         deadline = time.monotonic() + PATIENCE
         try:
             arrived = store.add("arrived", 1)
@@ -209,26 +202,21 @@ class ShardedReplica(Replica):
 
     # One pass over a batch
 
-    def begin(self, parameters: list[Tensor]) -> None:
-        if not self.job.optimizers:
-            self.world.warn(
-                '"fsdp" has replaced the parameters with shards, so an optimizer that was built before the Engine '
-                "would update nothing. Pass it to the Engine, or build it afterwards."
-            )
+    def prepare(self, parameters: list[Tensor]) -> None:
         self.lockstep.wanted = {parameter for parameter in parameters if parameter.requires_grad}
         self.lockstep.used, self.sums = set(), {}
 
-    def forward(self, step: Callable[..., Any], data: Any, last: bool) -> Any:
+    def forward(self, step: Callable[[], Any]) -> Any:
         if self.open:  # the last piece ended in an error
             self._rest()
         self.open = True
         for original, copy in self.copies.items():
-            half = self.job.formats.working if original in self.halved else None
-            original.grad, original.data = None, _local(copy.detach()).to(half or copy.dtype)
+            half = self.formats.working if original in self.halved else None
+            original.grad, original.data = None, local_tensor(copy.detach()).to(half or copy.dtype)
             original.requires_grad_(copy.requires_grad)
         self._install({original: original for original in self.copies})
         try:
-            result = self.lockstep.forward(lambda: step(self.job.model.given, data))
+            result = self.lockstep.forward(step)
         except RuntimeError as error:
             if "DTensor" in str(error):
                 raise SetupError(f"{OUTSIDE} PyTorch said: {error}") from error
@@ -240,14 +228,17 @@ class ShardedReplica(Replica):
             self._rest()
         return result
 
-    def backward(self, piece: Finished, run: Callable[[Tensor], object]) -> None:
+    def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
         loss, anchor = piece.loss, piece.anchor
         if piece.counts and loss is not None:
-            self.lockstep.backward(lambda: run(loss if anchor is None else loss + anchor), adding=True)
+            with self.lockstep.backward(adding=True):
+                yield loss if anchor is None else loss + anchor
         elif anchor is not None:
             # The step's own collectives come between FSDP2's, so this rank must walk the same graph as the others.
-            total = anchor if loss is None else _Severed.apply(loss) + anchor
-            self.lockstep.backward(total.backward, adding=not piece.filler)
+            with self.lockstep.backward(adding=not piece.filler):
+                yield anchor if loss is None else _Severed.apply(loss) + anchor
+        else:
+            yield None
         self.lockstep.serve()
         for original, copy in self.copies.items():
             if original.grad is not None and not piece.filler and copy in self.lockstep.wanted:
@@ -262,47 +253,38 @@ class ShardedReplica(Replica):
         self._install(self.copies)
         self.open = False
 
-    def exchange(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
+    def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
         """The shards have been summed piece by piece. What is left are the copies, the totals and the norm."""
         copies = [copy for copy in self.copies.values() if copy in self.lockstep.wanted]
-        wholes = [
-            self.sums[copy].contiguous() if copy in self.sums else torch.zeros_like(_local(copy.detach()))
+        fulls = [
+            self.sums[copy].contiguous() if copy in self.sums else torch.zeros_like(local_tensor(copy.detach()))
             for copy in copies
         ]
-        norm = self.norm([_local(parameter.grad) for parameter in parameters if parameter.grad is not None])
-        claims = [float(parameter in self.lockstep.used or parameter in self.sums) for parameter in parameters]
-        vector = self.vector([*totals, *claims, _square(norm, self.wide)])
-        comm.sum_in_place(self.world, [*(whole.view(-1) for whole in wholes), vector], "gradient exchange")
-        if wholes:
-            vector[-1] += _square(self.norm(wholes), self.wide)
-        *sums, square = self.fetch(vector)
-        for copy, whole in zip(copies, wholes, strict=True):
-            copy.grad = DTensor.from_local(whole, self.lockstep.mesh, [Replicate()])
-        for parameter, claim in zip(parameters, sums[len(totals) :], strict=True):
-            if not claim:
+        norm = self.runtime.norm(
+            [local_tensor(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        )
+        usages = [float(parameter in self.lockstep.used or parameter in self.sums) for parameter in parameters]
+        vector = self.runtime.stack([*totals, *usages, _square(norm, self.runtime.sum_dtype)])
+        comm.sum_in_place(self.world, [*(full.view(-1) for full in fulls), vector], "gradient exchange")
+        if fulls:
+            vector[-1] += _square(self.runtime.norm(fulls), self.runtime.sum_dtype)
+        *sums, square = self.runtime.fetch(vector)
+        for copy, full in zip(copies, fulls, strict=True):
+            copy.grad = DTensor.from_local(full, self.lockstep.mesh, [Replicate()])
+        for parameter, used in zip(parameters, sums[len(totals) :], strict=True):
+            if not used:
                 parameter.grad = None
         self.sums = {}
+        self._wrap_scalar_states()
         return sums[: len(totals)], math.sqrt(square)
 
-    def multiply(self, parameters: list[Tensor], factor: float) -> None:
-        multiply([_local(parameter.grad) for parameter in parameters if parameter.grad is not None], factor)
-
-    def clip(self, clip: Clip, parameters: list[Tensor]) -> None:
-        """DTensors do the right thing for any function, but for an infinity norm where a rank has no rows."""
-        if type(clip) is not ClipNorm:
-            clip(parameters)
-            return
-        gradients = [_local(parameter.grad) for parameter in parameters]
-        own = [_local(p.grad) for p in parameters if self.world.is_main or _is_divided(p)]  # a copy counts once
-        norms = self.world.all_gather(total_norm(own, clip.order).to(self.device, self.wide))
-        multiply(gradients, (clip.limit / (total_norm([norms], clip.order) + EPSILON)).clamp(max=1.0))
-
-    def apply(self, optimizer: Optimizer) -> None:
-        for copy in self.copies.values():  # a scalar's state is loaded as it is, since it looks like a counter
-            for name, value in optimizer.state.get(copy, {}).items() if copy.ndim == 0 else ():
-                if type(value) is Tensor and name not in COUNTERS:
-                    optimizer.state[copy][name] = self.part(value, copy)
-        optimizer.step()
+    def _wrap_scalar_states(self) -> None:
+        """A scalar parameter's optimizer state is loaded as a plain tensor, since it looks like a counter."""
+        for optimizer in self.state.optimizers.values():
+            for copy in (copy for copy in self.copies.values() if copy.ndim == 0):
+                for name, value in optimizer.state.get(copy, {}).items():
+                    if type(value) is Tensor and name not in COUNTERS:
+                        optimizer.state[copy][name] = self.shard(value, copy)
 
 
 class _Severed(torch.autograd.Function):
@@ -315,10 +297,6 @@ class _Severed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:  # type: ignore[override]
         return None
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor._local_tensor
 
 
 def _is_divided(tensor: Any) -> bool:

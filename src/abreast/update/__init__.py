@@ -1,1 +1,1 @@
-"""The parts of the engine: checking its options, running pieces, and deciding what to do with the gradient."""
+"""The Engine's parts. What happens to a gradient is in engine.py itself."""

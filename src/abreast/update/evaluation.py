@@ -2,145 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from abreast import comm
 from abreast.data.concatenate import join, to_host
-from abreast.data.feed import Feed
+from abreast.data.pieces import Batch, Piece
 from abreast.errors import SetupError
 from abreast.metrics.collection import MetricCollection
-from abreast.output import Output, Position, here
-from abreast.update.rig import EVALUATION, NOTHING, Rig
-from abreast.update.tally import Means, as_output, weight_of, with_metrics
-from abreast.update.tasks import Step
+from abreast.output import EVALUATION, Output, Position, as_output, here
+from abreast.state import TrainState
+from abreast.stats import Means, weight_of, with_metrics
+from abreast.tasks import Step
+from abreast.update.runner import ModelRunner
 
-Keep = Callable[[str, Any, Any, int], Any]
-"""Turns (step's name, its result, the piece, the batch's index) into what is kept of it."""
+T = TypeVar("T")
+Keep = Callable[[str, Any, Piece, int], T]
+"""Turns (the step's name, its result, the piece, the batch's index) into what is kept of it."""
+NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`."
+NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
 
 
-class Evaluator:
-    def __init__(self, rig: Rig) -> None:
-        self.rig, self.replica, self.world = rig, rig.replica, rig.world
-        self.kept: dict[int, tuple[Any, Feed]] = {}
-        """The feeds of loaders with persistent workers, with the loader, whose id must stay taken."""
+def evaluate(runner: ModelRunner, data: Any, limit: int | None) -> dict[str, float]:
+    config, runtime, group = runner.state.config, runner.runtime, runner.mesh.data
+    if not config.eval_steps:
+        raise SetupError(NEEDS_STEP)
+    metrics, total, first = MetricCollection(config.metrics), Means(), _first_step(runner.state)
 
-    def close(self) -> None:
-        while self.kept:
-            self.kept.popitem()[1][1].close()
+    def keep(name: str, result: Any, piece: Piece, index: int) -> Means:
+        means = Means()
+        if (output := as_output(result)) is not None:
+            weight = weight_of(output, piece.size, runtime, runtime.reads_are_free)
+            if output.loss is not None and (isinstance(weight, Tensor) or weight):
+                means.add_output(output, weight, runtime, f"{name}/loss" if name else "loss")
+            if metrics and name == first:
+                metrics.stage(output, (index, piece.offset), piece.size)
+        return means
 
-    def evaluate(self, data: Any, step: int, epoch: int, limit: int | None = None) -> dict[str, float]:
-        steps = self.rig.settings.eval_steps
-        if not steps:
-            raise SetupError("`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`.")
-        suite, total, lead = MetricCollection(self.rig.settings.metrics), Means(), self._lead()
+    with closing(_batches(runner, data, config.eval_steps, keep, metrics.discard, limit)) as batches:
+        for kept in batches:
+            metrics.commit()
+            for means in kept:
+                total.add_all(means.sums)
+    values = metrics.compute(group) if metrics and limit is None else {}
+    return with_metrics(total.all_reduced(group, runtime), config.eval_steps, values)
 
-        def keep(name: str, result: Any, piece: Any, index: int) -> Means:
-            means = Means()
-            if (output := as_output(result)) is not None:
-                weight = weight_of(output, piece.size, self.replica, self.replica.reads_are_free)
-                if output.loss is not None and (isinstance(weight, Tensor) or weight):
-                    means.add_output(output, weight, self.replica, f"{name}/loss" if name else "loss")
-                if suite and name == lead:
-                    suite.stage(output, (index, piece.offset), piece.size)
-            return means
 
-        with closing(self._batches(data, steps, keep, suite.discard, step, epoch, limit)) as batches:
-            for kept in batches:
-                suite.commit()
-                for means in kept:
-                    for name, pair in means.sums.items():
-                        total.add(name, *pair)
-        metrics = suite.compute(self.world) if suite and limit is None else {}
-        return with_metrics(total.merged(self.world, self.replica), steps, metrics)
+def predict(runner: ModelRunner, data: Any, function: Step | None) -> Any:
+    chosen, group = function or runner.state.config.eval_steps.get(_first_step(runner.state)), runner.mesh.data
+    if chosen is None:
+        raise SetupError(NEEDS_FUNCTION)
 
-    def predict(self, data: Any, function: Step | None, step: int, epoch: int) -> Any:
-        chosen = function or self.rig.settings.eval_steps.get(self._lead())
-        if chosen is None:
-            raise SetupError("`predict` needs a function: predict(data, lambda model, batch: model(batch[0])).")
+    def keep(name: str, result: Any, piece: Piece, index: int) -> tuple[tuple[int, int], Any, int]:
+        if function is None and result is not None:
+            result = result.preds if isinstance(result, Output) else None
+            if result is None:
+                raise ValueError(
+                    "The step gives no predictions. Return abreast.Output(loss, preds=...), or pass a function: "
+                    "predict(data, lambda model, batch: model(batch[0]))."
+                )
+        return (index, piece.offset), to_host(result), piece.size
 
-        def keep(name: str, result: Any, piece: Any, index: int) -> tuple[tuple[int, int], Any, int]:
-            if function is None and result is not None:
-                result = result.preds if isinstance(result, Output) else None
-                if result is None:
-                    raise ValueError(
-                        "The step gives no predictions. Return abreast.Output(loss, preds=...), or pass a function: "
-                        "predict(data, lambda model, batch: model(batch[0]))."
-                    )
-            return (index, piece.offset), to_host(result), piece.size
+    with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None)) as batches:
+        parts = [part for kept in batches for part in kept if part[1] is not None]
+    if group.size > 1:
+        parts = [part for ranks_parts in group.all_gather_object(parts) for part in ranks_parts]
+    parts.sort(key=lambda part: part[0])
+    return join([result for _, result, _ in parts], [size for _, _, size in parts]) if parts else None
 
-        with closing(self._batches(data, {"": chosen}, keep, lambda: None, step, epoch, None)) as batches:
-            parts = [part for kept in batches for part in kept if part[1] is not None]
-        if self.world.size > 1:
-            parts = [part for ranks_parts in self.world.all_gather_object(parts) for part in ranks_parts]
-        parts.sort(key=lambda part: part[0])
-        return join([result for _, result, _ in parts], [size for _, _, size in parts]) if parts else None
 
-    def _lead(self) -> str:
-        steps, lead = self.rig.settings.eval_steps, self.rig.recipe.lead
-        return lead if lead in steps else next(iter(steps), "")
+def _first_step(state: TrainState) -> str:
+    """The name of the step whose predictions count."""
+    steps, name = state.config.eval_steps, state.tasks[0].name
+    return name if name in steps else next(iter(steps), "")
 
-    def _batches(
-        self,
-        data: Any,
-        steps: Mapping[str, Step],
-        keep: Keep,
-        forget: Callable[[], object],
-        step: int,
-        epoch: int,
-        limit: int | None,
-    ) -> Any:
-        """For each batch, what was kept of this rank's pieces. `forget` is called before a batch is done again."""
-        rig = self.rig
-        with self._feed(data) as feed, self._evaluating():
-            for batch in islice(feed.batches(0, micro_batch_size=lambda: rig.micro_batch_size), limit):
-                size_before = rig.micro_batch_size
-                while (kept := self._attempt(batch, steps, keep, step, epoch)) is None:
-                    forget()
-                    batch = rig.halve(batch)
-                if rig.micro_batch_size != size_before:
-                    rig.announce_size()
-                yield kept
 
-    def _attempt(self, batch: Any, steps: Mapping[str, Step], keep: Keep, step: int, epoch: int) -> list[Any] | None:
-        rig = self.rig
-        kept: list[Any] | None = []
-        try:
-            for piece in batch.pieces:
-                position = Position(step, epoch, False, piece.number, piece.offset, piece.size, piece.filler)
-                for turn, (name, function) in enumerate(steps.items()):
-                    if rig.lazy:
-                        rig.materialise(function, piece, position)
-                    with rig.around_piece(), comm.taking_part(self.world, not piece.filler):
-                        result = rig.forward(function, piece.load(), position, (EVALUATION, batch.index, turn), True)
-                    if kept is not None and not piece.filler:
-                        kept.append(keep(name, result, piece, batch.index))
-                self.replica.settle()
-        except RuntimeError as error:
-            if not rig.survives(error):
-                raise
-            kept = None
-        finally:
-            here.position = None
-        if rig.settings.auto_size and any(self.world.all_gather_object(kept is None)):
-            return None
-        return kept
-
-    def _feed(self, data: Any) -> AbstractContextManager[Feed]:
+def _batches(
+    runner: ModelRunner,
+    data: Any,
+    steps: Mapping[str, Step],
+    keep: Keep[T],
+    discard: Callable[[], object],
+    limit: int | None,
+) -> Generator[list[T], None, None]:
+    """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again."""
+    state, average = runner.state, runner.state.config.average
+    with ExitStack() as stack:
         if not getattr(data, "persistent_workers", False):
-            return closing(self.rig.feed(data, training=False))
-        if id(data) not in self.kept:
-            self.kept[id(data)] = data, self.rig.feed(data, training=False)
-        return nullcontext(self.kept[id(data)][1])
+            feed = stack.enter_context(closing(runner.feed(data, training=False)))
+        else:
+            if id(data) not in runner.feeds:
+                runner.feeds[id(data)] = data, runner.feed(data, training=False)
+            feed = runner.feeds[id(data)][1]
+        stack.enter_context(state.model.evaluating())
+        stack.enter_context(torch.no_grad())
+        if average and average.evaluate:
+            stack.enter_context(average.applied(state.named_parameters()))
+        for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
+            while (kept := _attempt(runner, batch, steps, keep)) is None:
+                discard()
+                batch = runner.halve(batch)
+            runner.announce_size()
+            yield kept
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        average = self.rig.settings.average
-        averaged = average._applied(self.rig.recipe.named_parameters()) if average and average.evaluate else NOTHING
-        with self.rig.model.evaluating(), torch.no_grad(), averaged:
-            yield
+
+def _attempt(runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep: Keep[T]) -> list[T] | None:
+    """None if memory ran out on any rank."""
+    state, kept, out_of_memory = runner.state, [], False
+    try:
+        for piece in batch.pieces:
+            position = Position(state.step, state.epoch, False, piece.number, piece.offset, piece.size, piece.filler)
+            for turn, (name, function) in enumerate(steps.items()):
+                if runner.lazy:
+                    runner.materialise(function, piece, position)
+                with runner.piece_context(), comm.taking_part(runner.world, not piece.filler):
+                    result = runner.forward(function, piece.load(), position, (EVALUATION, batch.index, turn))
+                if not piece.filler:
+                    kept.append(keep(name, result, piece, batch.index))
+            runner.runtime.launch()
+    except RuntimeError as error:
+        if not (out_of_memory := runner.can_retry(error)):
+            raise
+    finally:
+        here.position = None
+    return None if state.config.auto_size and any(runner.world.all_gather_object(out_of_memory)) else kept

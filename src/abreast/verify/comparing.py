@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from abreast.building import UserObjects
 from abreast.data.choosing import check_data
 from abreast.errors import SetupError, check_count
-from abreast.fitting.building import Given
 from abreast.launcher import Plan, plan_for, run_workers
-from abreast.strategies.model import Model
+from abreast.state import TrainState
 from abreast.strategies.needs import Needs
-from abreast.update.recipe import Settings
 from abreast.verify.diagnosis import Cause, causes, place_of
 from abreast.verify.marks import BATCH, differs
 from abreast.verify.probing import Question, run_probe
-from abreast.verify.trial import Orders, Record, run_trial
+from abreast.verify.trial import Record, TrialSpec, run_trial
 from abreast.verify.verdict import Verdict, paragraphs
 
 TOLERANCES = {8: (1e-6, 1e-7), 4: (1e-3, 1e-5), 2: (5e-2, 1e-3)}
@@ -34,25 +33,25 @@ class Gap(NamedTuple):
     optimizer: str = ""
 
 
-def verify(given: Given, settings: Settings, data: Any, *, plan: Plan, seed: int, steps: int, devices: Any) -> Verdict:
+def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, steps: int, devices: Any) -> Verdict:
     """Everything runs in workers, on copies, so nothing of the caller's changes. `plan` is the Trainer's."""
     check_count("steps", steps)
-    if given.optimizer is None or not settings.steps:
+    config = state.config
+    if given.optimizer is None or not config.steps:
         raise SetupError("`verify` needs an optimizer and a step: Trainer(model, optimizer, step).")
     check_data(data)
     several = _plan_several(plan, devices)
-    micro = "auto" if settings.auto_size else settings.micro_batch_size
-    options = {name: getattr(settings, name) for name in ("clip", "every", "backward")}
-    orders = Orders(steps, True, {**options, "seed": seed, "micro_batch_size": micro})
-    parts = {**given._asdict(), "step": settings.steps, "data": data}
+    options = {name: getattr(config, name) for name in ("clip", "every", "backward", "micro_batch_size")}
+    spec = TrialSpec(steps, True, {**options, "seed": state.seed})
+    parts = {**given._asdict(), "step": config.steps, "data": data}
     try:
-        comparison = _Comparison({**parts, "orders": orders}, several, width=8)
+        comparison = _Comparison({**parts, "spec": spec}, several, width=8)
     except Exception as error:  # if float64 is not the reason, it comes again
         headline = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
     else:
         return comparison.verdict()
-    widths = [p.element_size() for p in Model(given.model).module.parameters() if p.is_floating_point()]
-    comparison = _Comparison({**parts, "orders": orders._replace(wide=False)}, several, max(2, min(widths, default=4)))
+    widths = [p.element_size() for p in state.module.parameters() if p.is_floating_point()]
+    comparison = _Comparison({**parts, "spec": spec._replace(wide=False)}, several, max(2, min(widths, default=4)))
     return comparison.verdict(f"It failed in float64, so it ran in the model's own precision. ({headline})")
 
 

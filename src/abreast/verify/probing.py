@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from abreast._torch import BatchNorm
 from abreast.batchnorm import _Synced
 from abreast.data.choosing import is_open_loader
 from abreast.data.feed import Feed
 from abreast.data.fingerprint import digest_values
 from abreast.data.pieces import Batch, Piece
-from abreast.output import Position, here
-from abreast.precision import BatchNorm
+from abreast.output import Position, as_output, here
 from abreast.rng import seed_all
-from abreast.update.tally import as_output
 from abreast.verify.marks import BATCH, LOSS, Site, Trace, differs, first_difference, marks, sketch
 from abreast.verify.trial import Trial
 
@@ -131,7 +130,7 @@ def _blame_loading(trial: Trial, tolerance: float) -> str:
         return "private generator"
     uncollated = copy.copy(loader)
     uncollated.collate_fn = _digests
-    whole, singly = (pieces(uncollated, 0, trial.orders.steps, micro) for micro in (None, 1))
+    whole, singly = (pieces(uncollated, 0, trial.spec.steps, micro) for micro in (None, 1))
     same_samples = [batch[0] for batch in whole] == [[piece[0] for piece in batch] for batch in singly]
     return "collate" if same_samples else "augmentation"
 

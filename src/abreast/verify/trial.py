@@ -22,7 +22,7 @@ from abreast.verify.marks import Trace, sketch, tracing
 from abreast.verify.widening import in_float64
 
 
-class Orders(NamedTuple):
+class TrialSpec(NamedTuple):
     steps: int
     wide: bool
     """Whether to run in float64."""
@@ -53,7 +53,7 @@ class Trial:
         if "torch._dynamo" in sys.modules:
             torch.compiler.set_stance("force_eager")
         torch.backends.cudnn.allow_tf32 = False
-        self.orders: Orders = parts["orders"]
+        self.spec: TrialSpec = parts["spec"]
         self.data, self.functions = parts["data"], parts["step"]
         steps = {name: partial(self._recorded, name) for name in self.functions}
         self.engine = Engine(
@@ -62,8 +62,8 @@ class Trial:
             steps.get("", steps),
             scheduler=parts["scheduler"],
             strategy="ddp",
-            precision="fp64" if self.orders.wide else "fp32",
-            **self.orders.options,
+            precision="fp64" if self.spec.wide else "fp32",
+            **self.spec.options,
         )
 
     def batches(self) -> Iterator[Batch]:
@@ -81,7 +81,7 @@ class Trial:
         return record
 
     def call(self, name: str, batch: Any) -> tuple[Any, Trace]:
-        precision = in_float64() if self.orders.wide else nullcontext()
+        precision = in_float64() if self.spec.wide else nullcontext()
         with tracing(self.engine.module, batch, position().size) as trace, precision:
             return self.functions[name](self.engine.model, batch), trace
 
@@ -95,4 +95,4 @@ class Trial:
 def run_trial(parts: dict[str, Any]) -> list[Record]:
     trial = Trial(parts)
     with closing(trial.engine):
-        return [trial.update(batch) for batch in islice(trial.batches(), trial.orders.steps)]
+        return [trial.update(batch) for batch in islice(trial.batches(), trial.spec.steps)]

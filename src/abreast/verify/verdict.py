@@ -43,20 +43,26 @@ CAUSES = {
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True if the results agree. `str` gives the report."""
+    """What `Trainer.verify` found. It is true if the results agree, and `str` gives the report.
+
+    Attributes:
+        agree: Whether one process and several gave the same results.
+        processes: How many the several were.
+        steps: How many steps were compared.
+        difference: The largest relative difference, in the first step that differs or else in all.
+        step: The first step that differs, from 1.
+        layer: The first layer whose output differs, or else the first whose gradient or buffer does.
+        cause: A short name for the likely cause. docs/verify.md lists them.
+        report: All of this in words, with the remedy.
+    """
 
     agree: bool
     processes: int
     steps: int
-    """How many steps were compared."""
     difference: float
-    """The largest relative difference, in the first step that differs or else in all."""
     step: int | None = None
-    """The first step that differs, from 1."""
     layer: str | None = None
-    """The first layer whose output differs, or else the first whose gradient or buffer does."""
     cause: str | None = None
-    """A short name for the likely cause. docs/verify.md lists them."""
     report: str = ""
 
     def __bool__(self) -> bool:

@@ -14,10 +14,10 @@ Mark = tuple[float, Any]
 """A moment on the host, and perhaps an event that says when the device got there."""
 
 
-class Clock:
+class Timer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.seconds = {"data": 0.0, "compute": 0.0, "exchange": 0.0}
+        self.seconds = {"data": 0.0, "compute": 0.0, "exchange": 0.0, "validation": 0.0, "saving": 0.0}
         self._uses_events = False
         self._waiting: deque[tuple[str, Mark, Mark]] = deque()
         """The phases whose end the device has not reached."""
@@ -38,7 +38,7 @@ class Clock:
             return perf_counter(), None
         return perf_counter(), self._record()
 
-    def book(self, phase: str, start: Mark) -> None:
+    def add(self, phase: str, start: Mark) -> None:
         """Adds the time since `start` to the phase."""
         end = self.mark()
         if end[1] is not None:
@@ -48,11 +48,19 @@ class Clock:
             phase = "compute"  # the host cannot tell the wait for the other ranks from that for its own device
         self.seconds[phase] += end[0] - start[0]
 
+    def start(self) -> tuple[float, float]:
+        return perf_counter(), sum(self.seconds.values())
+
+    def add_rest(self, phase: str, start: tuple[float, float]) -> None:
+        """Adds to the phase the time since `start()` that no phase has been given."""
+        now, given = self.start()
+        self.seconds[phase] += now - start[0] - (given - start[1])
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = self.mark()
         yield
-        self.book(phase, start)
+        self.add(phase, start)
 
     def collect(self) -> None:
         """Puts the device's time in place of the host's for each phase that is over. The rest was spent computing."""

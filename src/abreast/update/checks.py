@@ -7,30 +7,77 @@ import math
 import torch
 from torch import nn
 
-from abreast import comm
+from abreast import comm, registry
+from abreast._torch import BatchNorm, Dropout
+from abreast.comm import World
+from abreast.data.pieces import Batch
 from abreast.errors import AbreastError, SetupError
 from abreast.optim.gradients import parameters_of
-from abreast.precision import BatchNorm
-from abreast.strategies.placing import modules_used_by
-from abreast.update.rig import Rig
+from abreast.runtime import Runtime
+from abreast.state import TrainState
+from abreast.stats import StepStats
+from abreast.strategies import Mesh, Strategy
+from abreast.update import deferred
+
+
+def check_strategy(state: TrainState, strategy: Strategy) -> None:
+    """Refuses options that the strategy or the execution mode cannot run. It needs no process group."""
+    config = state.config
+    strategy.check(state)
+    if config.auto_size and strategy.model_parallel_size != 1:
+        raise SetupError(
+            'The ranks of one replica cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'
+        )
+    if config.execution != "eager":
+        deferred.check(state, strategy)
+    if backend := registry.execution_backend(config.execution):
+        backend.check(state)
+
+
+def check_before_training(state: TrainState, mesh: Mesh) -> None:
+    if mesh.data.size > 1:
+        _warn_of_dependence(state, mesh.world)
+    _warn_of_stale_optimizer(state, mesh.world)
+
+
+def check_differentiable(stats: StepStats) -> None:
+    if not stats.differentiable:
+        raise RuntimeError(
+            "The loss does not depend on any parameter that requires a gradient. Look for .detach(), .item() or "
+            "no_grad in the step; to leave a piece out, return None."
+        )
+
+
+def explain_backward_error(error: RuntimeError) -> None:
+    if "backward through the graph a second time" in str(error):
+        raise RuntimeError(
+            "The loss's graph has already been run backward. The step only returns the loss: take `loss.backward()` "
+            "out of it, and detach any tensor that it keeps from one call to the next."
+        ) from error
+
+
+def warn_of_rounds(batch: Batch, mesh: Mesh) -> None:
+    """For a step that has called a collective."""
+    if batch.count > mesh.data.size:
+        mesh.world.warn(
+            "The step gathers or reduces over the processes, but a batch takes several rounds, so each call sees "
+            "only its own round's pieces and the result depends on the process count. Leave micro_batch_size out."
+        )
 
 
 def _drops(layer: nn.Module) -> bool:
-    rate = layer.p if isinstance(layer, nn.modules.dropout._DropoutNd) else getattr(layer, "dropout", None)
+    rate = layer.p if isinstance(layer, Dropout) else getattr(layer, "dropout", None)
     return isinstance(rate, float) and rate > 0
 
 
-def warn_of_dependence(rig: Rig) -> None:
-    world = rig.world
-    if world.size == 1:
-        return
-    for name, layer in rig.model.module.named_modules():
+def _warn_of_dependence(state: TrainState, world: World) -> None:
+    for name, layer in state.module.named_modules():
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.max_norm is not None:
             raise SetupError(
                 f"The layer {name!r} has max_norm, which rewrites only the rows that a rank looks up, so the "
                 "replicas would drift. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
             )
-    layers = [(name, layer) for name, layer in rig.model.module.named_modules() if layer.training]
+    layers = [(name, layer) for name, layer in state.module.named_modules() if layer.training]
     random = next((name for name, layer in layers if _drops(layer)), None)
     mixing = next((name for name, layer in layers if isinstance(layer, BatchNorm) and not _synced(layer)), None)
     if random is not None and comm.shares_process(world) and world.device.type == "cpu":
@@ -38,7 +85,7 @@ def warn_of_dependence(rig: Rig) -> None:
             f"The layer {random!r} draws random numbers, and these replicas are threads that share one generator, so "
             'the run cannot be repeated. strategy="ddp" gives each replica its own.'
         )
-    elif rig.settings.micro_batch_size is None and (random is not None or mixing is not None):
+    elif state.config.micro_batch_size in (None, "auto") and (random is not None or mixing is not None):
         cause = f"{random!r} draws random numbers" if mixing is None else f"{mixing!r} mixes the samples of a piece"
         world.warn(
             f"The layer {cause}, and batches are cut into one piece per process, so the result depends on the process "
@@ -46,34 +93,28 @@ def warn_of_dependence(rig: Rig) -> None:
         )
 
 
-def warn_of_stale_optimizer(rig: Rig) -> None:
-    held = {id(p) for optimizer in rig.recipe.optimizers.values() for p in parameters_of(optimizer)}
-    named = rig.model.parameters()
+def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
+    held = {id(p) for optimizer in state.optimizers.values() for p in parameters_of(optimizer)}
+    named = state.model.parameters()
     if held - set(map(id, named.values())) and (
         idle := [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in held]
     ):
-        rig.world.warn(
+        world.warn(
             f"No optimizer holds {idle[:3]}, while one holds parameters that are not in the model. If a layer was "
             "replaced after the optimizer was built, build it again."
         )
 
 
-class Outside:
+class OutsideModules:
     """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.world, self.modules = rig.world, []
-        if rig.world.size > 1:
-            self.modules = [module for step in rig.recipe.job.steps for module in modules_used_by(step)]
-        self.kept = (
-            {*map(id, rig.model.module.buffers()), *map(id, rig.recipe.named_parameters().values())}
-            if self.modules
-            else set()
-        )
-        self.marks = self._marks()
+    def __init__(self, state: TrainState, world: World) -> None:
+        self.world, self.modules = world, state.step_modules() if world.size > 1 else []
+        self.kept = set(map(id, (*state.module.buffers(), *state.named_parameters().values()) if self.modules else ()))
+        self.checksums = self._checksums()
 
     @torch.no_grad()
-    def _marks(self) -> dict[str, str]:
+    def _checksums(self) -> dict[str, str]:
         return {
             f"{type(module).__name__}.{name}": repr(tensor.sum().item())
             for module in self.modules
@@ -82,7 +123,7 @@ class Outside:
         }
 
     def warn_if_changed(self) -> None:
-        if changed := [name for name, mark in self._marks().items() if mark != self.marks.get(name)]:
+        if changed := [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]:
             self.world.warn(
                 f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
                 "shared, saved or handed back. Pass the model as a dict of modules that includes it."
@@ -94,17 +135,17 @@ def _synced(layer: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def check_replicas_agree(rig: Rig) -> None:
+def check_replicas_agree(state: TrainState, world: World, runtime: Runtime) -> None:
     """Compares each parameter's sum and norm between the ranks."""
-    if rig.world.size == 1 or not rig.replica.replicated:
+    if world.size == 1:
         return
-    named = rig.recipe.named_parameters()
+    named = state.named_parameters()
     named = {name: p for name, p in named.items() if not nn.parameter.is_lazy(p) and p.is_floating_point()}
     if not named:
         return
     wide = [parameter.float() if parameter.element_size() < 4 else parameter for parameter in named.values()]
-    marks = torch.stack([torch.stack([value.sum(), value.norm()]).to(rig.replica.wide) for value in wide])
-    main, *others = rig.world.all_gather(marks, stack=True).tolist()
+    checksums = torch.stack([torch.stack([value.sum(), value.norm()]).to(runtime.sum_dtype) for value in wide])
+    main, *others = world.all_gather(checksums, stack=True).tolist()
     for rank, theirs in enumerate(others, 1):
         if theirs == main:
             continue

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from abreast.errors import SetupError, unknown_name
 
 if TYPE_CHECKING:
-    from abreast.fitting.run import Run
+    from abreast.run import Run
 
 
-class Watch:
+class Monitor:
     """With no `metric` it follows the loss: on the first validation loader, or else in training."""
 
     def __init__(self, metric: str | None, mode: str | None) -> None:
@@ -25,9 +25,9 @@ class Watch:
         self._seen = False
 
     def name(self, run: Run) -> str:
-        return self._metric or "_".join([*run._validation_names[:1], "loss"])
+        return self._metric or "_".join([*run.validation_names[:1], "loss"])
 
-    def read(self, run: Run, *, required: bool = True) -> float | None:
+    def read(self, run: Run) -> float | None:
         """The value in the newest row. A row may lack it: not every epoch ends with a validation."""
         name = self.name(run)
         if name in run.logs:
@@ -35,10 +35,10 @@ class Watch:
             return float(run.logs[name])
 
         def loader_of(column: str) -> str | None:
-            return next((loader for loader in run._validation_names if column.startswith(f"{loader}_")), None)
+            return next((loader for loader in run.validation_names if column.startswith(f"{loader}_")), None)
 
         columns = [column for column in run.logs if column not in ("step", "epoch")]
-        if required and not self._seen and loader_of(name) in map(loader_of, columns):
+        if not self._seen and loader_of(name) in map(loader_of, columns):
             raise unknown_name("metric", name, dict.fromkeys(c for row in [*run.history, run.logs] for c in row))
         return None
 

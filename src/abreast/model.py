@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from abreast._torch import copy_metadata, own_modules
 from abreast.errors import SetupError
 
 
@@ -15,7 +17,7 @@ def _inner_name(module: nn.Module) -> str | None:
     """The child that a wrapper stands for. It goes by type, since a real child may be called `module`."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return "_orig_mod" if "_orig_mod" in own_modules(module) else None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -39,7 +41,7 @@ class Model:
                     raise TypeError(f"model[{name!r}] is a {type(root).__name__}. Each must be a torch.nn.Module.")
                 if not isinstance(name, str) or not name or "." in name:
                     raise SetupError(f"The model's key {name!r} must be text without a dot. Rename it.")
-                self.module._modules[name] = unwrapped(root)
+                own_modules(self.module)[name] = unwrapped(root)
         else:
             raise TypeError(f"The model must be a torch.nn.Module or a dict of them, not a {type(given).__name__}.")
 
@@ -52,7 +54,7 @@ class Model:
         for part in key.split("."):
             if owner is None or part != _inner_name(owner):
                 kept.append(part)
-            owner = owner._modules.get(part) if owner is not None else None
+            owner = own_modules(owner).get(part) if owner is not None else None
         return ".".join(kept)
 
     def parameters(self) -> dict[str, Tensor]:
@@ -62,14 +64,24 @@ class Model:
         """Each with the prefix of its plain keys, which a wrapper shares with what it wraps."""
         return [(self.plain_key(f"{name}." if name else ""), layer) for name, layer in self.module.named_modules()]
 
+    def ties(self) -> dict[str, str]:
+        """For each further key of a tied parameter, its first."""
+        named = [
+            (self.plain_key(key), id(value)) for key, value in self.module.named_parameters(remove_duplicate=False)
+        ]
+        first: dict[int, str] = {}
+        return {key: first[identity] for key, identity in named if first.setdefault(identity, key) != key}
+
     def weights(self) -> dict[str, Any]:
         return {self.plain_key(key): value for key, value in self.module.state_dict().items()}
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
+    def load_weights(self, weights: Mapping[str, Any], shard: Callable[[Tensor, Tensor], Tensor]) -> None:
         live = self.module.state_dict(keep_vars=True)
-        keys = {self.plain_key(key): key for key in live}
-        renamed = type(live)((keys.get(key, key), value) for key, value in weights.items())  # type: ignore[call-arg]
-        renamed._metadata = live._metadata  # type: ignore[attr-defined]  # the layers' format versions
+        keys, renamed = {self.plain_key(key): key for key in live}, type(live)()
+        for key, value in weights.items():
+            like = live.get(key := keys.get(key, key))
+            renamed[key] = shard(value, like) if isinstance(like, Tensor) and not is_lazy(like) else value
+        copy_metadata(live, renamed)
         self.module.load_state_dict(renamed)
 
     def train_if_wholly_in_eval_mode(self) -> None:

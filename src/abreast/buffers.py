@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast import comm
-from abreast.precision import BatchNorm
-from abreast.strategies.base import Number, Replica
+from abreast._torch import BatchNorm, foreach_copy, own_buffers
+from abreast.comm import World
+from abreast.runtime import Number, Runtime
 
 LARGE = 1 << 16
 
@@ -23,14 +25,14 @@ class Slot(NamedTuple):
     path: str
 
     def get(self) -> Any:
-        return self.owner._buffers.get(self.name)
+        return own_buffers(self.owner).get(self.name)
 
 
 class Buffers:
     """The model's buffers, in groups that are copied and compared as one flat tensor."""
 
-    def __init__(self, module: nn.Module, replica: Replica) -> None:
-        self.module, self.replica = module, replica
+    def __init__(self, module: nn.Module, world: World, runtime: Runtime) -> None:
+        self.module, self.world, self.runtime = module, world, runtime
         self.caches: set[str] = set()
         """Buffers that a step has resized. They cannot be merged, so each rank keeps its own."""
         self.find()
@@ -38,7 +40,7 @@ class Buffers:
     def find(self) -> None:
         groups: dict[Any, list[Slot]] = {}
         for prefix, layer in self.module.named_modules():
-            for name, buffer in layer._buffers.items():
+            for name, buffer in own_buffers(layer).items():
                 path = f"{prefix}.{name}" if prefix else name
                 if path not in self.caches and _writable(buffer):
                     assert buffer is not None
@@ -47,8 +49,8 @@ class Buffers:
                     groups.setdefault(key, []).append(Slot(layer, name, path))
         self.groups = list(groups.values())
 
-    def hold(self) -> Held:
-        return Held(self)
+    def snapshot(self) -> BufferSnapshot | None:
+        return BufferSnapshot(self) if self.groups else None
 
 
 def _writable(buffer: Tensor | None) -> bool:
@@ -80,18 +82,18 @@ class Group:
         targets, values = [], []
         for slot, tensor, shape, part in zip(self.slots, self.tensors, self.shapes, parts, strict=True):
             if getattr(slot.get(), "shape", None) == shape:
-                slot.owner._buffers[slot.name] = tensor
+                own_buffers(slot.owner)[slot.name] = tensor
                 targets.append(tensor.detach() if tensor.requires_grad else tensor)
                 values.append(part.view(shape))
         if targets:
-            torch._foreach_copy_(targets, values)
+            foreach_copy(targets, values)
 
 
-class Held:
+class BufferSnapshot:
     """The buffers as a pass found them, and what this rank's pieces made of them."""
 
     def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self.replica = buffers, buffers.replica
+        self.buffers, self.world, self.runtime = buffers, buffers.world, buffers.runtime
         self.groups = [Group(slots) for slots in buffers.groups]
         self.first_piece: int | None = None
         self.resized: set[str] = set()
@@ -101,7 +103,7 @@ class Held:
             group.write(group.start)
 
     def collect(self, piece: int, samples: int) -> None:
-        """Notes what a piece left, unless it has no `samples` that count, and puts the start back."""
+        """Records the values that a piece left, if it has `samples` that count, and restores the snapshot."""
         if samples and self.first_piece is None:
             self.first_piece = piece
         for group in self.groups:
@@ -110,34 +112,34 @@ class Held:
             if resized or not group.slots:
                 continue
             now = _flat([slot.get() for slot in group.slots])
-            differs = not torch.equal(now, group.start) if self.replica.reads_are_free else (now != group.start).any()
+            differs = not torch.equal(now, group.start) if self.runtime.reads_are_free else (now != group.start).any()
             if samples:
                 group.changed = group.changed + differs
                 if group.first is None:
                     group.first = now
                 if now.is_floating_point():
-                    share = now.to(self.replica.wide) * samples
+                    share = now.to(self.runtime.sum_dtype) * samples
                     group.weighted = share if group.weighted is None else group.weighted + share
             if differs is not False:
                 group.write(group.start)
 
-    def numbers(self) -> list[Number]:
-        """What the other ranks must know; it rides with the gradient."""
-        world = self.replica.world
+    def flags(self) -> list[Number]:
+        """What the other ranks must know to merge. It is summed with the gradient."""
+        world = self.world
         firsts = [0.0] * world.size
         firsts[world.rank] = 0.0 if self.first_piece is None else self.first_piece + 1.0
         return [float(len(self.resized)), *firsts, *(group.changed for group in self.groups)]
 
-    def forget_resized(self, sums: list[float]) -> bool:
+    def drop_resized(self, sums: Sequence[float]) -> bool:
         """If any rank saw a buffer change its shape, all stop following it. The pass must then be done again."""
         if not sums[0]:
             return False
-        self.buffers.caches.update(*self.replica.world.all_gather_object(self.resized))
+        self.buffers.caches.update(*self.world.all_gather_object(self.resized))
         self.buffers.find()
         return True
 
-    def merge(self, sums: list[float], samples: float, pieces: int) -> None:
-        world = self.replica.world
+    def merge(self, sums: Sequence[float], samples: float, pieces: int) -> None:
+        world = self.world
         firsts, changes = sums[1 : 1 + world.size], sums[1 + world.size :]
         changed = [group for group, change in zip(self.groups, changes, strict=True) if change]
         if not changed:
@@ -153,7 +155,7 @@ class Held:
 
     def merge_all(self, samples: Number, pieces: int) -> None:
         """`merge` for a host that does not know what changed."""
-        self._combine(self.groups, self.replica.world.is_main, samples, pieces)
+        self._combine(self.groups, self.world.is_main, samples, pieces)
 
     def restore_unless(self, keep: Tensor) -> None:
         for group in self.groups:
@@ -162,14 +164,14 @@ class Held:
 
     def _combine(self, changed: list[Group], leads: bool, samples: Number, pieces: int) -> None:
         """`leads` says whether this rank ran the first piece that counts."""
-        flats, world = [], self.replica.world
+        flats, world = [], self.world
         for group in changed:
             first = group.first if leads and group.first is not None else torch.zeros_like(group.start)
             group.first = first.to(torch.uint8) if first.dtype == torch.bool else first
             flats.append(torch.view_as_real(group.first).view(-1) if first.is_complex() else group.first)
             if first.is_floating_point():
                 if group.weighted is None:
-                    group.weighted = torch.zeros_like(first, dtype=self.replica.wide)
+                    group.weighted = torch.zeros_like(first, dtype=self.runtime.sum_dtype)
                 flats.append(group.weighted)
         if world.size > 1:
             comm.sum_in_place(world, flats, "buffer exchange")

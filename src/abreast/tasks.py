@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from abreast.errors import SetupError, check_count
 from abreast.optim.clipping import Clip, ClipNorm
+from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import OnMetric, bare
 from abreast.optim.wrappers import SAM, is_torchs, layers_of
 
@@ -20,7 +23,7 @@ Step = Callable[[Any, Any], Any]
 
 @dataclass
 class Task:
-    """One whole update: a loss, and the optimizers that its gradient drives. A lone one is named ""."""
+    """One whole update: a loss, and the optimizers that its gradient drives. A single one is named ""."""
 
     name: str
     step: Step | None
@@ -31,7 +34,7 @@ class Task:
 
     def __post_init__(self) -> None:
         self.sam = next((optimizer for optimizer in self.optimizers.values() if isinstance(optimizer, SAM)), None)
-        self.lends_gradients = not (self.optimizers and all(map(is_torchs, self.optimizers.values())))
+        self.may_keep_gradients = not (self.optimizers and all(map(is_torchs, self.optimizers.values())))
         self.needs_closure = any(map(_needs_closure, self.optimizers.values()))
         if len(self.optimizers) > 1 and (self.sam or self.needs_closure):
             raise SetupError(
@@ -112,6 +115,32 @@ def make_tasks(optimizers: dict[str, Optimizer], steps: dict[str, Step], clip: A
         own = clips.get(name, clips.get(None))
         tasks.append(Task(name, steps[name], {name: optimizer}, {None: own} if own else {}, periods.get(name, 1)))
     return tasks or [Task("", None, {})]
+
+
+def check_optimizers(
+    optimizers: dict[str, Optimizer], tasks: list[Task], module: nn.Module, dtype: torch.dtype | None
+) -> None:
+    """`dtype` is the one that the weights will be cast to."""
+    owned = set(map(id, module.parameters()))
+    for name, optimizer in optimizers.items():
+        if owned.isdisjoint(map(id, parameters_of(optimizer))):
+            raise SetupError(
+                f"The optimizer{f' {name!r}' if name else ''} holds none of the model's parameters. Build it from "
+                "this model's parameters(), after any copy of the model; pass several modules as a dict."
+            )
+        for group in optimizer.param_groups if dtype is torch.float16 else ():
+            if isinstance(eps := group.get("eps"), float) and eps < 2**-24:
+                raise SetupError(
+                    f"The optimizer's eps={eps:g} is 0 in fp16, so pure fp16 weights would turn to NaN. Use precision "
+                    '"O2", which keeps fp32 masters, or an eps of about 1e-4.'
+                )
+    for task in tasks:
+        held = [id(parameter) for optimizer in task.optimizers.values() for parameter in parameters_of(optimizer)]
+        if len(task.optimizers) > 1 and len(set(held)) < len(held):
+            raise SetupError(
+                f"The optimizers {list(task.optimizers)} follow one loss and share a parameter, which would be "
+                "updated twice. Give each parameter to one of them."
+            )
 
 
 def _by_optimizer(argument: str, given: Mapping[str, Any], optimizers: dict[str, Optimizer]) -> dict[str, Any]:

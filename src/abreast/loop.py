@@ -1,0 +1,335 @@
+"""One call of the Trainer as every rank runs it: the fit loop, with its callbacks, saving and resuming."""
+
+from __future__ import annotations
+
+import copy
+import math
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter
+from typing import Any, Literal, cast
+
+from abreast import comm
+from abreast.callbacks.base import Callback
+from abreast.callbacks.summary import summary_of
+from abreast.checkpoint.manager import CheckpointManager, Moment
+from abreast.comm import World
+from abreast.engine import Engine
+from abreast.errors import CheckpointError, SetupError
+from abreast.launcher import attempt, catching_signals
+from abreast.optim.schedules import OnMetric, rates_of
+from abreast.output import CALLBACKS
+from abreast.placement import uncast_afterwards
+from abreast.rng import preserved, seed_all
+from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
+from abreast.state import TrainState
+from abreast.strategies import Strategy
+from abreast.tasks import Step
+
+EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
+STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
+
+
+@dataclass
+class Outcome:
+    value: Any = None
+    """What `evaluate` or `predict` returns."""
+    signal: int = 0
+    failed_save: CheckpointError | None = None
+    """Raised in the caller once it has the weights, so that a full disk loses nothing."""
+    state: dict[str, Any] | None = None
+    """The `state_dict` that a worker hands back."""
+
+
+@dataclass
+class Call:
+    """The arguments of `fit`, `evaluate` or `predict`, and what came of it."""
+
+    stage: Literal["fit", "evaluate", "predict"]
+    data: Any
+    fn: Step | None = None
+    val: Mapping[str, Any] = field(default_factory=dict)
+    epochs: int | None = None
+    steps: int | None = None
+    resume: bool = False
+    validate_every: int | None = None
+    trial_batches: int = 0
+    plan: str = ""
+    """The start-up line."""
+    listening: bool = False
+    """Whether a logger or the progress display wants records."""
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, deliver: Deliver | None) -> None:
+    """Runs the call on this rank, and fills in its outcome. Only `fit` changes the state."""
+    with ExitStack() as stack:
+        stack.enter_context(comm.using(world))
+        stack.enter_context(preserved(world.device))
+        if call.stage != "fit":
+            state = copy.copy(state)
+            if state.config.formats.stored:
+                stack.enter_context(uncast_afterwards(state.module, state.optimizers.values()))
+        engine = Engine.from_state(state, strategy, world)
+        stack.callback(engine.close)
+        listening = call.listening if world.size == 1 else world.broadcast_object(call.listening)
+        loop = Loop(call, engine, listening, deliver if listening and world.is_main else None)
+        stack.callback(loop.close)
+        loop.fire("setup", call.stage)
+        if call.stage == "fit":
+            loop.fit()
+        else:
+            call.outcome.value = (
+                engine.evaluate(call.data) if call.stage == "evaluate" else engine.predict(call.data, call.fn)
+            )
+
+
+class Loop:
+    def __init__(self, call: Call, engine: Engine, listening: bool, deliver: Deliver | None) -> None:
+        self.call, self.engine, self.state, self.world = call, engine, engine.state, engine.world
+        self.listening = listening
+        self.flags, self.records = SyncFlags(self.world), RecordBuffer(self.state, deliver)
+        run_dir = self.state.config.run_dir
+        self.checkpoints = run_dir and CheckpointManager(run_dir, self.world, self._state_dict, self.records.add)
+        self.run = Run(engine, list(call.val), self.flags, self.records, self.checkpoints)
+        callbacks = cast(list[Callback], self.state.config.callbacks)
+        self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
+        self.strict_events = {event for event, hooks in self.hooks.items() if not all(map(_is_lightweight, hooks))}
+        self.new_row: Mapping[str, Any] = {}
+        """The history's newest row, until the checkpoint manager has seen it."""
+
+    def fire(self, event: str, *arguments: Any) -> None:
+        if event in self.strict_events:  # else their random numbers would follow this rank's last piece
+            seed_all(self.state.seed, CALLBACKS, self.state.step, EVENTS.index(event), device=self.world.device)
+        for callback in self.hooks[event]:
+            getattr(callback, event)(self.run, *arguments)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.records.flush)
+            if self.checkpoints:
+                stack.callback(self.checkpoints.close, at_once=isinstance(sys.exc_info()[1], KeyboardInterrupt))
+            self.fire("teardown", self.call.stage)
+
+    # Training
+
+    def fit(self) -> None:
+        call, flags, run = self.call, self.flags, self.run
+        with catching_signals() as signals:
+            flags.received_signal = lambda: signals.received
+            resumed = self._resume()
+            self.length = self.engine.length(call.data)
+            with self._keeping_position():
+                if self._reached():
+                    run.status = "finished"
+                    self.world.warn(
+                        f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to "
+                        "train. `epochs` and `steps` are totals for the run: raise them to go on."
+                    )
+                    return
+                self._start(resumed)
+                while not (flags.stop or flags.signal or self._reached()):
+                    self._epoch()
+                try:
+                    self._finish()
+                except CheckpointError as error:
+                    call.outcome.failed_save = error
+                call.outcome.signal = flags.signal
+                run.emit("end", status=run.status)
+
+    def _reached(self) -> bool:
+        state, steps, epochs = self.state, self.call.steps, self.call.epochs
+        enough_steps = steps is not None and state.step >= steps and state.batch != self.length
+        return enough_steps or (epochs is not None and state.epoch >= epochs)
+
+    def _start(self, resumed: str | None) -> None:
+        call, state, world = self.call, self.state, self.world
+        # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
+        # If all callbacks are lightweight, they travel with the next gradient instead.
+        at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_events & STEP_EVENTS)))
+        self.vote = None if at_once else self.flags.local
+        self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
+        self.on_gradients = partial(self.fire, "on_gradients") if self.hooks["on_gradients"] else None
+        self.run.emit(
+            "start",
+            plan=call.plan,
+            devices=world.size,
+            epochs=call.epochs,
+            steps=call.steps,
+            batches=self.length,
+            batch=state.batch,
+            seed=state.seed,
+            resumed=resumed is not None,
+            run_dir=state.config.run_dir and str(state.config.run_dir),
+        )
+        if resumed is not None:
+            self.run.emit("event", name="resume", message=resumed)
+        self.records.flush()
+        self.fire("on_fit_start")
+        if self.checkpoints:
+            self.checkpoints.open(self._moment(), state.model.ties())
+        if self.listening:
+            self.engine.timer.use_events()
+        self.began, self.first_step = perf_counter(), state.step
+        self.flags.exchange()
+        for data in call.val.values() if call.trial_batches and not self.flags.stop else ():
+            self.engine.evaluate(data, batches=call.trial_batches)
+
+    def _epoch(self) -> None:
+        state, flags, every = self.state, self.flags, self.call.validate_every
+        if state.provisional:
+            state.history.pop()
+            state.provisional = False
+        if state.batch == 0:
+            self.fire("on_epoch_start")
+        for batch in self.engine.batches(self.call.data):
+            if state.batch == self.length:  # the data is longer than it claimed
+                self.length = None
+                if self._reached():
+                    return
+            self.fire("on_step_start")
+            rates = rates_of(state.optimizers) if self.records.active else {}
+            self.run.result = result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients)
+            if self.records.active:
+                self.records.add_step(result, rates)
+            self.fire("on_step_end")
+            if result.votes:
+                flags.accept(result.votes)
+            elif state.step % self.steps_per_exchange == 0:
+                flags.exchange()
+
+            last = state.batch == self.length
+            if not last:
+                if every and state.step % every == 0:
+                    self._add_row("validation")
+                self._save_if_due()
+            if flags.signal or (flags.stop and not last) or self._reached():
+                return
+        self.records.closing_epoch = True
+        self._add_row("epoch")
+        self._save_if_due()
+        self.records.closing_epoch = False
+
+    def _finish(self) -> None:
+        run, flags, state = self.run, self.flags, self.state
+        run.status = "interrupted" if flags.signal else "finished" if self._reached() else "stopped"
+        if state.batch and not self._has_row() and not flags.signal:
+            # A run that goes on drops this row, and no callback or scheduler hears of it, so where a run was paused
+            # does not change its result.
+            self._measure(validate=run.status == "finished")
+            state.provisional = True
+            run.emit("validation", values=self._values())
+        if flags.signal:
+            run.emit("event", name="stop", message=f"Interrupted by {signal.Signals(flags.signal).name}.")
+        elif run.status == "stopped":
+            reason = next(filter(None, self.world.all_gather_object(flags.stop_reason)), "A callback asked to stop.")
+            run.emit("event", name="stop", message=reason)
+        self._save_if_due(last=True)
+        self.fire("on_fit_end")
+        if self.listening:
+            summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
+            run.emit("summary", steps=state.step - self.first_step, **summary)
+
+    # The history
+
+    def _has_row(self) -> bool:
+        return self.run.logs.get("step") == self.state.step
+
+    def _add_row(self, kind: Literal["validation", "epoch"]) -> None:
+        if self.call.val:
+            self.fire("on_validation_start")
+        if not self._has_row():  # a loader with no length may end on a step that was just validated
+            self._measure(validate=True)
+            for schedule in self.state.schedules.values():
+                if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
+                    raise SetupError(
+                        f"The scheduler follows {schedule.metric!r}, but this run has only {list(self._values())}. "
+                        "Name one of those, or pass validation data."
+                    )
+            self.engine.observe(self.run.logs)
+        self.run.emit(kind, values=self._values())
+        if self.call.val:
+            self.fire("on_validation_end")
+        if kind == "epoch":
+            self.fire("on_epoch_end")
+        self.flags.exchange()
+
+    def _measure(self, validate: bool) -> None:
+        engine = self.engine
+        row = {"epoch": engine.epoch - self.records.closing_epoch, "step": engine.step, **engine.epoch_values()}
+        if validate and self.call.val:
+            self.records.flush()
+            began = perf_counter()
+            for name, data in self.call.val.items():
+                row.update({f"{name}_{key}": value for key, value in engine.evaluate(data).items()})
+            engine.timer.seconds["validation"] += perf_counter() - began
+        self.state.history.append(row)
+        self.new_row = row if validate else {}
+
+    def _values(self) -> dict[str, float]:
+        return {name: value for name, value in self.run.logs.items() if name not in ("epoch", "step")}
+
+    # Saving and resuming
+
+    def _moment(self) -> Moment:
+        return self.state.step, self.state.epoch, len(self.state.history)
+
+    def _state_dict(self) -> dict[str, Any]:
+        self.records.flush()
+        self.engine.synchronize()
+        return self.state.state_dict()
+
+    def _save_if_due(self, last: bool = False) -> None:
+        """Called wherever the state is consistent: after a step, after an epoch and at the end."""
+        if self.checkpoints:
+            began = perf_counter()
+            self.checkpoints.save_if_due(self._moment(), self.new_row, asked=self.flags.save, last=last)
+            self.engine.timer.seconds["saving"] += perf_counter() - began
+            self.flags.save, self.new_row = False, {}
+
+    def _resume(self) -> str | None:
+        """Loads the newest checkpoint if that is wanted, and returns what to tell the user."""
+        saved = self.checkpoints.newest() if self.checkpoints and (self.call.resume or attempt()) else None
+        # After a call that ended on this checkpoint, the objects are that plus whatever the script has changed since.
+        if saved is None or (self.state.at_goal and saved["cursor"]["step"] == self.state.step):
+            return None
+        before = self._script_choices()
+        self.engine.load_state_dict(saved)
+        note = " The checkpoint's learning rates and frozen layers replace the script's."
+        return f"Resumed from step {self.state.step}.{note if self._script_choices() != before else ''}"
+
+    def _script_choices(self) -> list[float]:
+        """What people edit in a script before they resume."""
+        groups = [group for optimizer in self.state.optimizers.values() for group in optimizer.param_groups]
+        rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+        return [*rates, *(parameter.requires_grad for parameter in self.state.module.parameters())]
+
+    @contextmanager
+    def _keeping_position(self) -> Iterator[None]:
+        """However training ends, the state says how far it came."""
+        state, call = self.state, self.call
+        state.at_goal = False
+        try:
+            yield
+        except BaseException:
+            self.engine.synchronize(alone=True)  # the other ranks may be gone
+            raise
+        self.engine.synchronize()
+        # A script that is run again may have restored a later call's checkpoint. That call must then restore it too.
+        state.at_goal = state.step <= (call.steps or math.inf) and (state.epoch, state.batch) <= (
+            call.epochs or math.inf,
+            0,
+        )
+
+
+def _overrides(callback: Callback, event: str) -> bool:
+    return event in vars(callback) or getattr(type(callback), event) is not getattr(Callback, event)
+
+
+def _is_lightweight(callback: Callback) -> bool:
+    """It is not inherited, since a subclass may do anything."""
+    return vars(type(callback)).get("lightweight") is True

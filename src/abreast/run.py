@@ -1,0 +1,175 @@
+"""What callbacks see of a run. loop.py drives it."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abreast.checkpoint.manager import CheckpointManager
+from abreast.comm import World
+from abreast.engine import Engine
+from abreast.errors import CheckpointError, check_count, unknown_name
+from abreast.state import TrainState
+from abreast.stats import Result
+
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+SECONDS_BETWEEN_DELIVERIES = 0.2
+
+Deliver = Callable[[list[dict[str, Any]]], object]
+
+
+class Run:
+    """One rank's view of a call to `fit`, `evaluate` or `predict`. Every method of a callback gets it.
+
+    Attributes:
+        engine: This rank's `Engine`.
+        model: This rank's model, as the step gets it.
+        world: This rank's `World`.
+        run_dir: The Trainer's, as a Path, or None.
+        history: The `History` so far.
+        result: The last batch's `Result`, or None before the first.
+        validation_names: The names of the validation loaders, with which their columns in the history start.
+        status: "running", and from `on_fit_end` on "finished", "stopped" or "interrupted".
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        validation_names: Sequence[str],
+        flags: SyncFlags,
+        records: RecordBuffer,
+        checkpoints: CheckpointManager | None,
+    ) -> None:
+        self.engine, self.model, self.world = engine, engine.model, engine.world
+        self.run_dir, self.history = engine.state.config.run_dir, engine.state.history
+        self.validation_names = tuple(validation_names)
+        self.result: Result | None = None
+        self.status = "running"
+        self._flags, self._records, self._checkpoints = flags, records, checkpoints
+
+    @property
+    def step(self) -> int:
+        """How many batches are finished."""
+        return self.engine.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self.engine.epoch
+
+    @property
+    def logs(self) -> dict[str, Any]:
+        """The newest row of the history, or an empty dict."""
+        return self.history[-1] if self.history else {}
+
+    def stop(self, reason: str = "") -> None:
+        """Ends the run on all ranks, after the present step. Any one rank may ask, and its `reason` is logged."""
+        self._flags.stop_asked, self._flags.stop_reason = True, self._flags.stop_reason or reason
+
+    def save(self, *, all_ranks: bool = False) -> None:
+        """Writes a checkpoint after the present step, or at the end of the epoch if that step is its last.
+
+        Args:
+            all_ranks: Says that every rank makes this call now, so that they need not agree on it first. Otherwise
+                any one rank may ask.
+        """
+        self._needs_run_dir("save")
+        if all_ranks:
+            self._flags.save = True
+        else:
+            self._flags.save_asked = True
+
+    def keep(self, last: int | None = 3, *, best: str | None = None, mode: str = "min") -> None:
+        """Chooses which checkpoints are kept. All ranks call it alike, in `on_fit_start`.
+
+        Args:
+            last: How many of the newest are kept; None keeps all.
+            best: A column of the history. Whenever it is at its best, the run is saved as `checkpoints/best`.
+            mode: Whether that column's "min" or "max" is best.
+        """
+        checkpoints = self._needs_run_dir("keep")
+        if last is not None:
+            check_count("last", last)
+        if mode not in ("min", "max"):
+            raise unknown_name("mode", mode, ["min", "max"])
+        checkpoints.retain(last, best, mode)
+
+    def emit(self, kind: str, **values: Any) -> None:
+        """Sends the loggers a record of this `kind`, with the plain `values` as its fields. Only rank 0's is sent."""
+        self._records.add(kind, **values)
+
+    def _needs_run_dir(self, method: str) -> CheckpointManager:
+        if self._checkpoints is None:
+            raise CheckpointError(f"run.{method}() needs a place to save. Give the Trainer a run_dir.")
+        return self._checkpoints
+
+
+class SyncFlags:
+    """This rank's requests to stop and to save, and what all ranks have agreed on."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.received_signal: Callable[[], int] = lambda: 0
+        self.stop_asked = self.save_asked = False
+        self.stop_reason = ""
+        self.stop = self.save = False
+        self.signal = 0
+
+    def local(self) -> tuple[bool, ...]:
+        received = self.received_signal()
+        return self.stop_asked, self.save_asked, *(received == number for number in SIGNALS)
+
+    def accept(self, flags: Sequence[bool]) -> None:
+        """Takes, for each flag of `local`, whether any rank set it."""
+        if any(flags):
+            stop, save, *signals = flags
+            self.stop |= stop
+            self.save |= save
+            self.save_asked &= not save
+            self.signal = self.signal or next((int(s) for s, got in zip(SIGNALS, signals, strict=True) if got), 0)
+
+    def exchange(self) -> None:
+        """Shares the requests now, rather than with the next gradient."""
+        flags = self.local()
+        if self._world.size > 1:
+            flags = tuple(map(any, zip(*self._world.all_gather_object(flags), strict=True)))
+        self.accept(flags)
+
+
+class RecordBuffer:
+    """Collects the records for the loggers, and delivers them a few times per second. `deliver` may be None."""
+
+    def __init__(self, state: TrainState, deliver: Deliver | None) -> None:
+        self._state, self._deliver, self.active = state, deliver, deliver is not None
+        self.closing_epoch = False
+        """Whether the records belong to the epoch that was just counted as finished."""
+        self._records: list[dict[str, Any]] = []
+        self._unfilled: list[tuple[dict[str, float], Result]] = []
+        self._delivered_at = 0.0
+
+    def add(self, kind: str, **values: Any) -> None:
+        if self.active:
+            now, epoch = time.time(), self._state.epoch - self.closing_epoch
+            self._records.append({"kind": kind, "step": self._state.step, "epoch": epoch, "time": now, **values})
+            if kind != "start" and abs(now - self._delivered_at) > SECONDS_BETWEEN_DELIVERIES:
+                self.flush()
+
+    def add_step(self, result: Result, rates: dict[str, float]) -> None:
+        """The step's values are filled in at delivery, since looking at a result may wait for the device."""
+        values = {"loss": math.nan, **rates}
+        self._unfilled.append((values, result))
+        self.add("step", batch=self._state.batch, samples=result.size, values=values)
+        for name, message in result.events:
+            self.add("event", name=name, message=message)
+
+    def flush(self) -> None:
+        if self._deliver is not None and self._records:
+            unfilled, self._unfilled = self._unfilled, []
+            for values, result in unfilled:
+                values.update(result.logs, loss=result.loss)
+            records, self._records = self._records, []
+            self._deliver(records)
+            self._delivered_at = time.time() if records[-1]["kind"] != "start" else 0.0

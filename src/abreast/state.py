@@ -1,0 +1,303 @@
+"""All that the rest of a run depends on, and its one serialisation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from abreast.checkpoint.matching import check_same_model
+from abreast.config import Config, is_stateful
+from abreast.errors import CheckpointError, SetupError
+from abreast.history import History
+from abreast.model import Model
+from abreast.optim.gradients import parameters_of
+from abreast.optim.schedules import bare
+from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
+from abreast.optim.wrappers import layers_of
+from abreast.placement import make_room, modules_used_by, overwrite, place
+from abreast.precision import LossScale
+from abreast.stats import Means
+from abreast.tasks import check_optimizers, make_tasks, named_optimizers, named_schedules
+
+_REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
+
+
+def _unsharded(full: Tensor, like: Tensor) -> Tensor:
+    return full
+
+
+class TrainState:
+    """The model, optimizers and schedulers, the position in the run, the epoch's sums and the user's own state.
+
+    A Trainer keeps one for its whole life. `state_dict` is what a checkpoint holds, what workers start from and what
+    they hand back.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.seed = torch.initial_seed() if config.seed is None else int(config.seed)
+        size = config.micro_batch_size
+        self.micro_batch_size = None if size is None or size == "auto" else int(size)
+        self.loss_scale = LossScale(config.formats.loss_scale)
+        self.skips: dict[str, int] = {}
+        """How many steps in a row were skipped, by task."""
+
+        self.step = self.epoch = self.batch = 0
+        """How many batches, epochs and batches of this epoch are finished."""
+        self.data_fingerprint: dict[str, Any] | None = None
+        """None until the first training data is opened."""
+        self.stream_position: dict[str, Any] = {}
+        self.resumed = False
+        """Whether a checkpoint was just loaded, so that the data must be the one that it was trained on."""
+
+        self.means = Means()
+        """This epoch's losses and logs."""
+        self.metric_states: dict[str, Any] | None = None
+        self.last_epoch: dict[str, float] = {}
+        self.history = History()
+        self.provisional = False
+        """Whether the history's last row is from an unfinished epoch, and is dropped if the run goes on."""
+        self.at_goal = False
+        """Whether the last `fit` returned without passing its total of steps or epochs."""
+
+        self.attached = False
+        self._model_state: dict[str, Any] = {}
+        """What workers made of a model that this process has not built."""
+        self.same_on_all_ranks = False
+        """Whether all ranks were made from one copy, so that they need not take rank 0's state."""
+        self.needed_afterwards = True
+        """Whether this rank's model is used after the call, so that a sharded one must be gathered."""
+
+    def attach(self, model: object, optimizer: object, scheduler: object) -> None:
+        """Takes the user's objects, and checks them against each other and the options."""
+        self.model = Model(model)
+        self.optimizers = named_optimizers(optimizer)
+        self.schedules = named_schedules(scheduler, self.optimizers)
+        self.tasks = make_tasks(self.optimizers, self.config.steps, self.config.clip, self.config.every)
+        check_optimizers(self.optimizers, self.tasks, self.module, self.config.formats.stored)
+        if self._model_state:
+            self._take_model_state(self._model_state)
+        self.attached, self._model_state = True, {}
+
+    @property
+    def module(self) -> nn.Module:
+        """The model as one module."""
+        return self.model.module
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """The model's parameters, and those that only an optimizer holds."""
+        named = self.model.parameters()
+        known = set(map(id, named.values()))
+        for name, optimizer in self.optimizers.items():
+            for index, parameter in enumerate(parameters_of(optimizer)):
+                if id(parameter) not in known:
+                    known.add(id(parameter))
+                    named[f"optimizer/{name}/{index}"] = parameter
+        return named
+
+    def step_modules(self) -> list[nn.Module]:
+        """The modules that the step functions refer to by name, such as a loss with class weights."""
+        steps = [*self.config.steps.values(), *self.config.eval_steps.values()]
+        return [module for step in steps for module in modules_used_by(step)]
+
+    # Saving
+
+    def state_dict(self, *, model: bool = True, user: bool = True) -> dict[str, Any]:
+        """The state, with live tensors. `Engine.synchronize` brings the ranks' parts of it in first.
+
+        The flags leave out the model with its optimizers, and the user's callbacks and `stateful` objects. A
+        checkpoint holds all keys but those that start with "transient".
+        """
+        saved: dict[str, Any] = {
+            "seed": self.seed,
+            "micro_batch_size": self.micro_batch_size,
+            "cursor": {
+                "step": self.step,
+                "epoch": self.epoch,
+                "batch": self.batch,
+                "data": self.data_fingerprint,
+                "stream": self.stream_position,
+            },
+            "update": {
+                "loss_scale": self.loss_scale.state_dict(),
+                "weight_per_sample": self.loss_scale.weight_per_sample,
+                "skips": dict(self.skips),
+                "means": Means(self.means.sums).sums,
+                "metrics": self.metric_states,
+            },
+            "last_epoch": self.last_epoch,
+            "history": [dict(row) for row in self.history],
+            "provisional": self.provisional,
+            "transient at goal": self.at_goal,
+        }
+        if model:
+            saved = (self._save_model() if self.attached else self._model_state) | saved
+        if user:
+            saved["callbacks"] = {name: callback.state_dict() for name, callback in self._callbacks().items()}
+            saved["objects"] = {name: value.state_dict() for name, value in (self.config.stateful or {}).items()}
+        return saved
+
+    def _save_model(self) -> dict[str, Any]:
+        weights = self.model.weights()
+        buffers = self.module.named_buffers()
+        return {
+            "weights": weights,
+            **self.training_state(),
+            "transient buffers": {name: value for name, value in buffers if self.model.plain_key(name) not in weights},
+            "transient attributes": [plain_attributes(optimizer) for optimizer in self._optimizer_layers()],
+        }
+
+    def training_state(self) -> dict[str, Any]:
+        """The part of `state_dict` that goes with the weights: optimizers, schedulers, modes and the average."""
+        parameters, average = self.named_parameters(), self.config.average
+        return {
+            "optimizers": {name: save_optimizer(optimizer, parameters) for name, optimizer in self.optimizers.items()},
+            "schedulers": {
+                name: {"kind": type(bare(schedule)).__name__, "state": bare(schedule).state_dict()}
+                for name, schedule in self.schedules.items()
+            },
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "in eval mode": [name for name, layer in self.model.layers() if not layer.training],
+            "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
+            "average": average.weights() if average else {},
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        """Those with a state, named by class and place among their kind, so that adding another keeps the names."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for callback in filter(is_stateful, self.config.callbacks):
+            kind = type(callback).__name__
+            named[f"{kind}/{seen[kind]}"] = callback
+            seen[kind] += 1
+        return named
+
+    def _optimizer_layers(self) -> list[Optimizer]:
+        return [layer for optimizer in self.optimizers.values() for layer in layers_of(optimizer)]
+
+    # Loading
+
+    def load_state_dict(self, saved: Mapping[str, Any], shard: Shard) -> None:
+        """Resumes from a checkpoint. One that does not fit this run is refused before anything is changed."""
+        self._check_fits(saved)
+        self.model.load_weights(saved["weights"], shard)
+        self.load_training_state(saved, shard)
+        self._load_progress(saved)
+        self.resumed = True
+
+    def take_over(self, saved: Mapping[str, Any]) -> None:
+        """Takes the `state_dict` of this same run in another process, whose model may have been cast or resized."""
+        self._load_progress(saved)
+        if "weights" in saved and self.attached:
+            self._take_model_state(saved)
+        elif "weights" in saved:
+            self._model_state = {key: value for key, value in saved.items() if key not in ("callbacks", "objects")}
+
+    def _load_progress(self, saved: Mapping[str, Any]) -> None:
+        cursor, update = saved["cursor"], saved["update"]
+        self.seed = saved["seed"]
+        if self.config.auto_size:
+            self.micro_batch_size = saved["micro_batch_size"]
+        self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
+        self.data_fingerprint, self.stream_position = cursor["data"], cursor["stream"]
+        self.loss_scale.load_state_dict(update["loss_scale"])
+        self.loss_scale.weight_per_sample = update["weight_per_sample"] if self.config.formats.uses_fp16 else 1.0
+        self.skips, self.means, self.metric_states = dict(update["skips"]), Means(update["means"]), update["metrics"]
+        self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
+        if "history" in saved:
+            self.history[:], self.provisional = [dict(row) for row in saved["history"]], saved["provisional"]
+        if "callbacks" in saved:
+            for name, callback in self._callbacks().items():
+                if name in saved["callbacks"]:
+                    callback.load_state_dict(saved["callbacks"][name])
+            for name, value in (self.config.stateful or {}).items():
+                value.load_state_dict(saved["objects"][name])
+
+    @torch.no_grad()
+    def load_training_state(self, saved: Mapping[str, Any], shard: Shard = _unsharded) -> None:
+        parameters = self.named_parameters()
+        for name, value in saved["outsiders"].items():
+            parameters[name].copy_(shard(value, parameters[name]))
+        frozen, in_eval_mode = set(saved["frozen"]), set(saved["in eval mode"])
+        for name, parameter in parameters.items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+        self.model.set_modes([name not in in_eval_mode for name, _ in self.model.layers()])
+        # Schedulers come first, because loading one may set its optimizer's rates.
+        for name, schedule in self.schedules.items():
+            bare(schedule).load_state_dict(dict(saved["schedulers"][name]["state"]))
+        for name, optimizer in self.optimizers.items():
+            load_optimizer(optimizer, saved["optimizers"][name], parameters, shard)
+        if average := self.config.average:
+            average.averages = {
+                name: shard(value, parameters[name]).to(parameters[name].device, copy=True)
+                for name, value in saved["average"].items()
+            }
+
+    def _take_model_state(self, saved: Mapping[str, Any]) -> None:
+        formats, weights = self.config.formats, saved["weights"]
+        make_room(self.model, weights)
+        if formats.stored:
+            place([self.module], self.optimizers.values(), None, formats.afterwards)
+        known = self.model.weights()
+        self.model.load_weights({key: weights.get(key, value) for key, value in known.items()}, _unsharded)
+        if changed := sorted(weights.keys() ^ known.keys()):
+            raise SetupError(
+                f"The workers added or removed {changed[:5]}, which cannot be repeated in this process. The other "
+                "weights are in your model. Change its layers between two calls of `fit`, or train under `abreast run`."
+            )
+        self.load_training_state(saved)
+        for optimizer, attributes in zip(self._optimizer_layers(), saved["transient attributes"], strict=True):
+            vars(optimizer).update(attributes)
+        with torch.no_grad():
+            for name, buffer in self.module.named_buffers():
+                value = saved["transient buffers"].get(name)
+                if value is not None and value.shape == buffer.shape:
+                    overwrite(buffer, value)
+        for parameter in self.named_parameters().values():
+            parameter.grad = None
+
+    def _check_fits(self, saved: Mapping[str, Any]) -> None:
+        config = self.config
+        if "objects" in saved and saved["objects"].keys() != (stateful := config.stateful or {}).keys():
+            raise CheckpointError(
+                f"The checkpoint holds the objects {sorted(saved['objects'])}, but `stateful` names "
+                f"{sorted(stateful)}. Resume with the same ones."
+            )
+        if config.seed is not None and config.seed != saved["seed"]:
+            raise CheckpointError(
+                f"The checkpoint's seed is {saved['seed']}, but seed={config.seed} was given. Leave `seed` out to "
+                "resume, or start a new run."
+            )
+        weights = self.model.weights()
+        if not any(map(is_lazy, weights.values())):
+            check_same_model(saved["weights"], weights)
+        now = self.training_state()
+        for kind in ("optimizers", "schedulers"):
+            if saved[kind].keys() != now[kind].keys():
+                theirs, ours = _listed(kind, saved[kind]), _listed(kind, now[kind])
+                raise CheckpointError(f"The checkpoint has {theirs}, but this run has {ours}. {_REMEDY}")
+        for name, scheduler in saved["schedulers"].items():
+            if (theirs := scheduler["kind"]) != (ours := now["schedulers"][name]["kind"]):
+                raise CheckpointError(f"The checkpoint's scheduler is {theirs}, but this run's is {ours}. {_REMEDY}")
+        if saved["average"] and config.average is None:
+            raise CheckpointError(f"The checkpoint has averaged weights, but this run has no `average`. {_REMEDY}")
+        for name, optimizer in saved["optimizers"].items():
+            kind, groups = now["optimizers"][name]["kind"], now["optimizers"][name]["parameters"]
+            if optimizer["kind"] != kind:
+                difference = f"is {optimizer['kind']}, but this run's is {kind}"
+            elif optimizer["parameters"][: len(groups)] != groups:
+                difference = "holds other parameters than this run's, or holds them in other groups or another order"
+            else:
+                continue
+            raise CheckpointError(f"The checkpoint's optimizer{f' {name!r}' if name else ''} {difference}. {_REMEDY}")
+
+
+def _listed(kind: str, named: Mapping[str, Any]) -> str:
+    return f"no {kind[:-1]}" if not named else f"one {kind[:-1]}" if "" in named else f"the {kind} {list(named)}"

@@ -1,0 +1,180 @@
+"""One rank's model, set up on its device, and the call of a user's function on one piece."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from abreast import _torch, comm
+from abreast.comm import World
+from abreast.data.feed import Feed
+from abreast.data.pieces import Batch, Piece
+from abreast.errors import DataError
+from abreast.optim import fused
+from abreast.optim.wrappers import layers_of
+from abreast.output import BUILDING, TRAINING, Output, Position, as_output, here
+from abreast.placement import place
+from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
+from abreast.rng import seed_all
+from abreast.state import TrainState
+from abreast.strategies.base import Strategy, broadcast_tensors
+from abreast.strategies.mesh import Mesh
+from abreast.tasks import Step
+from abreast.timer import Timer
+from abreast.update.work import Work
+
+NOTHING: AbstractContextManager[Any] = nullcontext()
+# The CPU and MPS raise a plain RuntimeError. The last is MPS's refusal of one tensor that is too large.
+OUT_OF_MEMORY = ("can't allocate memory", "MPS backend out of memory", "Invalid buffer size")
+
+
+class ModelRunner:
+    """What training and evaluation share: set-up, and a forward pass with the piece's seed and the run's precision."""
+
+    def __init__(self, state: TrainState, strategy: Strategy, world: World) -> None:
+        self.state, self.world, self.formats = state, world, state.config.formats
+        self.timer = Timer(world.device)
+        self.lazy = any(map(is_lazy, (*state.module.parameters(), *state.module.buffers())))
+        self.mesh = Mesh(world, strategy.model_parallel_size)
+        self.strategy = copy.copy(strategy)  # the user's object only holds the options
+        self.strategy.setup(state, self.mesh)
+        self.runtime = self.strategy.runtime
+        self.seeds = True
+        self.events: list[tuple[str, str]] = []
+        """Names and messages for the next result."""
+        self.feeds: dict[int, tuple[Any, Feed]] = {}
+        """The feeds of validation loaders with persistent workers, with the loader, whose id must stay taken."""
+        self._halved = self._ran = self._compiled_ran = False
+        self._compiled: list[torch.nn.Module] = []
+        if (options := state.config.compile_options) is not None:
+            self._compiled = [root for root in state.model.roots if not _torch.is_compiled(root)]
+            for root in self._compiled:
+                _torch.set_compiled_call(root, self._noting_use(_torch.compiled_call(root, options)))
+        self._half_layers = cast_layers(state.module, self.formats) if self.formats.half else []
+
+    def _noting_use(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._compiled_ran = True
+            return compiled(*args, **kwargs)
+
+        return call
+
+    def close(self) -> None:
+        state = self.state
+        while self.feeds:
+            self.feeds.popitem()[1][1].close()
+        if self._compiled and self._ran and not self._compiled_ran:
+            self.world.warn(
+                "compile=True had no effect, because the step never calls the model itself. Call `model(...)`, or put "
+                "@torch.compile on the method that the step uses."
+            )
+        for root in self._compiled:
+            _torch.set_compiled_call(root, None)
+        self.strategy.close()
+        for parameter in state.module.parameters():
+            parameter.grad = None
+        for optimizer in state.optimizers.values():
+            fused.counters_to_host(layers_of(optimizer)[-1])
+        if self.formats.afterwards != self.formats:
+            place([state.module], state.optimizers.values(), None, self.formats.afterwards)
+
+    def feed(self, data: Any, training: bool) -> Feed:
+        """What cuts the loader's batches into pieces, and deals them to the data-parallel ranks."""
+        move: Callable[[Any], Any] | None = None if self.world.device.type == "cpu" else self.runtime.move
+        dtype = self.formats.stored
+        if dtype and not self.formats.fp32_outside:
+            move = lambda piece: cast_floats(self.runtime.move(piece), dtype)  # noqa: E731
+        feed = Feed(data, self.mesh.data, seed=self.state.seed, training=training, move=move)
+        feed.check_ranks_agree()
+        return feed
+
+    def piece_context(self) -> AbstractContextManager[Any]:
+        """The context for one piece's forward and backward passes."""
+        formats, on_cpu = self.formats, self.world.device.type == "cpu"
+        if on_cpu and not self._half_layers and self.mesh.data is self.world:
+            return NOTHING
+        stack = ExitStack()
+        if self.mesh.data is not self.world:  # a gather in the step must see each piece once
+            stack.enter_context(comm.using(self.mesh.data))
+        if not on_cpu:
+            # torch would run backward on a thread per device, where `position()` and this rank's world are not set.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if formats.working:
+            stack.enter_context(working_copies(self._half_layers, formats.working))
+        if formats.half:
+            stack.enter_context(fp32_outside(self.state.model.roots, self._half_layers, formats.half))
+        return stack
+
+    def training_forward(self, work: Work, piece: Piece) -> Output | None:
+        began = self.timer.mark()
+        data = piece.load()
+        self.timer.add("data", began)
+        return as_output(self.forward(work.function, data, work.position(piece), (TRAINING, work.step, work.turn)))
+
+    def forward(self, step: Step, data: Any, position: Position, seed_path: tuple[int, ...]) -> Any:
+        """Runs the user's function. The position stays set for the backward pass; the caller clears it."""
+        device = self.world.device
+        if self.seeds:
+            seed_all(self.state.seed, *seed_path, position.piece, device=device)
+        here.position, self._ran = position, True
+        try:
+            with torch.autocast(device.type, self.formats.autocast) if self.formats.autocast else NOTHING:
+                return self.strategy.forward(step, data)
+        except ValueError as error:
+            if "Expected more than 1 value per channel" not in str(error):
+                raise
+            raise DataError(
+                f"A piece of {position.size} sample reached a BatchNorm layer, which needs at least two ({error}). "
+                "Give the loader drop_last=True if only its last batch is short; otherwise use larger pieces, or "
+                "abreast.sync_batchnorm(model) for statistics over all processes."
+            ) from error
+
+    def materialise(self, step: Step, piece: Piece, position: Position) -> None:
+        """Gives lazy modules their shapes, and the same first weights on any number of ranks."""
+        self.lazy = False
+        try:
+            with self.state.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
+                self.forward(step, piece.load(), position._replace(piece=0), (BUILDING,))
+        finally:
+            here.position = None
+        if self.world.size > 1:
+            broadcast_tensors(self.state, self.world)
+
+    def can_retry(self, error: BaseException) -> bool:
+        """Whether this error only means that the pieces must be smaller."""
+        if not (isinstance(error, RuntimeError) and self.state.config.auto_size):
+            return False
+        return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+
+    def halve(self, batch: Batch) -> Batch:
+        """After memory ran out on some rank: the batch in smaller pieces."""
+        largest = -(-batch.size // batch.count)
+        if largest <= 1:
+            raise torch.OutOfMemoryError(
+                'Memory ran out even with pieces of one sample. Use shorter samples, a lower precision or "fsdp".'
+            )
+        self.state.micro_batch_size = size = (largest + 1) // 2
+        self._halved = True
+        self.events.append(("micro_batch_size", f"Memory ran out, so micro_batch_size is now {size}."))
+        if self.world.device.type != "cpu":
+            torch.get_device_module(self.world.device).empty_cache()
+        return batch.recut(size)
+
+    def announce_size(self) -> None:
+        """Once a batch has fitted: warns if its pieces had to be halved."""
+        if self._halved:
+            self._halved, size = False, self.state.micro_batch_size
+            self.world.warn(
+                f'micro_batch_size="auto" settled on {size} after memory ran out. Pass micro_batch_size={size} to get '
+                "this result on other hardware."
+            )
+
+    def take_events(self) -> tuple[tuple[str, str], ...]:
+        self.announce_size()
+        events, self.events = self.events, []
+        return tuple(events)
