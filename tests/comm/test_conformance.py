@@ -45,7 +45,7 @@ class LosesTheEndOfLargeTensorsOnOneRank(Minimal):
 
 
 def test_a_transport_of_two_methods_passes():
-    assert min(launch(lambda world: comm.World(Minimal(world._transport)).self_test(), transport="threads")) > 200
+    assert min(launch(lambda world: comm.World(Minimal(world.transport)).self_test(), transport="threads")) > 200
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_transport_of_two_methods_passes():
     ],
 )
 def test_a_broken_transport_fails_on_every_rank(broken, named):
-    messages = launch(lambda world: error_of(comm.World(broken(world._transport)).self_test), transport="threads")
+    messages = launch(lambda world: error_of(comm.World(broken(world.transport)).self_test), transport="threads")
     assert all(named in message for message in messages), messages
 
 

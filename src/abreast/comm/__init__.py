@@ -1,7 +1,7 @@
 """World, written once over small transports."""
 
 from abreast import _torch  # noqa: F401 (refuses a torch that lacks what the imports below need)
-from abreast.comm.channel import Handle
+from abreast.comm.channel import Handle, Tape
 from abreast.comm.connecting import (
     abort,
     alone,
@@ -15,11 +15,9 @@ from abreast.comm.connecting import (
     watched,
 )
 from abreast.comm.context import current, set_current, taking_part, using
-from abreast.comm.gradients import Tape
-from abreast.comm.summing import overlaps, sum_in_place, summable
 from abreast.comm.threads import shares_process, taking_turns, thread_worlds
 from abreast.comm.transport import Transport
-from abreast.comm.world import World
+from abreast.comm.world import World, overlaps, sum_in_place, summable
 
 __all__ = [
     "Handle",

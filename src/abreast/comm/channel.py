@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from abreast.comm.calls import Signature, by_rank, describe, site_of
+from abreast.comm.nccl import Nccl
 from abreast.comm.objects import gather_bytes
 from abreast.comm.transport import TICK, Lost, Mismatch, Transport
 from abreast.errors import AbreastWarning, CollectiveError
-
-if TYPE_CHECKING:
-    from abreast.comm.gradients import Tape
-    from abreast.comm.nccl import Nccl
-    from abreast.comm.watchdog import Watchdog
 
 T = TypeVar("T")
 Call = tuple["Channel", int, Signature]
 """The number counts the channel's calls, so all ranks give the same call the same number."""
 
 EXPLAIN_WITHIN = 2.0
+
+
+class Monitor(Protocol):
+    """What a rank needs from its watchdog."""
+
+    store: torch.distributed.Store | None
+
+    def announce(self, member: Member) -> None: ...
+    def leave(self, patience: float) -> None: ...
+    def drop(self, member: Member) -> None: ...
 
 
 class Member:
@@ -50,7 +57,7 @@ class Member:
         self.warning: str | None = None
         self.warned: set[object] = set()
         self.tape: Tape | None = None
-        self.watchdog: Watchdog | None = None
+        self.watchdog: Monitor | None = None
         self.channels: list[weakref.ref[Channel]] = []
         self.turns: Channel | None = None
         self.siblings: Sequence[Member] = ()
@@ -75,6 +82,30 @@ class Member:
         return [channel.transport for ref in self.channels if (channel := ref())]
 
 
+class Tape:
+    """A context that records the collectives of one micro-batch's forward and backward.
+
+    A rank without data (`present=False`) joins those collectives but contributes nothing to them.
+    """
+
+    __slots__ = ("_member", "_outer", "present", "used", "zeros")
+
+    def __init__(self, member: Member, present: bool) -> None:
+        self._member, self.present, self.used = member, present, False
+        self.zeros: list[Tensor] = []
+
+    def __enter__(self) -> Tape:
+        self._outer, self._member.tape = self._member.tape, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._member.tape = self._outer
+
+    def anchor(self) -> Tensor | None:
+        """A zero to add to the loss, so that backward reaches every differentiable collective. None if none ran."""
+        return sum(self.zeros[1:], self.zeros[0]) if self.zeros else None
+
+
 class Handle(Generic[T]):
     """A collective under way."""
 
@@ -93,7 +124,7 @@ class Channel:
 
     def __init__(self, transport: Transport, member: Member, name: str, ranks: Sequence[int]) -> None:
         self.transport, self.member, self.name, self.ranks = transport, member, name, ranks
-        self.after_disagreement: Callable[[], None] = lambda: None
+        self.on_mismatch: Callable[[], None] = lambda: None
         self._background: tuple[Call, threading.Thread] | None = None
         self._running: Call | None = None
         self._blocked: tuple[Call | None, float] = (None, 0.0)
@@ -128,7 +159,7 @@ class Channel:
         if not self.transport.background:
             result = self.call(signature, work)
             return lambda: result
-        call, site = self.issue(signature), site_of(sys._getframe())
+        call, site = self.issue(signature), site_of(inspect.currentframe())
         before = self._background and self._background[1]
         stream = torch.accelerator.current_stream(device) if device.type in ("cuda", "xpu") else None
         outcome: dict[str, Any] = {}
@@ -175,7 +206,7 @@ class Channel:
                     return work(*args)
             except Mismatch:
                 disagreement = self._compare(call, site)
-                self.after_disagreement()
+                self.on_mismatch()
         except Lost as error:
             self._give_up(call, f"lost touch with another rank ({error})", EXPLAIN_WITHIN)
         except BaseException as error:
@@ -185,7 +216,7 @@ class Channel:
         raise CollectiveError(disagreement)
 
     def _compare(self, call: Call, site: str) -> str:
-        mine = f"{describe(call[2])} at {site or site_of(sys._getframe())}"
+        mine = f"{describe(call[2])} at {site or site_of(inspect.currentframe())}"
         lines = gather_bytes(self.transport, 0, mine.encode(errors="replace"))
         return (
             "The ranks disagree about a collective call:\n"
@@ -216,5 +247,5 @@ class Channel:
         earlier = member.report
         while not member.failure and member.report is earlier and time.monotonic() < deadline:
             time.sleep(0.02)
-        member.fail_in(call, why, f"It was called at {site_of(sys._getframe())}.")
+        member.fail_in(call, why, f"It was called at {site_of(inspect.currentframe())}.")
         raise CollectiveError(member.failure) from None

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from abreast.comm.calls import by_rank
-from abreast.comm.context import taking_part
-from abreast.comm.summing import sum_in_place, summable
-from abreast.comm.world import World
+from abreast.comm.channel import Tape
 from abreast.errors import CollectiveError
+
+World = Any  # world.py imports this module
 
 DTYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64),
@@ -45,7 +45,7 @@ def self_test(world: World) -> int:
     failures[world.rank] = suite.failed
     if any(failures.values()):
         lines = {rank: f"{len(names)} wrong, first {'; '.join(names[:3])}" for rank, names in failures.items() if names}
-        raise CollectiveError(f"The {world._transport.name} transport failed its self-test:\n{by_rank(lines)}")
+        raise CollectiveError(f"The {world.transport.name} transport failed its self-test:\n{by_rank(lines)}")
     return suite.count
 
 
@@ -169,18 +169,18 @@ def gradients(suite: _Suite) -> None:
     x = suite.mine(weights).requires_grad_()
     (world.all_reduce(x) * suite.mine(weights)).sum().backward()
     suite.check("the gradient of all_reduce", x.grad, _reduced(weights))
-    with taking_part(world, present=suite.rank == 0):
+    with Tape(world.member, present=suite.rank == 0):
         suite.call("all_gather", xs, xs[0])
         suite.call("all_reduce", weights, weights[0], op="mean")
 
 
 def sums(suite: _Suite) -> None:
     world = suite.world
-    buffer = summable(world, LARGE, torch.float32)
+    buffer = world.sums.allocate(LARGE, torch.float32, world.device)
     for async_op in (False, True, True):
         xs, ys = suite.inputs(lambda _: (LARGE,)), suite.inputs(lambda _: (3,), suite.dtypes[1])
         flats = [buffer.copy_(xs[suite.rank]), suite.mine(ys)]
-        if handle := sum_in_place(world, flats, "self-test", async_op):
+        if handle := world.sums.sum(flats, "self-test", async_op):
             handle.wait()
         suite.check("sum_in_place of a summable", flats[0], _reduced(xs))
         suite.check("sum_in_place of a small tensor", flats[1], _reduced(ys))

@@ -76,14 +76,14 @@ def connect(
             f"rank {rank} cannot connect to the others ({error}). GLOO_SOCKET_IFNAME chooses the network interface."
         ) from error
     world = World(chosen, node_rank=node_rank, timeout=timeout, **place)
-    world._one_node = len(set(nodes)) == 1
+    world.single_node = len(set(nodes)) == 1
     return watched(world, store)
 
 
 def watched(world: World, store: Any) -> World:
     """Gives a new world hang diagnosis through `store`, its node group, and a clean end at exit. All ranks call it."""
     # A connection of its own, because a store serves one request at a time and some requests block.
-    Watchdog(torch.distributed.PrefixStore("watch", store.clone()), [world._member], world.size)
+    Watchdog(torch.distributed.PrefixStore("watch", store.clone()), [world.member], world.size)
     _open[world] = os.getpid()
     world.node  # noqa: B018 (made now, so that a single rank may ask for it later)
     return world
@@ -102,23 +102,23 @@ def _roll_call(store: Any, rank: int, size: int, numbers: list[int], timeout: fl
 
 
 def set_timeout(world: World, seconds: float) -> None:
-    world._member.timeout = seconds
-    for transport in world._member.transports():
+    world.member.timeout = seconds
+    for transport in world.member.transports():
         transport.set_timeout(seconds)
 
 
 def transport_name(world: World) -> str:
-    return world._transport.name
+    return world.transport.name
 
 
 def is_broken(world: World) -> bool:
     """Whether a failure has left the ranks out of step, so that every further call raises."""
-    return world._member.failure is not None
+    return world.member.failure is not None
 
 
 def check_device_results(world: World) -> None:
     """Waits for the calls that were left to the device, and raises if they were aborted and their results are wrong."""
-    member = world._member
+    member = world.member
     while member.queued and member.unfinished():
         time.sleep(0.001)
     if member.aborted:
@@ -127,7 +127,7 @@ def check_device_results(world: World) -> None:
 
 def announce_finished(world: World) -> None:
     """This rank's work is over, so whoever waits for it fails. Once all have said so, the world can be used again."""
-    member = world._member
+    member = world.member
     member.finished += 1
     member.warned.clear()
     if member.watchdog:
@@ -136,13 +136,13 @@ def announce_finished(world: World) -> None:
 
 def abort(world: World, reason: str) -> None:
     """Breaks the world: every rank that waits in a collective, or enters one, raises CollectiveError(reason)."""
-    for member in (world._member, *world._member.siblings):
+    for member in (world.member, *world.member.siblings):
         member.fail(reason)
 
 
 def close(world: World) -> None:
     """Ends this rank's part in the world and all its groups. Closing twice is harmless."""
-    member = world._member
+    member = world.member
     if member.watchdog:
         announce_finished(world)
         if _open.pop(world, None):
@@ -160,5 +160,5 @@ def _close_all() -> None:
     for world, pid in list(_open.items()):
         if pid == os.getpid():
             if error is not None:
-                world._member.ending = f"has ended with {error!r}"
+                world.member.ending = f"has ended with {error!r}"
             close(world)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from abreast.comm.gradients import Tape
+from abreast.comm.channel import Tape
 from abreast.comm.world import World
 
 
@@ -31,7 +31,7 @@ def set_current(world: World | None) -> None:
 def using(world: World) -> Iterator[World]:
     """Makes `world` this thread's for the block."""
     before, _thread.world = _thread.world, world
-    world._member.thread = threading.get_ident()
+    world.member.thread = threading.get_ident()
     try:
         yield world
     finally:
@@ -40,4 +40,4 @@ def using(world: World) -> Iterator[World]:
 
 def taking_part(world: World, present: bool) -> Tape:
     """A context for one piece's forward and backward; see `Tape`."""
-    return Tape(world._member, present)
+    return Tape(world.member, present)

@@ -8,29 +8,8 @@ import torch
 from torch import Tensor
 
 from abreast.comm.calls import Signature, digest_of
-from abreast.comm.channel import Channel, Member
+from abreast.comm.channel import Channel
 from abreast.comm.moves import Move
-
-
-class Tape:
-    """Wraps one piece's forward and backward. A rank that is not `present` adds nothing to the collectives inside."""
-
-    __slots__ = ("_member", "_outer", "present", "used", "zeros")
-
-    def __init__(self, member: Member, present: bool) -> None:
-        self._member, self.present, self.used = member, present, False
-        self.zeros: list[Tensor] = []
-
-    def __enter__(self) -> Tape:
-        self._outer, self._member.tape = self._member.tape, self
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._member.tape = self._outer
-
-    def anchor(self) -> Tensor | None:
-        """A zero whose backward runs that of every differentiable collective so far, or None without any."""
-        return sum(self.zeros[1:], self.zeros[0]) if self.zeros else None
 
 
 class Origin(NamedTuple):

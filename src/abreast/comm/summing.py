@@ -1,4 +1,4 @@
-"""The engine's exchange: summing flat tensors in place, with no round trip or host read besides the sum itself."""
+"""In-place sums of flat tensors, for the gradient exchange: no extra round trip, copy or host sync."""
 
 from __future__ import annotations
 
@@ -12,128 +12,120 @@ from torch import Tensor
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
 from abreast.comm.distributed import Distributed
-from abreast.comm.world import World
 
 
-def summable(world: World, numel: int, dtype: torch.dtype) -> Tensor:
-    """Flat zeros on the world's device that `sum_in_place` sums, whole or in slices, with no staging copy."""
-    transport = world._transport
-    if world.size == 1:
-        return transport.summable(numel, dtype, world.device)
-    signature: Signature = ("summable", (), (("", dtype, (numel,)),))
-
-    def make() -> Tensor:
-        transport.meet(digest_of(signature))
-        return transport.summable(numel, dtype, world.device)
-
-    return world._channel.call(signature, make)
-
-
-def overlaps(world: World) -> bool:
-    """Whether `sum_in_place(async_op=True)` really runs in the background. Otherwise it runs in `wait()`."""
-    return world.size > 1 and isinstance(world._transport, Distributed)
-
-
-def sum_in_place(world: World, flats: Sequence[Tensor], label: str, async_op: bool = False) -> Handle[None] | None:
-    """Sums flat tensors of any dtypes over the ranks as one exchange, to the same bits on every rank and in every run.
-
-    Ranks start their asynchronous calls in the same order, though not at the same point among other collectives.
-    They wait for them at the same point.
-    """
-    if world.size == 1:
-        return Handle(lambda: None) if async_op else None
-    signature: Signature = ("sum_in_place", (("label", label),), tuple([("", x.dtype, x.shape) for x in flats]))
-    flats = [flat for flat in flats if flat.numel()]
-    sums = world._sums
-    if sums is None:
-        sums = world._sums = Overlapped(world._channel) if overlaps(world) else Sums(world._channel)
-    if async_op:
-        return sums.start(signature, flats)
-    sums.run(signature, flats)
-    return None
+def make_sums(channel: Channel) -> Sums:
+    transport = channel.transport
+    return OverlappedSums(channel) if transport.size > 1 and isinstance(transport, Distributed) else Sums(channel)
 
 
 class Sums:
-    """Puts each asynchronous sum off until somebody waits for it or for a later one."""
+    """A world's in-place sums. An asynchronous one is deferred until it, or a later one, is waited for."""
 
     def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.put_off: deque[Callable[[], None]] = deque()
+        self._channel = channel
+        self._deferred: deque[Callable[[], None]] = deque()
 
-    def run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
-        while self.put_off:
-            self.put_off.popleft()()
-        self.sum(signature, flats)
+    def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        transport = self._channel.transport
+        if transport.size == 1:
+            return transport.summable(numel, dtype, device)
+        signature: Signature = ("summable", (), (("", dtype, (numel,)),))
 
-    def start(self, signature: Signature, flats: Sequence[Tensor]) -> Handle[None]:
-        return self.later(lambda: self.sum(signature, flats))
+        def work() -> Tensor:
+            transport.meet(digest_of(signature))
+            return transport.summable(numel, dtype, device)
 
-    def sum(self, signature: Signature, flats: Sequence[Tensor]) -> None:
-        self.channel.call(signature, self.channel.transport.sum_in_place, flats, digest_of(signature))
+        return self._channel.call(signature, work)
 
-    def later(self, action: Callable[[], None]) -> Handle[None]:
-        def catch_up() -> None:
-            while action in self.put_off:
-                self.put_off.popleft()()
+    def sum(self, flats: Sequence[Tensor], label: str, async_op: bool) -> Handle[None] | None:
+        if self._channel.transport.size == 1:
+            return Handle(lambda: None) if async_op else None
+        signature: Signature = ("sum_in_place", (("label", label),), tuple([("", x.dtype, x.shape) for x in flats]))
+        flats = [flat for flat in flats if flat.numel()]
+        if async_op:
+            return self._start(signature, flats)
+        self._run(signature, flats)
+        return None
 
-        self.put_off.append(action)
-        return Handle(catch_up)
+    def _run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
+        self._exchange(signature, flats)
+
+    def _start(self, signature: Signature, flats: Sequence[Tensor]) -> Handle[None]:
+        return self._defer(lambda: self._exchange(signature, flats))
+
+    def _exchange(self, signature: Signature, flats: Sequence[Tensor]) -> None:
+        self._channel.call(signature, self._channel.transport.sum_in_place, flats, digest_of(signature))
+
+    def _defer(self, action: Callable[[], None]) -> Handle[None]:
+        def flush() -> None:
+            while action in self._deferred:
+                self._deferred.popleft()()
+
+        self._deferred.append(action)
+        return Handle(flush)
 
 
-class Overlapped(Sums):
-    """Sums on a second process group, where they cannot pair up with other collectives.
+class OverlappedSums(Sums):
+    """Runs the sums in the background on a second process group, so that they cannot pair with other collectives.
 
-    gloo aborts the process when sizes differ, and comparing them first would cost a round trip. So all ranks guess
-    each call from the ones before it, and only a call that was not guessed is compared. A rank that skips the
-    comparison is making the guessed call, so all that skip it agree; if another does not, the watchdog reports it.
+    gloo aborts the process when the ranks' sizes differ, but checking them first costs a round trip: a quarter of a
+    small model's step. So each rank predicts the next call from the earlier ones, and checks only a call that it did
+    not predict. All ranks predict the same, so those that skip the check agree. If only some skip it, the ranks wait
+    on different channels and the watchdog reports that.
     """
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self.lane: Channel | None = None
-        self.forget()
-        channel.after_disagreement = self.forget
+        self._sum_channel: Channel | None = None
+        self._reset()
+        channel.on_mismatch = self._reset
 
-    def forget(self) -> None:
-        self.last, self.repeats = 0, 0
-        self.followers: dict[tuple[int, int], int] = {}
-        self.put_off.clear()
+    def _reset(self) -> None:
+        self._last_digest, self._repeats = 0, 0
+        self._next_digest: dict[tuple[int, int], int] = {}
+        self._deferred.clear()
 
-    def run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
-        self.start(signature, flats).wait()
+    def _run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
+        self._start(signature, flats).wait()
 
-    def start(self, signature: Signature, flats: Sequence[Tensor]) -> Handle[None]:
+    def _start(self, signature: Signature, flats: Sequence[Tensor]) -> Handle[None]:
         digest = digest_of(signature)
-        guessed = self.guessed(digest)
-        if guessed and not self.put_off:
-            return Handle(self.begin(signature, flats))
+        predicted = self._record(digest)
+        if predicted and not self._deferred:
+            return Handle(self._launch(signature, flats))
 
-        def compare_and_sum() -> None:
-            if not guessed:
-                self.channel.call(signature, self.compare, digest)
-            self.begin(signature, flats)()
+        def check_and_sum() -> None:
+            if not predicted:
+                self._channel.call(signature, self._check, digest)
+            self._launch(signature, flats)()
 
-        return self.later(compare_and_sum)
+        return self._defer(check_and_sum)
 
-    def guessed(self, digest: int) -> bool:
-        history = self.last, self.repeats
-        right = self.followers.get(history, self.last) == digest
-        if not right:
-            if len(self.followers) > 100_000:
-                self.followers.clear()
-            self.followers[history] = digest
-        self.last, self.repeats = digest, self.repeats + 1 if digest == self.last else 0
-        return right
+    def _record(self, digest: int) -> bool:
+        """Adds a call to the history, and returns whether the history predicted it."""
+        history = self._last_digest, self._repeats
+        predicted = self._next_digest.get(history, self._last_digest) == digest
+        if not predicted:
+            if len(self._next_digest) > 100_000:
+                self._next_digest.clear()
+            self._next_digest[history] = digest
+        self._repeats = self._repeats + 1 if digest == self._last_digest else 0
+        self._last_digest = digest
+        return predicted
 
-    def compare(self, digest: int) -> None:
-        channel = self.channel
+    def _check(self, digest: int) -> None:
+        """Compares the ranks' digests. The first call also opens the second process group."""
+        channel = self._channel
         channel.transport.meet(digest)
-        if self.lane is None:
-            twin = channel.transport.split([list(range(channel.transport.size))])
-            self.lane = Channel(twin, channel.member, f"{channel.name}/sums", channel.ranks)
+        if self._sum_channel is None:
+            transport = channel.transport.split([list(range(channel.transport.size))])
+            self._sum_channel = Channel(transport, channel.member, f"{channel.name}/sums", channel.ranks)
 
-    def begin(self, signature: Signature, flats: Sequence[Tensor]) -> Callable[[], None]:
-        lane = self.lane
-        assert lane is not None and isinstance(lane.transport, Distributed)
-        call = lane.issue(signature)
-        return partial(lane.block, call, lane.transport.start_sum(flats))
+    def _launch(self, signature: Signature, flats: Sequence[Tensor]) -> Callable[[], None]:
+        channel = self._sum_channel
+        assert channel is not None and isinstance(channel.transport, Distributed)
+        call = channel.issue(signature)
+        return partial(channel.block, call, channel.transport.start_sum(flats))

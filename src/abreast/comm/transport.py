@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from abreast.comm.nccl import Nccl
+from abreast.comm.nccl import Nccl
 
 COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
