@@ -68,7 +68,7 @@ class ProcessGroup:
     allreduce = functools.partialmethod(_start, "allreduce")
     broadcast = functools.partialmethod(_start, "broadcast")
     alltoall_base = functools.partialmethod(_start, "alltoall_base")
-    _allgather_base = functools.partialmethod(_start, "_allgather_base")
+    allgather = functools.partialmethod(_start, "allgather")
 
 
 class Work:

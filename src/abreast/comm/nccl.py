@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-LONGEST = timedelta(days=20)
+MAX_TIMEOUT = timedelta(days=20)
 
 
 class Nccl:
@@ -18,16 +18,16 @@ class Nccl:
     each call to CUDA names the device.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: torch.distributed.Store, rank: int, size: int, device: torch.device) -> None:
         group = torch.distributed.ProcessGroupNCCL
         self.group: Any = group(store, rank, size, group.Options())
         self.device = device
-        self.newest: Any = None
+        self.last_work: torch.distributed.Work | None = None
         """The last call that was queued. They end in order."""
         self.aborted = False
 
     def is_busy(self) -> bool:
-        if (work := self.newest) is None or self.aborted:
+        if (work := self.last_work) is None or self.aborted:
             return False
         with torch.cuda.device(self.device):
             return not work.is_completed()
@@ -36,7 +36,7 @@ class Nccl:
         # torch 2.16 has only the second name.
         setter = getattr(self.group, "_set_default_timeout", None) or self.group.set_timeout
         # At its own timeout torch kills the process. That is the last resort, for an abort that does not free the host.
-        setter(timedelta(seconds=min(2 * seconds + 60, LONGEST.total_seconds())))
+        setter(timedelta(seconds=min(2 * seconds + 60, MAX_TIMEOUT.total_seconds())))
 
     def abort(self) -> None:
         """The device goes on as if the unfinished calls had ended, but their results are wrong."""
