@@ -198,11 +198,11 @@ def state(issued, waits_in=None, finished=0):
 
 def test_an_old_post_is_not_taken_for_a_deadlock():
     """Rank 1 posted while in a call that rank 0 has since made, and that it may have left."""
-    assert not diagnosis.hopeless({0: state({"a": 1, "b": 1}, "b"), 1: state({"a": 1}, "a")}, 0, 2)
-    assert diagnosis.hopeless({0: state({"b": 1}, "b"), 1: state({"a": 1}, "a")}, 0, 2)
+    assert not diagnosis.find_hang({0: state({"a": 1, "b": 1}, "b"), 1: state({"a": 1}, "a")}, 0, 2)
+    assert diagnosis.find_hang({0: state({"b": 1}, "b"), 1: state({"a": 1}, "a")}, 0, 2)
 
 
 def test_a_rank_that_finished_after_the_call_or_in_an_earlier_job_is_not_blamed():
-    assert not diagnosis.hopeless({0: state({"a": 1}, "a"), 1: state({"a": 1}, finished=1)}, 0, 2)
-    assert not diagnosis.hopeless({0: state({"a": 2}, "a", finished=1), 1: state({"a": 1}, finished=1)}, 0, 2)
-    assert diagnosis.hopeless({0: state({"a": 2}, "a"), 1: state({"a": 1}, finished=1)}, 0, 2)
+    assert not diagnosis.find_hang({0: state({"a": 1}, "a"), 1: state({"a": 1}, finished=1)}, 0, 2)
+    assert not diagnosis.find_hang({0: state({"a": 2}, "a", finished=1), 1: state({"a": 1}, finished=1)}, 0, 2)
+    assert diagnosis.find_hang({0: state({"a": 2}, "a"), 1: state({"a": 1}, finished=1)}, 0, 2)

@@ -1,8 +1,13 @@
-"""World, written once over small transports."""
+"""Collective communication: `World`, implemented once on top of interchangeable transports.
+
+A call goes from `world` through `dispatch` (containers, argument checks), `collectives` (shapes and dtypes) and
+`primitives` (padding) to a `Transport`. A `Channel` orders the calls and records them for the `watchdog`.
+"""
 
 from abreast import _torch  # noqa: F401 (refuses a torch that lacks what the imports below need)
 from abreast.comm.channel import Handle, Tape
-from abreast.comm.connecting import (
+from abreast.comm.context import current, set_current, taking_part, using
+from abreast.comm.lifecycle import (
     abort,
     alone,
     announce_finished,
@@ -14,7 +19,6 @@ from abreast.comm.connecting import (
     transport_name,
     watched,
 )
-from abreast.comm.context import current, set_current, taking_part, using
 from abreast.comm.threads import shares_process, taking_turns, thread_worlds
 from abreast.comm.transport import Transport
 from abreast.comm.world import World, overlaps, sum_in_place, summable

@@ -1,4 +1,4 @@
-"""Describing a collective call: as a digest that ranks compare, and in words for when they differ."""
+"""A collective call's signature: the digest that ranks compare, and the text for error messages."""
 
 from __future__ import annotations
 
@@ -36,35 +36,35 @@ def digest_of(signature: Signature) -> int:
     return int.from_bytes(hashlib.blake2b(describe(signature).encode(), digest_size=7).digest(), "little")
 
 
-def site_of(frame: FrameType | None) -> str:
-    """The innermost line of the user's own code, or failing that of the part of abreast that made the call."""
-    ours = ""
+def call_site(frame: FrameType | None) -> str:
+    """The innermost line of user code in the stack, or else the innermost line of abreast outside this package."""
+    internal = ""
     while frame is not None:
         file = frame.f_code.co_filename
         place = f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
         standard = file.startswith((_STDLIB, "<frozen")) and "-packages" not in file
         if file.startswith(_ABREAST):
-            ours = ours or ("" if file.startswith(_COMM) else place)
-        elif not standard and not file.startswith(_TORCH) and not (ours and file == "<string>"):
+            internal = internal or ("" if file.startswith(_COMM) else place)
+        elif not standard and not file.startswith(_TORCH) and not (internal and file == "<string>"):
             return place
         frame = frame.f_back
-    return ours
+    return internal
 
 
-def stack_of(frame: FrameType | None) -> str:
+def format_stack(frame: FrameType | None) -> str:
     return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
+def format_ranks(ranks: Sequence[int]) -> str:
     names = [f"rank {rank}" for rank in ranks[:8]]
     return ", ".join(names) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
 
 
 def by_rank(lines: dict[int, str]) -> str:
-    """One line per rank. In a large job, ranks with the same line share it."""
+    """One line per rank. Above eight ranks, equal lines are merged."""
     if len(lines) <= 8:
         return "\n".join(f"  rank {rank}: {line}" for rank, line in lines.items())
     alike: dict[str, list[int]] = {}
     for rank, line in lines.items():
         alike.setdefault(line, []).append(rank)
-    return "\n".join(f"  {name_ranks(ranks)}: {line}" for line, ranks in alike.items())
+    return "\n".join(f"  {format_ranks(ranks)}: {line}" for line, ranks in alike.items())

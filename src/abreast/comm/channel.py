@@ -1,4 +1,4 @@
-"""Running calls on a transport in order, now or in the background, and noting them for the watchdog."""
+"""Runs a group's collectives in order, blocking or in the background, and records them for the watchdog."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from abreast.comm.calls import Signature, by_rank, describe, site_of
-from abreast.comm.nccl import Nccl
+from abreast.comm.calls import Signature, by_rank, call_site, describe
+from abreast.comm.nccl import NcclGroup
 from abreast.comm.objects import gather_bytes
 from abreast.comm.transport import TICK, Lost, Mismatch, Transport
 from abreast.errors import AbreastWarning, CollectiveError
 
 T = TypeVar("T")
 Call = tuple["Channel", int, Signature]
-"""The number counts the channel's calls, so all ranks give the same call the same number."""
+"""A channel, the call's sequence number on it (equal on all ranks), and the call's signature."""
 
-EXPLAIN_WITHIN = 2.0
+DIAGNOSIS_SECONDS = 2.0
+"""How long a failing call waits for the watchdog to find the cause."""
 
 
 class Monitor(Protocol):
@@ -32,50 +34,53 @@ class Monitor(Protocol):
     store: torch.distributed.Store | None
 
     def announce(self, member: Member) -> None: ...
-    def leave(self, patience: float) -> None: ...
+    def leave(self, timeout: float) -> None: ...
     def drop(self, member: Member) -> None: ...
 
 
 class Member:
-    """One rank of a job: what all its groups share. The watchdog reads it from another thread."""
+    """One rank's state, shared by its world and all its groups. The watchdog reads it from another thread."""
 
     def __init__(self, rank: int, timeout: float) -> None:
         self.rank, self.timeout = rank, timeout
         self.thread: int | None = None
         self.issued: dict[str, int] = {}
+        """The number of calls so far, by channel name."""
         self.waiting: Call | None = None
-        self.queued: dict[Nccl, Call] = {}
-        """The last call that each NCCL group left to the device."""
+        self.queued: dict[NcclGroup, Call] = {}
+        """The last call enqueued on each NCCL group."""
         self.aborted = False
-        """Whether calls on the device were cut short, so that their results are wrong."""
+        """Whether NCCL calls were aborted, which makes their results invalid."""
         self.finished = 0
-        """A count, because a worker that is kept warm finishes many jobs."""
+        """The number of jobs finished. A reused worker finishes several."""
         self.ending = "has finished"
         self.failure: str | None = None
         self.report: tuple[Call, str] | None = None
-        """What the watchdog last found out about a long wait."""
+        """The watchdog's latest diagnosis of a long wait."""
         self.warning: str | None = None
         self.warned: set[object] = set()
         self.tape: Tape | None = None
         self.watchdog: Monitor | None = None
         self.channels: list[weakref.ref[Channel]] = []
-        self.turns: Channel | None = None
         self.siblings: Sequence[Member] = ()
+        """The ranks that are threads of this process."""
+        self.turns: Channel | None = None
+        """The channel on which the siblings take turns."""
 
     def fail(self, message: str) -> None:
         self.failure = self.failure or message
 
-    def fail_in(self, call: Call, why: str, otherwise: str) -> None:
-        """Fails with the watchdog's report on the call, or `otherwise` if there is none."""
+    def fail_in_call(self, call: Call, why: str, otherwise: str) -> None:
+        """Records a failure with the watchdog's report on `call`, or with `otherwise` if there is none."""
         report = self.report
         found = report[1] if report and report[0] is call else otherwise
         self.fail(f"rank {self.rank} {why} in {describe(call[2])}.\n{found}")
 
-    def timed_out(self) -> str:
+    def timeout_reason(self) -> str:
         return f"reached the timeout of {self.timeout:g} s (raise `timeout` if such a wait is normal)"
 
-    def unfinished(self) -> Call | None:
-        """A call that the device has not finished."""
+    def pending_on_device(self) -> Call | None:
+        """A NCCL call that is still running on the device, if any."""
         return next((call for nccl, call in list(self.queued.items()) if nccl.is_busy()), None)
 
     def transports(self) -> list[Transport]:
@@ -107,20 +112,20 @@ class Tape:
 
 
 class Handle(Generic[T]):
-    """A collective under way."""
+    """An asynchronous collective in progress."""
 
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish
 
     def wait(self) -> T:
-        """Blocks until the result is there, and returns it."""
+        """Blocks until the collective has completed, and returns its result."""
         if self._finish is not None:
             self._result, self._finish = self._finish(), None
         return self._result
 
 
 class Channel:
-    """One ordered stream of calls among `ranks`, which are numbered as in the whole job."""
+    """An ordered sequence of calls on one transport. `ranks` are the group's global ranks."""
 
     def __init__(self, transport: Transport, member: Member, name: str, ranks: Sequence[int]) -> None:
         self.transport, self.member, self.name, self.ranks = transport, member, name, ranks
@@ -134,6 +139,7 @@ class Channel:
         transport.set_timeout(member.timeout)
 
     def issue(self, signature: Signature) -> Call:
+        """Gives the next call its sequence number. Raises if the world is broken."""
         member = self.member
         if member.failure:
             raise CollectiveError(member.failure)
@@ -142,12 +148,14 @@ class Channel:
         return self, number, signature
 
     def call(self, signature: Signature, work: Callable[..., T], *args: Any) -> T:
+        """Runs `work(*args)` as the next call, after any background calls."""
         if self._background:
             self._join(*self._background)
             self._background = None
         return self.block(self.issue(signature), work, *args)
 
     def block(self, call: Call, work: Callable[..., T], *args: Any) -> T:
+        """Runs `work(*args)` for a call that has been issued, and marks this rank as waiting in it."""
         self.member.waiting = call
         try:
             return self._run(call, "", work, args)
@@ -155,32 +163,30 @@ class Channel:
             self.member.waiting = None
 
     def start(self, signature: Signature, device: torch.device, work: Callable[[], T]) -> Callable[[], T]:
-        """Runs `work` on a thread, after the calls before it. Returns a function that waits for its result."""
+        """Runs `work` on a thread, after the earlier calls. Returns a function that waits for its result."""
         if not self.transport.background:
             result = self.call(signature, work)
             return lambda: result
-        call, site = self.issue(signature), site_of(inspect.currentframe())
-        before = self._background and self._background[1]
+        call, site = self.issue(signature), call_site(inspect.currentframe())
+        previous = self._background and self._background[1]
         stream = torch.accelerator.current_stream(device) if device.type in ("cuda", "xpu") else None
-        outcome: dict[str, Any] = {}
+        future: Future[T] = Future()
 
         def run() -> None:
             try:
-                if before:
-                    before.join()
+                if previous:
+                    previous.join()
                 if self.member.failure:
                     raise CollectiveError(self.member.failure)
                 if stream is not None:
                     torch.accelerator.set_stream(stream)
-                outcome["result"] = self._run(call, site, work, ())
+                future.set_result(self._run(call, site, work, ()))
             except BaseException as error:
-                outcome["error"] = error
+                future.set_exception(error)
 
         def finish() -> T:
             self._join(call, thread)
-            if "error" in outcome:
-                raise outcome["error"]
-            return outcome["result"]
+            return future.result()
 
         thread = threading.Thread(target=run, name="abreast-collective", daemon=True)
         thread.start()
@@ -202,21 +208,22 @@ class Channel:
             try:
                 if not torch.is_autocast_enabled("cpu"):
                     return work(*args)
-                with torch.autocast("cpu", enabled=False):  # there, joining tensors of the other half dtype fails
+                with torch.autocast("cpu", enabled=False):  # under it, cat fails on the other half dtype
                     return work(*args)
             except Mismatch:
-                disagreement = self._compare(call, site)
+                disagreement = self._describe_mismatch(call, site)
                 self.on_mismatch()
         except Lost as error:
-            self._give_up(call, f"lost touch with another rank ({error})", EXPLAIN_WITHIN)
+            self._give_up(call, f"lost touch with another rank ({error})", DIAGNOSIS_SECONDS)
         except BaseException as error:
-            # The others are somewhere inside this call, so later calls would pair up wrongly.
+            # The other ranks are still inside this call, so later calls would be mismatched.
             self.member.fail(f"rank {self.member.rank} left {describe(call[2])} with {error!r}.")
             raise
         raise CollectiveError(disagreement)
 
-    def _compare(self, call: Call, site: str) -> str:
-        mine = f"{describe(call[2])} at {site or site_of(inspect.currentframe())}"
+    def _describe_mismatch(self, call: Call, site: str) -> str:
+        """Gathers each rank's call and call site into an error message."""
+        mine = f"{describe(call[2])} at {site or call_site(inspect.currentframe())}"
         lines = gather_bytes(self.transport, 0, mine.encode(errors="replace"))
         return (
             "The ranks disagree about a collective call:\n"
@@ -226,6 +233,7 @@ class Channel:
         )
 
     def _tick(self) -> None:
+        """Called by a blocked transport: raises on failure or timeout, and emits the watchdog's warning."""
         member, call = self.member, self._running
         if member.failure:
             raise CollectiveError(member.failure)
@@ -237,15 +245,15 @@ class Channel:
             text, member.warning = member.warning, None
             warnings.warn(text, AbreastWarning, stacklevel=1)
         if time.monotonic() - self._blocked[1] > member.timeout - TICK:
-            explained = member.timeout > EXPLAIN_WITHIN or (member.report and member.report[0] is call)
-            self._give_up(call, member.timed_out(), 0.0 if explained else EXPLAIN_WITHIN)
+            explained = member.timeout > DIAGNOSIS_SECONDS or (member.report and member.report[0] is call)
+            self._give_up(call, member.timeout_reason(), 0.0 if explained else DIAGNOSIS_SECONDS)
 
-    def _give_up(self, call: Call, why: str, patience: float) -> NoReturn:
-        """Raises, after giving the watchdog `patience` seconds to find a better explanation."""
+    def _give_up(self, call: Call, why: str, grace: float) -> NoReturn:
+        """Raises, after giving the watchdog `grace` seconds to find a better explanation."""
         member = self.member
-        deadline = time.monotonic() + (patience if member.watchdog else 0.0)
+        deadline = time.monotonic() + (grace if member.watchdog else 0.0)
         earlier = member.report
         while not member.failure and member.report is earlier and time.monotonic() < deadline:
             time.sleep(0.02)
-        member.fail_in(call, why, f"It was called at {site_of(inspect.currentframe())}.")
+        member.fail_in_call(call, why, f"It was called at {call_site(inspect.currentframe())}.")
         raise CollectiveError(member.failure) from None

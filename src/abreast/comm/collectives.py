@@ -1,7 +1,8 @@
 """What each collective does to one tensor.
 
-There are three stages, so that the middle one can run in the background: the constructor prepares the rows, `exchange`
-moves them outside autograd, and `finish` shapes the result. `present` is None outside `taking_part`.
+There are three stages, so that the middle one can run in the background: the constructor prepares the input,
+`exchange` communicates outside autograd, and `finish` shapes the result. `present` says whether this rank has data,
+and is None outside `taking_part`.
 """
 
 from __future__ import annotations
@@ -11,21 +12,21 @@ import math
 import torch
 from torch import Tensor
 
-from abreast.comm.gradients import blanked
-from abreast.comm.moves import Gather, Move, Reduce, Scatter, Swap, even_lengths, flat_of
+from abreast.comm.autograd import masked
+from abreast.comm.primitives import Exchange, Gather, Primitive, Reduce, SumScatter, even_lengths, flatten
 from abreast.comm.transport import Transport
 
 OPS = ("sum", "mean", "min", "max", "product")
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NONLINEAR = {"min": torch.amin, "max": torch.amax, "product": torch.prod}
 
 
 class Collective:
     x: Tensor
-    """What is sent, in the caller's graph."""
-    agreed: tuple[int, ...]
+    """The tensor to send, still in the caller's autograd graph."""
+    common_shape: tuple[int, ...]
     """The shape that ranks must agree on, with -1 where they may differ."""
-    move: Move
+    primitive: Primitive
     differentiable = False
 
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
@@ -34,8 +35,8 @@ class Collective:
     def finish(self, result: Tensor) -> Tensor:
         return result
 
-    def meet(self, transport: Transport, digest: int, number: int) -> list[int]:
-        """Every rank's `number`. Whether any rank needs a gradient rides along."""
+    def gather_numbers(self, transport: Transport, digest: int, number: int) -> list[int]:
+        """Checks the digest and returns every rank's `number`. The low bit tells whether any rank needs a gradient."""
         numbers = transport.meet(digest, 2 * number + self.differentiable)
         self.differentiable = any(number & 1 for number in numbers)
         return [number >> 1 for number in numbers]
@@ -43,31 +44,31 @@ class Collective:
 
 class AllReduce(Collective):
     def __init__(self, x: Tensor, present: bool | None, op: str) -> None:
-        self.op, self.present, self.dtype, self.agreed = op, present, x.dtype, x.shape
+        self.op, self.present, self.dtype, self.common_shape = op, present, x.dtype, x.shape
         if op not in OPS:
             raise ValueError(f"Unknown op {op!r}. Choose one of: {', '.join(map(repr, OPS))}.")
         if op in ("min", "max") and x.is_complex():
             raise TypeError(f"Complex numbers have no {op}.")
-        if self.dtype in _HALVES:  # rounded only once, and a mean cannot overflow on the way
+        if self.dtype in _HALF_DTYPES:  # in float32 the result is rounded once, and a mean's sum cannot overflow
             x = x.float()
         elif op == "mean" and not (x.is_floating_point() or x.is_complex()):
             x = x.long()
         if present is False:
-            x = blanked(x, _identity(op, x.dtype))
+            x = masked(x, _identity(op, x.dtype))
         self.x = x[None] if op in _NONLINEAR else x
 
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
         if self.present is None and self.op == "sum" and x.numel():
             transport.expect(digest)
         else:
-            self.count = max(1, sum(self.meet(transport, digest, self.present is not False)))
+            self.count = max(1, sum(self.gather_numbers(transport, digest, self.present is not False)))
         if self.op in _NONLINEAR:  # autograd has to see every rank's value
-            self.move = Gather([1] * transport.size) if self.differentiable else Reduce(self.op)
+            self.primitive = Gather([1] * transport.size) if self.differentiable else Reduce(self.op)
         else:
-            self.move = self.summing(transport)
-        return self.move.run(transport, x)
+            self.primitive = self.sum_primitive(transport)
+        return self.primitive.run(transport, x)
 
-    def summing(self, transport: Transport) -> Move:
+    def sum_primitive(self, transport: Transport) -> Primitive:
         return Reduce()
 
     def finish(self, result: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class AllReduce(Collective):
             result = result / self.count
         elif self.op in _NONLINEAR:
             result = _NONLINEAR[self.op](result, 0) if self.differentiable else result[0]  # type: ignore[operator]
-        return result.to(self.dtype) if self.dtype in _HALVES else result
+        return result.to(self.dtype) if self.dtype in _HALF_DTYPES else result
 
 
 class ReduceScatter(AllReduce):
@@ -84,11 +85,11 @@ class ReduceScatter(AllReduce):
         super().__init__(x.movedim(dim, 0), present, op)
 
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
-        self.rank, self.lengths = transport.rank, even_lengths(self.agreed[0], transport.size)
+        self.rank, self.lengths = transport.rank, even_lengths(self.common_shape[0], transport.size)
         return super().exchange(transport, digest, x)
 
-    def summing(self, transport: Transport) -> Move:
-        return Scatter(self.lengths)
+    def sum_primitive(self, transport: Transport) -> Primitive:
+        return SumScatter(self.lengths)
 
     def finish(self, result: Tensor) -> Tensor:
         result = super().finish(result)
@@ -104,11 +105,11 @@ class AllGather(Collective):
         else:
             x = x if x.dim() else x[None]
             self.dim, rows = _checked_dim(dim, x.dim()), x.movedim(dim, 0)
-        self.x, self.agreed = rows[:0] if present is False else rows, (-1, *rows.shape[1:])
+        self.x, self.common_shape = rows[:0] if present is False else rows, (-1, *rows.shape[1:])
 
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
-        self.move = Gather(self.meet(transport, digest, len(x)))
-        return self.move.run(transport, x)
+        self.primitive = Gather(self.gather_numbers(transport, digest, len(x)))
+        return self.primitive.run(transport, x)
 
     def finish(self, result: Tensor) -> Tensor:
         return result.movedim(0, self.dim).contiguous() if self.dim else result
@@ -116,20 +117,22 @@ class AllGather(Collective):
 
 class AllToAll(AllGather):
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
-        self.move = Swap([even_lengths(length, transport.size) for length in self.meet(transport, digest, len(x))])
-        return self.move.run(transport, x)
+        self.primitive = Exchange(
+            [even_lengths(length, transport.size) for length in self.gather_numbers(transport, digest, len(x))]
+        )
+        return self.primitive.run(transport, x)
 
 
 class Broadcast(Collective):
     def __init__(self, x: Tensor, present: bool | None, src: int) -> None:
-        self.x, self.agreed, self.src = x.detach(), x.shape, src
+        self.x, self.common_shape, self.src = x.detach(), x.shape, src
 
     def exchange(self, transport: Transport, digest: int, x: Tensor) -> Tensor:
         if not x.numel():
             transport.meet(digest)
             return x.clone()
         transport.expect(digest)
-        return transport.broadcast(flat_of(x), self.src).view(x.shape)
+        return transport.broadcast(flatten(x), self.src).view(x.shape)
 
 
 def _checked_dim(dim: int, dims: int) -> int:

@@ -1,4 +1,4 @@
-"""The checks that every transport passes. Each rank can make every rank's input, so it knows each answer itself."""
+"""The checks behind `World.self_test`. Each rank generates every rank's input, so it knows the expected results."""
 
 from __future__ import annotations
 
@@ -21,11 +21,16 @@ DTYPES = (
 )
 LARGE = 300_001
 """More float32 values than any transport moves in one step."""
-_COMBINE: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
 
 
 def self_test(world: World) -> int:
-    """Runs to the end whatever it finds, so that the ranks stay in step, and then raises the same error on all."""
+    """Runs all checks even after a failure, so that the ranks stay in sync, and then raises on all ranks."""
     suite = _Suite(world)
     with torch.inference_mode(False), torch.enable_grad():
         for part in PARTS:

@@ -39,5 +39,5 @@ def using(world: World) -> Iterator[World]:
 
 
 def taking_part(world: World, present: bool) -> Tape:
-    """A context for one piece's forward and backward; see `Tape`."""
+    """A context for one micro-batch's forward and backward. `present` is whether this rank has data. See `Tape`."""
     return Tape(world.member, present)

@@ -1,25 +1,44 @@
-"""From what the ranks last posted, whether a wait can ever end and who is holding it up.
+"""Decides from the ranks' posted states whether a wait can ever end, and which ranks delay it.
 
-The posts are from different moments, and still a cycle in them is a real deadlock: no rank leaves a call before all
-its group have issued it, so no rank in the cycle can have been the first to move on.
+The states are from different moments, yet a cycle in them is a real deadlock: no rank leaves a call before its whole
+group has issued it, so no rank in the cycle can have been the first to move on.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypedDict
 
-from abreast.comm.calls import by_rank, name_ranks
-
-State = dict[str, Any]
+from abreast.comm.calls import by_rank, format_ranks
 
 
-def hopeless(states: dict[int, State], me: int, size: int) -> str | None:
+class CallState(TypedDict):
+    channel: str
+    number: int
+    ranks: list[int] | None  # None for the whole world
+    text: str
+
+
+class State(TypedDict):
+    """What a rank posts to the store. `issued`, `finished` and `ending` are those of its `Member`."""
+
+    request: int  # the last request for states that this rank has seen
+    fresh: bool  # set by the reader: whether this state answers its own request
+    issued: dict[str, int]
+    finished: int
+    ending: str
+    call: CallState | None  # the call that the rank waits in
+    waited: float
+    site: str
+    stack: str
+
+
+def find_hang(states: dict[int, State], me: int, size: int) -> str | None:
     """The error message, if `me` waits (perhaps through others) for a rank that has finished or for a deadlock."""
-    waits_for = _reach(states, me, size)
+    waits_for = _wait_graph(states, me, size)
     finished = [rank for rank in sorted(waits_for) if states[rank]["finished"] > states[me]["finished"]]
     stuck = {rank for rank, missing in waits_for.items() if missing}
     if finished:
-        headline = f"A collective can never end, because {name_ranks(finished)} finished without joining it:"
+        headline = f"A collective can never end, because {format_ranks(finished)} finished without joining it:"
     else:
         while free := {rank for rank in stuck if stuck.isdisjoint(waits_for[rank])}:
             stuck -= free
@@ -32,23 +51,24 @@ def hopeless(states: dict[int, State], me: int, size: int) -> str | None:
     )
 
 
-def awaited(states: dict[int, State], me: int, size: int) -> list[int]:
+def late_ranks(states: dict[int, State], me: int, size: int) -> list[int]:
     """The ranks that `me` waits for, and that are not themselves waiting for another."""
-    others = sorted(rank for rank, missing in _reach(states, me, size).items() if not missing and rank != me)
-    return others or [rank for rank in range(size) if not states.get(rank, {}).get("fresh")]
+    others = sorted(rank for rank, missing in _wait_graph(states, me, size).items() if not missing and rank != me)
+    return others or [rank for rank in range(size) if rank not in states or not states[rank]["fresh"]]
 
 
 def explain(states: dict[int, State], late: list[int], size: int) -> str:
+    """A report of what each rank is doing, with the stacks of the first `late` ranks."""
     table = _table(states, set(), size)
     if not late:
         return f"No rank is missing, so the link between them is slow or cut:\n{table}"
-    stacks = [(rank, states[rank]["stack"]) for rank in late[:3] if states.get(rank, {}).get("fresh")]
+    stacks = [(rank, states[rank]["stack"]) for rank in late[:3] if rank in states and states[rank]["fresh"]]
     shown = "".join(f"\nThe stack of rank {rank}:\n{stack}" for rank, stack in stacks if stack)
-    return f"The wait is for {name_ranks(late)}:\n{table}{shown}"
+    return f"The wait is for {format_ranks(late)}:\n{table}{shown}"
 
 
-def _reach(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]:
-    """For `me` and each rank that it waits for in the end: the ranks that have not issued the call it is in."""
+def _wait_graph(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]:
+    """Maps `me`, and each rank that it transitively waits for, to the ranks that have not issued that rank's call."""
     waits_for: dict[int, list[int]] = {}
     by_call: dict[tuple[str, int], list[int]] = {}
     todo = {me}
@@ -67,12 +87,12 @@ def _reach(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]
 
 
 def _table(states: dict[int, State], stuck: set[int], size: int) -> str:
-    """An old post is shown only for the ranks that are `stuck`, since the others may have moved on."""
+    """A stale state is shown only for the ranks that are `stuck`, since the others may have moved on."""
     least = min(state["finished"] for state in states.values())
-    return by_rank({rank: _doing(states.get(rank), least, rank in stuck) for rank in range(size)})
+    return by_rank({rank: _activity(states.get(rank), least, rank in stuck) for rank in range(size)})
 
 
-def _doing(state: State | None, finished: int, stuck: bool) -> str:
+def _activity(state: State | None, finished: int, stuck: bool) -> str:
     if state and state["finished"] > finished:
         return state["ending"]
     if state and state["call"] and (state["fresh"] or stuck):

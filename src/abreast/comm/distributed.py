@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast.comm.nccl import MAX_TIMEOUT, Nccl
-from abreast.comm.spare import Spare
+from abreast.comm.buffer_cache import BufferCache
+from abreast.comm.nccl import MAX_TIMEOUT, NcclGroup
 from abreast.comm.transport import TICK, Alone, Lost, Transport, as_bytes, fold
 
 Group = Any
@@ -29,7 +29,7 @@ GATHER_BELOW = 1 << 18
 """Up to this many gathered bytes, gathering and reducing locally is faster than gloo's ring all-reduce."""
 
 
-class Distributed(Transport):
+class DistributedTransport(Transport):
     """Collectives are started with no effective timeout: `tick` enforces ours, and can say which rank is missing."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Distributed(Transport):
     ) -> None:
         super().__init__(rank, size)
         self._store, self._device, self._timeout, self._loopback = store, device, timeout, loopback
-        self._splits, self._buffers = 0, Spare()
+        self._splits, self._buffers = 0, BufferCache()
         self._pending: set[dist.Work] = set()
         try:
             self._gloo = self._open_gloo()
@@ -110,7 +110,9 @@ class Distributed(Transport):
         if len(mine) == 1:
             return Alone()
         store = dist.PrefixStore(f"{self._splits}.{mine[0]}", self._store)
-        return Distributed(store, mine.index(self.rank), len(mine), self._device, self._timeout, self._loopback)
+        return DistributedTransport(
+            store, mine.index(self.rank), len(mine), self._device, self._timeout, self._loopback
+        )
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
@@ -145,13 +147,13 @@ class Distributed(Transport):
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
         return gloo(store, self.rank, self.size, options)
 
-    def _open_nccl(self) -> Nccl | None:
+    def _open_nccl(self) -> NcclGroup | None:
         if not dist.is_nccl_available():
             return None
         self._store.set(f"gpu{self.rank}", str(torch.cuda.get_device_properties(self._device).uuid))
         if len(set(self._store.multi_get([f"gpu{rank}" for rank in range(self.size)]))) < self.size:
             return None  # NCCL refuses two ranks on one GPU
-        nccl = Nccl(dist.PrefixStore("nccl", self._store), self.rank, self.size, self._device)
+        nccl = NcclGroup(dist.PrefixStore("nccl", self._store), self.rank, self.size, self._device)
         nccl.set_timeout(self._timeout)
         return nccl
 

@@ -1,4 +1,4 @@
-"""A NCCL group, and the calls that it has left to the device."""
+"""A NCCL process group that the watchdog can poll and abort."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import torch
 MAX_TIMEOUT = timedelta(days=20)
 
 
-class Nccl:
-    """A NCCL call returns at once, and the host waits later, at some read. Only an abort ends a wait that never would.
+class NcclGroup:
+    """A NCCL collective is only enqueued; the host blocks at a later device sync, and only an abort can free it.
 
-    The watchdog's thread uses this too. A new thread's device is GPU 0, where CUDA would make a context for it, so
-    each call to CUDA names the device.
+    The watchdog's thread calls these methods too. A new thread's current device is GPU 0, where CUDA would create a
+    context, so each CUDA call selects the device first.
     """
 
     def __init__(self, store: torch.distributed.Store, rank: int, size: int, device: torch.device) -> None:
@@ -23,7 +23,7 @@ class Nccl:
         self.group: Any = group(store, rank, size, group.Options())
         self.device = device
         self.last_work: torch.distributed.Work | None = None
-        """The last call that was queued. They end in order."""
+        """The last collective enqueued. Collectives complete in order."""
         self.aborted = False
 
     def is_busy(self) -> bool:
@@ -35,11 +35,11 @@ class Nccl:
     def set_timeout(self, seconds: float) -> None:
         # torch 2.16 has only the second name.
         setter = getattr(self.group, "_set_default_timeout", None) or self.group.set_timeout
-        # At its own timeout torch kills the process. That is the last resort, for an abort that does not free the host.
+        # torch kills the process at its own timeout. That is the last resort, in case our abort does not free the host.
         setter(timedelta(seconds=min(2 * seconds + 60, MAX_TIMEOUT.total_seconds())))
 
     def abort(self) -> None:
-        """The device goes on as if the unfinished calls had ended, but their results are wrong."""
+        """Unblocks the device. The results of the pending collectives are invalid."""
         if not self.aborted:
             self.aborted = True
             with torch.cuda.device(self.device):

@@ -1,4 +1,4 @@
-"""Python objects as bytes, and bytes of unequal length over a transport."""
+"""Pickles Python objects, and sends byte strings of unequal length over a transport."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Bytes = bytes | memoryview
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # Torch's own way is slow, sends all the storage behind a view, and lands on the sender's accelerator.
+        # torch's own pickling is slow, sends a view's whole storage, and unpickles onto the sender's device.
         if type(value) is Tensor and value.layout is torch.strided and not (value.is_quantized or value.is_meta):
             flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
             data = pickle.PickleBuffer(as_bytes(flat).numpy())  # type: ignore[arg-type]
@@ -33,7 +33,7 @@ def _tensor_from(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], re
 
 
 def dump(value: object, rank: int) -> Bytes:
-    """An object that cannot be pickled is sent as the reason why, so that all ranks raise the same error."""
+    """Pickles `value`. On failure it returns the error message, marked by `!`, so that `load` raises on all ranks."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, protocol=5).dump(value)

@@ -1,4 +1,4 @@
-"""What `World` needs from a way of moving bytes. Only `all_gather` and `split` must be written."""
+"""The interface between `World` and a communication backend."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from abreast.comm.nccl import Nccl
+from abreast.comm.nccl import NcclGroup
 
 COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -16,6 +16,7 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
     "product": torch.mul,
 }
 TICK = 0.1
+"""Seconds between a blocked transport's calls to `Transport.tick`."""
 
 
 class Mismatch(Exception):
@@ -27,37 +28,56 @@ class Lost(Exception):
 
 
 class Transport:
-    """Collectives on flat tensors among `size` ranks.
+    """Collectives on flat tensors. A subclass implements `all_gather` and `split`, and may override the rest for speed.
 
-    A `flat` is contiguous, one-dimensional, not empty and outside autograd. It has one length and dtype on all ranks,
-    may be of any dtype and on any device, and is left alone. A result is a new tensor on any device, with the same
-    bits on all ranks. `World` does the rest: shapes, unequal lengths, containers, gradients, checks and `async_op`.
+    A `flat` is contiguous, 1-D, not empty and detached. It has the same length and dtype on all ranks, may have any
+    dtype and device, and must not be modified. A result is a new tensor on any device, bitwise equal on all ranks.
+    `World` handles shapes, unequal lengths, containers, gradients, argument checks and `async_op`.
+
+    Args:
+        rank: This rank's index, from 0 to `size - 1`.
+        size: The number of ranks.
     """
 
     name = "custom"
     background = True
-    """Whether another thread may make the calls, one at a time. If not, `async_op` calls run at once."""
-    nccl: Nccl | None = None
-    """Internal: the group that carries CUDA tensors, apart from all others."""
+    """Whether another thread may make the calls, one at a time. If not, `async_op` calls block."""
+    nccl: NcclGroup | None = None
+    """Internal: the NCCL group, if CUDA tensors travel separately from CPU tensors."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.tick: Callable[[], None] = lambda: None
-        """Call this every TICK seconds while blocked. It raises once the wait is hopeless."""
+        """Call this every TICK seconds while blocked. It raises on a timeout or when a rank has failed."""
 
     def all_gather(self, flat: Tensor) -> Tensor:
-        """Every rank's `flat`, as the rows of a matrix."""
+        """Gathers a tensor from every rank.
+
+        Args:
+            flat: This rank's tensor.
+
+        Returns:
+            A tensor of shape `(size, len(flat))` whose row r is rank r's `flat`.
+        """
         raise NotImplementedError
 
     def split(self, groups: list[list[int]]) -> Transport:
-        """The transport of this rank's group. All ranks call it with the same sorted groups, which hold each once."""
+        """Splits the ranks into groups. All ranks call it together.
+
+        Args:
+            groups: Sorted lists that contain each rank once. They are the same on all ranks.
+
+        Returns:
+            The transport of this rank's group.
+        """
         raise NotImplementedError
 
     def all_reduce(self, flat: Tensor, op: str) -> Tensor:
-        """`op` is a key of COMBINE. A subclass hands the dtypes and ops that it lacks to this one."""
+        """Reduces with `op`, a key of COMBINE. An override calls this method for the dtypes and ops that it lacks."""
         return fold(self.all_gather(flat).unbind(), op)
 
     def broadcast(self, flat: Tensor, src: int) -> Tensor:
+        """Returns a copy of rank `src`'s `flat`."""
         return self.all_gather(flat)[src].clone()
 
     def all_to_all(self, flat: Tensor) -> Tensor:
@@ -65,34 +85,36 @@ class Transport:
         return self.all_gather(flat).view(self.size, self.size, -1)[:, self.rank].clone()
 
     def meet(self, digest: int, number: int = 0) -> list[int]:
-        """Every rank's `number`, once all have come with the same `digest` of their call. Both fit in an int64."""
+        """A barrier that returns every rank's `number`, or raises Mismatch if their digests differ. Both are int64."""
         digests, numbers = self.all_gather(torch.tensor([digest, number], device="cpu")).T.tolist()
         if len(set(digests)) > 1:
             raise Mismatch
         return numbers
 
     def expect(self, digest: int) -> None:
-        """Like `meet`, but the check may ride with the collective that follows."""
+        """Checks the digest like `meet`. An override may defer the check to the next collective."""
         self.meet(digest)
 
     def sum_in_place(self, flats: Sequence[Tensor], digest: int) -> None:
-        """The gradient exchange. A lazy device overrides it to leave out the check, which reads a value."""
+        """The gradient exchange. A lazy device overrides it to avoid the host sync of the digest check."""
         self.expect(digest)
         for flat in flats:
             flat.copy_(self.all_reduce(flat, "sum"))
 
     def summable(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Zeros that `sum_in_place` is fastest on. All ranks call it together."""
+        """Allocates zeros in the memory on which `sum_in_place` is fastest. All ranks call it together."""
         return torch.zeros(numel, dtype=dtype, device=device)
 
     def set_timeout(self, seconds: float) -> None:
-        """For a back end that blocks where it cannot call `tick`."""
+        """Sets the timeout of a backend that cannot call `tick` while it blocks."""
 
     def close(self) -> None:
-        """Frees what this rank holds, without waiting for the others."""
+        """Frees this rank's resources, without waiting for the others."""
 
 
 class Alone(Transport):
+    """The transport of a world of size 1."""
+
     name = "local"
     background = False
 
@@ -113,7 +135,7 @@ class Alone(Transport):
 
 
 def fold(rows: Sequence[Tensor], op: str, out: Tensor | None = None) -> Tensor:
-    """Combines the rows in order, so that whoever does it gets the same bits. `out` may be one of the first two."""
+    """Reduces the rows in order, so that every rank gets the same bits. `out` may be one of the first two."""
     if len(rows) == 1:
         return rows[0].clone() if out is None else out.copy_(rows[0])
     combine = COMBINE[op]
@@ -124,5 +146,5 @@ def fold(rows: Sequence[Tensor], op: str, out: Tensor | None = None) -> Tensor:
 
 
 def as_bytes(flat: Tensor) -> Tensor:
-    """For moving a dtype that a back end does not know; `.view(flat.dtype)` undoes it."""
+    """A uint8 view, to send a dtype that a backend lacks; `.view(flat.dtype)` undoes it."""
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)  # one element may have any stride

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the calls that they make together."""
+"""`World`: the ranks of a job, and their collectives."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch import Tensor
 from abreast.comm import collectives, conformance, objects
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle, Member
-from abreast.comm.running import is_plain, plain_sum, refuse, run, uncompiled
-from abreast.comm.summing import OverlappedSums, make_sums
+from abreast.comm.dispatch import disable_compile, fast_sum, has_fast_sum, raise_on_all_ranks, run_collective
+from abreast.comm.sums import OverlappedSums, make_sums
 from abreast.comm.transport import Transport
 from abreast.errors import AbreastWarning, CollectiveError
 
@@ -24,8 +24,17 @@ T = TypeVar("T")
 class World:
     """This rank's view of a job, or of a group in it.
 
-    All ranks make the same calls in the same order. A call takes a tensor or a nested container of tensors, leaves it
-    alone and returns the result; with `async_op=True` it returns a handle whose `wait()` does.
+    `abreast.world()` returns the current one. All ranks make the same calls in the same order. A collective does not
+    modify its input, and returns its result on the input's device.
+
+    Args:
+        transport: Moves the data, and gives `rank` and `size`. `is_main` is true on rank 0.
+        device: This rank's device.
+        local_rank: This rank's index on its node. By default, `rank`.
+        local_size: The number of ranks on this node. By default, `size`.
+        node_rank: This node's index.
+        timeout: Seconds after which a collective raises CollectiveError.
+        channel: Internal. A group passes one that shares its parent's state.
     """
 
     def __init__(
@@ -52,43 +61,117 @@ class World:
         self._groups: dict[str, World] = {}
 
     def all_reduce(self, tensor: Any, op: str = "sum", *, async_op: bool = False) -> Any:
-        """The "sum", "mean", "min", "max" or "product" over the ranks, element by element. Differentiable."""
-        if op == "sum" and not async_op and self.member.tape is None and not self.transport.nccl and is_plain(tensor):
-            return plain_sum(self.channel, tensor)
-        return run(self.channel, self.device, "all_reduce", collectives.AllReduce, tensor, (("op", op),), async_op)
+        """Reduces element-wise over the ranks. Differentiable.
+
+        Args:
+            tensor: A tensor, a number, or a nested container of them.
+            op: "sum", "mean", "min", "max" or "product".
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            The reduced values, in the structure of `tensor`.
+        """
+        if (
+            op == "sum"
+            and not async_op
+            and self.member.tape is None
+            and not self.transport.nccl
+            and has_fast_sum(tensor)
+        ):
+            return fast_sum(self.channel, tensor)
+        return run_collective(
+            self.channel, self.device, "all_reduce", collectives.AllReduce, tensor, (("op", op),), async_op
+        )
 
     def all_gather(
         self, tensor: Any, dim: int = 0, stack: bool = False, *, out: Any = None, async_op: bool = False
     ) -> Any:
-        """The ranks' tensors in rank order, joined along `dim` or stacked in a new one. Differentiable.
+        """Gathers the ranks' tensors in rank order. Differentiable.
 
-        When joined, lengths along `dim` may differ or be 0, and a scalar counts as one row.
+        Args:
+            tensor: A tensor, a number, or a nested container of them.
+            dim: The dimension to concatenate along. Lengths along it may differ or be 0; a scalar is one row.
+            stack: Stack in a new dimension `dim` instead. Shapes must then be equal.
+            out: Receives the result. It must have the result's structure, shapes and dtypes.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            The gathered values, in the structure of `tensor`, or `out`.
         """
         options = (("dim", dim), ("stack", bool(stack)))
-        return run(self.channel, self.device, "all_gather", collectives.AllGather, tensor, options, async_op, out)
+        return run_collective(
+            self.channel, self.device, "all_gather", collectives.AllGather, tensor, options, async_op, out
+        )
 
     def reduce_scatter(self, tensor: Any, op: str = "sum", dim: int = 0, *, async_op: bool = False) -> Any:
-        """This rank's part of `all_reduce`, cut along `dim` as `torch.tensor_split` does. Differentiable."""
+        """Reduces over the ranks, and gives each rank one shard of the result. Differentiable.
+
+        Args:
+            tensor: A tensor, a number, or a nested container of them.
+            op: As in `all_reduce`.
+            dim: The dimension to split, as `torch.tensor_split` does.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            This rank's shard, in the structure of `tensor`.
+        """
         options = (("op", op), ("dim", dim))
-        return run(self.channel, self.device, "reduce_scatter", collectives.ReduceScatter, tensor, options, async_op)
+        return run_collective(
+            self.channel, self.device, "reduce_scatter", collectives.ReduceScatter, tensor, options, async_op
+        )
 
     def all_to_all(self, tensor: Any, dim: int = 0, *, async_op: bool = False) -> Any:
-        """Cuts along `dim` like `torch.tensor_split`, sends part r to rank r, and joins what came. Differentiable."""
-        return run(self.channel, self.device, "all_to_all", collectives.AllToAll, tensor, (("dim", dim),), async_op)
+        """Splits each rank's tensor into `size` parts, and sends part r to rank r. Differentiable.
+
+        Args:
+            tensor: A tensor, a number, or a nested container of them.
+            dim: The dimension to split, as `torch.tensor_split` does. Lengths along it may differ.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            The received parts, concatenated along `dim` in rank order.
+        """
+        return run_collective(
+            self.channel, self.device, "all_to_all", collectives.AllToAll, tensor, (("dim", dim),), async_op
+        )
 
     def broadcast(self, tensor: Any, src: int = 0, *, async_op: bool = False) -> Any:
-        """Rank `src`'s value, detached. The other ranks pass tensors of the same shape and dtype."""
-        options = (("src", self._source("broadcast", src)),)
-        return run(self.channel, self.device, "broadcast", collectives.Broadcast, tensor, options, async_op)
+        """Copies one rank's tensor to all ranks.
 
-    @uncompiled
+        Args:
+            tensor: A tensor, a number, or a nested container of them. Shapes and dtypes are equal on all ranks.
+            src: The rank that sends.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            Rank `src`'s values, detached.
+        """
+        options = (("src", self._checked_src("broadcast", src)),)
+        return run_collective(self.channel, self.device, "broadcast", collectives.Broadcast, tensor, options, async_op)
+
+    @disable_compile
     def barrier(self, *, async_op: bool = False) -> Any:
-        """Returns once all ranks have called it."""
+        """Blocks until all ranks have called it. It does not wait for work queued on an accelerator.
+
+        Args:
+            async_op: Do not block.
+
+        Returns:
+            None, or with `async_op` a handle whose `wait()` blocks.
+        """
         return self._call(("barrier", (), ()), self.transport.meet, lambda _: None, async_op)
 
-    @uncompiled
+    @disable_compile
     def all_gather_object(self, value: Any, *, async_op: bool = False) -> Any:
-        """A list with a copy of each rank's picklable value. Tensors in it arrive on the CPU."""
+        """Gathers a Python object from every rank.
+
+        Args:
+            value: Any picklable object.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            A list with a copy of each rank's value, in rank order. Tensors in it are on the CPU.
+        """
         tape = self.member.tape
         data = objects.dump(value, self.rank) if tape is None or tape.present else b""
         return self._call(
@@ -98,14 +181,30 @@ class World:
             async_op,
         )
 
-    @uncompiled
+    @disable_compile
     def broadcast_object(self, value: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
-        """Rank `src`'s picklable value: there the value itself, elsewhere a copy with its tensors on the CPU."""
-        return self._share("broadcast_object", value, self._source("broadcast_object", src), async_op)
+        """Copies one rank's Python object to all ranks.
 
-    @uncompiled
+        Args:
+            value: Any picklable object. Only rank `src`'s is used.
+            src: The rank that sends.
+            async_op: Return a handle whose `wait()` gives the result.
+
+        Returns:
+            On rank `src` the value itself, and elsewhere a copy with its tensors on the CPU.
+        """
+        return self._broadcast_object("broadcast_object", value, self._checked_src("broadcast_object", src), async_op)
+
+    @disable_compile
     def split(self, groups: Iterable[Iterable[int]]) -> World:
-        """This rank's group. All ranks pass the same groups, which hold each rank once. Ranks keep their order."""
+        """Splits the ranks into groups. All ranks call it with the same groups.
+
+        Args:
+            groups: Lists that contain each rank exactly once, such as `[[0, 2], [1, 3]]`.
+
+        Returns:
+            This rank's group, in which ranks keep their order. The same groups give the same object again.
+        """
         try:
             parts = sorted(sorted(rank.__index__() for rank in group) for group in groups)
         except (TypeError, AttributeError):
@@ -115,13 +214,13 @@ class World:
                 f"split needs groups that hold each rank from 0 to {self.size - 1} exactly once, "
                 f"such as [[0, 2], [1, 3]], not {groups!r}."
             )
-            refuse(self.channel, ("split", (), ()), problem)
+            raise_on_all_ranks(self.channel, ("split", (), ()), problem)
         key = str(parts)
 
         def make(digest: int) -> World:
             self.transport.meet(digest)
-            if key not in self._groups:  # so that splitting in every step opens nothing new
-                self._groups[key] = self._group(parts)
+            if key not in self._groups:  # cached, so that a split in every step opens no new connections
+                self._groups[key] = self._new_group(parts)
             return self._groups[key]
 
         return self._call(("split", (("groups", key),), ()), make, lambda group: group)
@@ -139,35 +238,62 @@ class World:
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """The main rank runs the block first (to download something, say), and then the others do."""
+        """Runs a block on the main rank first (to download something, say), and then on the others.
+
+        Returns:
+            A context manager. If the block raises on the main rank, the others raise CollectiveError.
+        """
         if self.is_main:
-            with self._telling_of_failure("main_first"):
+            with self._broadcasting_errors("main_first"):
                 yield
-        self._hear("main_first", None)
+        self._result_of_main("main_first", None)
         if not self.is_main:
             yield
 
     def on_main(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Calls `function` on the main rank only. All ranks wait for it, and get its picklable result."""
-        result = None
+        """Calls a function on the main rank only, while the others wait.
+
+        Args:
+            function: Its result must be picklable. If it raises, the other ranks raise CollectiveError.
+            *args, **kwargs: Passed to `function`.
+
+        Returns:
+            The function's result, on every rank.
+        """
+        result: Any = None
         if self.is_main:
-            with self._telling_of_failure("on_main"):
+            with self._broadcasting_errors("on_main"):
                 result = function(*args, **kwargs)
-        return self._hear("on_main", result)
+        return self._result_of_main("on_main", result)
 
     def print(self, *values: object, **options: Any) -> None:
-        """`print`, on the main rank only."""
+        """Prints on the main rank only.
+
+        Args:
+            *values, **options: As in the built-in `print`.
+        """
         if self.is_main:
             print(*values, **options)
 
     def warn(self, text: str) -> None:
-        """An AbreastWarning on the main rank only, once per job for each text."""
+        """Emits an AbreastWarning on the main rank only.
+
+        Args:
+            text: The message. Each text is emitted once per job.
+        """
         if self.is_main and text not in self.member.warned:
             self.member.warned.add(text)
             warnings.warn(text, AbreastWarning, stacklevel=2)
 
     def self_test(self) -> int:
-        """Checks every collective against known answers. Returns the number of checks, or raises CollectiveError."""
+        """Checks every collective, dtype and gradient against known results. All ranks call it.
+
+        Returns:
+            The number of checks.
+
+        Raises:
+            CollectiveError: On all ranks, if a check fails.
+        """
         return conformance.self_test(self)
 
     def __repr__(self) -> str:
@@ -182,6 +308,7 @@ class World:
     def _call(
         self, signature: Signature, work: Callable[[int], Any], then: Callable[[Any], Any], async_op: bool = False
     ) -> Any:
+        """Runs `work(digest)` as a collective, and returns `then` of its result."""
         if self.member.tape:
             self.member.tape.used = True
         digest = digest_of(signature)
@@ -190,7 +317,7 @@ class World:
         wait = self.channel.start(signature, self.device, lambda: work(digest))
         return Handle(lambda: then(wait()))
 
-    def _share(self, name: str, value: Any, src: int, async_op: bool = False) -> Any:
+    def _broadcast_object(self, name: str, value: Any, src: int, async_op: bool = False) -> Any:
         if self.size == 1:
             return Handle(lambda: value) if async_op else value
         data = objects.dump(value, self.rank) if self.rank == src else b""
@@ -202,27 +329,28 @@ class World:
         )
 
     @contextmanager
-    def _telling_of_failure(self, name: str) -> Iterator[None]:
+    def _broadcasting_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self.member.failure:
-                self._share(name, (repr(error), None), 0)
+                self._broadcast_object(name, (repr(error), None), 0)
             raise
 
-    def _hear(self, name: str, result: Any) -> Any:
-        failure, result = self._share(name, (None, result), 0)
+    def _result_of_main(self, name: str, result: T) -> T:
+        """Returns the main rank's `result`, or raises if the main rank broadcast an error instead."""
+        failure, result = self._broadcast_object(name, (None, result), 0)
         if failure:
             raise CollectiveError(f"rank {self.channel.ranks[0]} failed in {name}: {failure}")
         return result
 
-    def _source(self, name: str, src: int) -> int:
+    def _checked_src(self, name: str, src: int) -> int:
         if isinstance(src, bool) or not hasattr(src, "__index__") or not 0 <= src < self.size:
             problem = ValueError(f"src={src!r} is not a rank of this world. Choose one from 0 to {self.size - 1}.")
-            refuse(self.channel, (name, (), ()), problem)
+            raise_on_all_ranks(self.channel, (name, (), ()), problem)
         return int(src)
 
-    def _group(self, parts: list[list[int]]) -> World:
+    def _new_group(self, parts: list[list[int]]) -> World:
         channel, mine = self.channel, next(part for part in parts if self.rank in part)
         transport = self.transport.split(parts)
         name = f"{channel.name}/{len(self._groups)}.{mine[0]}"

@@ -1,4 +1,4 @@
-"""Large results without page faults, which on fresh memory cost more than the collective that fills it."""
+"""Reuses the memory of large CPU results, since page faults on fresh memory can cost more than the collective."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SMALLEST, LARGEST = 1 << 20, 1 << 28
+MIN_BYTES, MAX_BYTES = 1 << 20, 1 << 28
 
 
-class Spare:
-    """Keeps the memory of one freed result, and only while calls keep asking for that size."""
+class BufferCache:
+    """Caches at most one freed buffer, and only while consecutive calls ask for the same size."""
 
     def __init__(self) -> None:
         self._nbytes = 0
@@ -20,7 +20,7 @@ class Spare:
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         nbytes = numel * dtype.itemsize
-        if not SMALLEST <= nbytes <= LARGEST:
+        if not MIN_BYTES <= nbytes <= MAX_BYTES:
             return torch.empty(numel, dtype=dtype, device="cpu")
         if nbytes != self._nbytes:
             self._nbytes, self._free = nbytes, []

@@ -1,4 +1,4 @@
-"""Running a collective over a tensor, or over a container of them, as one call."""
+"""Runs a collective on a tensor, or on a nested container of tensors, as one call."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.comm.autograd import Origin, attach
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
 from abreast.comm.collectives import Collective
-from abreast.comm.gradients import Origin, attach
-from abreast.comm.moves import Reduce
+from abreast.comm.primitives import Reduce
 from abreast.comm.transport import Transport
 from abreast.tree import MAX_DEPTH, children, rebuild
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = tuple[tuple[str, Any], ...]
-_PLAIN = {torch.float32, torch.float64, torch.int32, torch.int64}
+_FAST_DTYPES = {torch.float32, torch.float64, torch.int32, torch.int64}
 _SUM = Reduce()
 
 
-def uncompiled(function: F) -> F:
-    """Like torch.compiler.disable, without the seconds that importing the compiler takes."""
+def disable_compile(function: F) -> F:
+    """Like `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
     disabled = torch._disable_dynamo(function)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
@@ -36,8 +36,8 @@ def uncompiled(function: F) -> F:
     return cast(F, functools.wraps(function)(choose))
 
 
-@uncompiled
-def run(
+@disable_compile
+def run_collective(
     channel: Channel,
     device: torch.device,
     name: str,
@@ -47,47 +47,48 @@ def run(
     async_op: bool,
     out: Any = None,
 ) -> Any:
+    """Applies the collective `kind`, with `options` as its arguments, to each tensor in `tree`."""
     tape, present = channel.member.tape, None
     if tape is not None:
         tape.used, present = True, tape.present
     values = [value for _, value in options]
-    tracking = torch.is_grad_enabled()
-    shown, agreed, steps, inputs = [], [], [], []
+    grad_enabled = torch.is_grad_enabled()
+    specs, common_specs, ops, inputs = [], [], [], []
     try:
-        leaves = {"": tree} if type(tree) is Tensor else leaves_of(tree)
+        leaves = {"": tree} if type(tree) is Tensor else _leaves(tree)
         for path, leaf in leaves.items():
             if leaf.layout is not torch.strided:
                 raise TypeError(f"{name} takes dense tensors. Call .to_dense(), or use all_gather_object.")
-            shown.append((path, leaf.dtype, leaf.shape))
-            step = kind(leaf, present, *values)
-            x = step.x.resolve_conj() if leaf.is_complex() else step.x
+            specs.append((path, leaf.dtype, leaf.shape))
+            op = kind(leaf, present, *values)
+            x = op.x.resolve_conj() if leaf.is_complex() else op.x
             if x.requires_grad:
-                step.differentiable, x = tracking, x.detach()
-            agreed.append((path, leaf.dtype, step.agreed))
-            steps.append(step)
-            inputs.append(x.clone() if async_op else x)  # the caller may go on to change its tensor
-        if channel.transport.nccl is not None:  # a CPU tensor goes over gloo, where no CUDA tensor would meet it
+                op.differentiable, x = grad_enabled, x.detach()
+            common_specs.append((path, leaf.dtype, op.common_shape))
+            ops.append(op)
+            inputs.append(x.clone() if async_op else x)  # the caller may modify its tensor meanwhile
+        if channel.transport.nccl is not None:  # gloo carries CPU tensors and NCCL the others, so devices must agree
             options += (("device", ", ".join(leaf.device.type for leaf in leaves.values())),)
-        digest = digest_of((name, options, tuple(agreed))) ^ (tape is not None)
+        digest = digest_of((name, options, tuple(common_specs))) ^ (tape is not None)
     except (TypeError, ValueError) as error:
-        refuse(channel, (name, options, tuple(shown)), error)
+        raise_on_all_ranks(channel, (name, options, tuple(specs)), error)
 
     def work() -> list[Tensor]:
-        if not steps:
+        if not ops:
             channel.transport.meet(digest)
-        return [step.exchange(channel.transport, digest, x) for step, x in zip(steps, inputs, strict=True)]
+        return [op.exchange(channel.transport, digest, x) for op, x in zip(ops, inputs, strict=True)]
 
     def finish(results: list[Tensor]) -> Any:
         done = {}
-        for path, step, result in zip(leaves, steps, results, strict=True):
-            if result.device != step.x.device:
-                result = result.to(step.x.device)
-            if step.differentiable and tracking:
-                result = attach(step.x, result, step.move, Origin(channel, number, name, present is not False))
-            done[path] = step.finish(result)
+        for path, op, result in zip(leaves, ops, results, strict=True):
+            if result.device != op.x.device:
+                result = result.to(op.x.device)
+            if op.differentiable and grad_enabled:
+                result = attach(op.x, result, op.primitive, Origin(channel, number, name, present is not False))
+            done[path] = op.finish(result)
         return _replace(tree, done, "") if out is None else _copy_into(out, done)
 
-    signature: Signature = (name, options, tuple(shown))
+    signature: Signature = (name, options, tuple(specs))
     number = channel.member.issued[channel.name] + 1
     if not async_op:
         return finish(channel.call(signature, work))
@@ -95,15 +96,15 @@ def run(
     return Handle(lambda: finish(wait()))
 
 
-def is_plain(x: Any) -> bool:
-    """Whether `plain_sum` can take `x`."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x.dtype not in _PLAIN or x.requires_grad:
+def has_fast_sum(x: Any) -> bool:
+    """Whether `fast_sum` can take `x`."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.dtype not in _FAST_DTYPES or x.requires_grad:
         return False
     return x.is_cpu and x.layout is torch.strided and x.numel() > 0
 
 
-def plain_sum(channel: Channel, x: Tensor) -> Tensor:
-    """What `run` does for the commonest call, in half the time. One rank may take this way and another that one."""
+def fast_sum(channel: Channel, x: Tensor) -> Tensor:
+    """The fast path for the most common call. It takes half the time of `run_collective`, and can pair with it."""
     signature: Signature = ("all_reduce", (("op", "sum"),), (("", x.dtype, x.shape),))
     return channel.call(signature, _sum, channel.transport, digest_of(signature), x)
 
@@ -114,8 +115,8 @@ def _sum(transport: Transport, digest: int, x: Tensor) -> Tensor:
     return result if result.is_cpu else result.cpu()
 
 
-def refuse(channel: Channel, signature: Signature, error: Exception) -> NoReturn:
-    """Raises `error` if all ranks have it, and else the error that shows each rank's call. Nobody is left waiting."""
+def raise_on_all_ranks(channel: Channel, signature: Signature, error: Exception) -> NoReturn:
+    """Raises `error` if all ranks have the same one, or else a mismatch error. Either way no rank is left waiting."""
     name, options, specs = signature
     channel.call(
         (name, (*options, ("refused", str(error))), specs), channel.transport.meet, digest_of((str(error), (), ()))
@@ -123,8 +124,8 @@ def refuse(channel: Channel, signature: Signature, error: Exception) -> NoReturn
     raise error
 
 
-def leaves_of(tree: Any) -> dict[str, Tensor]:
-    """The tensors by path. Sorting matches a mapping's entries by name, in whatever order each rank made them."""
+def _leaves(tree: Any) -> dict[str, Tensor]:
+    """The tensors by path. Sorting matches a mapping's entries by name, whatever their order on each rank."""
     found: dict[str, Tensor] = {}
 
     def visit(node: Any, path: str, depth: int) -> None:
@@ -136,7 +137,7 @@ def leaves_of(tree: Any) -> dict[str, Tensor]:
             visit(node.item(), path, depth)
         elif isinstance(node, (bool, int, float)):
             found[path] = torch.tensor(node, dtype=torch.float64 if isinstance(node, float) else None, device="cpu")
-        elif (inside := _inside(node, path)) is not None:
+        elif (inside := _children(node, path)) is not None:
             for child_path, child in inside:
                 visit(child, child_path, depth + 1)
         elif node is not None:
@@ -149,7 +150,7 @@ def leaves_of(tree: Any) -> dict[str, Tensor]:
     return dict(sorted(found.items()))
 
 
-def _inside(node: Any, path: str) -> list[tuple[str, Any]] | None:
+def _children(node: Any, path: str) -> list[tuple[str, Any]] | None:
     values = children(node)
     if values is None:
         return None
@@ -160,12 +161,12 @@ def _inside(node: Any, path: str) -> list[tuple[str, Any]] | None:
 def _replace(node: Any, results: dict[str, Tensor], path: str) -> Any:
     if path in results:
         return results[path]
-    inside = _inside(node, path)
+    inside = _children(node, path)
     return node if inside is None else rebuild(node, [_replace(child, results, at) for at, child in inside])
 
 
 def _copy_into(out: Any, results: dict[str, Tensor]) -> Any:
-    targets = leaves_of(out)
+    targets = _leaves(out)
     given, needed = ({path: (x.dtype, tuple(x.shape)) for path, x in xs.items()} for xs in (targets, results))
     if given != needed:
         raise ValueError(f"`out` is {given.get('', given)}, but the result is {needed.get('', needed)}.")

@@ -1,4 +1,4 @@
-"""Making a World, and ending it."""
+"""Connecting, configuring and closing a World."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from itertools import count
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from abreast.comm.calls import name_ranks
-from abreast.comm.distributed import Distributed
-from abreast.comm.shm import SharedMemory
+from abreast.comm.calls import format_ranks
+from abreast.comm.distributed import DistributedTransport
+from abreast.comm.shm import SharedMemoryTransport
 from abreast.comm.transport import Alone, Lost, Transport
 from abreast.comm.watchdog import Watchdog
 from abreast.comm.world import World
@@ -23,16 +24,19 @@ from abreast.errors import CollectiveError, SetupError, unknown_name
 
 TRANSPORTS = ("auto", "shm", "torch")
 LINGER = 2.0
+"""Seconds that a closing rank waits for the others, since its process may host the store."""
 
 _open: dict[World, int] = {}
+"""The worlds to close at exit, with their process ids: a forked child must not close its parent's."""
 
 
 def alone(device: torch.device | str = "cpu") -> World:
+    """A world of size 1."""
     return World(Alone(), device=device)
 
 
 def connect(
-    store: Any,
+    store: dist.Store,
     *,
     rank: int,
     size: int,
@@ -44,26 +48,35 @@ def connect(
     timeout: float = 1800.0,
     loopback: bool,
 ) -> World:
-    """Joins the ranks that call this with the same torch.distributed store. It may be used for several worlds."""
+    """Connects the ranks that call this with the same store.
+
+    Args:
+        store: A torch.distributed store. It may serve several worlds.
+        rank, size, local_rank, local_size, node_rank, device, timeout: As in `World`.
+        transport: "shm", "torch" (gloo and NCCL), or "auto" for shared memory where it works.
+        loopback: Whether gloo listens on 127.0.0.1 only.
+
+    Returns:
+        This rank's world.
+    """
     if transport not in TRANSPORTS:
         raise unknown_name("transport", transport, TRANSPORTS)
     device = torch.device(device)
-    place: dict[str, Any] = {"device": device, "local_rank": local_rank, "local_size": local_size}
+    placement: dict[str, Any] = {"device": device, "local_rank": local_rank, "local_size": local_size}
     if size == 1:
-        return World(Alone(), node_rank=node_rank, timeout=timeout, **place)
-    prefixed = torch.distributed.PrefixStore
-    store = prefixed(f"abreast/{store.add(f'abreast/joined/{rank}', 1)}", store)
+        return World(Alone(), node_rank=node_rank, timeout=timeout, **placement)
+    store = dist.PrefixStore(f"abreast/{store.add(f'abreast/joined/{rank}', 1)}", store)
     rounds = count()
 
     def gather(numbers: list[int]) -> list[list[int]]:
-        return _roll_call(prefixed(f"call{next(rounds)}", store), rank, size, numbers, timeout)
+        return _store_all_gather(dist.PrefixStore(f"call{next(rounds)}", store), rank, size, numbers, timeout)
 
     def distributed(name: str, rank: int, size: int) -> Transport:
-        return Distributed(prefixed(name, store), rank, size, device, timeout, loopback)
+        return DistributedTransport(dist.PrefixStore(name, store), rank, size, device, timeout, loopback)
 
     can_share = transport != "torch" and device.type == "cpu" and local_size == size
     nodes, sharing = zip(*gather([node_rank, can_share]), strict=True)
-    chosen: Transport | None = SharedMemory.open(rank, size, gather, distributed) if all(sharing) else None
+    chosen: Transport | None = SharedMemoryTransport.open(rank, size, gather, distributed) if all(sharing) else None
     if chosen is None and transport == "shm":
         raise SetupError(
             "The shared-memory transport needs CPU processes on one Linux host, and a few MB free in /dev/shm. "
@@ -75,29 +88,31 @@ def connect(
         raise CollectiveError(
             f"rank {rank} cannot connect to the others ({error}). GLOO_SOCKET_IFNAME chooses the network interface."
         ) from error
-    world = World(chosen, node_rank=node_rank, timeout=timeout, **place)
+    world = World(chosen, node_rank=node_rank, timeout=timeout, **placement)
     world.single_node = len(set(nodes)) == 1
     return watched(world, store)
 
 
-def watched(world: World, store: Any) -> World:
-    """Gives a new world hang diagnosis through `store`, its node group, and a clean end at exit. All ranks call it."""
+def watched(world: World, store: dist.Store) -> World:
+    """Starts a new world's watchdog on `store`, makes its node group, and closes it at exit. All ranks call it."""
     # A connection of its own, because a store serves one request at a time and some requests block.
-    Watchdog(torch.distributed.PrefixStore("watch", store.clone()), [world.member], world.size)
+    connection = store.clone()  # type: ignore[attr-defined]
+    Watchdog(dist.PrefixStore("watch", connection), [world.member], world.size)
     _open[world] = os.getpid()
     world.node  # noqa: B018 (made now, so that a single rank may ask for it later)
     return world
 
 
-def _roll_call(store: Any, rank: int, size: int, numbers: list[int], timeout: float) -> list[list[int]]:
+def _store_all_gather(store: dist.Store, rank: int, size: int, numbers: list[int], timeout: float) -> list[list[int]]:
+    """Gathers `numbers` before any transport exists. On a timeout it names the ranks that are missing."""
     keys = [str(other) for other in range(size)]
     store.set(str(rank), json.dumps(numbers))
-    patience = min(max(timeout, 30.0), 1e6)  # a short timeout is meant for collectives, not for importing torch
+    seconds = min(max(timeout, 30.0), 1e6)  # a short timeout is meant for collectives, not for importing torch
     try:
-        store.wait(keys, timedelta(seconds=patience))
+        store.wait(keys, timedelta(seconds=seconds))
     except RuntimeError as error:
         missing = [other for other in range(size) if not store.check([str(other)])]
-        raise CollectiveError(f"{name_ranks(missing)} of {size} did not join within {patience:g} s.") from error
+        raise CollectiveError(f"{format_ranks(missing)} of {size} did not join within {seconds:g} s.") from error
     return [json.loads(value) for value in store.multi_get(keys)]
 
 
@@ -112,21 +127,21 @@ def transport_name(world: World) -> str:
 
 
 def is_broken(world: World) -> bool:
-    """Whether a failure has left the ranks out of step, so that every further call raises."""
+    """Whether a collective has failed, so that every further call raises."""
     return world.member.failure is not None
 
 
 def check_device_results(world: World) -> None:
-    """Waits for the calls that were left to the device, and raises if they were aborted and their results are wrong."""
+    """Waits for the enqueued NCCL calls, and raises if they were aborted and their results are invalid."""
     member = world.member
-    while member.queued and member.unfinished():
+    while member.queued and member.pending_on_device():
         time.sleep(0.001)
     if member.aborted:
         raise CollectiveError(member.failure)
 
 
 def announce_finished(world: World) -> None:
-    """This rank's work is over, so whoever waits for it fails. Once all have said so, the world can be used again."""
+    """Marks this rank's job as finished, so that ranks waiting for it fail. Once all have, the world can be reused."""
     member = world.member
     member.finished += 1
     member.warned.clear()
@@ -141,7 +156,7 @@ def abort(world: World, reason: str) -> None:
 
 
 def close(world: World) -> None:
-    """Ends this rank's part in the world and all its groups. Closing twice is harmless."""
+    """Closes the world and all its groups on this rank. Closing twice is harmless."""
     member = world.member
     if member.watchdog:
         announce_finished(world)

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
-from abreast.comm.distributed import Distributed
+from abreast.comm.distributed import DistributedTransport
 
 
 def make_sums(channel: Channel) -> Sums:
     transport = channel.transport
-    return OverlappedSums(channel) if transport.size > 1 and isinstance(transport, Distributed) else Sums(channel)
+    return (
+        OverlappedSums(channel) if transport.size > 1 and isinstance(transport, DistributedTransport) else Sums(channel)
+    )
 
 
 class Sums:
@@ -126,6 +128,6 @@ class OverlappedSums(Sums):
 
     def _launch(self, signature: Signature, flats: Sequence[Tensor]) -> Callable[[], None]:
         channel = self._sum_channel
-        assert channel is not None and isinstance(channel.transport, Distributed)
+        assert channel is not None and isinstance(channel.transport, DistributedTransport)
         call = channel.issue(signature)
         return partial(channel.block, call, channel.transport.start_sum(flats))

@@ -1,4 +1,4 @@
-"""Shared memory without a name, and a barrier in it. Linux only; elsewhere `share` finds that it cannot."""
+"""Unnamed shared memory, and a barrier in it. Linux only: elsewhere `map_shared` returns None."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 from abreast.comm.transport import TICK, Lost
 
 FOLDER = "/dev/shm"
-LINE = 64
-"""A cache line, and more than any `sem_t`."""
+CACHE_LINE = 64
+"""In bytes. It also holds any `sem_t`."""
 SPIN_SECONDS = 0.002
 
 Gather = Callable[[list[int]], list[list[int]]]
+"""An all-gather of a few integers."""
 
 
-def share(
+def map_shared(
     nbytes: int, first: bool, gather: Gather, prepare: Callable[[mmap.mmap], None] | None = None
 ) -> mmap.mmap | None:
     """Zeroed memory that all ranks map, or None on all of them.
@@ -57,7 +57,7 @@ def _identity(status: os.stat_result) -> list[int]:
 
 
 @functools.cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
@@ -71,16 +71,16 @@ class Barrier:
             (_semaphore(memory, (rank + 2**k) % size * rounds + k), _semaphore(memory, rank * rounds + k))
             for k in range(rounds)
         ]
-        words = memoryview(memory)[size * rounds * LINE : self.nbytes(size)].cast("q")
-        self._pids, self._passed = words[:: LINE // 8], words[1 :: LINE // 8]
+        words = memoryview(memory)[size * rounds * CACHE_LINE : self.nbytes(size)].cast("q")
+        self._pids, self._passed = words[:: CACHE_LINE // 8], words[1 :: CACHE_LINE // 8]
         self._pids[rank], self._count = os.getpid(), 0
-        self._post, self._try = _libc().sem_post, _libc().sem_trywait
-        # Spinning wins when the peer is running, and only keeps it from running when they share a core.
+        self._post, self._try_wait = _libc().sem_post, _libc().sem_trywait
+        # Spinning is faster while each rank has a core, and otherwise only delays the peer.
         self._spin = SPIN_SECONDS if size <= (os.cpu_count() or 1) else 0.0
 
     @staticmethod
     def nbytes(size: int) -> int:
-        return size * (_rounds(size) + 1) * LINE
+        return size * (_rounds(size) + 1) * CACHE_LINE
 
     @staticmethod
     def prepare(memory: mmap.mmap, size: int) -> None:
@@ -91,13 +91,13 @@ class Barrier:
     def wait(self, tick: Callable[[], None]) -> None:
         for theirs, mine in self._steps:
             self._post(theirs)
-            if self._try(mine):
+            if self._try_wait(mine):
                 self._block(mine, tick)
         self._passed[self._rank] = self._count = self._count + 1
 
     def _block(self, semaphore: ctypes.c_void_p, tick: Callable[[], None]) -> None:
         until = time.perf_counter() + self._spin
-        while self._try(semaphore):
+        while self._try_wait(semaphore):
             os.sched_yield()
             if time.perf_counter() > until:
                 break
@@ -106,7 +106,7 @@ class Barrier:
         while _libc().sem_timedwait(semaphore, (ctypes.c_long * 2)(*divmod(time.time_ns() + int(TICK * 1e9), 10**9))):
             if ctypes.get_errno() == errno.EINTR:
                 continue
-            # Asked in this order, since a rank may well pass the barrier and then exit.
+            # Checked in this order, since a rank may pass the barrier and then exit.
             for rank, pid in enumerate(self._pids):
                 if pid and _has_ended(pid) and self._passed[rank] <= self._count:
                     raise Lost(f"process {pid} has ended")
@@ -118,7 +118,7 @@ def _rounds(size: int) -> int:
 
 
 def _semaphore(memory: mmap.mmap, index: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory, index * LINE)))
+    return ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory, index * CACHE_LINE)))
 
 
 def _has_ended(pid: int) -> bool:
