@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import sys
@@ -84,6 +85,14 @@ def test_a_failed_fit_says_how_far_it_got(capsys):
     assert lines_for(fit(0, 3, end=False), capsys)[-1] == "ended early, after step 3"
 
 
+def overwritten(row):
+    """What a terminal shows of a row whose carriage returns go back to its start."""
+    shown = ""
+    for text in row.split("\r"):
+        shown = text + shown[len(text) :]
+    return shown.rstrip()
+
+
 @pytest.mark.parametrize(("columns", "encoding"), [(12, "utf-8"), (60, "utf-8"), (120, "utf-8"), (120, "ascii")])
 def test_a_terminal_gets_one_redrawn_line_that_never_wraps(monkeypatch, columns, encoding):
     fcntl, termios = pytest.importorskip("fcntl"), pytest.importorskip("termios")
@@ -104,10 +113,12 @@ def test_a_terminal_gets_one_redrawn_line_that_never_wraps(monkeypatch, columns,
         watcher.join(60)
     os.close(screen)
     rows = re.sub(r"\x1b\[\d+m", "", received.decode(encoding)).split("\r\n")
-    staying = [row.split("\r\x1b[K")[-1] for row in rows]
-    passing = [status for row in rows for status in row.split("\r\x1b[K")[:-1] if status]
+    staying = [row.split("\r")[-1] for row in rows]
+    drawn = [status for row in rows for status in row.split("\r")[:-1]]
+    passing = [status.rstrip() for status in drawn if status.strip()]
+    assert [overwritten(row) for row in rows] == staying
     assert [line.split()[0] for line in staying if line] == ["abreast:", "epoch", "1/2", "2/2", "finished"]
-    assert len(passing) >= 8 and max(map(len, passing)) < columns
+    assert len(passing) >= 8 and max(map(len, drawn)) < columns
     if columns == 120:
         bar = "━" * 12 + "─" * 12 if encoding == "utf-8" else "#" * 12 + "-" * 12
         assert f"epoch 1/2  {bar}  2/4  loss 0.5000  lr 1.00e-01  8 samples/s  0:02 left, 0:06 in all" in passing
@@ -117,6 +128,16 @@ def test_a_terminal_gets_one_redrawn_line_that_never_wraps(monkeypatch, columns,
             "  epoch     step     loss  val_loss     time  samples/s",
             "    1/2        4   0.2500    0.5000      4 s          8",
         ]
+
+
+def test_braces_in_a_name_stay_text_and_no_color_leaves_out_every_escape(monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys, "stderr", stream)
+    play([start(batches=4), record("step", 1, batch=1, samples=8, values={"{bar}{": 1.0})], progress=True)
+    assert "#-" in stream.getvalue() and "{bar}{ 1.0000" in stream.getvalue() and "\x1b" not in stream.getvalue()
 
 
 def test_a_notebook_gets_one_output_that_is_updated_in_place(tmp_path):

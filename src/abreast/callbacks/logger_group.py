@@ -11,7 +11,6 @@ from pathlib import Path
 from abreast.callbacks.base import Logger, Record
 from abreast.callbacks.loggers.files import FileLogger
 from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
-from abreast.callbacks.progress import Progress
 from abreast.errors import AbreastWarning
 
 
@@ -24,6 +23,8 @@ class LoggerGroup:
         if run_dir is not None and not (paths and Path(run_dir, LOG_NAME).resolve() in paths):
             self._loggers.insert(0, JSONLinesLogger())
         if progress:
+            from abreast.callbacks.progress import Progress  # imports tqdm
+
             self._loggers.append(Progress())
         self.active = bool(self._loggers)
         self._open: list[Logger] = []
