@@ -1,4 +1,4 @@
-"""What `fit` returns, and how its column names belong together."""
+"""`History`, which `fit` returns, and helpers that group its column names."""
 
 from __future__ import annotations
 
@@ -8,22 +8,38 @@ from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abreast.errors import unknown_name
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 MAX_PANELS = 36
 
 
 class History(list[dict[str, Any]]):
-    """One row per epoch and per validation within one. `history[-1]` is a row, `history["val_loss"]` a column."""
+    """The result of `fit`: a list with one row for each epoch, and for each validation within an epoch.
+
+    A row is a dict of `epoch` (from 0), `step`, the training values and the validation values.
+    `history[-1]` is the last row, and `history["val_loss"]` is a column.
+    """
 
     @property
     def columns(self) -> list[str]:
+        """The names in any row, in order of first appearance."""
         return list(dict.fromkeys(name for row in self for name in row))
 
     def __getitem__(self, key: Any) -> Any:
-        """A column has one value per row: NaN where the row has none."""
+        """Selects a row, several rows or a column.
+
+        Args:
+            key: A row's index, a slice of rows, or a column's name.
+
+        Returns:
+            The row, a `History` of the rows, or a list with the column's value in each row (NaN where it is missing).
+        """
         if isinstance(key, slice):
             return History(super().__getitem__(key))
         if not isinstance(key, str):
@@ -32,25 +48,34 @@ class History(list[dict[str, Any]]):
             raise KeyError(f"The history has no column {key!r}. It has: {', '.join(self.columns[:50])}.")
         return [row.get(key, math.nan) for row in self]
 
-    def to_pandas(self) -> Any:
-        """The rows as a DataFrame."""
+    def to_pandas(self) -> DataFrame:
+        """Converts the history to a table. Needs `pip install 'abreast[plot]'`.
+
+        Returns:
+            A pandas DataFrame with the same rows and columns.
+        """
         require("pandas", "plot", "History.to_pandas()")
         return import_module("pandas").DataFrame(list(self))
 
-    def plot(self, *names: str, path: str | PathLike[str] | None = None) -> Any:
-        """A matplotlib figure, saved to `path` if given, with one panel per quantity over the steps.
+    def plot(self, *names: str, path: str | PathLike[str] | None = None) -> Figure:
+        """Plots columns against the step, one panel per name. Needs `pip install 'abreast[plot]'`.
 
-        A name is a column, or a quantity such as "loss" for its training and validation columns together.
-        By default all are drawn but families of four or more sub-names, such as "f1/0" to "f1/9".
+        Args:
+            *names: Columns, or metrics such as "loss" for their training and validation columns together.
+                Defaults to all, except families of four or more sub-names such as "f1/0" to "f1/9".
+            path: A file to save the figure to.
+
+        Returns:
+            The matplotlib figure.
         """
         require("matplotlib", "plot", "History.plot()")
-        chosen = self._choose(names)
+        chosen = self._select_panels(names)
         pyplot = import_module("matplotlib.pyplot")
-        across = min(len(chosen), 3)
-        down = math.ceil(len(chosen) / across)
-        figure = pyplot.figure(figsize=(4.4 * across, 3.2 * down), layout="constrained")
+        ncols = min(len(chosen), 3)
+        nrows = math.ceil(len(chosen) / ncols)
+        figure = pyplot.figure(figsize=(4.4 * ncols, 3.2 * nrows), layout="constrained")
         for number, (title, columns) in enumerate(chosen.items(), start=1):
-            axes = figure.add_subplot(down, across, number, xlabel="step")
+            axes = figure.add_subplot(nrows, ncols, number, xlabel="step")
             lines = []
             for column in columns:
                 steps, values = zip(*((row["step"], row[column]) for row in self if column in row), strict=True)
@@ -65,7 +90,7 @@ class History(list[dict[str, Any]]):
             pyplot.close(figure)
         return figure
 
-    def _choose(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+    def _select_panels(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         columns = [name for name in self.columns if name not in ("epoch", "step")]
         if not columns:
             raise ValueError("The history is empty, so there is nothing to plot. Call fit first.")
@@ -80,18 +105,19 @@ class History(list[dict[str, Any]]):
 
 
 def require(package: str, extra: str, user: str) -> None:
+    """Raises an error that names the extra to install if `package` is missing."""
     if find_spec(package) is None:
         raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
 
 
 def headline(names: Collection[str]) -> list[str]:
-    """The names that sum a run up: all but large families of sub-names, such as values per class or a matrix."""
+    """The names shown by default: all except families of four or more sub-names, such as per-class values."""
     family = Counter(name.partition("/")[0] for name in names if "/" in name)
     return [name for name in names if "/" not in name or family[name.partition("/")[0]] < 4 or name.endswith("/loss")]
 
 
 def panels(columns: Collection[str]) -> dict[str, list[str]]:
-    """Columns by what they measure: "loss" holds "loss", "val_loss" and each named loader's "NAME_loss"."""
+    """Groups columns by metric: "loss" holds "loss", "val_loss" and each named loader's "NAME_loss"."""
     losses = [name for name in columns if name.endswith("_loss")]
     # "kl_loss" beside "val_kl_loss" is a logged value, and neither names a loader.
     prefixes = [a[:-4] for a in losses if not any(b.endswith(f"_{a}") or a.endswith(f"_{b}") for b in losses)]

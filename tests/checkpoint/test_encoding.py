@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from abreast.checkpoint.decoding import decode
-from abreast.checkpoint.encoding import Encoded
+from abreast.checkpoint.encoding import EncodedSnapshot
 from abreast.checkpoint.reading import read
 from abreast.errors import CheckpointError
 from tests.checkpoint.helpers import assert_identical, listing, rewrite, save, snapshot
@@ -131,7 +131,7 @@ nested = st.recursive(
 
 @given(nested)
 def test_any_nesting_survives_strict_json(state):
-    text = json.dumps(Encoded(snapshot(state=[state])).tree["state"], allow_nan=False)
+    text = json.dumps(EncodedSnapshot(snapshot(state=[state])).tree["state"], allow_nan=False)
     assert_identical(decode(json.loads(text), None), [state])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from abreast.checkpoint.decoding import _MAKERS
+from abreast.checkpoint.decoding import DECODERS
 from abreast.checkpoint.manifest import VERSION
 from abreast.checkpoint.reading import read
 from abreast.cli import main
@@ -48,7 +48,7 @@ def test_the_commands_open_it(tmp_path, name):
 
 def test_every_type_of_value_is_in_it_and_comes_back():
     path = HERE / f"v{VERSION}-plain" / CHECKPOINT
-    assert all(f'"$":"{tag}"' in (path / "state.json").read_text() for tag in _MAKERS)
+    assert all(f'"$":"{tag}"' in (path / "state.json").read_text() for tag in DECODERS)
     box = read(HERE / "v1-plain" / CHECKPOINT)["state"]["objects"]["box"]
     assert_identical({key: box[key] for key in values()}, values())
 

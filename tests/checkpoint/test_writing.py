@@ -6,7 +6,6 @@ import torch
 
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.reading import read
-from abreast.checkpoint.staging import Stage
 from abreast.checkpoint.writing import Writer
 from abreast.comm import alone
 from tests.checkpoint.helpers import CPU, assert_identical, fill, listing, newest, save, snapshot, write
@@ -37,19 +36,6 @@ def test_every_file_is_synced_before_the_checkpoint_gets_its_name_and_the_name_a
     save(tmp_path, snapshot(1))
     assert {(file.stat().st_ino, False) for file in [path, *path.iterdir()]} <= set(synced)
     assert (path.parent.stat().st_ino, True) in synced
-
-
-def test_tied_tensors_are_copied_once_into_memory_that_is_used_again():
-    stage, weight = Stage(), torch.arange(1000.0)
-    stage.reserve({"a": weight, "half": weight[:500]})
-    first = stage.copy({"a": weight, "b": weight.detach(), "half": weight[:500]})
-    assert (
-        torch.equal(first["half"], weight[:500])
-        and first["a"] is first["b"]
-        and first["a"].untyped_storage().nbytes() < 1.2 * 1500 * 4
-    )
-    assert stage.copy({"a": weight})["a"].data_ptr() == first["a"].data_ptr()
-    assert torch.equal(stage.copy({"grown": weight.repeat(9)})["grown"], weight.repeat(9))
 
 
 def test_pruning_keeps_the_last_ones_and_never_the_future_at_their_cost(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from abreast.callbacks.timing import summarise
 from abreast.cli import main
-from abreast.report.charts import POINTS, thin
+from abreast.report.charts import POINTS, downsample
 from abreast.report.reading import Curve, RunLog
 from tests.callbacks.records import fit, play, record, start
 from tests.callbacks.test_summary import rank
@@ -127,7 +127,7 @@ def test_any_numbers_can_be_drawn(tmp_path, values):
 def test_thinning_a_million_steps_keeps_the_mean_and_every_spike():
     values = numpy.random.default_rng(0).random(POINTS * 7000)
     values[777_777] = 50
-    _, means, lows, highs = thin(Curve(numpy.arange(len(values)), values))
+    _, means, lows, highs = downsample(Curve(numpy.arange(len(values)), values))
     stretches = values.reshape(POINTS, -1)
     numpy.testing.assert_allclose([means, lows, highs], [stretches.mean(1), stretches.min(1), stretches.max(1)])
 

@@ -1,4 +1,4 @@
-"""Numbers, times and summaries as people read them, for the progress display and the report."""
+"""Formats numbers, durations and summaries for the progress display and the report."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ PHASES = ("data", "compute", "exchange", "validation", "saving", "other")
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with control characters spelled out so that they cannot steer a terminal."""
+    """Escapes newlines and other control characters, so that a terminal shows them as text."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

@@ -1,4 +1,4 @@
-"""Hands a run's records to its loggers, in the calling process, and keeps their failures away from the run."""
+"""Passes a run's records to its loggers, in the calling process."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from abreast.errors import AbreastWarning
 
 
 class LoggerGroup:
+    """The user's loggers, the run's JSON Lines log and the progress display. One that raises is dropped."""
+
     def __init__(self, loggers: Sequence[Logger], *, run_dir: str | PathLike[str] | None, progress: bool) -> None:
         self._loggers = list(loggers)
-        paths = [logger._locate(run_dir).resolve() for logger in loggers if isinstance(logger, FileLogger)]
+        paths = [logger.resolve_path(run_dir).resolve() for logger in loggers if isinstance(logger, FileLogger)]
         if len(set(paths)) < len(paths):
             raise ValueError(f"Two loggers would write to {max(paths, key=paths.count)}. Give each its own path.")
         if run_dir is not None and not (paths and Path(run_dir, LOG_NAME).resolve() in paths):
@@ -31,6 +33,7 @@ class LoggerGroup:
         self._started = False
 
     def deliver(self, records: Sequence[Record]) -> None:
+        """Logs and flushes the records. A "start" record closes the loggers and opens them again."""
         begin = 0
         for index, record in enumerate(records):
             if record["kind"] == "start":
@@ -68,7 +71,7 @@ class LoggerGroup:
                 action(logger)
             except Exception as error:
                 self._open = [other for other in self._open if other is not logger]
-                with suppress(Exception):  # the first failure is the one worth telling
+                with suppress(Exception):  # only the first error is reported
                     logger.close()
                 _warn(logger, error)
 

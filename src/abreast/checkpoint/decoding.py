@@ -1,4 +1,4 @@
-"""From JSON values and named tensors back to a state. Only the types listed here can be made: a file names no code."""
+"""Rebuilds a state from JSON values and named tensors. Only the types listed here can be created, so no code runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import base64
 import functools
 import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -20,20 +20,21 @@ from torch import Tensor
 from abreast.checkpoint.encoding import BIT_GENERATORS, FACTORIES
 
 
-def decode(node: Any, tensor_named: Callable[[str], Any]) -> Any:
+def decode(node: Any, get_tensor: Callable[[str], Any]) -> Any:
+    """The value that `encoding` turned into `node`. `get_tensor` looks up a stored tensor."""
     if type(node) is list:
-        return [decode(item, tensor_named) for item in node]
+        return [decode(item, get_tensor) for item in node]
     if type(node) is not dict:
         return node
-    fields = {key: decode(value, tensor_named) for key, value in node.items()}
+    fields = {key: decode(value, get_tensor) for key, value in node.items()}
     if "$" not in fields:
         return fields
     tag = fields.pop("$")
-    if tag not in _MAKERS:
+    if tag not in DECODERS:
         raise ValueError(f"it holds a value of the unknown type {tag!r}")
     if tag in ("tensor", "numpy.array"):
-        fields["data"] = tensor_named(fields.pop("name"))
-    return _MAKERS[tag](**fields)
+        fields["data"] = get_tensor(fields.pop("name"))
+    return DECODERS[tag](**fields)
 
 
 def _torch_dtype(text: str) -> torch.dtype:
@@ -63,19 +64,19 @@ def _sparse(layout: str, shape: list[int], items: list[Tensor], coalesced: bool 
     )
 
 
-def _array(data: Any, dtype: Any, shape: Any) -> Any:
+def _array(data: Any, dtype: Any, shape: Sequence[int]) -> np.ndarray:
     # frombuffer refuses dtypes that hold Python objects.
     return np.frombuffer(data, np.lib.format.descr_to_dtype(dtype)).reshape(shape).copy()
 
 
-def _ordered(items: list[Any], metadata: Any = None) -> Any:
-    made: Any = OrderedDict(items)
+def _ordered_dict(items: list[Any], metadata: Any = None) -> OrderedDict[Any, Any]:
+    ordered: Any = OrderedDict(items)
     if metadata is not None:
-        made._metadata = metadata
-    return made
+        ordered._metadata = metadata
+    return ordered
 
 
-def _default_dict(items: list[Any], factory: str | None = None) -> Any:
+def _default_dict(items: list[Any], factory: str | None = None) -> defaultdict[Any, Any]:
     return defaultdict(None if factory is None else {kind.__name__: kind for kind in FACTORIES}[factory], items)
 
 
@@ -90,7 +91,7 @@ def _python_generator(items: list[Any]) -> random.Random:
     return generator
 
 
-def _bit_generator(state: dict[str, Any]) -> Any:
+def _bit_generator(state: dict[str, Any]) -> np.random.BitGenerator:
     bits = {name: getattr(np.random, name) for name in BIT_GENERATORS}[state["bit_generator"]](0)
     bits.state = state
     return bits
@@ -102,7 +103,7 @@ def _random_state(items: list[Any]) -> np.random.RandomState:
     return generator
 
 
-_MAKERS: dict[str, Callable[..., Any]] = {
+DECODERS: dict[str, Callable[..., Any]] = {
     "tensor": _tensor,
     "sparse": _sparse,
     "uninitialized": lambda parameter: (
@@ -123,7 +124,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "range": lambda items: range(*items),
     "slice": lambda items: slice(*items),
     "dict": lambda items: dict(items),
-    "ordereddict": _ordered,
+    "ordereddict": _ordered_dict,
     "counter": lambda items: Counter(dict(items)),
     "defaultdict": _default_dict,
     "path": lambda text: Path(text),

@@ -1,4 +1,4 @@
-"""Writing files so that they survive a power cut."""
+"""Durable file operations: writes with fsync, renames and checksums."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from typing import Any, TypedDict
 
 BLOCK = 8 << 20
 IN_USE: tuple[type[OSError], ...] = (PermissionError,) if os.name == "nt" else ()
-"""How Windows refuses to rename a folder while any process has a file in it open or mapped."""
+"""What Windows raises on renaming a folder while any process has a file in it open or mapped."""
 IN_USE_SECONDS = 5.0
 
 
-class Receipt(TypedDict):
+class FileInfo(TypedDict):
+    """A file's entry in the manifest."""
+
     bytes: int
     sha256: str
 
 
-def write_file(path: Path, chunks: Iterable[Any]) -> Receipt:
+def write_file(path: Path, chunks: Iterable[Any]) -> FileInfo:
     """Writes flat buffers of bytes to a new file and syncs it."""
     digest, size = hashlib.sha256(), 0
     # Unbuffered, so that a loader worker forked meanwhile inherits nothing that it could flush.
@@ -51,7 +53,7 @@ def sync_folder(path: Path) -> None:
 
 
 def rename(old: Path, new: Path) -> None:
-    """Outwaits a brief reader, such as a virus scanner that looks at each new file."""
+    """Retries on Windows while a file is in use, for example by a virus scanner."""
     deadline = time.monotonic() + IN_USE_SECONDS
     while True:
         try:

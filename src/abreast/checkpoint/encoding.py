@@ -1,4 +1,4 @@
-"""From what state_dicts hold to JSON values and named tensors. decoding.py is the way back."""
+"""Splits nested state dicts into JSON values and named tensors. decoding.py is the inverse."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sized
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.checkpoint.tensorfile import DTYPES, fits
+from abreast.checkpoint.tensorfile import DTYPES, is_storable
 from abreast.errors import CheckpointError
 from abreast.tree import MAX_DEPTH
 
@@ -29,23 +29,24 @@ SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"
 MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter: "counter", defaultdict: "defaultdict"}
 TEXTS = {Decimal: "decimal", Fraction: "fraction", date: "date", torch.device: "device", torch.dtype: "dtype"}
 
-Place = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
+"""The keys and indices that lead to a value."""
 
 
-def is_sharded(tensor: Any) -> bool:
+def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there are no DTensors
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-class Encoded:
-    """A snapshot as `tree`, which JSON can hold and which is a copy, and `tensors` by name, which are still live."""
+class EncodedSnapshot:
+    """A snapshot as `tree`, a JSON-serializable copy, and `tensors` by name, which share the original's memory."""
 
     def __init__(self, snapshot: Mapping[str, Any]) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._values = 0
+        self._value_count = 0
         weights = snapshot["weights"]
         for key, value in weights.items():
-            if _is_ordinary(value) and fits(key, value):
+            if _is_plain_tensor(value) and is_storable(key, value):
                 self.tensors[key] = value.detach()
         self.weight_names = list(self.tensors)
         self.tree = {
@@ -56,7 +57,7 @@ class Encoded:
             "state": self._encode(snapshot["state"], ("state",)),
         }
 
-    def _encode(self, value: Any, place: Place) -> Any:
+    def _encode(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if value is None or kind is str or kind is bool:
             return value
@@ -64,94 +65,94 @@ class Encoded:
             return value if value.bit_length() <= 64 else _tag("int", hex=hex(value))
         if kind is float:
             return value if math.isfinite(value) else _tag("float", text=str(value))
-        if len(place) > MAX_DEPTH:
-            raise _refusal(place[:6], f"it is nested more than {MAX_DEPTH} deep, or holds itself", "Flatten it.")
+        if len(path) > MAX_DEPTH:
+            raise _cannot_save(path[:6], f"it is nested more than {MAX_DEPTH} deep, or holds itself", "Flatten it.")
         if isinstance(value, Tensor):
-            return self._tensor(value, place)
+            return self._tensor(value, path)
         if kind is list:
-            return self._items(value, place)
+            return self._items(value, path)
         if kind in MAPPINGS:
-            return self._mapping(value, place)
+            return self._mapping(value, path)
         if kind in SEQUENCES:
-            return _tag(SEQUENCES[kind], items=self._items(value, place))
+            return _tag(SEQUENCES[kind], items=self._items(value, path))
         if kind is deque:
-            return _tag("deque", items=self._items(value, place), maxlen=value.maxlen)
+            return _tag("deque", items=self._items(value, path), maxlen=value.maxlen)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return _tag("namedtuple", name=kind.__name__, fields=list(value._fields), items=self._items(value, place))
+            return _tag("namedtuple", name=kind.__name__, fields=list(value._fields), items=self._items(value, path))
         if kind is np.ndarray or kind is np.memmap or isinstance(value, (np.generic, np.dtype)):
-            return self._numpy(value, place)
-        return self._other(value, place)
+            return self._numpy(value, path)
+        return self._other(value, path)
 
-    def _count(self, container: Any, place: Place) -> None:
-        self._values += len(container)
-        if self._values > MAX_VALUES:
+    def _count(self, container: Sized, path: KeyPath) -> None:
+        self._value_count += len(container)
+        if self._value_count > MAX_VALUES:
             reason = f"a checkpoint holds at most {MAX_VALUES:,} values outside tensors and arrays"
-            raise _refusal(place, reason, "Keep long lists of numbers as tensors.")
+            raise _cannot_save(path, reason, "Keep long lists of numbers as tensors.")
 
-    def _items(self, values: Any, place: Place) -> list[Any]:
-        self._count(values, place)
-        return [self._encode(value, (*place, index)) for index, value in enumerate(values)]
+    def _items(self, values: Collection[Any], path: KeyPath) -> list[Any]:
+        self._count(values, path)
+        return [self._encode(value, (*path, index)) for index, value in enumerate(values)]
 
-    def _mapping(self, value: Any, place: Place) -> Any:
-        self._count(value, place)
+    def _mapping(self, value: Any, path: KeyPath) -> dict[str, Any]:
+        self._count(value, path)
         if type(value) is dict and "$" not in value and all(type(key) is str for key in value):
-            return {key: self._encode(item, (*place, key)) for key, item in value.items()}
-        items = [[self._encode(key, (*place, key)), self._encode(item, (*place, key))] for key, item in value.items()]
+            return {key: self._encode(item, (*path, key)) for key, item in value.items()}
+        items = [[self._encode(key, (*path, key)), self._encode(item, (*path, key))] for key, item in value.items()]
         node = _tag(MAPPINGS[type(value)], items=items)
         if hasattr(value, "_metadata"):  # a module's state_dict carries its layers' versions there
-            node["metadata"] = self._encode(value._metadata, (*place, "_metadata"))
+            node["metadata"] = self._encode(value._metadata, (*path, "_metadata"))
         if (factory := getattr(value, "default_factory", None)) is not None:
             if factory not in FACTORIES:
-                raise _refusal(place, "it is a defaultdict with a factory of its own", "Save dict(it) instead.")
+                raise _cannot_save(path, "it is a defaultdict with a factory of its own", "Save dict(it) instead.")
             node["factory"] = factory.__name__
         return node
 
-    def _name(self, tensor: Tensor, place: Place) -> str:
-        # Named by place, not counted, so that all ranks name the shards of one tensor alike.
-        name = stem = "/".join(map(str, place)).encode(errors="replace").decode()
+    def _add_tensor(self, tensor: Tensor, path: KeyPath) -> str:
+        # Named by key path, not by a counter, so that all ranks give the shards of one tensor the same name.
+        name = stem = "/".join(map(str, path)).encode(errors="replace").decode()
         while name in self.tensors:
             name = f"{stem}#{len(self.tensors)}" if name == stem else name + "#"
         self.tensors[name] = tensor
         return name
 
-    def _tensor(self, tensor: Tensor, place: Place) -> Any:
+    def _tensor(self, tensor: Tensor, path: KeyPath) -> dict[str, Any]:
         if torch.nn.parameter.is_lazy(tensor):
             return _tag("uninitialized", parameter=isinstance(tensor, torch.nn.Parameter))
-        if not _is_ordinary(tensor):
+        if not _is_plain_tensor(tensor):
             what = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "nested or special"
-            raise _refusal(place, f"it is a {what} tensor", "Save an ordinary tensor with its values instead.")
+            raise _cannot_save(path, f"it is a {what} tensor", "Save an ordinary tensor with its values instead.")
         tensor = tensor.detach()
         if tensor.layout is not torch.strided:
             layout, shape = str(tensor.layout).removeprefix("torch."), list(tensor.shape)
-            node = _tag("sparse", layout=layout, shape=shape, items=self._items(_sparse_parts(tensor), place))
+            node = _tag("sparse", layout=layout, shape=shape, items=self._items(_sparse_parts(tensor), path))
             return node | {"coalesced": tensor.is_coalesced()} if tensor.is_sparse else node
-        node = _tag("tensor", name=self._name(tensor, place))
+        node = _tag("tensor", name=self._add_tensor(tensor, path))
         if tensor.dtype not in DTYPES:
             if is_sharded(tensor):
-                raise _refusal(place, f"safetensors cannot hold shards of {tensor.dtype}", "Use another dtype.")
+                raise _cannot_save(path, f"safetensors cannot hold shards of {tensor.dtype}", "Use another dtype.")
             node |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
         if not tensor.is_contiguous():  # fused optimizers need their state laid out like a channels-last parameter
             node["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         return node
 
-    def _numpy(self, value: Any, place: Place) -> Any:
+    def _numpy(self, value: Any, path: KeyPath) -> dict[str, Any]:
         dtype = value if isinstance(value, np.dtype) else np.asarray(value).dtype
         if dtype.hasobject:
-            raise _refusal(place, "it is a NumPy array of Python objects", "Save its tolist() instead.")
-        described = self._encode(np.lib.format.dtype_to_descr(dtype), place)
+            raise _cannot_save(path, "it is a NumPy array of Python objects", "Save its tolist() instead.")
+        described = self._encode(np.lib.format.dtype_to_descr(dtype), path)
         if isinstance(value, np.dtype):
             return _tag("numpy.dtype", dtype=described)
         if isinstance(value, np.generic):
             return _tag("numpy.scalar", dtype=described, hex=np.asarray(value).tobytes().hex())
         flat = np.require(np.asarray(value), requirements=["C", "W"]).reshape(-1)
         data = torch.from_numpy(flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8))
-        return _tag("numpy.array", dtype=described, shape=list(value.shape), name=self._name(data, place))
+        return _tag("numpy.array", dtype=described, shape=list(value.shape), name=self._add_tensor(data, path))
 
-    def _other(self, value: Any, place: Place) -> Any:
+    def _other(self, value: Any, path: KeyPath) -> dict[str, Any]:
         kind = type(value)
 
         def made_of(tag: str, *parts: Any) -> Any:
-            return _tag(tag, items=self._items(parts, place))
+            return _tag(tag, items=self._items(parts, path))
 
         if kind in TEXTS:
             return _tag(TEXTS[kind], text=str(value))
@@ -175,8 +176,8 @@ class Encoded:
             state = value.bit_generator.state if kind is np.random.Generator else value.get_state(legacy=False)
             if state["bit_generator"] in BIT_GENERATORS:
                 return made_of(f"numpy.{kind.__name__.lower()}", state)
-        raise _refusal(
-            place,
+        raise _cannot_save(
+            path,
             f"it is a {kind.__module__}.{kind.__qualname__}, which could be loaded only by running code",
             "Have state_dict return tensors, arrays, numbers, text and plain containers of them.",
         )
@@ -186,14 +187,15 @@ def _tag(tag: str, **fields: Any) -> dict[str, Any]:
     return {"$": tag, **fields}
 
 
-def _is_ordinary(value: Any) -> bool:
+def _is_plain_tensor(value: object) -> bool:
+    """Whether it is a dense or sparse tensor, or a DTensor, that holds its values."""
     if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
         return False
-    wraps_others = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_sharded(value)
-    return not (wraps_others or value.is_meta or value.is_quantized or value.is_nested or value.is_mkldnn)
+    is_wrapper_subclass = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_sharded(value)
+    return not (is_wrapper_subclass or value.is_meta or value.is_quantized or value.is_nested or value.is_mkldnn)
 
 
-def _sparse_parts(tensor: Tensor) -> Iterable[Tensor]:
+def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.is_sparse:
         return tensor._indices(), tensor._values()  # as they are: coalescing would change the order of later sums
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -201,6 +203,6 @@ def _sparse_parts(tensor: Tensor) -> Iterable[Tensor]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-def _refusal(place: Place, reason: str, remedy: str) -> CheckpointError:
-    path = place[0] + "".join(f"[{key!r}]" for key in place[1:])
-    return CheckpointError(f"Cannot save {path} in a checkpoint: {reason}. {remedy}")
+def _cannot_save(path: KeyPath, reason: str, remedy: str) -> CheckpointError:
+    where = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+    return CheckpointError(f"Cannot save {where} in a checkpoint: {reason}. {remedy}")

@@ -1,6 +1,6 @@
-"""A run's folder: its lock, and which checkpoints it holds.
+"""A run directory: locking it, and listing, committing, pruning and resuming its checkpoints.
 
-Every change is a rename, so that `step-*` and `best` name only whole checkpoints wherever the job is killed.
+Every change is a rename, so `step-*` and `best` are complete checkpoints no matter when the job is killed.
 """
 
 from __future__ import annotations
@@ -43,15 +43,15 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keeps other jobs out."""
-        self._check_level()
+        """Locks the run directory against other jobs, and cleans up after a killed one."""
+        self._check_not_nested()
         with locked(self.path / ".lock"):
             with self.writing():
-                self.tidy()
+                self.recover()
             yield
 
-    def _check_level(self) -> None:
-        """A path inside a run holds no checkpoints of its own, so a resume there would start over."""
+    def _check_not_nested(self) -> None:
+        """Refuses a checkpoint or a `checkpoints` folder as run_dir, where a resume would silently start over."""
         inside = self.path.parent if os.path.exists(self.path / MANIFEST) else self.path
         if inside.name == "checkpoints" and any(inside.glob(f"step-*/{MANIFEST}")):
             raise CheckpointError(
@@ -60,11 +60,11 @@ class RunFolder:
             )
 
     def writing(self) -> AbstractContextManager[None]:
-        """Held by the rank that writes. It may outlive a killed launcher by moments, and the next job waits for it."""
+        """The lock of rank 0, which can briefly outlive a killed launcher. The next job waits for it."""
         return locked(self.path / ".writer", ORPHAN_SECONDS, warn=False)  # `lock` has warned
 
     def check_fresh(self, *, restarted: bool = False) -> None:
-        """A restarted job may find its own checkpoints, unless this refusal is the failure that restarted it."""
+        """Raises if there are checkpoints. A restarted job may have its own, unless this error caused the restart."""
         if restarted and not self._refused.exists():
             return
         if found := [name for name in self._names() if name.startswith(("step-", BEST, REPLACED, DAMAGED))]:
@@ -83,8 +83,8 @@ class RunFolder:
     def _names(self) -> list[str]:
         return sorted(os.listdir(self.checkpoints)) if self.checkpoints.is_dir() else []
 
-    def tidy(self) -> None:
-        """Finishes what a killed job left undone. Only for the holder of the lock."""
+    def recover(self) -> None:
+        """Rolls back an interrupted commit and deletes scratch folders. The caller must hold the writer lock."""
         for name in self._names():
             path, original = self.checkpoints / name, self.checkpoints / name.removeprefix(REPLACED)
             if name.startswith(REPLACED) and not original.exists():
@@ -93,18 +93,19 @@ class RunFolder:
                 self.remove(path)
 
     def scratch(self) -> Path:
-        """A name for work in progress."""
+        """A new path for a temporary folder."""
         return self.checkpoints / f"{SCRATCH}{uuid.uuid4().hex}"
 
     def remove(self, path: Path) -> None:
+        """Renames a folder before deleting it, so that a half-deleted checkpoint never keeps its name."""
         if not path.name.startswith(SCRATCH):
             path = path.rename(self.scratch())
         if path.is_symlink():
             path.unlink()
         shutil.rmtree(path, ignore_errors=True)
 
-    def publish(self, written: Path, name: str) -> None:
-        """Gives a finished checkpoint its name. One that had the name is kept until then."""
+    def commit(self, written: Path, name: str) -> None:
+        """Syncs a written checkpoint and renames it to `name`. An existing one is deleted only afterwards."""
         self._refused.unlink(missing_ok=True)
         for folder, _, _ in os.walk(written):
             sync_folder(Path(folder))
@@ -114,15 +115,15 @@ class RunFolder:
         try:
             rename(written, target)
         except OSError:
-            self.tidy()
+            self.recover()
             raise
         sync_folder(self.checkpoints)
         sync_folder(self.path)
         if replaced.exists():
             self.remove(replaced)
 
-    def publish_twin(self, source: str, name: str) -> None:
-        """Gives a checkpoint a second name, which takes no more room where there are hard links."""
+    def commit_copy(self, source: str, name: str) -> None:
+        """Commits a checkpoint under a second name, with hard links where the file system has them."""
 
         def link(old: str, new: str) -> None:
             try:
@@ -131,12 +132,12 @@ class RunFolder:
                 with open(old, "rb") as file:
                     write_file(Path(new), iter(lambda: file.read(8 << 20), b""))
 
-        twin = self.scratch()
+        copy = self.scratch()
         try:
-            shutil.copytree(self.checkpoints / source, twin, copy_function=link)
-            self.publish(twin, name)
+            shutil.copytree(self.checkpoints / source, copy, copy_function=link)
+            self.commit(copy, name)
         finally:
-            self.remove(twin)
+            self.remove(copy)
 
     def prune(self, keep: int, step: int) -> None:
         """Keeps the last `keep` checkpoints up to `step`, which has just been written."""
@@ -145,12 +146,12 @@ class RunFolder:
                 self.remove(path)
 
     def set_aside(self, path: Path) -> Path:
-        """Takes a damaged checkpoint out of the run's way without deleting what may be left in it."""
+        """Renames a damaged checkpoint to `damaged-*`, where it is never read or deleted."""
         names = (f"{DAMAGED}{path.name}{f'.{n}' if n else ''}" for n in itertools.count())
         return path.rename(next(self.checkpoints / name for name in names if not (self.checkpoints / name).exists()))
 
-    def newest_whole(self) -> tuple[Path | None, Manifest, dict[Path, str]]:
-        """The newest whole checkpoint, its manifest, and what is wrong with each newer one. Changes nothing."""
+    def newest_valid(self) -> tuple[Path | None, Manifest, dict[Path, str]]:
+        """The newest checkpoint that verifies, its manifest, and the error of each newer one. Read-only."""
         damaged: dict[Path, str] = {}
         for path in reversed(self.steps().values()):
             try:
@@ -165,33 +166,34 @@ class RunFolder:
         return None, {}, damaged
 
     def newest(self, world: World) -> dict[str, Any] | None:
-        """Collective: the snapshot in the newest whole checkpoint, or None if there is no checkpoint."""
-        name, manifest, notes = together(world, self._choose, here=world.is_main)[0]
-        for note in notes:
-            world.warn(note)
+        """Collective: loads the snapshot of the newest valid checkpoint, or returns None if there is none."""
+        name, manifest, warnings = together(world, self._choose_resume, here=world.is_main)[0]
+        for warning in warnings:
+            world.warn(warning)
         if name is None:
             return None
         path = self.checkpoints / name
-        if not all(world.all_gather_object(_holds(path, manifest))):  # nodes that share no file system
+        if not all(world.all_gather_object(_has_manifest(path, manifest))):  # nodes that share no file system
             return world.broadcast_object(together(world, lambda: load(path, manifest), here=world.is_main)[0])
         if shard_paths(path, manifest) and is_large(manifest):
-            return self._load_through_file(path, manifest, world)
+            return self._load_joined_on_disk(path, manifest, world)
         return load(path, manifest)
 
-    def _choose(self) -> tuple[str | None, Manifest, list[str]]:
+    def _choose_resume(self) -> tuple[str | None, Manifest, list[str]]:
+        """The name and manifest of the checkpoint to resume, and warnings. Sets damaged ones aside."""
         with self.writing():
-            self.tidy()
-        path, manifest, damaged = self.newest_whole()
+            self.recover()
+        path, manifest, damaged = self.newest_valid()
         if path is None:
-            note = f"{self.checkpoints} holds only the best checkpoint, which is never resumed. The run starts over."
-            return None, manifest, [note] if BEST in self._names() else []
-        notes = [
+            warning = f"{self.checkpoints} holds only the best checkpoint, which is never resumed. The run starts over."
+            return None, manifest, [warning] if BEST in self._names() else []
+        warnings = [
             f"{how} It is now called {self.set_aside(broken).name}, and the run resumes from {path.name}."
             for broken, how in damaged.items()
         ]
-        return path.name, manifest, notes
+        return path.name, manifest, warnings
 
-    def _load_through_file(self, path: Path, manifest: Manifest, world: World) -> dict[str, Any]:
+    def _load_joined_on_disk(self, path: Path, manifest: Manifest, world: World) -> dict[str, Any]:
         """Joins the shards on disk, once per node, so that no rank needs memory for the whole state."""
         scratch = world.node.broadcast_object(self.scratch())
         joined = scratch / "joined.safetensors"
@@ -209,18 +211,18 @@ class RunFolder:
             world.node.barrier()
         finally:
             if world.node.is_main:
-                self.remove(scratch)  # the mapping outlives the name
+                self.remove(scratch)  # mapped tensors stay valid after their file is deleted
         return snapshot
 
 
-def _holds(path: Path, manifest: Manifest) -> bool:
+def _has_manifest(path: Path, manifest: Manifest) -> bool:
     with suppress(CheckpointError):
         return read_manifest(path) == manifest
     return False
 
 
 def locate(path: Path, *, best: bool = False) -> tuple[Path, Manifest, list[str]]:
-    """The verified checkpoint that a user means by a checkpoint or a run's folder, and the damaged ones passed over."""
+    """Resolves a checkpoint or run directory to a verified checkpoint, its manifest, and the errors of skipped ones."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a checkpoint or a run's folder.")
     if (path / MANIFEST).exists() or (path.resolve().parent.name == "checkpoints" and path.is_dir()):
@@ -232,7 +234,7 @@ def locate(path: Path, *, best: bool = False) -> tuple[Path, Manifest, list[str]
         folder.checkpoints = path
     if best and (folder.checkpoints / BEST).is_dir():
         return folder.checkpoints / BEST, verify(folder.checkpoints / BEST), []
-    found, manifest, damaged = (None, {}, {}) if best else folder.newest_whole()
+    found, manifest, damaged = (None, {}, {}) if best else folder.newest_valid()
     if found is None:
         raise FileNotFoundError(
             f"There is no {'best ' * best}checkpoint in {path}. Give a run's folder or RUN_DIR/checkpoints/step-N."

@@ -1,4 +1,4 @@
-"""File locks that die with their process: flock, or LockFileEx on Windows.
+"""File locks that are released when their process dies: flock, or LockFileEx on Windows.
 
 filelock locks a descriptor that is opened here. Its `FileLock` opens the file itself and, depending on its version,
 truncates it, unlinks it, or falls back to a marker file that outlives a killed job.
@@ -17,25 +17,25 @@ from pathlib import Path
 
 from abreast.errors import AbreastWarning, CheckpointError
 
-HOLDER_AT = 1 if os.name == "nt" else 0  # Windows locks the first byte, and then nobody else may read it
+HOLDER_OFFSET = 1 if os.name == "nt" else 0  # Windows locks the first byte, and then nobody else may read it
 HOLDER_BYTES = 200
 
 _held: set[FileIO] = set()
 
 
-def _drop_in_child() -> None:
+def _close_in_child() -> None:
     # A forked loader worker shares its parent's locks, and would keep them after the parent was killed.
     while _held:
         _held.pop().close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_in_child)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextmanager
-def locked(path: Path, patience: float = 0.0, *, warn: bool = True) -> Iterator[None]:
-    """Holds the file's lock, waiting up to `patience` seconds for it. The file stays: removing it would be a race.
+def locked(path: Path, timeout: float = 0.0, *, warn: bool = True) -> Iterator[None]:
+    """Holds the file's lock, waiting up to `timeout` seconds for it. The file stays: removing it would be a race.
 
     On a file system without locks it goes on unlocked, with a warning if `warn`.
     """
@@ -49,7 +49,7 @@ def locked(path: Path, patience: float = 0.0, *, warn: bool = True) -> Iterator[
     _held.add(file)
     try:
         try:
-            _take(file, path, time.monotonic() + patience)
+            _acquire(file, path, time.monotonic() + timeout)
         except OSError as error:
             if warn:
                 text = f"{path.parent} cannot be locked ({error}), so nothing keeps a second job from writing there."
@@ -63,10 +63,10 @@ def locked(path: Path, patience: float = 0.0, *, warn: bool = True) -> Iterator[
             file.close()
 
 
-def _take(file: FileIO, path: Path, deadline: float) -> None:
+def _acquire(file: FileIO, path: Path, deadline: float) -> None:
     from filelock import lock_descriptor
 
-    file.seek(HOLDER_AT)
+    file.seek(HOLDER_OFFSET)
     while not lock_descriptor(file.fileno(), blocking=False):
         if time.monotonic() >= deadline:
             holder = ""

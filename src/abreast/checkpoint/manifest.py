@@ -1,4 +1,4 @@
-"""manifest.json: what a checkpoint is, which files it has, and their checksums."""
+"""manifest.json: a checkpoint's version and step, and its files with their checksums."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from abreast.checkpoint.disk import Receipt, sha256_of, write_file
+from abreast.checkpoint.disk import FileInfo, sha256_of, write_file
 from abreast.errors import CheckpointError
 from abreast.version import __version__
 
@@ -27,7 +27,7 @@ Manifest = dict[str, Any]
 
 
 class Damaged(CheckpointError):
-    """The checkpoint's files are not the ones that were written."""
+    """A file of the checkpoint is missing, truncated or fails its checksum."""
 
 
 def shard_name(rank: int) -> str:
@@ -38,9 +38,13 @@ def shard_paths(path: Path, manifest: Manifest) -> list[Path]:
     return [path / name for name in manifest["files"] if name.startswith(SHARDS)]
 
 
-def write_manifest(path: Path, facts: Mapping[str, Any], files: Mapping[str, Receipt]) -> None:
-    made = {"time": round(time.time(), 3), "abreast": __version__, "torch": str(torch.__version__)}
-    manifest = {"format": FORMAT, "version": VERSION, **facts, **made, "files": files}
+def total_bytes(manifest: Manifest) -> int:
+    return sum(info["bytes"] for info in manifest["files"].values())
+
+
+def write_manifest(path: Path, metadata: Mapping[str, Any], files: Mapping[str, FileInfo]) -> None:
+    origin = {"time": round(time.time(), 3), "abreast": __version__, "torch": str(torch.__version__)}
+    manifest = {"format": FORMAT, "version": VERSION, **metadata, **origin, "files": files}
     write_file(path / MANIFEST, [json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1).encode()])
 
 
@@ -59,7 +63,7 @@ def read_manifest(path: Path) -> Manifest:
             )
         if manifest.pop("sha256") != _checksum(manifest):
             raise _damaged(path, f"{MANIFEST} does not match its checksum")
-        sizes = [manifest["step"], manifest["epoch"], *(receipt["bytes"] for receipt in manifest["files"].values())]
+        sizes = [manifest["step"], manifest["epoch"], *(info["bytes"] for info in manifest["files"].values())]
         if not all(type(size) is int for size in sizes) or not all(map(_FILE_NAME.fullmatch, manifest["files"])):
             raise ValueError(manifest["files"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -70,15 +74,15 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def verify(path: Path) -> Manifest:
-    """The manifest, once every file has been found to match it."""
+    """Checks every file's size and checksum, and returns the manifest. Raises `Damaged` on a mismatch."""
     manifest = read_manifest(path)
     files = manifest["files"]
     try:
-        for name, receipt in files.items():
+        for name, info in files.items():
             if not (path / name).is_file():
                 raise _damaged(path, f"{name} is missing")
-            if (size := (path / name).stat().st_size) != receipt["bytes"]:
-                raise _damaged(path, f"{name} has {size:,} bytes, not {receipt['bytes']:,}")
+            if (size := (path / name).stat().st_size) != info["bytes"]:
+                raise _damaged(path, f"{name} has {size:,} bytes, not {info['bytes']:,}")
         with ThreadPoolExecutor(8) as pool:
             for name, found in zip(files, pool.map(sha256_of, [path / name for name in files]), strict=True):
                 if found != files[name].get("sha256"):

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's weights belong to this model."""
+"""Checks a checkpoint's weights against the model's state dict."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast.errors import CheckpointError
 
-SHOWN = 5
+MAX_SHOWN = 5
 
 
 def check_same_model(saved_weights: Mapping[str, Any], model_weights: Mapping[str, Any]) -> None:
@@ -20,7 +20,7 @@ def check_same_model(saved_weights: Mapping[str, Any], model_weights: Mapping[st
         for key, saved in saved_weights.items()
         if _has_shape(key, saved) and _has_shape(key, model_weights.get(key))
     ]
-    kinds = {
+    differences = {
         "Only in the checkpoint": [key for key in saved_weights if key not in model_weights],
         "Only in the model": [key for key in model_weights if key not in saved_weights],
         "Of another shape": [
@@ -34,7 +34,7 @@ def check_same_model(saved_weights: Mapping[str, Any], model_weights: Mapping[st
             if saved.dtype != own.dtype
         ],
     }
-    if lines := [f"  {kind}: {_some(found)}" for kind, found in kinds.items() if found]:
+    if lines := [f"  {kind}: {_first_few(found)}" for kind, found in differences.items() if found]:
         remedy = "Build the model as it was, or start a new run in another run_dir."
         raise CheckpointError("\n".join(["The checkpoint is of another model.", *lines, remedy]))
 
@@ -48,5 +48,5 @@ def _resizes_itself(own: Tensor) -> bool:
     return own.shape == (0,)
 
 
-def _some(found: list[str]) -> str:
-    return "; ".join(found[:SHOWN]) + (f"; and {len(found) - SHOWN} more" if len(found) > SHOWN else "")
+def _first_few(found: list[str]) -> str:
+    return "; ".join(found[:MAX_SHOWN]) + (f"; and {len(found) - MAX_SHOWN} more" if len(found) > MAX_SHOWN else "")

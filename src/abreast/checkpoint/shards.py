@@ -1,7 +1,7 @@
-"""Saving DTensors through torch.distributed.checkpoint, which is slow to import: load this only when there are some.
+"""Plans which rank saves which shard of each DTensor, with torch.distributed.checkpoint, which is slow to import.
 
-Its own file writer describes a checkpoint with a pickle, and its safetensors writer holds two more copies of the
-shards. So it gets the storage back end below, and the files have the layout that its HuggingFaceStorageReader reads.
+Its FileSystemWriter stores a pickle, and its HuggingFaceStorageWriter holds two more copies of the shards. So the
+StorageWriter below only collects them. The files have the layout that HuggingFaceStorageReader reads.
 """
 
 from __future__ import annotations
@@ -17,27 +17,28 @@ from torch.futures import Future
 from abreast.errors import CheckpointError
 
 
-class _Collector(dcp.StorageWriter):
-    """Receives the pieces that this rank is to write, for the background writer."""
+class _ShardCollector(dcp.StorageWriter):
+    """Receives the shards that this rank is to write, for the background writer."""
 
     def __init__(self) -> None:
-        self.pieces: dict[str, Tensor] = {}
+        self.shards: dict[str, Tensor] = {}
         self.offsets: dict[str, list[int]] = {}
 
-    def write_data(self, plan: Any, planner: Any) -> Future[list[WriteResult]]:
+    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
         results = []
         for item in plan.items:
-            self.pieces[item.index.fqn] = piece = planner.resolve_data(item).detach()
+            assert item.tensor_data is not None
+            self.shards[item.index.fqn] = shard = planner.resolve_data(item).detach()
             self.offsets[item.index.fqn] = list(item.tensor_data.chunk.offsets)
-            results.append(WriteResult(item.index, piece.nbytes, None))
+            results.append(WriteResult(item.index, shard.nbytes, None))
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
 
-    def prepare_local_plan(self, plan: Any) -> Any:
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         return plan
 
-    def prepare_global_plan(self, plans: Any) -> Any:
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         return plans
 
     def reset(self, checkpoint_id: Any = None) -> None: ...
@@ -51,15 +52,15 @@ class _Collector(dcp.StorageWriter):
         return False
 
 
-def own_shards(tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
-    """Collective: this rank's pieces of the DTensors and their offsets. A piece that several ranks hold goes to one."""
+def local_shards(tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
+    """Collective: this rank's shards of the DTensors and their offsets. A replicated shard goes to one rank."""
     for name, tensor in tensors.items():
         if any(placement.is_partial() for placement in tensor.placements):
             raise CheckpointError(f"Cannot save {name}: it is a DTensor with a pending sum. Redistribute it first.")
     mesh = max((tensor.device_mesh for tensor in tensors.values()), key=lambda mesh: mesh.size())
-    collector = _Collector()
+    collector = _ShardCollector()
     try:
         dcp.save(dict(tensors), storage_writer=collector, process_group=mesh.get_group() if mesh.ndim == 1 else None)
     except dcp.CheckpointException as error:  # not an Exception
         raise CheckpointError(f"Cannot save the sharded state: {error}") from error
-    return collector.pieces, collector.offsets
+    return collector.shards, collector.offsets

@@ -33,38 +33,40 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 MAX_HEADER = 100_000_000  # what the library agrees to read
-SHARDING = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for each piece's offsets
+SHARDING = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for each shard's offsets
 
 
-class Pieces:
-    """A tensor that is put together only when needed, so that a large model passes through memory one at a time."""
+class TensorShards:
+    """A tensor as pairs of offsets and shard. Only `full` allocates it, so a large model need not fit in memory."""
 
-    def __init__(self, pieces: Sequence[tuple[Sequence[int], Tensor]], dtype: torch.dtype | None = None) -> None:
-        self.pieces = [(offsets, piece) for offsets, piece in pieces if piece.numel()] or list(pieces[:1])
-        ends = [[o + n for o, n in zip(offsets, piece.shape, strict=True)] for offsets, piece in self.pieces]
+    def __init__(self, shards: Sequence[tuple[Sequence[int], Tensor]], dtype: torch.dtype | None = None) -> None:
+        self.shards = [(offsets, shard) for offsets, shard in shards if shard.numel()] or list(shards[:1])
+        ends = [[o + n for o, n in zip(offsets, shard.shape, strict=True)] for offsets, shard in self.shards]
         self.shape = torch.Size(max(along) for along in zip(*ends, strict=True))
-        self.dtype = dtype or pieces[0][1].dtype
-        if sum(piece.numel() for _, piece in self.pieces) != self.shape.numel():
+        self.dtype = dtype or shards[0][1].dtype
+        if sum(shard.numel() for _, shard in self.shards) != self.shape.numel():
             raise ValueError(f"the shards do not fill a tensor of shape {tuple(self.shape)}")
 
-    def join(self) -> Tensor:
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        for offsets, piece in self.pieces:
-            whole[tuple(slice(o, o + n) for o, n in zip(offsets, piece.shape, strict=True))] = piece
-        return whole
+    def full(self) -> Tensor:
+        full = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for offsets, shard in self.shards:
+            full[tuple(slice(o, o + n) for o, n in zip(offsets, shard.shape, strict=True))] = shard
+        return full
 
 
-def size_in_bytes(tensor: Tensor | Pieces) -> int:
+def size_in_bytes(tensor: Tensor | TensorShards) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def fits(name: Any, value: Any) -> bool:
+def is_storable(name: Any, value: Any) -> bool:
     """Whether a safetensors file can hold this entry of a state_dict as it is."""
     dense = isinstance(value, Tensor) and value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
-    return (dense or isinstance(value, Pieces)) and value.dtype in DTYPES and name != "__metadata__"
+    return (dense or isinstance(value, TensorShards)) and value.dtype in DTYPES and name != "__metadata__"
 
 
-def chunks(tensors: Mapping[str, Tensor | Pieces], offsets: Mapping[str, Sequence[int]] | None = None) -> Iterator[Any]:
+def chunks(
+    tensors: Mapping[str, Tensor | TensorShards], offsets: Mapping[str, Sequence[int]] | None = None
+) -> Iterator[Any]:
     """The bytes of a file that holds these CPU tensors. With `offsets` it is one shard of a sharded checkpoint."""
     metadata = {"format": "pt"}
     if offsets is not None:
@@ -86,8 +88,8 @@ def chunks(tensors: Mapping[str, Tensor | Pieces], offsets: Mapping[str, Sequenc
     for name in names:
         tensor = tensors[name]
         if size_in_bytes(tensor):
-            whole = tensor.join() if isinstance(tensor, Pieces) else tensor.contiguous()
-            yield whole.as_strided([whole.numel()], [1]).view(torch.uint8).numpy()
+            full = tensor.full() if isinstance(tensor, TensorShards) else tensor.contiguous()
+            yield full.as_strided([full.numel()], [1]).view(torch.uint8).numpy()
 
 
 def map_file(path: Path) -> dict[str, Tensor]:
@@ -96,10 +98,10 @@ def map_file(path: Path) -> dict[str, Tensor]:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def map_shards(paths: Iterable[Path]) -> dict[str, Pieces]:
+def map_shards(paths: Iterable[Path]) -> dict[str, TensorShards]:
     found: dict[str, list[tuple[Sequence[int], Tensor]]] = {}
     for path in paths:
         with safe_open(path, "pt") as file:
             for name, place in json.loads(file.metadata()[SHARDING]).items():
                 found.setdefault(name, []).append((place["saved_offsets"], file.get_tensor(name)))
-    return {name: Pieces(pieces) for name, pieces in found.items()}
+    return {name: TensorShards(shards) for name, shards in found.items()}

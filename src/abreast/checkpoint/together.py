@@ -1,4 +1,4 @@
-"""Doing file work on several ranks, so that they all go on or all fail."""
+"""Runs file operations on several ranks, so that a failure on one raises on all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def together(world: World, work: Callable[[], Any], *, here: bool = True) -> list[Any]:
-    """Each rank's result of `work()`, or None where not `here`. One rank's CheckpointError is raised on all."""
+    """Collective: calls `work` on the ranks where `here` is true, and returns each rank's result or None.
+
+    A CheckpointError on one rank is raised on all.
+    """
     result, failure = None, None
     try:
         result = work() if here else None

@@ -1,7 +1,8 @@
-"""Writing checkpoints in the background, one at a time.
+"""Writes checkpoints in a background thread, one at a time.
 
-Rank 0 writes a plain checkpoint alone. For a sharded one every rank writes its file and then a receipt, and rank 0
-finishes the checkpoint when it has them all. The threads use no collectives, since training is using those.
+Rank 0 writes an unsharded checkpoint alone. For a sharded one, every other rank writes its shard and then a receipt
+file with the shard's checksum. Rank 0 waits for all receipts, writes the manifest and commits. The threads use files
+instead of collectives, which would interleave with those of training.
 """
 
 from __future__ import annotations
@@ -19,11 +20,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from abreast.checkpoint.disk import Receipt, write_file
-from abreast.checkpoint.encoding import Encoded, is_sharded
+from abreast.checkpoint.disk import FileInfo, write_file
+from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manifest import SHARDS, TENSORS, TREE, WEIGHTS, shard_name, write_manifest
-from abreast.checkpoint.staging import Stage
+from abreast.checkpoint.staging import StagingBuffer
 from abreast.checkpoint.tensorfile import chunks
 from abreast.checkpoint.together import together
 from abreast.errors import CheckpointError
@@ -36,7 +37,7 @@ RECEIPT_SECONDS = 120.0  # how long a network file system may take to show rank 
 
 @dataclass
 class Write:
-    """One checkpoint on its way to the disk, to be published under each of `names`."""
+    """A checkpoint that is being written, to be committed under each of `names`."""
 
     step: int
     names: Sequence[str]
@@ -45,7 +46,7 @@ class Write:
     failure: str | None = None
     reported: bool = False
     deadline: float = math.inf  # for the receipts, once all ranks are known to be done
-    abandoned: threading.Event = field(default_factory=threading.Event)
+    cancelled: threading.Event = field(default_factory=threading.Event)
     thread: threading.Thread | None = None
 
     def join(self, seconds: float | None = None) -> bool:
@@ -55,73 +56,79 @@ class Write:
 
 
 class Writer:
+    """Saves snapshots in `folder` and keeps the last `keep`. On rank 0 it holds the writer lock until `close`."""
+
     def __init__(self, folder: RunFolder, world: World, *, keep: int | None = None) -> None:
         self._folder, self._world, self._keep = folder, world, keep
-        self._stage = Stage()
-        self._held = ExitStack()
+        self._staging = StagingBuffer()
+        self._lock = ExitStack()
         self.write: Write | None = None
         if world.is_main:
-            self._held.enter_context(folder.writing())
-            folder.tidy()
+            self._lock.enter_context(folder.writing())
+            folder.recover()
 
     def rehearse(self, snapshot: Mapping[str, Any]) -> None:
-        """Collective: raises if the snapshot holds something that cannot be stored, and gets the memory ready."""
+        """Collective: a dry run that raises if the snapshot cannot be stored, and reserves the staging buffer."""
 
-        def try_out() -> None:
-            tensors = Encoded(snapshot).tensors
+        def dry_run() -> None:
+            tensors = EncodedSnapshot(snapshot).tensors
             if not any(map(is_sharded, tensors.values())):
-                self._stage.reserve(tensors)
+                self._staging.reserve(tensors)
 
-        together(self._world, try_out, here=self._world.is_main)
+        together(self._world, dry_run, here=self._world.is_main)
 
-    def start(self, snapshot: Mapping[str, Any], names: Sequence[str], **facts: Any) -> None:
-        """Collective: copies the state and starts writing it. The write before must have been waited for."""
-        world, encoded = self._world, []
+    def start(self, snapshot: Mapping[str, Any], names: Sequence[str], **metadata: Any) -> None:
+        """Collective: copies the state and starts writing it. Call `wait` between two calls."""
+        world = self._world
+        encoded: EncodedSnapshot | None = None
 
         def prepare() -> Path:
-            encoded.append(Encoded(snapshot))
+            nonlocal encoded
+            encoded = EncodedSnapshot(snapshot)
             return self._folder.scratch()
 
-        # Only rank 0's state is saved, so the others look at theirs only to find their shards.
+        # Only rank 0's state is saved. The other ranks encode theirs only to find their shards.
         sharded = any(map(is_sharded, snapshot["weights"].values()))
         scratch = self._folder.checkpoints / together(world, prepare, here=world.is_main or sharded)[0].name
         self.write = write = Write(snapshot["step"], names, scratch, sharded)
-        if not encoded:
+        if encoded is None:
             return
-        files = self._stage_files(encoded[0], sharded)
-        facts = {"step": snapshot["step"], "epoch": snapshot["epoch"], **facts}
-        if sharded and not self._share(write):
+        files = self._stage_files(encoded, sharded)
+        metadata = {"step": snapshot["step"], "epoch": snapshot["epoch"], **metadata}
+        if sharded and not self._create_shared_folder(write):
             return
-        write.thread = threading.Thread(target=self._run, args=(write, files, facts), name="checkpoint", daemon=True)
+        write.thread = threading.Thread(
+            target=self._write_files, args=(write, files, metadata), name="checkpoint", daemon=True
+        )
         write.thread.start()
 
-    def _stage_files(self, encoded: Encoded, sharded: bool) -> dict[str, Callable[[], Iterable[Any]]]:
+    def _stage_files(self, encoded: EncodedSnapshot, sharded: bool) -> dict[str, Callable[[], Iterable[Any]]]:
         """Copies this rank's tensors, and returns what makes the bytes of each of its files."""
         main = self._world.is_main
-        spread = {name: tensor for name, tensor in encoded.tensors.items() if is_sharded(tensor)}
-        whole = {name: tensor for name, tensor in encoded.tensors.items() if main and name not in spread}
-        pieces: dict[str, Tensor] = {}
+        dtensors = {name: tensor for name, tensor in encoded.tensors.items() if is_sharded(tensor)}
+        unsharded = {name: tensor for name, tensor in encoded.tensors.items() if main and name not in dtensors}
+        shards: dict[str, Tensor] = {}
         offsets: dict[str, list[int]] | None = None
         if sharded:
-            from abreast.checkpoint.shards import own_shards
+            from abreast.checkpoint.shards import local_shards
 
-            pieces, offsets = own_shards(spread)
-            offsets |= {name: [0] * tensor.dim() for name, tensor in whole.items()}
-        elif spread:
-            raise CheckpointError(f"Cannot save the DTensor {next(iter(spread))} beside a model that is not sharded.")
-        rest = self._stage.copy(whole | pieces)
-        first = {name: rest.pop(name) for name in [*encoded.weight_names, *pieces] if name in rest}
+            shards, offsets = local_shards(dtensors)
+            offsets |= {name: [0] * tensor.dim() for name, tensor in unsharded.items()}
+        elif dtensors:
+            raise CheckpointError(f"Cannot save the DTensor {next(iter(dtensors))} beside a model that is not sharded.")
+        state = self._staging.copy(unsharded | shards)
+        weights = {name: state.pop(name) for name in [*encoded.weight_names, *shards] if name in state}
         files: dict[str, Callable[[], Iterable[Any]]] = {
-            shard_name(self._world.rank) if sharded else WEIGHTS: lambda: chunks(first, offsets)
+            shard_name(self._world.rank) if sharded else WEIGHTS: lambda: chunks(weights, offsets)
         }
         if main:
             tree = encoded.tree
-            files[TENSORS] = lambda: chunks(rest)
+            files[TENSORS] = lambda: chunks(state)
             files[TREE] = lambda: [json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()]
         return files
 
-    def _share(self, write: Write) -> bool:
-        """Collective: makes the folder that all ranks write to. False, with a failure noted, if it cannot be made."""
+    def _create_shared_folder(self, write: Write) -> bool:
+        """Collective: creates the folder that all ranks write to. If that fails, sets `failure` and returns False."""
         if self._world.is_main:
             try:
                 (write.scratch / SHARDS).mkdir(parents=True)
@@ -137,13 +144,15 @@ class Writer:
             )
         return True
 
-    def _run(self, write: Write, files: dict[str, Callable[[], Iterable[Any]]], facts: dict[str, Any]) -> None:
+    def _write_files(
+        self, write: Write, files: dict[str, Callable[[], Iterable[Any]]], metadata: dict[str, Any]
+    ) -> None:
         try:
             if not write.sharded:
                 write.scratch.mkdir(parents=True)
             receipts = {name: write_file(write.scratch / name, _until(write, make())) for name, make in files.items()}
             if self._world.is_main:
-                self._finish(write, receipts, facts)
+                self._commit(write, receipts, metadata)
             else:
                 receipt = write.scratch / f"receipt-{self._world.rank}"
                 write_file(receipt.with_suffix(".part"), [json.dumps(receipts).encode()])
@@ -154,23 +163,23 @@ class Writer:
                 self._folder.remove(write.scratch.rename(self._folder.scratch()))
             self._folder.remove(write.scratch)
 
-    def _finish(self, write: Write, receipts: dict[str, Receipt], facts: dict[str, Any]) -> None:
+    def _commit(self, write: Write, receipts: dict[str, FileInfo], metadata: dict[str, Any]) -> None:
         for rank in range(1, self._world.size if write.sharded else 1):
             receipt = write.scratch / f"receipt-{rank}"
             while receipt.name not in os.listdir(write.scratch):
-                if write.abandoned.wait(0.01) or time.monotonic() > write.deadline:
+                if write.cancelled.wait(0.01) or time.monotonic() > write.deadline:
                     raise CheckpointError(f"the shard of rank {rank} did not arrive")
             receipts |= json.loads(receipt.read_bytes())
             receipt.unlink()
-        write_manifest(write.scratch, facts, receipts)
-        self._folder.publish(write.scratch, write.names[0])
+        write_manifest(write.scratch, metadata, receipts)
+        self._folder.commit(write.scratch, write.names[0])
         for name in write.names[1:]:
-            self._folder.publish_twin(write.names[0], name)
+            self._folder.commit_copy(write.names[0], name)
         if self._keep is not None and write.names[0].startswith("step-"):
             self._folder.prune(self._keep, write.step)
 
     def wait(self) -> Write | None:
-        """Collective: the last write, once it is over, with the same `failure` on all ranks. None if there is none."""
+        """Collective: waits for the pending write, if any, and returns it with the same `failure` on all ranks."""
         write, world = self.write, self._world
         if write is None:
             return None
@@ -183,27 +192,27 @@ class Writer:
             write.deadline = time.monotonic() + (0 if failures else RECEIPT_SECONDS)
         write.join()
         failures.append(world.broadcast_object(write.failure))
-        # The first rank to fail takes the folder away, so the others then only miss a file.
+        # The first rank to fail removes the folder, so "No such file" on the others is only a consequence.
         write.failure = min(filter(None, failures), key=lambda text: "No such file" in text, default=None)
         self.write = None
         return write
 
     def close(self, *, at_once: bool = False) -> Write | None:
-        """Not collective, since other ranks may be gone. Returns a write that had not been waited for."""
+        """Finishes the pending write, or cancels it if `at_once`, and returns it. Not collective: ranks may be dead."""
         write, self.write = self.write, None
         try:
             if write is not None:
                 # After a fault, the shards that rank 0 is waiting for may never come.
                 if at_once or (write.sharded and not write.join(1.0)):
-                    write.abandoned.set()
+                    write.cancelled.set()
                 write.join(1.0 if at_once else None)
         finally:
-            self._held.close()
+            self._lock.close()
         return write
 
 
 def _until(write: Write, parts: Iterable[Any]) -> Iterator[Any]:
     for part in parts:
-        if write.abandoned.is_set():
+        if write.cancelled.is_set():
             raise CheckpointError("the job ended first")
         yield part

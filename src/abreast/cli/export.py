@@ -63,35 +63,35 @@ def _check_output(output: Path, force: bool) -> None:
 def _converted(key: str, value: Any, dtype: str) -> Any:
     import torch
 
-    from abreast.checkpoint.tensorfile import Pieces
+    from abreast.checkpoint.tensorfile import TensorShards
 
-    if not isinstance(value, (torch.Tensor, Pieces)) or not value.dtype.is_floating_point:
+    if not isinstance(value, (torch.Tensor, TensorShards)) or not value.dtype.is_floating_point:
         return value
     if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
         return value
-    kind = getattr(torch, dtype)
+    target = getattr(torch, dtype)
     if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
-        return value.to(kind)
-    pieces = value.pieces if isinstance(value, Pieces) else [([0] * value.dim(), value)]
-    if any(piece.to(kind).isinf().sum() > piece.double().isinf().sum() for _, piece in pieces):
+        return value.to(target)
+    shards = value.shards if isinstance(value, TensorShards) else [([0] * value.dim(), value)]
+    if any(shard.to(target).isinf().sum() > shard.double().isinf().sum() for _, shard in shards):
         raise SetupError(f"{key} holds values too large for {dtype}. Choose a wider dtype, such as bfloat16.")
-    return Pieces(pieces, kind)
+    return TensorShards(shards, target)
 
 
 def _write(weights: dict[str, Any], output: Path) -> None:
     import torch
 
     from abreast.checkpoint.disk import write_file
-    from abreast.checkpoint.tensorfile import Pieces, chunks, fits
+    from abreast.checkpoint.tensorfile import TensorShards, chunks, is_storable
 
-    def whole(value: Any) -> Any:
-        if isinstance(value, Pieces):
-            return value.join()
-        return value.clone() if type(value) is torch.Tensor else value  # a view would bring its whole file along
+    def full(value: Any) -> Any:
+        if isinstance(value, TensorShards):
+            return value.full()
+        return value.clone() if type(value) is torch.Tensor else value  # torch.save stores a view's whole storage
 
     as_safetensors = output.suffix.lower() == ".safetensors"
-    if as_safetensors and (unfit := [key for key, value in weights.items() if not fits(key, value)]):
-        raise SetupError(f"A safetensors file cannot hold {', '.join(unfit[:5])}. Export to a .pt file instead.")
+    if as_safetensors and (unsupported := [key for key, value in weights.items() if not is_storable(key, value)]):
+        raise SetupError(f"A safetensors file cannot hold {', '.join(unsupported[:5])}. Export to a .pt file instead.")
     output.parent.mkdir(parents=True, exist_ok=True)
     partial = output.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -99,7 +99,7 @@ def _write(weights: dict[str, Any], output: Path) -> None:
             write_file(partial, chunks(weights))
         else:
             with open(partial, "xb") as file:
-                torch.save({key: whole(value) for key, value in weights.items()}, file)
+                torch.save({key: full(value) for key, value in weights.items()}, file)
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(output)

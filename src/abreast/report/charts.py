@@ -19,7 +19,7 @@ DOTS = 30  # a curve this short shows each value
 
 
 def text(value: object) -> str:
-    """The one way that anything from a log gets into the page."""
+    """Escapes and truncates a value for HTML. All text from a log must pass through here."""
     plain = printable(value)
     return escape(plain if len(plain) <= 400 else plain[:400] + "...")
 
@@ -29,15 +29,15 @@ class Line:
     label: str
     curve: Curve
     classes: str
-    """Which run it belongs to, its colour and its dashes."""
+    """CSS classes for its run, colour and dash style."""
     marks: Sequence[tuple[int, str]] = ()
     """Events to show on the step axis."""
 
 
 def chart(title: str, lines: list[Line], *, logarithmic: bool = True) -> str:
     """The scale is logarithmic where that is allowed and the values are positive and span a factor of 300."""
-    thinned = [thin(line.curve) for line in lines]
-    drawn = np.hstack(thinned)
+    downsampled = [downsample(line.curve) for line in lines]
+    drawn = np.hstack(downsampled)
     low, high = (float(drawn[2].min()), float(drawn[3].max())) if drawn.size else (0.0, 1.0)
     logarithmic = logarithmic and low > 0 and high > 300 * low
     if logarithmic:
@@ -66,7 +66,7 @@ def chart(title: str, lines: list[Line], *, logarithmic: bool = True) -> str:
     for step in _ticks(0, last, whole=True):
         label = short(step) if step else "step 0"
         parts.append(f'<text x="{x(step)}" y="{HEIGHT - 6}" text-anchor="middle">{label}</text>')
-    for line, (steps, means, lows, highs) in zip(lines, thinned, strict=True):
+    for line, (steps, means, lows, highs) in zip(lines, downsampled, strict=True):
         parts.append(f'<g class="{line.classes}">')
         if len(line.curve.steps) > POINTS:
             parts.append(f'<polygon points="{path(steps, lows)} {path(steps[::-1], highs[::-1])}"/>')
@@ -86,11 +86,11 @@ def chart(title: str, lines: list[Line], *, logarithmic: bool = True) -> str:
     )
 
 
-def thin(curve: Curve) -> np.ndarray:
-    """Rows of step, mean, least and greatest over at most POINTS stretches, so that no spike is lost."""
+def downsample(curve: Curve) -> np.ndarray:
+    """Rows of step, mean, minimum and maximum over at most POINTS buckets, so that no spike is lost."""
     steps, values = np.asarray(curve.steps, dtype=float), np.asarray(curve.values)
     finite = np.isfinite(values)
-    steps, values = steps[finite], values[finite].clip(-1e290, 1e290)  # room to add them up
+    steps, values = steps[finite], values[finite].clip(-1e290, 1e290)  # so that sums cannot overflow
     if len(values) <= POINTS:
         return np.array([steps, values, values, values])
     starts = np.arange(POINTS) * len(values) // POINTS

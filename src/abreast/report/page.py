@@ -1,4 +1,4 @@
-"""The page's sections. It holds no script and asks for no other file."""
+"""Builds the report: one self-contained HTML page without scripts."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def page(logs: Sequence[RunLog]) -> str:
 
 
 def _names(paths: list[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the runs apart."""
+    """The shortest path suffixes that distinguish the runs."""
     places = [path.parent if path.name == LOG_NAME else path for path in map(Path.resolve, paths)]
     for depth in range(1, max(len(place.parts) for place in places)):
         if len(set(names := ["/".join(place.parts[-depth:]) for place in places])) == len(names):

@@ -1,4 +1,4 @@
-"""Reading a run's log into curves, in 16 bytes a value."""
+"""Parses a run's log into curves, which take 16 bytes per value."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from abreast.callbacks.loggers.jsonl import FORMAT, LOG_NAME
 from abreast.errors import SetupError
 from abreast.history import matrices, without_matrices
 
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Matrix:
 
 
 class RunLog:
-    """What one log says. `curves` is by group ("history", "step", "grad_norm", ...) and then by name."""
+    """A parsed log. `curves` is by group ("history", "step", "grad_norm", ...) and then by name."""
 
     def __init__(self, path: Path) -> None:
         self.path = path / LOG_NAME if path.is_dir() else path
@@ -66,10 +66,10 @@ class RunLog:
                     record, length = decode(text)
                     if length < len(text) or not (self.status or record["kind"] == "start"):
                         raise ValueError(text)
-                    self._take(record)
+                    self._add_record(record)
                 except SetupError:
                     raise
-                except _DAMAGE:
+                except _PARSE_ERRORS:
                     if not self.status:
                         raise SetupError(
                             f"{self.path} is not the log of a run: line {number} should be a JSON object "
@@ -78,7 +78,7 @@ class RunLog:
                     if line.endswith("\n"):  # otherwise it is being written, or its writer was killed
                         self.damaged.append(number)
 
-    def _take(self, record: Record) -> None:
+    def _add_record(self, record: Record) -> None:
         kind, step, time = record["kind"], int(record["step"]), float(record["time"])
         if step != record["step"] or not 0 <= step < 2**63 or not 0 <= time < 1e11:
             raise ValueError(record)
@@ -110,7 +110,7 @@ class RunLog:
                 f"{self.path} has format {record['format']}, and this abreast reads up to {FORMAT}. Upgrade abreast."
             )
         self.plan, self.status, self.epochs = str(record["plan"]), "unfinished", int(record["epoch"])
-        for group in self.curves.values():  # the writer removes void records, but logs can be joined by hand
+        for group in self.curves.values():  # the writer removes superseded records, but logs can be joined by hand
             for curve in group.values():
                 keep = bisect_right(curve.steps, record["step"])
                 del curve.steps[keep:], curve.values[keep:]
@@ -135,7 +135,7 @@ def _is_number(value: object) -> bool:
 
 
 def _checked_summary(record: Record) -> Record:
-    """With its numbers known to be numbers, so that damage shows here, by line, and not while drawing."""
+    """Validates the numbers, so that a bad record is reported by line instead of failing the rendering."""
 
     def amount(value: Any) -> float:
         if not 0 <= value < 1e18:

@@ -1,1 +1,1 @@
-"""Loggers, one a file. Each gets plain records from the hub."""
+"""The built-in loggers, one per module. `LoggerGroup` passes them records of plain values."""

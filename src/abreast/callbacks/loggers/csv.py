@@ -1,4 +1,4 @@
-"""A table for a spreadsheet: one row per record with values, one column per name."""
+"""Logging to a CSV file."""
 
 from __future__ import annotations
 
@@ -12,21 +12,27 @@ from pathlib import Path
 
 from abreast.callbacks.base import Record
 from abreast.callbacks.formatting import printable
-from abreast.callbacks.loggers.files import FileLogger, reopen
+from abreast.callbacks.loggers.files import FileLogger, open_for_append
 from abreast.history import without_matrices
 
-FIRST = ["kind", "step", "epoch", "time"]
+FIXED_COLUMNS = ["kind", "step", "epoch", "time"]
 
 
 class CSVLogger(FileLogger):
-    """Writes `path`, by default `run_dir/metrics.csv`. A name that appears late gets its column then."""
+    """Writes a CSV file with a row for each step, epoch and validation, and a column for each name.
 
-    _name = "metrics.csv"
+    A name that first appears later adds a column. A resume replaces the rows of the steps that it repeats.
+
+    Args:
+        path: The file. Defaults to `run_dir/metrics.csv`.
+    """
+
+    default_name = "metrics.csv"
 
     def open(self, start: Record) -> None:
-        self._table = self._locate(start["run_dir"])
+        self._csv_path = self.resolve_path(start["run_dir"])
         self._rows: list[dict[str, object]] = []
-        header = _header(self._table) if start["step"] else []
+        header = _header(self._csv_path) if start["step"] else []
 
         def parse(line: bytes) -> Record:
             cells = next(csv.reader([line.decode()]), [])
@@ -34,7 +40,7 @@ class CSVLogger(FileLogger):
                 raise ValueError(line)
             return {"kind": cells[0], "step": int(cells[1]), "epoch": int(cells[2])}
 
-        self._file = reopen(self._table, start, parse if header else lambda line: {}, header=True)
+        self._file = open_for_append(self._csv_path, start, parse if header else lambda line: {}, header=True)
         self._columns = dict.fromkeys(header if self._file.tell() else [])
 
     def log(self, record: Record) -> None:
@@ -46,29 +52,29 @@ class CSVLogger(FileLogger):
             values = without_matrices(values)
         elif kind != "step":
             values = {f"{kind}/{name}": value for name, value in values.items()}
-        row = {name: record[name] for name in FIRST} | {"kind": _as_text(kind)}
+        row = {name: record[name] for name in FIXED_COLUMNS} | {"kind": _as_text(kind)}
         for name, value in values.items():
-            column = _as_text(f"{name} (logged)" if name in FIRST else name)
+            column = _as_text(f"{name} (logged)" if name in FIXED_COLUMNS else name)
             row[column] = value if isinstance(value, Real) else _as_text(value)
         self._rows.append(row)
 
     def flush(self) -> None:
         rows, self._rows = self._rows, []
-        if late := dict.fromkeys(name for row in rows for name in row if name not in self._columns):
-            self._widen(late)
+        if added := dict.fromkeys(name for row in rows for name in row if name not in self._columns):
+            self._add_columns(added)
         if rows:
             self._append(_encode([row.get(name, "") for name in self._columns] for row in rows))
 
-    def _widen(self, late: dict[str, None]) -> None:
+    def _add_columns(self, added: dict[str, None]) -> None:
         self.close()
-        self._columns |= late
-        draft = self._table.with_name(f".{self._table.name}.new")
-        with self._table.open("rb") as old, draft.open("wb") as new:
+        self._columns |= added
+        temporary = self._csv_path.with_name(f".{self._csv_path.name}.new")
+        with self._csv_path.open("rb") as old, temporary.open("wb") as new:
             new.write(_encode([self._columns]))
             old.readline()
-            new.writelines(line.rstrip(b"\r\n") + b"," * len(late) + b"\n" for line in old)
-        os.replace(draft, self._table)
-        self._file = self._table.open("ab")
+            new.writelines(line.rstrip(b"\r\n") + b"," * len(added) + b"\n" for line in old)
+        os.replace(temporary, self._csv_path)
+        self._file = self._csv_path.open("ab")
 
 
 def _header(path: Path) -> list[str]:
@@ -76,11 +82,11 @@ def _header(path: Path) -> list[str]:
         return []
     with path.open("rb") as file:
         header = next(csv.reader([file.readline().removeprefix(codecs.BOM_UTF8).decode(errors="replace")]), [])
-    return header if header[: len(FIRST)] == FIRST else []
+    return header if header[: len(FIXED_COLUMNS)] == FIXED_COLUMNS else []
 
 
 def _as_text(value: object) -> str:
-    """On one line, and marked where a spreadsheet would take it for a formula."""
+    """Escapes control characters, and prefixes `'` to text that a spreadsheet would run as a formula."""
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
 
 from abreast.callbacks.base import Record
-from abreast.callbacks.loggers.files import FileLogger, reopen
+from abreast.callbacks.loggers.files import FileLogger, open_for_append
 from abreast.version import __version__
 
 LOG_NAME = "log.jsonl"
@@ -15,12 +14,18 @@ FORMAT = 1
 
 
 class JSONLinesLogger(FileLogger):
-    """Writes every record. A Trainer with a `run_dir` has one already, for `run_dir/log.jsonl`."""
+    """Writes every record as one line of JSON. A Trainer with a `run_dir` always has one for `run_dir/log.jsonl`.
 
-    _name = LOG_NAME
+    A resume replaces the lines of the steps that it repeats.
+
+    Args:
+        path: The file. Defaults to `run_dir/log.jsonl`.
+    """
+
+    default_name = LOG_NAME
 
     def open(self, start: Record) -> None:
-        self._file = reopen(self._locate(start["run_dir"]), start, json.loads)
+        self._file = open_for_append(self.resolve_path(start["run_dir"]), start, json.loads)
         self._lines: list[str] = []
         self.log({"kind": "start", "format": FORMAT, "abreast": __version__, **start})
 
@@ -28,7 +33,7 @@ class JSONLinesLogger(FileLogger):
         try:
             self._lines.append(_encode(record))
         except (ValueError, TypeError):
-            self._lines.append(_encode(_plain(record)))
+            self._lines.append(_encode(_to_json(record)))
 
     def flush(self) -> None:
         if self._lines:
@@ -39,13 +44,13 @@ class JSONLinesLogger(FileLogger):
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)  # JSON has no such numbers; "NaN" and "Infinity" are strings that float() reads
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _to_json(value.tolist())
     return value if value is None or isinstance(value, (str, int, float)) else str(value)

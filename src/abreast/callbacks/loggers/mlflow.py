@@ -17,7 +17,15 @@ MAX_BATCH = 1000  # MLflow's limit
 
 
 class MLflowLogger(Logger):
-    """Logs curves to `tracking_uri`, by default MLflow's own setting. A resumed fit continues the same MLflow run."""
+    """Logs scalars to an MLflow run, which a resumed fit continues. Needs `pip install 'abreast[mlflow]'`.
+
+    Args:
+        experiment: The experiment's name. It is created if it does not exist.
+        tracking_uri: The tracking server or store. Defaults to MLflow's own setting.
+        name: The run's name. Defaults to the name of `run_dir`.
+        params: Parameters to log when the run is created, in addition to the seed.
+        tags: Tags of the run.
+    """
 
     def __init__(
         self,
@@ -40,21 +48,21 @@ class MLflowLogger(Logger):
         from mlflow.entities import Metric
 
         self._client, self._metric = MlflowClient(self._uri), Metric
-        note = None if start["run_dir"] is None else Path(start["run_dir"], "mlflow-run.txt")
+        id_file = None if start["run_dir"] is None else Path(start["run_dir"], "mlflow-run.txt")
         if not (start["step"] or start["restarted"]):
             self.run_id = None
-        elif note is not None and note.is_file():
-            self.run_id = note.read_text("utf-8-sig").strip() or None
+        elif id_file is not None and id_file.is_file():
+            self.run_id = id_file.read_text("utf-8-sig").strip() or None
         if self.run_id is None:
             self.run_id = self._create(start)
-            if note is not None:
-                note.write_text(self.run_id + "\n", "utf-8")
+            if id_file is not None:
+                id_file.write_text(self.run_id + "\n", "utf-8")
         self._id = self.run_id
         self._client.update_run(self._id, status="RUNNING")
         self._sent = {last.key: last.step for last in self._client.get_run(self._id).data.to_proto().metrics}
         self._status = "FAILED"
-        self._waiting: deque[Any] = deque()
-        self._sends: deque[Future[None]] = deque()
+        self._queue: deque[Any] = deque()
+        self._futures: deque[Future[None]] = deque()
         self._sender = ThreadPoolExecutor(1, "abreast-mlflow")  # a distant server must not hold up the steps
 
     def _create(self, start: Record) -> str:
@@ -71,31 +79,31 @@ class MLflowLogger(Logger):
             self._status = "KILLED" if record["status"] == "interrupted" else "FINISHED"
         values = {_key(name): value for name, value in scalars(record).items()}
         for key, value in unsent(values, record["step"], self._sent).items():
-            self._waiting.append(self._metric(key, float(value), int(record["time"] * 1000), record["step"]))
+            self._queue.append(self._metric(key, float(value), int(record["time"] * 1000), record["step"]))
 
     def flush(self) -> None:
         assert self._sender is not None
-        while self._sends and self._sends[0].done():
-            self._sends.popleft().result()
-        if self._waiting:
-            self._sends.append(self._sender.submit(self._send))
+        while self._futures and self._futures[0].done():
+            self._futures.popleft().result()
+        if self._queue:
+            self._futures.append(self._sender.submit(self._send))
 
     def _send(self) -> None:
-        while count := min(len(self._waiting), MAX_BATCH):
-            self._client.log_batch(self._id, [self._waiting.popleft() for _ in range(count)], synchronous=True)
+        while count := min(len(self._queue), MAX_BATCH):
+            self._client.log_batch(self._id, [self._queue.popleft() for _ in range(count)], synchronous=True)
 
     def close(self) -> None:
         sender, self._sender = self._sender, None
         if sender is not None:
             try:
-                for send in self._sends:
-                    send.result()
+                for future in self._futures:
+                    future.result()
             finally:
                 sender.shutdown(wait=False, cancel_futures=True)
             self._client.set_terminated(self._id, self._status)
 
 
 def _key(name: str) -> str:
-    """MLflow takes few characters in a name, and nothing that a path would resolve."""
+    """Escapes what MLflow refuses in a metric name: most punctuation, and relative path components."""
     parts = re.sub(r"[^\w./ -]", lambda found: f"_{ord(found[0]):x}_", name).split("/")
     return "/".join(part if part.strip(".") else f"_{part}" for part in parts)[:250]

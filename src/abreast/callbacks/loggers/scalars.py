@@ -1,4 +1,4 @@
-"""How records become named curves, for loggers that know only a name, a step and a number."""
+"""Flattens records to named scalars, for TensorBoard, MLflow and W&B."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def scalars(record: Record) -> dict[str, float]:
 
 
 def unsent(values: dict[str, float], step: int, sent: dict[str, int]) -> dict[str, float]:
-    """The values whose curves end before `step`, which `sent` then notes."""
+    """The values not yet sent for `step` or a later one. Updates `sent`, the last step of each name."""
     fresh = {name: value for name, value in values.items() if sent.get(name, -1) < step}
     sent.update(dict.fromkeys(fresh, step))
     return fresh

@@ -15,9 +15,13 @@ from abreast.history import require
 
 
 class TensorBoardLogger(FileLogger):
-    """Writes curves and histograms into the folder `path`, by default `run_dir/tensorboard`."""
+    """Writes scalars and histograms as TensorBoard event files. Needs `pip install 'abreast[tensorboard]'`.
 
-    _name = "tensorboard"
+    Args:
+        path: The folder. Defaults to `run_dir/tensorboard`.
+    """
+
+    default_name = "tensorboard"
 
     def __init__(self, path: str | PathLike[str] | None = None) -> None:
         require("tensorboard", "tensorboard", "TensorBoardLogger")
@@ -27,14 +31,14 @@ class TensorBoardLogger(FileLogger):
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        folder = self._locate(start["run_dir"])
+        folder = self.resolve_path(start["run_dir"])
         folder.mkdir(parents=True, exist_ok=True)
-        # TensorBoard reads files in the order of their names, and torch's writer can disorder two from one second.
+        # TensorBoard reads files in the order of their names, and torch's writer can misorder two from the same second.
         number = len(list(folder.glob("events.out.tfevents.*")))
         self._file = (folder / f"events.out.tfevents.{time.time():010.0f}.abreast.{number:06}").open("xb")
-        self._group = io.BytesIO()
+        self._buffer = io.BytesIO()
         self._sent: dict[str, int] = {}
-        self._writer, self._event = RecordWriter(self._group), Event
+        self._writer, self._event = RecordWriter(self._buffer), Event
         self._write(start, file_version="brain.Event:2")
         # This mark makes readers drop what earlier files hold from its step on.
         self._write({**start, "step": start["step"] + 1}, session_log={"status": SessionLog.START})
@@ -51,9 +55,9 @@ class TensorBoardLogger(FileLogger):
             self._write(record, summary={"value": values})
 
     def flush(self) -> None:
-        self._append(self._group.getvalue())
-        self._group.seek(0)
-        self._group.truncate()
+        self._append(self._buffer.getvalue())
+        self._buffer.seek(0)
+        self._buffer.truncate()
 
-    def _write(self, record: Record, **what: Any) -> None:
-        self._writer.write(self._event(wall_time=record["time"], step=record["step"], **what).SerializeToString())
+    def _write(self, record: Record, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=record["time"], step=record["step"], **fields).SerializeToString())

@@ -14,37 +14,42 @@ from abreast.history import require
 
 
 class WandbLogger(Logger):
-    """Logs curves and histograms, offline unless `mode` or WANDB_MODE says otherwise. `options` go to `wandb.init`.
+    """Logs scalars and histograms to Weights & Biases. Needs `pip install 'abreast[wandb]'`.
 
-    A resumed fit keeps the run's id, so `wandb sync` joins its parts.
+    The run is offline unless `mode` or WANDB_MODE says otherwise. A resumed fit keeps the run's id, so `wandb sync`
+    joins its parts.
+
+    Args:
+        project: The W&B project.
+        **options: Passed to `wandb.init`.
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
         require("wandb", "wandb", "WandbLogger")
         self._options = {"project": project, **options}
-        self._memory: dict[str, Any] = {"id": None, "sent": {}}
+        self._state: dict[str, Any] = {"id": None, "sent": {}}
         self._run: Any = None
 
     def open(self, start: Record) -> None:
         import wandb
 
         folder = None if start["run_dir"] is None else Path(start["run_dir"])
-        self._note = folder and folder / "wandb-run.json"
+        self._state_file = folder and folder / "wandb-run.json"
         if not (start["step"] or start["restarted"]):
-            self._memory = {"id": None, "sent": {}}
-        elif self._note and self._note.is_file():
-            self._memory = json.loads(self._note.read_bytes())
+            self._state = {"id": None, "sent": {}}
+        elif self._state_file and self._state_file.is_file():
+            self._state = json.loads(self._state_file.read_bytes())
         mode = os.environ.get("WANDB_MODE", "offline")
         options = {"mode": mode, "dir": folder, "name": folder and folder.name, "reinit": "create_new", **self._options}
-        if self._memory["id"] is not None:
-            options.setdefault("id", self._memory["id"])
+        if self._state["id"] is not None:
+            options.setdefault("id", self._state["id"])
             if options["mode"] == "online":
                 options.setdefault("resume", "allow")
         self._run, self._histogram = wandb.init(**options), wandb.Histogram
-        self._memory["id"] = self._run.id
+        self._state["id"] = self._run.id
         self._rows: dict[int, dict[str, Any]] = {}
         self._exit_code = 1
-        self._remember()
+        self._save_state()
 
     def log(self, record: Record) -> None:
         if record["kind"] == "end":
@@ -52,21 +57,21 @@ class WandbLogger(Logger):
         values: dict[str, Any] = {printable(name): value for name, value in scalars(record).items()}
         if record["kind"] == "histogram":
             values[printable(record["name"])] = self._histogram(np_histogram=(record["counts"], record["edges"]))
-        if fresh := unsent(values, record["step"], self._memory["sent"]):
+        if fresh := unsent(values, record["step"], self._state["sent"]):
             self._rows.setdefault(record["step"], {}).update(fresh)
 
     def flush(self) -> None:
         rows, self._rows = self._rows, {}
         if rows:
-            self._remember()  # first, so that a kill between the two repeats no step
+            self._save_state()  # first, so that a kill between the two repeats no step
         for step, row in rows.items():
             self._run.log(row, step=step)
 
-    def _remember(self) -> None:
-        if self._note:
-            draft = self._note.with_name(f".{self._note.name}.new")
-            draft.write_text(json.dumps(self._memory), "utf-8")
-            draft.replace(self._note)
+    def _save_state(self) -> None:
+        if self._state_file:
+            temporary = self._state_file.with_name(f".{self._state_file.name}.new")
+            temporary.write_text(json.dumps(self._state), "utf-8")
+            temporary.replace(self._state_file)
 
     def close(self) -> None:
         run, self._run = self._run, None
