@@ -38,6 +38,15 @@ def test_every_file_is_synced_before_the_checkpoint_gets_its_name_and_the_name_a
     assert (path.parent.stat().st_ino, True) in synced
 
 
+def test_every_file_gets_the_permissions_that_the_umask_allows(tmp_path):
+    before = os.umask(0o027)
+    try:
+        path = save(tmp_path, snapshot(1))
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in path.iterdir()} == {0o640}
+
+
 def test_pruning_keeps_the_last_ones_and_never_the_future_at_their_cost(tmp_path):
     for step in (1, 2, 3, 9, 4):
         save(tmp_path, snapshot(step), keep=2)

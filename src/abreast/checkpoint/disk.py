@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 BLOCK = 8 << 20
 IN_USE: tuple[type[OSError], ...] = (PermissionError,) if os.name == "nt" else ()
@@ -23,8 +23,8 @@ class FileInfo(TypedDict):
     sha256: str
 
 
-def write_file(path: Path, chunks: Iterable[Any]) -> FileInfo:
-    """Writes flat buffers of bytes to a new file and syncs it."""
+def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileInfo:
+    """Writes a new file and syncs it. Returns its size and checksum."""
     digest, size = hashlib.sha256(), 0
     # Unbuffered, so that a loader worker forked meanwhile inherits nothing that it could flush.
     with open(path, "xb", buffering=0) as file:

@@ -19,7 +19,7 @@ from abreast.checkpoint.disk import IN_USE, rename, sync_folder, write_file
 from abreast.checkpoint.locking import locked
 from abreast.checkpoint.manifest import MANIFEST, Damaged, Manifest, read_manifest, shard_paths, verify
 from abreast.checkpoint.reading import is_large, load
-from abreast.checkpoint.tensorfile import chunks, map_shards
+from abreast.checkpoint.tensorfile import map_shards, serialize
 from abreast.checkpoint.together import together
 from abreast.errors import CheckpointError
 
@@ -201,7 +201,7 @@ class RunFolder:
         def join() -> None:
             try:
                 scratch.mkdir()
-                write_file(joined, chunks(map_shards(shard_paths(path, manifest))))
+                write_file(joined, serialize(map_shards(shard_paths(path, manifest))))
             except OSError as error:
                 raise CheckpointError(f"Cannot join the shards of {path}: {error}. Free some room there.") from error
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from abreast.checkpoint.decoding import decode
 from abreast.checkpoint.manifest import TENSORS, TREE, WEIGHTS, Manifest, shard_paths, total_bytes, verify
-from abreast.checkpoint.tensorfile import TensorShards, map_file, map_shards
+from abreast.checkpoint.tensorfile import TensorShards, map_shards
 from abreast.errors import CheckpointError
 
 LARGE = 256 << 20  # tensors of a checkpoint above this size stay mapped instead of being copied into memory
@@ -43,9 +44,9 @@ def load(path: Path, manifest: Manifest, *, joined: Path | None = None, lazy: bo
 
     try:
         tensors: dict[str, Tensor | TensorShards] = {}
-        tensors |= map_file(joined) if joined else map_shards(shard_paths(path, manifest))
+        tensors |= load_file(joined) if joined else map_shards(shard_paths(path, manifest))
         for name in manifest["files"].keys() & {WEIGHTS, TENSORS}:
-            tensors |= map_file(path / name)
+            tensors |= load_file(path / name)
         tree = json.loads((path / TREE).read_bytes())
         weights = {key: decode(node, get_tensor) for key, node in tree["weights"].items()}
         state = decode(tree["state"], get_tensor)

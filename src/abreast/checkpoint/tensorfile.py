@@ -1,9 +1,12 @@
-"""Safetensors files. They are read with the library, but written here, as a stream that needs no second copy."""
+"""Safetensors files, which the library reads and `serialize` writes as a stream.
+
+The library's writer (0.8) aborts the process if Python exits while it runs in a daemon thread, as after a second
+Ctrl-C. It also needs all tensors at once, so shards could not be joined one tensor at a time.
+"""
 
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +35,7 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-MAX_HEADER = 100_000_000  # what the library agrees to read
+MAX_HEADER = 100_000_000  # the library's limit when reading
 SHARDING = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for each shard's offsets
 
 
@@ -44,6 +47,7 @@ class TensorShards:
         ends = [[o + n for o, n in zip(offsets, shard.shape, strict=True)] for offsets, shard in self.shards]
         self.shape = torch.Size(max(along) for along in zip(*ends, strict=True))
         self.dtype = dtype or shards[0][1].dtype
+        self.nbytes = self.shape.numel() * self.dtype.itemsize
         if sum(shard.numel() for _, shard in self.shards) != self.shape.numel():
             raise ValueError(f"the shards do not fill a tensor of shape {tuple(self.shape)}")
 
@@ -54,30 +58,26 @@ class TensorShards:
         return full
 
 
-def size_in_bytes(tensor: Tensor | TensorShards) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
-def is_storable(name: Any, value: Any) -> bool:
+def is_storable(name: str, value: Any) -> bool:
     """Whether a safetensors file can hold this entry of a state_dict as it is."""
     dense = isinstance(value, Tensor) and value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
     return (dense or isinstance(value, TensorShards)) and value.dtype in DTYPES and name != "__metadata__"
 
 
-def chunks(
+def serialize(
     tensors: Mapping[str, Tensor | TensorShards], offsets: Mapping[str, Sequence[int]] | None = None
-) -> Iterator[Any]:
-    """The bytes of a file that holds these CPU tensors. With `offsets` it is one shard of a sharded checkpoint."""
+) -> Iterator[bytes | memoryview]:
+    """The bytes of a file that holds these CPU tensors. With `offsets` it is one rank's file of shards."""
     metadata = {"format": "pt"}
     if offsets is not None:
-        places = {name: {"saved_offsets": list(offsets[name])} for name in tensors}
-        metadata |= {SHARDING: json.dumps(places), "DCP_VERSION": "1.0"}
+        sharding = {name: {"saved_offsets": list(offsets[name])} for name in tensors}
+        metadata |= {SHARDING: json.dumps(sharding), "DCP_VERSION": "1.0"}
     header: dict[str, Any] = {"__metadata__": metadata}
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps them all aligned
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + size_in_bytes(tensor)
+        start, end = end, end + tensor.nbytes
         dtype, shape = (DTYPES[tensor.dtype], tensor.shape) if tensor.dtype in DTYPES else ("U8", [end - start])
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -87,21 +87,16 @@ def chunks(
     yield len(text).to_bytes(8, "little") + text
     for name in names:
         tensor = tensors[name]
-        if size_in_bytes(tensor):
+        if tensor.nbytes:
             full = tensor.full() if isinstance(tensor, TensorShards) else tensor.contiguous()
-            yield full.as_strided([full.numel()], [1]).view(torch.uint8).numpy()
-
-
-def map_file(path: Path) -> dict[str, Tensor]:
-    """The file's tensors, mapped into memory: read when touched, and never written back."""
-    with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield full.as_strided([full.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def map_shards(paths: Iterable[Path]) -> dict[str, TensorShards]:
+    """Memory-maps the ranks' files, and groups their shards by tensor name."""
     found: dict[str, list[tuple[Sequence[int], Tensor]]] = {}
     for path in paths:
         with safe_open(path, "pt") as file:
-            for name, place in json.loads(file.metadata()[SHARDING]).items():
-                found.setdefault(name, []).append((place["saved_offsets"], file.get_tensor(name)))
+            for name, entry in json.loads(file.metadata()[SHARDING]).items():
+                found.setdefault(name, []).append((entry["saved_offsets"], file.get_tensor(name)))
     return {name: TensorShards(shards) for name, shards in found.items()}

@@ -12,7 +12,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,7 @@ from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manifest import SHARDS, TENSORS, TREE, WEIGHTS, shard_name, write_manifest
 from abreast.checkpoint.staging import StagingBuffer
-from abreast.checkpoint.tensorfile import chunks
+from abreast.checkpoint.tensorfile import serialize
 from abreast.checkpoint.together import together
 from abreast.errors import CheckpointError
 
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from abreast.comm import World
 
 RECEIPT_SECONDS = 120.0  # how long a network file system may take to show rank 0 a file that is written
+
+Chunks = Iterable[bytes | memoryview]
 
 
 @dataclass
@@ -102,8 +104,8 @@ class Writer:
         )
         write.thread.start()
 
-    def _stage_files(self, encoded: EncodedSnapshot, sharded: bool) -> dict[str, Callable[[], Iterable[Any]]]:
-        """Copies this rank's tensors, and returns what makes the bytes of each of its files."""
+    def _stage_files(self, encoded: EncodedSnapshot, sharded: bool) -> dict[str, Chunks]:
+        """Copies this rank's tensors, and returns each of its files as bytes that are produced lazily."""
         main = self._world.is_main
         dtensors = {name: tensor for name, tensor in encoded.tensors.items() if is_sharded(tensor)}
         unsharded = {name: tensor for name, tensor in encoded.tensors.items() if main and name not in dtensors}
@@ -118,13 +120,10 @@ class Writer:
             raise CheckpointError(f"Cannot save the DTensor {next(iter(dtensors))} beside a model that is not sharded.")
         state = self._staging.copy(unsharded | shards)
         weights = {name: state.pop(name) for name in [*encoded.weight_names, *shards] if name in state}
-        files: dict[str, Callable[[], Iterable[Any]]] = {
-            shard_name(self._world.rank) if sharded else WEIGHTS: lambda: chunks(weights, offsets)
-        }
+        files: dict[str, Chunks] = {shard_name(self._world.rank) if sharded else WEIGHTS: serialize(weights, offsets)}
         if main:
-            tree = encoded.tree
-            files[TENSORS] = lambda: chunks(state)
-            files[TREE] = lambda: [json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()]
+            files[TENSORS] = serialize(state)
+            files[TREE] = _serialize_json(encoded.tree)
         return files
 
     def _create_shared_folder(self, write: Write) -> bool:
@@ -144,13 +143,13 @@ class Writer:
             )
         return True
 
-    def _write_files(
-        self, write: Write, files: dict[str, Callable[[], Iterable[Any]]], metadata: dict[str, Any]
-    ) -> None:
+    def _write_files(self, write: Write, files: dict[str, Chunks], metadata: dict[str, Any]) -> None:
         try:
             if not write.sharded:
                 write.scratch.mkdir(parents=True)
-            receipts = {name: write_file(write.scratch / name, _until(write, make())) for name, make in files.items()}
+            receipts = {
+                name: write_file(write.scratch / name, _cancellable(write, data)) for name, data in files.items()
+            }
             if self._world.is_main:
                 self._commit(write, receipts, metadata)
             else:
@@ -211,8 +210,13 @@ class Writer:
         return write
 
 
-def _until(write: Write, parts: Iterable[Any]) -> Iterator[Any]:
-    for part in parts:
+def _serialize_json(value: object) -> Chunks:
+    """A generator, so that the background thread does the work."""
+    yield json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _cancellable(write: Write, chunks: Chunks) -> Chunks:
+    for chunk in chunks:
         if write.cancelled.is_set():
             raise CheckpointError("the job ended first")
-        yield part
+        yield chunk

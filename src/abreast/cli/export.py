@@ -82,7 +82,7 @@ def _write(weights: dict[str, Any], output: Path) -> None:
     import torch
 
     from abreast.checkpoint.disk import write_file
-    from abreast.checkpoint.tensorfile import TensorShards, chunks, is_storable
+    from abreast.checkpoint.tensorfile import TensorShards, is_storable, serialize
 
     def full(value: Any) -> Any:
         if isinstance(value, TensorShards):
@@ -96,7 +96,7 @@ def _write(weights: dict[str, Any], output: Path) -> None:
     partial = output.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         if as_safetensors:
-            write_file(partial, chunks(weights))
+            write_file(partial, serialize(weights))
         else:
             with open(partial, "xb") as file:
                 torch.save({key: full(value) for key, value in weights.items()}, file)
