@@ -16,7 +16,7 @@ horovod_version=0.28.1
 xla_version=2.9.0
 oldest_python=3.10
 newest_python=3.15
-test_packages=(numpy safetensors cloudpickle psutil 'filelock>=3.30' pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
+test_packages=(numpy safetensors cloudpickle psutil 'filelock>=3.30' tqdm pytest pytest-xdist pytest-timeout hypothesis scikit-learn)
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 as_root() {

@@ -65,6 +65,11 @@ class Run:
         """The newest row of the history, or an empty dict."""
         return self.history[-1] if self.history else {}
 
+    @property
+    def saved_step(self) -> int | None:
+        """The step of the last checkpoint that this call has written or is writing, or from which it went on."""
+        return self._checkpoints.saved_step if self._checkpoints else None
+
     def stop(self, reason: str = "") -> None:
         """Ends the run on all ranks, after the present step. Any one rank may ask, and its `reason` is logged."""
         self._flags.stop_asked, self._flags.stop_reason = True, self._flags.stop_reason or reason

@@ -29,6 +29,7 @@ class Result:
         logs: `Output.logs`, each named step's loss, and "grad_norm" and "loss_scale" where they apply.
         skipped: Whether an optimizer did not step, because the batch was not finite or had weight 0.
         votes: For each flag that `vote` returned, whether any rank set it.
+        events: Names and messages for the log, such as why the batch was skipped.
     """
 
     size: int

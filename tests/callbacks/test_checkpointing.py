@@ -157,3 +157,31 @@ def test_an_exported_average_holds_a_tied_weight_under_each_key(tmp_path):
 def test_bad_options_are_refused_at_once(options, reason):
     with pytest.raises((ValueError, TypeError), match=reason):
         Checkpoint(**options)
+
+
+class EveryThird(Callback):
+    """A user's own policy, with no more than `Run` offers."""
+
+    lightweight = True
+
+    def on_fit_start(self, run):
+        run.keep(2, best=f"{run.validation_names[0]}_loss", mode="max")
+
+    def on_step_end(self, run):
+        if run.step % 3 == 0:
+            run.save(all_ranks=True)
+
+
+def test_a_user_can_write_a_checkpoint_policy(tmp_path):
+    options = {"eval_step": scripted(1, 3, 2), "devices": ["cpu"] * 2}
+    trainer = trainer_for(tmp_path, Checkpoint(every=1000), EveryThird(), **options)
+    trainer.fit(make_loader(), {"far": make_loader(8)}, steps=14)
+    assert (saved_steps(tmp_path), best_of(tmp_path)["step"]) == ([12, 14], 10)
+    assert_same_weights(best_of(tmp_path)["weights"], after(2))
+
+
+def test_keep_is_refused_where_it_would_have_no_effect(tmp_path):
+    with pytest.raises(SetupError, match="on_fit_start"):
+        trainer_for(tmp_path, At(1, lambda run: run.keep(1))).fit(make_loader())
+    with pytest.raises(CheckpointError, match="run_dir"):
+        trainer_for(None, At(1, lambda run: run.keep(1))).fit(make_loader())

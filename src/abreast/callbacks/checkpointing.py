@@ -59,33 +59,35 @@ class Checkpoint(Callback):
             run.keep(self._keep)
         else:
             run.keep(self._keep, best=self._monitor.name(run), mode=self._monitor.mode)
-        self._saved_at = time.monotonic()
+        self._saved_step, self._saved_at = run.saved_step, time.monotonic()
+
+    def on_step_start(self, run: Run) -> None:
+        if run.saved_step != self._saved_step:
+            self._saved_step, self._saved_at = run.saved_step, time.monotonic()
 
     def on_step_end(self, run: Run) -> None:
-        if self._every is not None and run.step % self._every == 0:
-            self._save(run, all_ranks=True)
-        elif (
-            self._minutes is not None and run.world.is_main and time.monotonic() - self._saved_at >= self._minutes * 60
-        ):
-            self._save(run, all_ranks=False)  # clocks differ, so rank 0 reads its own and the others follow
+        now = time.monotonic()
+        if _is_multiple(run.step, self._every):
+            run.save(all_ranks=True)
+        elif self._minutes is not None and run.world.is_main and now - self._saved_at >= self._minutes * 60:
+            self._saved_at = now
+            run.save()  # clocks differ, so rank 0 reads its own and the others follow
 
     def on_validation_end(self, run: Run) -> None:
         self._check_best(run)
 
     def on_epoch_end(self, run: Run) -> None:
         self._check_best(run)
-        if any(
-            period and count % period == 0 for count, period in ((run.step, self._every), (run.epoch, self._epochs))
-        ):
-            self._save(run, all_ranks=True)
+        if _is_multiple(run.step, self._every) or _is_multiple(run.epoch, self._epochs):
+            run.save(all_ranks=True)
 
     def on_fit_end(self, run: Run) -> None:
         self._check_best(run)
 
-    def _save(self, run: Run, all_ranks: bool) -> None:
-        self._saved_at = time.monotonic()
-        run.save(all_ranks=all_ranks)
-
     def _check_best(self, run: Run) -> None:
         if self._monitor is not None and self._best_was_named:
             self._monitor.read(run)  # raises if the run has no such column
+
+
+def _is_multiple(count: int, period: int | None) -> bool:
+    return period is not None and count % period == 0

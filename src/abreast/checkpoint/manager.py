@@ -31,7 +31,12 @@ class CheckpointManager:
         self._metric: str | None = None
         self._mode = "min"
         self._writer: Writer | None = None
+        self._saved: Moment | None = None
         self._rehearsed = False
+
+    @property
+    def saved_step(self) -> int | None:
+        return self._saved[0] if self._saved else None
 
     def newest(self) -> dict[str, Any] | None:
         """The `state_dict` in the newest whole checkpoint, if there is one."""

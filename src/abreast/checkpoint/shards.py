@@ -52,15 +52,17 @@ class _ShardCollector(dcp.StorageWriter):
         return False
 
 
-def local_shards(tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
+def local_shards(tensors: Mapping[str, Any], ranks: int) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
     """Collective: this rank's shards of the DTensors and their offsets. A replicated shard goes to one rank."""
     for name, tensor in tensors.items():
         if any(placement.is_partial() for placement in tensor.placements):
             raise CheckpointError(f"Cannot save {name}: it is a DTensor with a pending sum. Redistribute it first.")
     mesh = max((tensor.device_mesh for tensor in tensors.values()), key=lambda mesh: mesh.size())
+    # All ranks must plan together, or each replica of a tensor-parallel model would write the same shards.
+    group = mesh.get_group() if mesh.ndim == 1 and mesh.size() == ranks else None
     collector = _ShardCollector()
     try:
-        dcp.save(dict(tensors), storage_writer=collector, process_group=mesh.get_group() if mesh.ndim == 1 else None)
+        dcp.save(dict(tensors), storage_writer=collector, process_group=group)
     except dcp.CheckpointException as error:  # not an Exception
         raise CheckpointError(f"Cannot save the sharded state: {error}") from error
     return collector.shards, collector.offsets

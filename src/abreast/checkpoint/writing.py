@@ -114,7 +114,7 @@ class Writer:
         if sharded:
             from abreast.checkpoint.shards import local_shards
 
-            shards, offsets = local_shards(dtensors)
+            shards, offsets = local_shards(dtensors, self._world.size)
             offsets |= {name: [0] * tensor.dim() for name, tensor in unsharded.items()}
         elif dtensors:
             raise CheckpointError(f"Cannot save the DTensor {next(iter(dtensors))} beside a model that is not sharded.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from abreast import comm
 from abreast.comm import World
 from abreast.data.transfer import to_device
 from abreast.errors import SetupError
-from abreast.optim.gradients import gradients_of
+from abreast.optim.gradients import gradients_of, is_dtensor
 from abreast.placement import CPU, overwrite, place
 from abreast.runtime import Number, Runtime
 from abreast.state import TrainState
@@ -43,7 +43,8 @@ class Strategy:
     """Where parameters and gradients live. Subclass it, and pass an instance as the Trainer's `strategy`.
 
     As it is, every rank holds the whole model and gradients are summed after the last piece. Each rank gets a shallow
-    copy of the instance, and all ranks call each method together.
+    copy of the instance, and all ranks call each method together. A tensor that is divided among ranks must be a
+    DTensor, since checkpoints need its full shape.
 
     Attributes:
         model_parallel_size: How many ranks make up one replica of the model. See `Mesh`.
@@ -134,12 +135,17 @@ class Strategy:
         return sums[: len(totals)], norm
 
     def full(self, tensor: Tensor) -> Tensor:
-        """Returns all of a weight, gradient or optimizer state, of which `tensor` is this rank's shard."""
-        return tensor
+        """Returns all of a weight, gradient or optimizer state, of which `tensor` may be this rank's shard."""
+        return cast(Any, tensor).full_tensor() if is_dtensor(tensor) else tensor
 
     def shard(self, full: Tensor, like: Tensor) -> Tensor:
         """Returns this rank's shard of `full`, a value for the parameter `like`. It must not communicate."""
-        return full
+        if not is_dtensor(like) or is_dtensor(full):
+            return full
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = cast(Any, like).device_mesh, cast(Any, like).placements
+        return distribute_tensor(full.detach(), mesh, placements, src_data_rank=None)
 
     def close(self) -> None:
         """Leaves an ordinary model. It is also called after a failure, when other ranks may be gone."""

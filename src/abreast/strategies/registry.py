@@ -29,6 +29,8 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
 def resolve(strategy: object) -> Strategy:
     if isinstance(strategy, Strategy):
         return strategy
+    if isinstance(strategy, type):
+        raise TypeError(f"`strategy` is the class {strategy.__name__}. Pass an instance: {strategy.__name__}().")
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise unknown_name("strategy", strategy, STRATEGIES)
     return STRATEGIES[strategy]()

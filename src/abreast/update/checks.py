@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from abreast import comm, registry
-from abreast._torch import BatchNorm, Dropout
+from abreast._torch import BatchNorm, Dropout, local_tensor
 from abreast.comm import World
 from abreast.data.pieces import Batch
 from abreast.errors import AbreastError, SetupError
-from abreast.optim.gradients import parameters_of
+from abreast.optim.gradients import is_dtensor, parameters_of
 from abreast.runtime import Runtime
 from abreast.state import TrainState
 from abreast.stats import StepStats
@@ -143,7 +143,8 @@ def check_replicas_agree(state: TrainState, world: World, runtime: Runtime) -> N
     named = {name: p for name, p in named.items() if not nn.parameter.is_lazy(p) and p.is_floating_point()}
     if not named:
         return
-    wide = [parameter.float() if parameter.element_size() < 4 else parameter for parameter in named.values()]
+    shards = [local_tensor(parameter) if is_dtensor(parameter) else parameter for parameter in named.values()]
+    wide = [shard.float() if shard.element_size() < 4 else shard for shard in shards]
     checksums = torch.stack([torch.stack([value.sum(), value.norm()]).to(runtime.sum_dtype) for value in wide])
     main, *others = world.all_gather(checksums, stack=True).tolist()
     for rank, theirs in enumerate(others, 1):

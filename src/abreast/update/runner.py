@@ -14,7 +14,7 @@ from abreast import _torch, comm
 from abreast.comm import World
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
-from abreast.errors import DataError
+from abreast.errors import DataError, SetupError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, Output, Position, as_output, here
@@ -42,7 +42,13 @@ class ModelRunner:
         self.lazy = any(map(is_lazy, (*state.module.parameters(), *state.module.buffers())))
         self.mesh = Mesh(world, strategy.model_parallel_size)
         self.strategy = copy.copy(strategy)  # the user's object only holds the options
+        shapes = _shapes(state)
         self.strategy.setup(state, self.mesh)
+        if changed := _shapes(state).items() - shapes.items():
+            raise SetupError(
+                f"The strategy changed the name or the shape of {min(changed)[0]!r}, so checkpoints would not hold "
+                "the whole model. Keep the model's keys, and make each shard a DTensor."
+            )
         self.runtime = self.strategy.runtime
         self.seeds = True
         self.events: list[tuple[str, str]] = []
@@ -178,3 +184,7 @@ class ModelRunner:
         self.announce_size()
         events, self.events = self.events, []
         return tuple(events)
+
+
+def _shapes(state: TrainState) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in state.model.parameters().items() if not is_lazy(value)}
