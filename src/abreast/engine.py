@@ -273,10 +273,8 @@ class Engine:
 
         if stats.usable:
             checks.check_differentiable(stats)
-            factor = (
-                1.0 if stats.expected_weight is None else stats.expected_weight / stats.weight
-            ) / self._scale.value
-            if factor != 1.0:
+            correction = 1.0 if stats.expected_weight is None else float(stats.expected_weight) / stats.weight
+            if (factor := correction / self.state.loss_scale.value) != 1.0:
                 multiply(gradients_of(work.parameters), factor)
                 stats.grad_norm *= factor
             if stats.buffers and stats.buffer_flags:

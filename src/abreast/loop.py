@@ -94,7 +94,9 @@ class Loop:
         self.listening = listening
         self.flags, self.records = SyncFlags(self.world), RecordBuffer(self.state, deliver)
         run_dir = self.state.config.run_dir
-        self.checkpoints = run_dir and CheckpointManager(run_dir, self.world, self._state_dict, self.records.add)
+        self.checkpoints = None
+        if run_dir is not None:
+            self.checkpoints = CheckpointManager(run_dir, self.world, self._state_dict, self.records.add)
         self.run = Run(engine, list(call.val), self.flags, self.records, self.checkpoints)
         callbacks = cast(list[Callback], self.state.config.callbacks)
         self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}

@@ -18,7 +18,7 @@ from abreast.stats import Result
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 SECONDS_BETWEEN_DELIVERIES = 0.2
 
-Deliver = Callable[[list[dict[str, Any]]], object]
+Deliver = Callable[[list[dict[str, Any]]], None]
 
 
 class Run:
