@@ -9,7 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from abreast.errors import DataError
+
 MAX_DEPTH = 64
+SCALAR_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def children(node: Any) -> list[Any] | None:
@@ -36,19 +39,19 @@ def rebuild(node: Any, values: Sequence[Any]) -> Any:
         return kind(values)
     if isinstance(node, Mapping):
         return _rebuild_mapping(node, dict(zip(node, values, strict=True)))
-    twin = copy.copy(node)
+    clone = copy.copy(node)
     for field, value in zip(dataclasses.fields(node), values, strict=True):
-        object.__setattr__(twin, field.name, value)
-    return twin
+        object.__setattr__(clone, field.name, value)
+    return clone
 
 
 def _rebuild_mapping(node: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    # A shallow copy keeps a subclass's attributes, but one of a home-made mapping would share its store.
+    # A shallow copy keeps a subclass's attributes, but that of a custom mapping would share its storage.
     if isinstance(node, dict) or (isinstance(node, MutableMapping) and hasattr(node, "__copy__")):
-        twin = copy.copy(node)
+        clone = copy.copy(node)
         for key, value in items.items():
-            twin[key] = value
-        return twin
+            clone[key] = value
+        return clone
     try:
         return type(node)(items)  # type: ignore[call-arg]
     except TypeError:
@@ -73,9 +76,40 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 def tensors(tree: Any) -> list[Tensor]:
     found: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    map_tensors(note, tree)
+    map_tensors(collect, tree)
     return found
+
+
+def map_batch(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool], _depth: int = 0) -> Any:
+    """A copy of `batch` with `function` applied to its tensors, and to the values for which `is_leaf` is true.
+
+    Unlike `map_leaves`, it copies every container, and also any plain object that has a tensor as an attribute.
+    """
+    if isinstance(batch, Tensor):
+        return function(batch)
+    kind = type(batch)
+    is_builtin = kind is list or kind is tuple
+    if not is_builtin and is_leaf(batch):
+        return function(batch)
+    values = batch if is_builtin else children(batch)
+    attributes = getattr(batch, "__dict__", None) if values is None else None
+    if isinstance(attributes, dict) and any(isinstance(value, Tensor) for value in attributes.values()):
+        values = attributes.values()
+    if values is None:
+        return batch
+    check_batch_depth(_depth)
+    new = [x if type(x) in SCALAR_TYPES else map_batch(function, x, is_leaf, _depth + 1) for x in values]
+    if attributes is None:
+        return kind(new) if is_builtin else rebuild(batch, new)
+    clone = copy.copy(batch)
+    vars(clone).update(zip(attributes, new, strict=True))
+    return clone
+
+
+def check_batch_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise DataError(f"A batch is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it.")

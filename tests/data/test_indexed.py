@@ -24,8 +24,8 @@ from torch.utils.data import (
 )
 
 from abreast.data import Sharded
-from abreast.data.order import drawn, stock_order
-from abreast.data.tensors import Rows
+from abreast.data.indexed import TensorFetcher
+from abreast.data.samplers import iterate_seeded, order_as_tensor
 from abreast.errors import AbreastWarning, DataError
 from tests.data.support import Noisy, ids_of, on_threads, open_feed, pieces_of, plain, read, real_pieces
 
@@ -79,8 +79,8 @@ def test_the_order_drawn_as_a_tensor_is_the_samplers_own(generator, drop_last):
     for sampler in stock_samplers(generator):
         batches = BatchSampler(sampler, 3, drop_last)
         for epoch in range(3):
-            own = list(drawn(batches, 5, epoch, torch.device("cpu")))
-            assert [part.tolist() for part in stock_order(batches, 5, epoch).split(3)] == own
+            own = list(iterate_seeded(batches, 5, epoch, torch.device("cpu")))
+            assert [part.tolist() for part in order_as_tensor(batches, 5, epoch).split(3)] == own
 
 
 def test_the_order_of_a_subclass_is_asked_for():
@@ -324,7 +324,7 @@ def tensor_datasets():
 def test_indexing_tensors_at_once_equals_loading_sample_by_sample(dataset, order):
     fast = DataLoader(dataset, 3, **order)
     general = DataLoader(dataset, 3, collate_fn=lambda samples: default_collate(samples), **order)
-    assert Rows.of(fast, None) is not None and Rows.of(general, None) is None
+    assert TensorFetcher.of(fast, None) is not None and TensorFetcher.of(general, None) is None
     for options in ({}, {"ranks": 2, "epoch": 1}, {"micro": 2, "start": 1}):
         assert pieces_of(fast, **options) == pieces_of(general, **options)
     with open_feed(fast) as feed:

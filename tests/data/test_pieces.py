@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from abreast.data.pieces import Share, cut
+from abreast.data.pieces import DataRank, make_batch
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
@@ -12,7 +12,7 @@ def test_pieces_are_consecutive_near_equal_and_dealt_in_rounds(ranks, micro):
         return [lambda span=span: list(range(span.start, span.stop)) for span in spans]
 
     for size in range(1, 24):
-        batches = [cut(4, size, fetch, Share(rank, ranks), micro) for rank in range(ranks)]
+        batches = [make_batch(4, size, fetch, DataRank(rank, ranks), micro) for rank in range(ranks)]
         count = min(size, ranks) if micro is None else math.ceil(size / micro)
         assert {(b.index, b.size, b.count, len(b.pieces)) for b in batches} == {
             (4, size, count, math.ceil(count / ranks))

@@ -28,10 +28,10 @@ def on_cuda(data):
     return closing(Feed(data, alone(device), seed=0, training=True, move=partial(to_device, device=device)))
 
 
-@pytest.mark.parametrize("most_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("max_bytes", [1, 1 << 20])
 @pytest.mark.parametrize("data", DATA.values(), ids=DATA)
-def test_prefetched_pieces_equal_the_hosts_also_on_replay_and_after_a_recut(data, most_bytes, monkeypatch):
-    monkeypatch.setattr("abreast.data.prefetch.MOST_BYTES", most_bytes)
+def test_prefetched_pieces_equal_the_hosts_also_on_replay_and_after_a_recut(data, max_bytes, monkeypatch):
+    monkeypatch.setattr("abreast.data.prefetch.MAX_PREFETCH_BYTES", max_bytes)
     with open_feed(data) as feed:
         expected = read(feed, micro=2)
     micro, seen = None, []

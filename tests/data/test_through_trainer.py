@@ -18,7 +18,7 @@ import abreast
 from abreast.data import Batches, Sharded
 from abreast.errors import DataError
 from tests.data.support import draws
-from tests.data.test_ready import Pair, Record
+from tests.data.test_collated import Pair, Record
 from tests.reference import assert_same_weights, loss_of, make_data, make_loader, make_model, make_sgd, plain_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:The data is already sharded")

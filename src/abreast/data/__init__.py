@@ -1,5 +1,5 @@
 """Ways to tell abreast what it cannot see in your data. DataLoaders and most iterables need neither."""
 
-from abreast.data.declared import Batches, Sharded
+from abreast.data.wrappers import Batches, Sharded
 
 __all__ = ["Batches", "Sharded"]

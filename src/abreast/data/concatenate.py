@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.data.ready import alike, is_sequence
+from abreast.data.collated import alike, is_sequence
 from abreast.errors import DataError
 from abreast.tree import children, map_tensors, rebuild
 
-_HOW = "Return a tensor whose first axis is the samples, or a list with one item per sample."
+_ADVICE = "Return a tensor whose first axis is the samples, or a list with one item per sample."
 
 
 def to_host(tree: Any) -> Any:
@@ -33,10 +33,10 @@ def join(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
     columns: list[Any] = [children(part) for part in parts]
     if all(column is None for column in columns):
         if sizes is not None and any(size != 1 for size in sizes):
-            raise DataError(f"predict got one {type(first).__name__} for a piece of {max(sizes)} samples. {_HOW}")
+            raise DataError(f"predict got one {type(first).__name__} for a piece of {max(sizes)} samples. {_ADVICE}")
         return torch.stack(list(parts)) if all(isinstance(part, Tensor) for part in parts) else list(parts)
     if any(_layout(part) != _layout(first) for part in parts):
-        raise DataError(f"predict got results of different structure for different pieces. {_HOW}")
+        raise DataError(f"predict got results of different structure for different pieces. {_ADVICE}")
     if isinstance(first, Mapping):
         columns = [[part[key] for key in first] for part in parts]
     return rebuild(first, [join(column, sizes) for column in zip(*columns, strict=True)])
@@ -50,7 +50,7 @@ def _layout(part: Any) -> object:
 def _join_arrays(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     known = list(zip(parts, sizes, strict=True)) if sizes is not None else []
     if any(len(part) != size for part, size in known) and all(part.shape[1:2] == (size,) for part, size in known):
-        raise DataError(f"predict got shape {tuple(parts[0].shape)} for {known[0][1]} samples. {_HOW}")
+        raise DataError(f"predict got shape {tuple(parts[0].shape)} for {known[0][1]} samples. {_ADVICE}")
     if any(part.shape[1:] != parts[0].shape[1:] for part in parts):  # each piece was padded to its own length
         return [row for part in parts for row in part]
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)

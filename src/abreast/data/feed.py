@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from abreast.comm import World, shares_process, taking_turns
-from abreast.data.choosing import (
-    check_data,
-    empty,
-    is_factory,
-    is_one_shot,
-    is_open_loader,
-    one_shot,
-    reads_stream,
-    source_for,
-    unwrapped,
-)
-from abreast.data.fingerprint import (
-    IF_SHARDED,
-    SPLIT,
-    check_same_data,
-    check_same_on_ranks,
-    digest_indices,
-    subset_indices,
-)
-from abreast.data.indexed import Indexed
-from abreast.data.order import distributed_sampler
-from abreast.data.pieces import Batch, MicroBatchSize, Piece, Share
-from abreast.data.prefetch import Prefetcher
-from abreast.data.read_ahead import ReadAhead
-from abreast.data.ready import Cutter
-from abreast.data.sharding import Union, padded
-from abreast.data.source import Setting, length_of
+from abreast.data import checks
+from abreast.data.checks import check_data
+from abreast.data.collated import Cutter, measure_declared
+from abreast.data.fingerprint import IF_SHARDED, check_same_data, check_same_on_ranks, loader_fingerprint
+from abreast.data.indexed import IndexedSource
+from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Piece
+from abreast.data.prefetch import CudaPrefetcher, ReadAhead
+from abreast.data.samplers import copy_with, distributed_sampler
+from abreast.data.sharding import ShardMerger, pad_with_empty
+from abreast.data.source import ListSource, Source, SourceConfig
+from abreast.data.streams import Stream, StreamSource, WorkerStreamSource
 from abreast.data.threads import in_turns
-from abreast.data.transfer import copied
+from abreast.data.transfer import copy_batch
+from abreast.data.workers import identity
+from abreast.data.wrappers import unwrap
 from abreast.errors import DataError
 from abreast.rng import EVALUATION, RANK, derive
 
@@ -45,21 +31,25 @@ __all__ = ["Batch", "Feed", "Piece", "check_data", "check_same_data"]
 
 
 class Feed:
-    """All ranks make their feeds, and advance them, together."""
+    """Yields this rank's pieces of each global batch. All ranks create and advance their feeds together.
+
+    A Source reads the data. Around it come, where they apply: the copy to a CUDA device, reading ahead, taking turns
+    between threads, and merging the ranks' shards. `move` puts a piece on the device.
+    """
 
     def __init__(
         self, data: Any, world: World, *, seed: int, training: bool, move: Callable[[Any], Any] | None = None
     ) -> None:
-        data, sharded, declared = unwrapped(data)
-        if sharded and is_factory(data):
-            data, _, inner = unwrapped(data(world))
+        data, sharded, declared = unwrap(data)
+        if sharded and checks.is_factory(data):
+            data, _, inner = unwrap(data(world))
             declared = declared or inner
         distributed = distributed_sampler(data, world) if isinstance(data, DataLoader) and not sharded else None
-        # A DistributedSampler pads with repeated samples, so where each must count once it is undone.
-        undone = not training and type(distributed) is DistributedSampler and is_open_loader(data)
+        # A DistributedSampler pads with repeated samples, so for evaluation, where each must count once, it is undone.
+        undone = not training and type(distributed) is DistributedSampler and checks.is_open_loader(data)
         self._sharded = world.size > 1 and (sharded or (distributed is not None and not undone))
-        self._uneven = world.size > 1 and sharded
-        if not self._uneven:
+        self._declared_sharded = world.size > 1 and sharded
+        if not self._declared_sharded:
             check_data(data)
         if self._sharded and training:
             world.warn(
@@ -68,77 +58,77 @@ class Feed:
             )
 
         seed = seed if training else derive(seed, EVALUATION)
-        deliver = copied if move is None else partial(_delivered, move, world.device.type)
-        self._prefetcher = Prefetcher(world.device, deliver) if world.device.type == "cuda" and move else None
-        setting = Setting(
+        deliver = copy_batch if move is None else partial(_copy_and_move, move, world.device.type)
+        self._prefetcher = CudaPrefetcher(world.device, deliver) if world.device.type == "cuda" and move else None
+        config = SourceConfig(
             world,
-            Share(0, 1) if self._sharded else Share(world.rank, world.size),
+            DataRank(0, 1) if self._sharded else DataRank(world.rank, world.size),
             training,
-            order_seed=seed,
+            sampler_seed=seed,
             seed=derive(seed, RANK, world.rank) if self._sharded else seed,
-            cutter=Cutter(declared),
-            deliver=_as_kept if self._prefetcher else deliver,
+            measure=Cutter().measure if declared is None else partial(measure_declared, declared),
+            deliver=identity if self._prefetcher else deliver,
             move=None if self._prefetcher else move,
         )
-        self._source = source_for(data, setting, ready=declared is not None, distributed=distributed)
-        self._union = Union(world, deliver) if self._sharded else None
+        self._source = _make_source(data, config, collated=declared is not None, distributed=distributed)
+        self._merger = ShardMerger(world, deliver) if self._sharded else None
         self._data, self._world = data, world
-        self._open: list[Generator[Batch, None, None]] = []
+        self._stages: list[Pass] = []
         self._position: tuple[int, int] | None = None
         self._saved: Mapping[str, Any] = {}
         self._passes = 0
         self._ahead: ReadAhead | None = None
-        # XLA starts on a step only at its end, so there is no work for the loading to overlap.
+        # XLA runs a step only once it is fully traced, so loading would overlap nothing.
         self.reads_ahead = training and self._source.reads_ahead and world.device.type not in ("cpu", "xla")
-        self.length = None if self._uneven else self._source.length()
+        self.length = None if self._declared_sharded else self._source.length()
         """Batches per epoch. For a stream this is only what it claims."""
 
     def batches(self, epoch: int, *, start: int = 0, micro_batch_size: MicroBatchSize) -> Iterator[Batch]:
-        _close(self._open)
+        """One epoch, from batch `start` on. It closes the previous pass."""
+        _close(self._stages)
         source, world = self._source, self._world
-        if self._passes and not self._uneven:
+        if self._passes and not self._declared_sharded:
             self.length = source.length()
-        state, beginning = self._saved_at(epoch, start)
-        stages = self._open = [source.batches(epoch, start, micro_batch_size, state)]
+        state, digest = self._saved_at(epoch, start)
+        stages = self._stages = [source.batches(epoch, start, micro_batch_size, state)]
         if self._prefetcher is not None:
             stages.append(self._prefetcher.batches(stages[-1]))
         if self.reads_ahead:
             self._ahead = ReadAhead(stages[-1], self._data, world, micro_batch_size)
             stages.append(self._ahead.batches())
-        if self._union is not None:
-            stages.append(padded(stages[-1]))
+        if self._merger is not None:
+            stages.append(pad_with_empty(stages[-1]))
         if world.size > 1 and shares_process(world):
             stages.append(in_turns(stages[-1], world))
-        if self._union is not None:
-            stages.append(self._union.batches(stages[-1], start))
-        return self._checked(stages, epoch, start, beginning if start else None)
+        if self._merger is not None:
+            stages.append(self._merger.batches(stages[-1], start))
+        return self._checked(stages, epoch, start, digest if start else None)
 
     def read_ahead(self) -> None:
-        """Loads the batch after the one that was given last, unless that has been done."""
+        """Loads the next batch now, unless it is loaded already."""
         if self._ahead is not None:
             with taking_turns(self._world):
                 self._ahead.load_next()
 
-    def _checked(
-        self, stages: list[Generator[Batch, None, None]], epoch: int, start: int, beginning: str | None
-    ) -> Iterator[Batch]:
+    def _checked(self, stages: list[Pass], epoch: int, start: int, digest: str | None) -> Iterator[Batch]:
+        """Yields from the last stage, checks the first batch, and tracks the position."""
         last = stages[-1]
         try:
             batch = next(last, None)
             self._passes += 1
-            if self._source.setting.share.ranks > 1 and (self._passes == 1 or self._source.first_indices):
-                self._compare_beginnings()
-            elif self._uneven and self._passes == 1:
+            if self._source.config.data_rank.world_size > 1 and (self._passes == 1 or self._source.first_indices):
+                self._check_first_batches_agree()
+            elif self._declared_sharded and self._passes == 1:
                 self._check_shards_differ()
-            if beginning and self._source.beginning() not in (None, beginning):
+            if digest and self._source.first_digest() not in (None, digest):
                 self._world.warn(
                     f"The data's order in epoch {epoch} is not the one that the run had, so the rest of this epoch may "
                     "repeat or miss samples. Let the order depend only on the global generators and on a "
                     "set_epoch(epoch) method, or give a stream state_dict and load_state_dict."
                 )
             if batch is None and not start:
-                spent = is_one_shot(self._data) and (epoch or self._passes > 1)
-                raise one_shot(self._data) if spent else self._ran_dry(epoch)
+                used_up = checks.is_one_shot(self._data) and (epoch or self._passes > 1)
+                raise checks.one_shot_error(self._data) if used_up else self._empty_error(epoch)
             while batch is not None:
                 self._position = epoch, batch.index + 1
                 yield batch
@@ -147,15 +137,15 @@ class Feed:
         finally:
             _close(stages)
 
-    def _ran_dry(self, epoch: int) -> DataError:
+    def _empty_error(self, epoch: int) -> DataError:
         if self._passes == 1:
-            return empty(self._data)
+            return checks.empty_error(self._data)
         return DataError(
             f"The data yielded batches before, but is empty in epoch {epoch}. If it reads from a one-shot generator, "
             "make that generator inside __iter__, so that each epoch starts afresh."
         )
 
-    def _compare_beginnings(self) -> None:
+    def _check_first_batches_agree(self) -> None:
         source, world = self._source, self._world
         indices, values = zip(*world.all_gather_object((source.first_indices, source.first_values)), strict=True)
         if rank := next((k for k in range(world.size) if indices[k] != indices[0]), 0):
@@ -171,7 +161,8 @@ class Feed:
 
     def _check_shards_differ(self) -> None:
         # An indexable dataset may well be the same everywhere, with a sampler or Subset that shards it.
-        values = self._world.all_gather_object(None if isinstance(self._source, Indexed) else self._source.first_values)
+        digest = None if isinstance(self._source, IndexedSource) else self._source.first_values
+        values = self._world.all_gather_object(digest)
         if values[0] is not None and len(set(values)) == 1:
             self._world.warn(
                 "The data is declared Sharded, but every rank's first batch is the same. Remove Sharded, or give each "
@@ -179,30 +170,20 @@ class Feed:
             )
 
     def fingerprint(self) -> dict[str, Any]:
-        data = self._data
-        if self._uneven:
+        if self._declared_sharded:
             return {}
-        if not isinstance(data, DataLoader):
-            return {"number of batches": self.length}
-        found = {
-            "dataset length": length_of(data.dataset),
-            "batch size": getattr(data.batch_sampler, "batch_size", None),
-        }
-        if type(data.sampler) is RandomSampler:
-            found["shuffle"] = True
-        groups = [*subset_indices(data.dataset)]
-        if isinstance(data.sampler, SubsetRandomSampler):
-            groups.append(data.sampler.indices)
-        return {**found, SPLIT: digest_indices(groups)} if groups else found
+        if isinstance(self._data, DataLoader):
+            return loader_fingerprint(self._data)
+        return {"number of batches": self.length}
 
     def check_ranks_agree(self) -> None:
-        if self._world.size > 1 and not self._uneven:
+        if self._world.size > 1 and not self._declared_sharded:
             check_same_on_ranks(self._world.all_gather_object({**self.fingerprint(), "number of batches": self.length}))
 
     def state_dict(self) -> dict[str, Any]:
         if self._position is None:
             return dict(self._saved)
-        state = [self._source.state(), self._source.beginning()]
+        state = [self._source.state(), self._source.first_digest()]
         states = self._world.all_gather_object(state) if self._sharded else [state]
         if not self._sharded and not any(state):
             return {}
@@ -211,8 +192,8 @@ class Feed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved, self._position = state, None
 
-    def _saved_at(self, epoch: int, start: int) -> Any:
-        """The source's state and the digest of its beginning, if they were saved at this position."""
+    def _saved_at(self, epoch: int, start: int) -> tuple[Any, str | None]:
+        """The source's state and the digest of its first batch, if they were saved at this position."""
         saved, self._saved = self._saved, {}
         if not saved or list(saved["position"]) != [epoch, start]:
             return None, None
@@ -227,21 +208,46 @@ class Feed:
         return None, None
 
     def _stream_workers(self) -> int:
-        return self._data.num_workers if isinstance(self._data, DataLoader) and reads_stream(self._data) else 0
+        return self._data.num_workers if isinstance(self._data, DataLoader) and checks.reads_stream(self._data) else 0
 
     def close(self) -> None:
-        _close(self._open)
+        _close(self._stages)
         self._source.close()
 
 
-def _close(stages: list[Generator[Batch, None, None]]) -> None:
+def _close(stages: list[Pass]) -> None:
     for stage in reversed(stages):
         stage.close()
 
 
-def _delivered(move: Callable[[Any], Any], kind: str, data: Any) -> Any:
-    return move(copied(data, kind))
+def _copy_and_move(move: Callable[[Any], Any], device_type: str, data: Any) -> Any:
+    return move(copy_batch(data, device_type))
 
 
-def _as_kept(data: Any) -> Any:
-    return data
+def _make_source(data: Any, config: SourceConfig, *, collated: bool, distributed: Any) -> Source:
+    """`collated`: the user counts and cuts the batches. `distributed`: the loader's DistributedSampler, if any."""
+    world = config.world
+    if type(data) is list or type(data) is tuple:
+        return ListSource(data, config)
+    if not checks.is_open_loader(data):
+        if distributed is not None and len(set(world.all_gather_object(distributed.rank))) < world.size:
+            raise DataError(
+                "Several ranks have a DistributedSampler of one rank. Remove it: abreast shares out batches."
+            )
+        return StreamSource(data, config, Stream(data, config.seed, world.device), by_sample=False)
+    if data.num_workers and not data.in_order:
+        world.warn("The loader has in_order=False, but its batches are taken in order: the result depends on it.")
+    by_sample = data.batch_sampler is not None and not collated
+    if isinstance(data.dataset, IterableDataset):
+        if data.num_workers:
+            return WorkerStreamSource(data, config, by_sample=by_sample)
+        return StreamSource(data, config, Stream.of(data, config), by_sample=by_sample)
+    sampler = data.sampler if data.batch_sampler is None else data.batch_sampler
+    if distributed is not None and config.data_rank.world_size > 1:  # undo its sharding
+        samples = len(distributed.dataset)
+        sampler = copy_with(sampler, distributed, num_replicas=1, rank=0, num_samples=samples, total_size=samples)
+        if type(sampler) is BatchSampler:
+            sampler.batch_size *= world.size
+    elif distributed is not None and distributed.rank != world.rank:  # the caller's loader was sent to every rank
+        sampler = copy_with(sampler, distributed, rank=world.rank)
+    return IndexedSource(data, config, sampler, by_index=by_sample)

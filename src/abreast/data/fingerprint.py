@@ -1,4 +1,4 @@
-"""Cheap signs by which two ranks, or a run and its checkpoint, can tell that they have the same data."""
+"""Cheap digests that tell whether two ranks, or a run and its checkpoint, have the same data."""
 
 from __future__ import annotations
 
@@ -9,63 +9,79 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler, Subset, SubsetRandomSampler
 
+from abreast.data.checks import length_of
 from abreast.errors import DataError
 from abreast.tree import children
 
-SPLIT = "subset indices"
-SEED_THE_SPLIT = (
+_SPLIT = "subset indices"
+_SEED_THE_SPLIT = (
     "Seed before splitting: call torch.manual_seed(0) first, or pass "
     "generator=torch.Generator().manual_seed(0) to random_split."
 )
+IF_SHARDED = "If each rank is meant to have its own part, wrap it in abreast.data.Sharded."
 
 
 def digest_values(tree: Any) -> str:
     """A digest of some of the values in `tree`, equal in every process."""
-    return f"{zlib.crc32(repr(_glimpse(tree, 0)).encode()):08x}"
+    return f"{zlib.crc32(repr(_subsample(tree, 0)).encode()):08x}"
 
 
-def _glimpse(node: Any, depth: int) -> Any:
+def _subsample(node: Any, depth: int) -> Any:
     if isinstance(node, Tensor):
         if node.layout != torch.strided or node.is_nested or node.device.type not in ("cpu", "cuda"):
             return None
     elif not isinstance(node, (np.ndarray, np.generic)):
         values = children(node) if depth < 4 else None
         if values is not None:
-            return [_glimpse(value, depth + 1) for value in _spread(values, 16)]
+            return [_subsample(value, depth + 1) for value in _strided(values, 16)]
         return node if isinstance(node, (int, float, str, bytes)) else None  # another repr may hold an address
     if node.dtype == object:
         return None
     return (node[tuple(slice(None, None, max(1, n // 4)) for n in node.shape)] if node.ndim else node).tolist()
 
 
-def _spread(values: Any, most: int) -> Any:
-    return values[:: max(1, len(values) // most)]
+def _strided(values: Any, count: int) -> Any:
+    return values[:: max(1, len(values) // count)]
 
 
 def digest_indices(groups: Sequence[Any]) -> str:
     some = [
-        _spread(group, 64) if isinstance(group, (list, tuple, range, np.ndarray, Tensor)) else () for group in groups
+        _strided(group, 64) if isinstance(group, (list, tuple, range, np.ndarray, Tensor)) else () for group in groups
     ]
-    plain = [group.tolist() if hasattr(group, "tolist") else [_glimpse(i, 0) for i in group] for group in some]
+    plain = [group.tolist() if hasattr(group, "tolist") else [_subsample(i, 0) for i in group] for group in some]
     return f"{zlib.crc32(repr(plain).encode()):08x}"
 
 
-def subset_indices(dataset: Any, depth: int = 0) -> Iterator[Any]:
+def loader_fingerprint(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Checkpoints store it, and error messages quote its keys."""
+    found: dict[str, Any] = {
+        "dataset length": length_of(loader.dataset),
+        "batch size": getattr(loader.batch_sampler, "batch_size", None),
+    }
+    if type(loader.sampler) is RandomSampler:
+        found["shuffle"] = True
+    groups = [*_subset_indices(loader.dataset)]
+    if isinstance(loader.sampler, SubsetRandomSampler):
+        groups.append(loader.sampler.indices)
+    return {**found, _SPLIT: digest_indices(groups)} if groups else found
+
+
+def _subset_indices(dataset: Any, depth: int = 0) -> Iterator[Any]:
     """The indices of every Subset in `dataset`, also inside a wrapper that adds a transform."""
     if isinstance(dataset, Subset):
         yield dataset.indices
     inner = dataset.datasets[:8] if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
     for value in inner if depth < 4 else ():
         if isinstance(value, Dataset):
-            yield from subset_indices(value, depth + 1)
+            yield from _subset_indices(value, depth + 1)
 
 
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     key = _first_difference(saved, now)
-    if key == SPLIT:
-        raise DataError(f"The data's {SPLIT} are not those of the run that is being resumed. {SEED_THE_SPLIT}")
+    if key == _SPLIT:
+        raise DataError(f"The data's {_SPLIT} are not those of the run that is being resumed. {_SEED_THE_SPLIT}")
     if key is not None:
         raise DataError(
             f"The run that is being resumed had {key} {saved.get(key)}, but this data has {key} {now.get(key)}. "
@@ -76,16 +92,15 @@ def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 def check_same_on_ranks(fingerprints: Sequence[Mapping[str, Any]]) -> None:
     for rank, theirs in enumerate(fingerprints):
         key = _first_difference(fingerprints[0], theirs)
-        if key == SPLIT:
-            raise DataError(f"The data's {SPLIT} differ between rank 0 and rank {rank}. {SEED_THE_SPLIT} {IF_SHARDED}")
+        if key == _SPLIT:
+            raise DataError(
+                f"The data's {_SPLIT} differ between rank 0 and rank {rank}. {_SEED_THE_SPLIT} {IF_SHARDED}"
+            )
         if key is not None:
             raise DataError(
                 f"The data differs between ranks: {key} is {fingerprints[0].get(key)} on rank 0 and "
                 f"{theirs.get(key)} on rank {rank}. Every rank needs the same data. {IF_SHARDED}"
             )
-
-
-IF_SHARDED = "If each rank is meant to have its own part, wrap it in abreast.data.Sharded."
 
 
 def _first_difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:

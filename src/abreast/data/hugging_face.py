@@ -1,4 +1,4 @@
-"""Where streams of Hugging Face's `datasets` need care. The package is never imported."""
+"""Special cases for the IterableDataset of Hugging Face's `datasets`. The package is never imported."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ def is_hugging_face(stream: Any) -> bool:
     return type(stream).__module__ == "datasets.iterable_dataset"
 
 
-def twin_of(stream: Any) -> Any:
-    """A shallow copy. One from `copy.copy` would share its attributes with the original."""
-    twin = object.__new__(type(stream))
-    vars(twin).update(vars(stream))
-    return twin
+def shallow_copy(stream: Any) -> Any:
+    """A copy from `copy.copy` would share its `__dict__` with the original."""
+    clone = object.__new__(type(stream))
+    vars(clone).update(vars(stream))
+    return clone
 
 
 def _stages(stream: Any) -> set[str]:
@@ -29,6 +29,6 @@ def has_shuffle_buffer(stream: Any) -> bool:
     return "BufferShuffledExamplesIterable" in _stages(stream)
 
 
-def is_meant_in_order(stream: Any) -> bool:
+def is_unshuffled(stream: Any) -> bool:
     """Its `set_epoch` would shuffle the shards, although the user asked for nothing random."""
     return is_hugging_face(stream) and not any("Shuffled" in name or "Random" in name for name in _stages(stream))

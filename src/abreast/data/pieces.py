@@ -1,8 +1,8 @@
-"""Rule 2: how a batch is cut into pieces and dealt to the ranks."""
+"""How a global batch is cut into pieces (micro-batches), and which rank gets each. This is rule 2 of the promise."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 from abreast.errors import DataError
 
 
-class Share(NamedTuple):
-    """Which of how many takers of a batch this is."""
+class DataRank(NamedTuple):
+    """This rank among those that divide a batch. It is (0, 1) for sharded data, whose batches are one rank's own."""
 
     rank: int
-    ranks: int
+    world_size: int
 
 
 class Span(NamedTuple):
+    """A piece's number, and its range of samples in the batch."""
+
     number: int
     start: int
     stop: int
@@ -34,6 +36,7 @@ class Piece:
     offset: int
     size: int
     filler: bool
+    """Whether this repeats a real piece, only so that an idle rank takes part in the collectives."""
     load: Load
     """Returns the data on the device. Each call gives the same values, in a copy that the step may edit."""
 
@@ -51,28 +54,31 @@ class Batch:
     """The same batch for another micro-batch size. All ranks call it together."""
 
 
+Pass = Generator[Batch, None, None]
+
+
 @lru_cache(maxsize=256)
-def deal(size: int, micro_batch_size: int | None, share: Share) -> tuple[int, tuple[Span, ...], int]:
+def assign_spans(size: int, micro_batch_size: int | None, data_rank: DataRank) -> tuple[int, tuple[Span, ...], int]:
     """The number of pieces, the spans that this rank loads, and how many of those are its own.
 
-    A rank that has none of its own borrows piece 0 as its filler.
+    A rank that has none of its own loads piece 0 as its filler.
     """
-    count = min(size, share.ranks) if micro_batch_size is None else -(-size // micro_batch_size)
+    count = min(size, data_rank.world_size) if micro_batch_size is None else -(-size // micro_batch_size)
     short, longer = divmod(size, count)
-    own = range(share.rank, count, share.ranks)
+    own = range(data_rank.rank, count, data_rank.world_size)
     spans = (Span(k, k * short + min(k, longer), (k + 1) * short + min(k + 1, longer)) for k in own or [0])
     return count, tuple(spans), len(own)
 
 
-def cut(index: int, size: int, fetch: Fetch, share: Share, micro_batch_size: int | None) -> Batch:
+def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, micro_batch_size: int | None) -> Batch:
     if size < 1:
         raise DataError(f"Batch {index} has no samples. Leave empty batches out.")
-    count, spans, own = deal(size, micro_batch_size, share)
+    count, spans, own = assign_spans(size, micro_batch_size, data_rank)
     loads = fetch(spans)
     pieces = [Piece(k, start, stop - start, not own, loads[i]) for i, (k, start, stop) in enumerate(spans)]
-    if len(pieces) * share.ranks < count:
+    if len(pieces) * data_rank.world_size < count:
         pieces.append(filler_for(pieces[0]))
-    return Batch(index, size, count, pieces, partial(cut, index, size, fetch, share))
+    return Batch(index, size, count, pieces, partial(make_batch, index, size, fetch, data_rank))
 
 
 def filler_for(piece: Piece) -> Piece:

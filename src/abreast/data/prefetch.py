@@ -1,69 +1,143 @@
-"""On CUDA, each batch is pinned and copied on a side stream, so that the copy overlaps the device's other work."""
+"""Overlapping data loading with an accelerator's work: loading the next batch early, and copying on a side stream."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader
 
-from abreast.data.pieces import Batch, Piece
-from abreast.data.transfer import check_depth
-from abreast.tree import children, rebuild, tensors
+from abreast.comm import World
+from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Piece
+from abreast.rng import preserved
+from abreast.tree import SCALAR_TYPES, children, map_batch, tensors
 
-MOST_BYTES = 256 << 20
-"""Of a batch's pieces, those beyond this are copied only when needed: accumulation is there to save memory."""
+MAX_PREFETCH_BYTES = 256 << 20
+"""A batch's pieces beyond this size are copied only when needed: gradient accumulation is there to save memory."""
+MAX_WATCHED_VALUES = 128
+"""How many of the values in a loader are compared between two steps."""
+MAX_WATCHED_LENGTH = 16
+"""Of a longer list or dict, only the length is compared."""
 
 
-class Prefetcher:
-    """Takes batches whose pieces load host data as it is kept, and gives batches whose pieces `deliver` it."""
+class ReadAhead:
+    """One pass over `batches`, in which `load_next` may load a batch before it is asked for.
+
+    A plain loop would have loaded that batch after the step. So it is loaded again if the dataset has changed by
+    then, and an error from loading it is raised only when the batch is asked for.
+    """
+
+    def __init__(self, batches: Iterator[Batch], data: Any, world: World, micro: MicroBatchSize) -> None:
+        self._batches, self._world, self._micro = batches, world, micro
+        # Loader workers run ahead in a plain loop too.
+        self._loader = data if isinstance(data, DataLoader) and not data.num_workers else None
+        self._next: list[Batch | Exception | None] = []
+        self._stopped = False
+
+    def load_next(self) -> None:
+        if self._next or self._stopped:
+            return
+        with preserved(self._world.device):  # the optimizer may draw from the generators next
+            try:
+                self._next.append(next(self._batches, None))
+            except Exception as error:
+                self._next.append(error)
+        self._cut_for, self._snapshots = self._micro(), self._snapshot_loader()
+
+    def batches(self) -> Pass:
+        try:
+            while (batch := self._take() if self._next else next(self._batches, None)) is not None:
+                yield batch
+        finally:
+            self._stopped = True
+
+    def _take(self) -> Batch | None:
+        batch = self._next.pop()
+        if isinstance(batch, Exception):
+            raise batch
+        dataset, sampler = self._snapshot_loader()
+        self._stopped = (dataset, sampler) != self._snapshots
+        if sampler != self._snapshots[1]:
+            self._world.warn(
+                "The sampler changed between two steps, but on an accelerator the next batch's indices had been drawn "
+                "already, so the change comes one batch later than in a plain loop. Change it at the end of an epoch."
+            )
+        stale = self._stopped or self._cut_for != self._micro()
+        return batch.recut(self._micro()) if batch is not None and stale else batch
+
+    def _snapshot_loader(self) -> tuple[list[Any], list[Any]]:
+        """Snapshots of the dataset with the collate function, and of the sampler."""
+        if (loader := self._loader) is None:
+            return [], []
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        return _snapshot([loader.dataset, loader.collate_fn], None), _snapshot([sampler], loader.dataset)
+
+
+def _snapshot(roots: Sequence[Any], excluded: object) -> list[Any]:
+    """Values that change when an attribute of `roots`, or of an object in them, is set or a tensor is written to."""
+    values, snapshot = list(roots), list[Any]()
+    for value in values:
+        if type(value) in SCALAR_TYPES:
+            snapshot.append(repr(value) if value != value else value)
+        elif isinstance(value, Tensor):
+            snapshot.append((id(value), 0 if value.is_inference() else value._version))
+        elif value is not excluded:
+            inner = value if isinstance(value, (list, tuple, set, dict)) else getattr(value, "__dict__", ())
+            snapshot.append((id(value), len(inner)))
+            max_length = MAX_WATCHED_LENGTH if inner is value else MAX_WATCHED_VALUES
+            if len(values) < MAX_WATCHED_VALUES and len(inner) <= max_length:
+                values += inner.values() if isinstance(inner, dict) else inner
+    return snapshot
+
+
+class CudaPrefetcher:
+    """Pins each batch and copies it on a side stream. `deliver` is applied to a piece when the step loads it."""
 
     def __init__(self, device: torch.device, deliver: Callable[[Any], Any]) -> None:
         self._device, self._deliver = device, deliver
         self._stream = torch.cuda.Stream(device)
 
-    def batches(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
-        yield from map(self._stage, batches)
+    def batches(self, batches: Iterator[Batch]) -> Pass:
+        yield from map(self._prefetch, batches)
 
-    def _stage(self, batch: Batch) -> Batch:
-        pieces, room = [], MOST_BYTES
+    def _prefetch(self, batch: Batch) -> Batch:
+        pieces, budget = [], MAX_PREFETCH_BYTES
         for piece in batch.pieces:
-            if room > 0:
+            if budget > 0:
                 data = piece.load()
-                room -= sum(tensor.nbytes for tensor in tensors(data) if _is_plain_host(tensor))
-                load = partial(self._arrived, self._sent(data), self._stream.record_event())
+                budget -= sum(tensor.nbytes for tensor in tensors(data) if _can_pin(tensor))
+                load = partial(self._wait, map_batch(self._copy, data, _moves_later), self._stream.record_event())
             else:
                 load = partial(self._load_late, piece.load)
             pieces.append(Piece(piece.number, piece.offset, piece.size, piece.filler, load))
-        return Batch(batch.index, batch.size, batch.count, pieces, lambda size: self._stage(batch.recut(size)))
+        return Batch(batch.index, batch.size, batch.count, pieces, lambda size: self._prefetch(batch.recut(size)))
 
-    def _sent(self, data: Any, depth: int = 0) -> Any:
-        if isinstance(data, Tensor):
-            return self._send(data)
-        values = None if isinstance(data, PackedSequence) else children(data)  # its batch_sizes stay on the host
-        check_depth(depth)
-        return data if values is None else rebuild(data, [self._sent(value, depth + 1) for value in values])
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        if not _is_plain_host(tensor):
-            return tensor
+    def _copy(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not _can_pin(value):
+            return value
         with torch.cuda.stream(self._stream):
             # Unlike pin_memory(), this also takes a slice or an expanded tensor without its gaps or overlaps.
-            pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            sent = pinned.to(self._device, non_blocking=True)
-        sent.record_stream(torch.cuda.current_stream(self._device))  # its memory is not reused while a step reads it
-        return sent
+            pinned = value if value.is_pinned() else torch.empty_like(value, pin_memory=True).copy_(value)
+            moved = pinned.to(self._device, non_blocking=True)
+        moved.record_stream(torch.cuda.current_stream(self._device))  # its memory is not reused while a step reads it
+        return moved
 
-    def _arrived(self, data: Any, copied: torch.cuda.Event) -> Any:
+    def _wait(self, data: Any, copied: torch.cuda.Event) -> Any:
         torch.cuda.current_stream(self._device).wait_event(copied)
         return self._deliver(data)
 
-    def _load_late(self, load: Callable[[], Any]) -> Any:
+    def _load_late(self, load: Load) -> Any:
         return self._deliver(load())
 
 
-def _is_plain_host(tensor: Tensor) -> bool:
+def _moves_later(value: object) -> bool:
+    """Custom objects are left to `deliver`. So is a PackedSequence, whose batch_sizes must stay on the host."""
+    return isinstance(value, PackedSequence) or children(value) is None
+
+
+def _can_pin(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and not tensor.requires_grad

@@ -1,8 +1,8 @@
-"""Data that is already sharded: the ranks' own batches are united into one global batch."""
+"""Data that is already sharded: the ranks' own batches are combined into one global batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,56 +10,56 @@ from typing import Any
 import torch
 
 from abreast.comm import World
-from abreast.data.pieces import Batch, Piece, filler_for
+from abreast.data.pieces import Batch, Pass, Piece, filler_for
 from abreast.data.transfer import to_device
 
 
-def padded(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+def pad_with_empty(batches: Iterator[Batch]) -> Pass:
     """`batches`, and then empty ones for as long as another rank has data."""
 
-    def nothing(micro_batch_size: int | None = None) -> Batch:
-        return Batch(0, 0, 0, (), nothing)
+    def empty(micro_batch_size: int | None = None) -> Batch:
+        return Batch(0, 0, 0, (), empty)
 
     yield from batches
     while True:
-        yield nothing()
+        yield empty()
 
 
-class Union:
+class ShardMerger:
+    """Numbers each rank's pieces within the global batch, and adds fillers so that all ranks have equally many."""
+
     def __init__(self, world: World, deliver: Callable[[Any], Any]) -> None:
         self._world, self._deliver = world, deliver
-        self._lacking = set(range(world.size))  # the ranks that have no real piece to run as a filler
-        self._stand_in: Piece
+        self._without_filler = set(range(world.size))  # the ranks that have no piece to repeat
+        self._filler: Piece
 
-    def batches(self, own: Iterator[Batch], start: int) -> Generator[Batch, None, None]:
+    def batches(self, own: Iterator[Batch], start: int) -> Pass:
         for index in count(start):
-            batch = self._unite(index, next(own))
+            batch = self._merge(index, next(own))
             if not batch.size:
                 return
             yield batch
 
-    def _unite(self, index: int, own: Batch) -> Batch:
+    def _merge(self, index: int, own: Batch) -> Batch:
         rank = self._world.rank
         sizes, counts = zip(*self._world.all_gather_object((own.size, own.count)), strict=True)
         number, offset = sum(counts[:rank]), sum(sizes[:rank])
         pieces = [Piece(number + p.number, offset + p.offset, p.size, False, p.load) for p in own.pieces]
         if pieces:
-            self._stand_in = pieces[0]
-        if busy := [k for k, size in enumerate(sizes) if size]:
-            if self._lacking.difference(busy):
-                self._lend(busy[0], pieces)
-            self._lacking.clear()
-            pieces += [filler_for(self._stand_in)] * (max(counts) - len(pieces))
+            self._filler = pieces[0]
+        if active := [k for k, size in enumerate(sizes) if size]:
+            if self._without_filler.difference(active):
+                self._broadcast_filler(active[0], pieces)
+            self._without_filler.clear()
+            pieces += [filler_for(self._filler)] * (max(counts) - len(pieces))
         return Batch(index, sum(sizes), sum(counts), pieces, partial(self._recut, index, own))
 
-    def _lend(self, lender: int, pieces: list[Piece]) -> None:
-        lent = (
-            (pieces[0].size, to_device(pieces[0].load(), torch.device("cpu"))) if self._world.rank == lender else None
-        )
-        size, data = self._world.broadcast_object(lent, src=lender)
+    def _broadcast_filler(self, src: int, pieces: list[Piece]) -> None:
+        sent = (pieces[0].size, to_device(pieces[0].load(), torch.device("cpu"))) if self._world.rank == src else None
+        size, data = self._world.broadcast_object(sent, src=src)
         if not pieces:
-            self._stand_in = Piece(0, 0, size, True, partial(self._deliver, data))
+            self._filler = Piece(0, 0, size, True, partial(self._deliver, data))
 
     def _recut(self, index: int, own: Batch, micro_batch_size: int | None) -> Batch:
-        self._lacking = set(range(self._world.size))  # an old stand-in is too large now
-        return self._unite(index, own.recut(micro_batch_size))
+        self._without_filler = set(range(self._world.size))  # an earlier filler is too large now
+        return self._merge(index, own.recut(micro_batch_size))

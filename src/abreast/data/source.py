@@ -1,46 +1,49 @@
-"""What every kind of data offers the Feed, and the simplest kind: a list of ready batches."""
+"""The base class of the readers behind a Feed, and the simplest one: that of a list of collated batches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from abreast.comm import World
+from abreast.data.checks import length_of
+from abreast.data.collated import Cut
 from abreast.data.fingerprint import digest_values
-from abreast.data.pieces import Batch, Load, MicroBatchSize, Share, Span, cut
-from abreast.data.ready import Cut, Cutter
+from abreast.data.pieces import Batch, DataRank, Load, MicroBatchSize, Pass, Span, make_batch
+from abreast.data.workers import WorkerPool
 
 
 @dataclass(slots=True)
-class Setting:
+class SourceConfig:
     world: World
-    share: Share
-    """The world's rank and size; (0, 1) for sharded data, whose batches are this rank's alone."""
+    data_rank: DataRank
     training: bool
-    order_seed: int
+    sampler_seed: int
     seed: int
-    """For loading. It differs between ranks if the data is sharded."""
-    cutter: Cutter
+    """For loading and collating. It differs between ranks if the data is sharded."""
+    measure: Callable[[Any], tuple[int, Cut]]
+    """Returns a collated batch's number of samples, and a function that slices it."""
     deliver: Callable[[Any], Any]
-    """Makes what a step gets of data that is kept: a copy on the device."""
+    """Copies a piece and moves it to the device, so that the step may edit it."""
     move: Callable[[Any], Any] | None
-    """The same for data that is a copy already."""
+    """Only moves a piece, for one that is a copy already."""
 
 
 class Source:
     reads_ahead = True
-    """Whether a batch may be read before it is needed. A stream's saved position would be wrong."""
+    """Whether a batch may be read before it is needed. Not so for a stream, whose saved position would be wrong."""
     first_indices: str | None = None
     first_values: str | None = None
-    """Digests of how the newest pass began, where ranks could differ in that."""
+    """Digests of the first batch of the latest pass, where that could differ between ranks."""
+    _workers: WorkerPool | None = None
 
-    def __init__(self, data: Any, setting: Setting) -> None:
-        self.data, self.setting = data, setting
+    def __init__(self, data: Any, config: SourceConfig) -> None:
+        self.data, self.config = data, config
 
-    def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Generator[Batch, None, None]:
-        """One pass. `saved` is what `state` returned at this very position, or None."""
+    def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
+        """One pass, from batch `start` on. `saved` is what `state` returned at this position, or None."""
         raise NotImplementedError
 
     def length(self) -> int | None:
@@ -49,33 +52,29 @@ class Source:
     def state(self) -> Any:
         return None
 
-    def beginning(self) -> str | None:
-        """The digest by which a replay can be seen to differ from the pass that it repeats."""
+    def first_digest(self) -> str | None:
+        """Saved in checkpoints, to detect that a replayed epoch differs from the original."""
         return self.first_indices if self.reads_ahead else self.first_values
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+        self._workers = None
 
-    def cut_ready(self, index: int, batch: Any, micro_batch_size: int | None) -> Batch:
-        size, part = self.setting.cutter.read(batch)
-        return cut(index, size, partial(self._fetch_ready, batch, size, part), self.setting.share, micro_batch_size)
+    def _from_collated(self, index: int, batch: Any, micro: int | None) -> Batch:
+        size, cut = self.config.measure(batch)
+        return make_batch(index, size, partial(self._slice, batch, size, cut), self.config.data_rank, micro)
 
-    def _fetch_ready(self, batch: Any, size: int, part: Cut, spans: Sequence[Span]) -> list[Load]:
-        deliver = self.setting.deliver
-        return [partial(deliver, batch if stop - start == size else part(start, stop)) for _, start, stop in spans]
+    def _slice(self, batch: Any, size: int, cut: Cut, spans: Sequence[Span]) -> list[Load]:
+        deliver = self.config.deliver
+        return [partial(deliver, batch if stop - start == size else cut(start, stop)) for _, start, stop in spans]
 
 
-class Listed(Source):
+class ListSource(Source):
     """Nothing can be random here, so nothing is seeded."""
 
-    def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Generator[Batch, None, None]:
-        if self.setting.world.size > 1 and self.data:
+    def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
+        if self.config.world.size > 1 and self.data:
             self.first_values = digest_values(self.data[0])
         for index in range(start, len(self.data)):
-            yield self.cut_ready(index, self.data[index], micro())
-
-
-def length_of(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
+            yield self._from_collated(index, self.data[index], micro())

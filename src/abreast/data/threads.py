@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import tee
 from typing import Any
 
 from abreast.comm import World, shares_process, taking_turns
-from abreast.data.pieces import Batch
-from abreast.data.source import Setting
+from abreast.data.pieces import Batch, Pass
+from abreast.data.source import SourceConfig
 
-_begun_this_turn: dict[int, Iterator[Any]] = {}
+_shared_iterators: dict[int, Iterator[Any]] = {}
 
 
-def in_turns(batches: Iterator[Batch], world: World) -> Generator[Batch, None, None]:
+def in_turns(batches: Iterator[Batch], world: World) -> Pass:
+    """`batches`, loaded by one thread at a time, so that each sees the seeds that it has set."""
+
     def take(get: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with taking_turns(world):
                 batch = get(*arguments)
         finally:
-            _begun_this_turn.clear()
+            _shared_iterators.clear()
         if batch is not None:
             batch.recut = partial(take, batch.recut)
         return batch
@@ -30,10 +32,10 @@ def in_turns(batches: Iterator[Batch], world: World) -> Generator[Batch, None, N
         yield batch
 
 
-def once_per_process(setting: Setting, thing: object, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """A pass over `thing`, which may keep its place in itself: the first thread begins it, and all see every item."""
-    if setting.share.ranks == 1 or not shares_process(setting.world):
+def once_per_process(config: SourceConfig, iterable: object, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """A pass over an `iterable` that may be stateful: the first thread calls `begin`, and all see every item."""
+    if config.data_rank.world_size == 1 or not shares_process(config.world):
         return begin()
-    if id(thing) not in _begun_this_turn:
-        (_begun_this_turn[id(thing)],) = tee(begin(), 1)
-    return copy.copy(_begun_this_turn[id(thing)])
+    if id(iterable) not in _shared_iterators:
+        (_shared_iterators[id(iterable)],) = tee(begin(), 1)
+    return copy.copy(_shared_iterators[id(iterable)])

@@ -1,28 +1,28 @@
-"""Loader worker processes with the options of the user's DataLoader, which itself is never run or changed."""
+"""Loader worker processes with the options of the user's DataLoader, which itself is never iterated or changed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 
-class Workers:
-    """Runs `job`, a dataset that wraps the user's as `job.dataset` and whose items are whole batches' worth of work."""
+class WorkerPool:
+    """Reads `fetcher` in loader workers. It is a dataset whose items are whole batches; the user's is its `dataset`."""
 
-    def __init__(self, loader: DataLoader[Any], job: Any, *, count: int | None = None) -> None:
-        self.tasks = _Tasks()
+    def __init__(self, loader: DataLoader[Any], fetcher: Any, *, count: int | None = None) -> None:
+        self._sampler = _TaskSampler()
         self._generator = torch.Generator()
         self._running: Any = None
         self._loader = DataLoader(
-            job,
+            fetcher,
             batch_size=None,
-            sampler=None if hasattr(job, "__iter__") else self.tasks,
-            collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+            sampler=None if isinstance(fetcher, IterableDataset) else self._sampler,
+            collate_fn=identity,
+            worker_init_fn=partial(_init_worker, loader.worker_init_fn),
             generator=self._generator,
             num_workers=count or loader.num_workers,
             persistent_workers=loader.persistent_workers and count is None,
@@ -32,7 +32,9 @@ class Workers:
             multiprocessing_context=loader.multiprocessing_context,
         )
 
-    def start(self, seed: int) -> Iterator[Any]:
+    def start(self, seed: int, tasks: Iterable[Any] = ()) -> Iterator[Any]:
+        """Begins a pass. An indexable fetcher is indexed with each of `tasks`."""
+        self._sampler.tasks = iter(tasks)
         self._generator.manual_seed(seed)  # decides get_worker_info().seed
         self._running = iter(self._loader)
         return self._running
@@ -42,27 +44,28 @@ class Workers:
             self.close()
 
     def close(self) -> None:
+        """Stops the workers. A pool of persistent workers cannot be started again."""
         # Dropping the iterator would do, but a traceback can keep it alive.
         if self._running is not None:
             self._running._shutdown_workers()
-        self._running = self._loader._iterator = None
+        self._running = None
 
 
-class _Tasks:
+class _TaskSampler:
     """A sampler whose content is set for each pass."""
 
-    pending: Iterator[Any]
+    tasks: Iterator[Any]
 
     def __iter__(self) -> Iterator[Any]:
-        return self.pending
+        return self.tasks
 
 
-def _unchanged(item: Any) -> Any:
+def identity(item: Any) -> Any:
     return item
 
 
-def _start_worker(initialize: Any, number: int) -> None:
+def _init_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own dataset there
-    if initialize is not None:
-        initialize(number)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)

@@ -1,4 +1,4 @@
-"""Counting and cutting batches that arrive already collated. Where the samples' axis is in doubt, it is an error."""
+"""Counting and cutting batches that arrive already collated. An ambiguous batch dimension is an error."""
 
 from __future__ import annotations
 
@@ -14,44 +14,39 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast.data.declared import Batches
-from abreast.data.transfer import check_depth
+from abreast.data.wrappers import Batches
 from abreast.errors import DataError
-from abreast.tree import children, rebuild
+from abreast.tree import check_batch_depth, children, rebuild
 
 Path = tuple[int, ...]
 Cut = Callable[[int, int], Any]
 
-_LABELS = (str, bytes, type(None))  # the same for every sample, so each piece may have them
-_REMEDY = (
+_SHARED_TYPES = (str, bytes, type(None))  # the same for every sample, so each piece may have them
+_ADVICE = (
     "Say how with abreast.data.Batches(data, size=lambda batch: ..., cut=lambda batch, start, stop: ...), "
     "or use a DataLoader with a batch_size, whose batches are cut before they are collated."
 )
 
 
 class Cutter:
-    """Reads the batches of one source, and remembers what their lists stood for."""
+    """Infers the batch dimension of one source's batches. A nested list may hold either samples or fields."""
 
-    def __init__(self, declared: Batches | None) -> None:
-        self._declared = declared
-        self._holds_samples: dict[Path, bool] = {}
+    def __init__(self) -> None:
+        self._holds_samples: dict[Path, bool] = {}  # for the lists of earlier batches
 
-    def read(self, batch: Any) -> tuple[int, Cut]:
+    def measure(self, batch: Any) -> tuple[int, Cut]:
         """The batch's number of samples, and a function that cuts out those from `start` to `stop`."""
-        if self._declared is not None:
-            return _declared_size(self._declared, batch), partial(_declared_cut, self._declared, batch)
         size = _flat_size(batch)
-        if size is not None:
-            return size, partial(self._cut, batch, batch, (), size)
-        sizes = self._sizes(batch, ())
-        if sizes is None or len(sizes) != 1:
-            raise DataError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_REMEDY}")
-        (size,) = sizes
-        self._learn(batch, (), size)
+        if size is None:
+            sizes = self._sizes(batch, ())
+            if sizes is None or len(sizes) != 1:
+                raise DataError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_ADVICE}")
+            (size,) = sizes
+            self._record_lists(batch, (), size)
         return size, partial(self._cut, batch, batch, (), size)
 
     def _sizes(self, node: Any, path: Path) -> set[int] | None:
-        """Every sample count that `node` could have; None where it has no say."""
+        """Every sample count that `node` could have; None if it fits any."""
         if isinstance(node, (Tensor, np.ndarray)):
             return {node.size(0) if isinstance(node, Tensor) else len(node)} if node.ndim else None
         if isinstance(node, PackedSequence):
@@ -59,10 +54,10 @@ class Cutter:
         values = children(node)
         if values is None:
             return None
-        check_depth(len(path))
+        check_batch_depth(len(path))
         if not is_sequence(node):
             return self._field_sizes(values, path)
-        as_samples, as_fields = self._readings(node, path)
+        as_samples, as_fields = self._list_sizes(node, path)
         if as_samples and as_fields and path in self._holds_samples:
             return as_samples if self._holds_samples[path] else as_fields
         return as_samples | as_fields if values else None
@@ -71,9 +66,9 @@ class Cutter:
         found = [sizes for k, value in enumerate(values) if (sizes := self._sizes(value, (*path, k))) is not None]
         return set.intersection(*found) if found else None
 
-    def _readings(self, node: Sequence[Any], path: Path) -> tuple[set[int], set[int]]:
+    def _list_sizes(self, node: Sequence[Any], path: Path) -> tuple[set[int], set[int]]:
         """A list's sample counts if its items are samples, and if they are fields."""
-        if all(_is_single(item) or (type(item) is list and path and _all_numbers(item)) for item in node):
+        if all(_is_scalar(item) or (type(item) is list and path and _all_numbers(item)) for item in node):
             return {len(node)}, set()
         # At the top, [a, b] is how fields are collated, so two time-major tensors must not pass for two samples.
         as_samples = {len(node)} if path and alike(node) else set()
@@ -82,11 +77,11 @@ class Cutter:
         return as_samples, self._field_sizes(node, path) or set()
 
     def _items_are_samples(self, node: Sequence[Any], path: Path, size: int) -> bool | None:
-        as_samples, as_fields = (size in sizes for sizes in self._readings(node, path))
+        as_samples, as_fields = (size in sizes for sizes in self._list_sizes(node, path))
         return self._holds_samples.get(path) if as_samples == as_fields else as_samples
 
-    def _learn(self, node: Any, path: Path, size: int) -> None:
-        """Notes what each list stands for: a later batch of 2 with two views, [2 rows, 2 rows], reads both ways."""
+    def _record_lists(self, node: Any, path: Path, size: int) -> None:
+        """Records which lists hold samples: a later batch of 2 with two views, [2 rows, 2 rows], is ambiguous."""
         if is_sequence(node):
             samples = self._items_are_samples(node, path, size)
             if samples is not None:
@@ -94,7 +89,7 @@ class Cutter:
             if samples is not False:
                 return
         for k, value in enumerate(children(node) or ()):
-            self._learn(value, (*path, k), size)
+            self._record_lists(value, (*path, k), size)
 
     def _cut(self, batch: Any, node: Any, path: Path, size: int, start: int, stop: int) -> Any:
         if isinstance(node, np.ndarray) and node.ndim:
@@ -102,7 +97,7 @@ class Cutter:
         if isinstance(node, Tensor) and node.ndim and node.layout == torch.strided:
             return node[start:stop]
         values = children(node)
-        if isinstance(node, _LABELS) or values == []:
+        if isinstance(node, _SHARED_TYPES) or values == []:
             return node
         if values is None or isinstance(node, PackedSequence):
             raise _uncuttable(batch, f"{_describe(node)} has no first axis with one entry per sample")
@@ -116,7 +111,7 @@ class Cutter:
 
 
 def _flat_size(batch: Any) -> int | None:
-    """The usual case, quickly: a tuple, list or dict of tensors of one length."""
+    """The fast path for a tuple, list or dict of tensors of one length."""
     kind, size = type(batch), None
     if kind is tuple or kind is list or kind is dict:
         for value in batch.values() if kind is dict else batch:
@@ -127,8 +122,13 @@ def _flat_size(batch: Any) -> int | None:
     return size
 
 
+def measure_declared(declared: Batches, batch: Any) -> tuple[int, Cut]:
+    """Like `Cutter.measure`, with the user's functions."""
+    return _declared_size(declared, batch), partial(_declared_cut, declared, batch)
+
+
 def _declared_size(declared: Batches, batch: Any) -> int:
-    size = declared._size(batch)
+    size = declared.size(batch)
     try:
         return operator.index(size)
     except TypeError:
@@ -136,12 +136,12 @@ def _declared_size(declared: Batches, batch: Any) -> int:
 
 
 def _declared_cut(declared: Batches, batch: Any, start: int, stop: int) -> Any:
-    if declared._cut is None:
+    if declared.cut is None:
         raise DataError(
             "A batch must be cut for several processes or for micro_batch_size, but Batches was given no cut. "
             "Add cut=lambda batch, start, stop: ..., which returns a batch of just those samples."
         )
-    part = declared._cut(batch, start, stop)
+    part = declared.cut(batch, start, stop)
     if (size := _declared_size(declared, part)) != stop - start:
         raise DataError(f"Batches: cut(batch, {start}, {stop}) returned {size} samples by size(), not {stop - start}.")
     return part
@@ -170,12 +170,12 @@ def _all_numbers(items: list[Any]) -> bool:
     return not items or (_is_number(items[0]) and _is_number(items[-1]))
 
 
-def _is_single(item: Any) -> bool:
+def _is_scalar(item: Any) -> bool:
     return not item.ndim if isinstance(item, (Tensor, np.ndarray)) else children(item) is None
 
 
 def _uncuttable(batch: Any, why: str) -> DataError:
-    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {_REMEDY}")
+    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {_ADVICE}")
 
 
 def _describe(node: Any, depth: int = 0) -> str:

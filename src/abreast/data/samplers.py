@@ -1,4 +1,4 @@
-"""Rule 1: the user's sampler decides the order, seeded from the seed and the epoch."""
+"""Running the user's sampler, seeded from the run's seed and the epoch. This is rule 1 of the promise."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
+    DataLoader,
     DistributedSampler,
     RandomSampler,
     Sampler,
@@ -24,13 +24,12 @@ from torch.utils.data import (
 )
 
 from abreast.comm import World
-from abreast.data.hugging_face import is_meant_in_order
+from abreast.data.hugging_face import is_unshuffled
 from abreast.errors import DataError
 from abreast.rng import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 
-_END: Any = object()
-_STOCK = ("torch", "torchdata", "builtins", "numpy")
-_started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers drawn from in this process
+_STANDARD_PACKAGES = ("torch", "torchdata", "builtins", "numpy")
+_started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers iterated in this process
 
 
 def samplers_in(holder: Any) -> list[Any]:
@@ -45,43 +44,41 @@ def samplers_in(holder: Any) -> list[Any]:
 
 
 def set_epoch(holder: Any, epoch: int) -> None:
-    """Tells a loader, sampler or dataset, and those inside it, the epoch."""
+    """Calls `set_epoch` on a loader, sampler or dataset, and on those inside it."""
     for _ in range(8):
-        for thing in samplers_in(holder):
-            if callable(getattr(type(thing), "set_epoch", None)) and not is_meant_in_order(thing):
-                thing.set_epoch(epoch)
+        for target in samplers_in(holder):
+            if callable(getattr(type(target), "set_epoch", None)) and not is_unshuffled(target):
+                target.set_epoch(epoch)
         holder = getattr(holder, "__dict__", {}).get("dataset")
         if holder is None:
             return
 
 
-def drawn(sampler: Any, seed: int, epoch: int, device: torch.device) -> Generator[Any, None, None]:
+def iterate_seeded(sampler: Any, seed: int, epoch: int, device: torch.device) -> Generator[Any, None, None]:
     """What any sampler yields. It may draw lazily, between steps, so it is seeded for each batch."""
     with own_generators_seeded(samplers_in(sampler), seed, OWN_GENERATOR, epoch):
         seed_all(seed, ORDER, epoch, 0, device=device)
-        iterator = iter(sampler)
-        for index in count(1):
-            indices = next(iterator, _END)
-            if indices is _END:
-                return
+        for index, indices in enumerate(sampler, 1):
             yield indices
             seed_all(seed, ORDER, epoch, index, device=device)
 
 
-def catch_up(sampler: Any, seed: int, epoch: int, device: torch.device) -> None:
-    """A user's sampler may count its passes or shuffle in place, so after a resume it goes through those it missed."""
+def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.device) -> None:
+    """After a resume, iterates a custom sampler once per earlier epoch: it may count passes or shuffle in place."""
     samplers = samplers_in(sampler)
-    own = next((inner for inner in samplers if type(inner).__module__.partition(".")[0] not in _STOCK), None)
-    if own is None or id(own) in _started or any(hasattr(inner, "set_epoch") for inner in samplers):
+    custom = next(
+        (inner for inner in samplers if type(inner).__module__.partition(".")[0] not in _STANDARD_PACKAGES), None
+    )
+    if custom is None or id(custom) in _started or any(hasattr(inner, "set_epoch") for inner in samplers):
         return
     with suppress(TypeError):  # it has __slots__
-        _started[id(own)] = own
+        _started[id(custom)] = custom
     for earlier in range(epoch):
-        deque(drawn(sampler, seed, earlier, device), maxlen=0)
+        deque(iterate_seeded(sampler, seed, earlier, device), maxlen=0)
 
 
-def stock_order(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:
-    """The indices that `drawn` would yield, as one tensor, if these are PyTorch's own samplers."""
+def order_as_tensor(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:
+    """The indices that `iterate_seeded` would yield, as one tensor, if these are PyTorch's own samplers."""
     if type(batch_sampler) is not BatchSampler:
         return None
     sampler: Any = batch_sampler.sampler
@@ -121,7 +118,7 @@ def as_indices(values: Any) -> Tensor | None:
     )
 
 
-def distributed_sampler(loader: Any, world: World) -> Any:
+def distributed_sampler(loader: DataLoader[Any], world: World) -> DistributedSampler[Any] | None:
     """The DistributedSampler that shards `loader` over this world, if there is one."""
     for sampler in samplers_in(loader):
         if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
@@ -137,12 +134,12 @@ def distributed_sampler(loader: Any, world: World) -> Any:
     return None
 
 
-def with_changed(outer: Any, inner: Any, **attributes: Any) -> Any:
+def copy_with(outer: Any, inner: Any, **attributes: Any) -> Any:
     """A copy of the sampler `outer` in which the sampler `inner` has these attributes."""
     if not any(sampler is inner for sampler in samplers_in(outer)):
         return outer
-    twin = copy.copy(outer)
+    clone = copy.copy(outer)
     if outer is not inner:
-        attributes = {name: with_changed(value, inner, **attributes) for name, value in vars(outer).items()}
-    vars(twin).update(attributes)
-    return twin
+        attributes = {name: copy_with(value, inner, **attributes) for name, value in vars(outer).items()}
+    vars(clone).update(attributes)
+    return clone

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from abreast.data import Batches
 from abreast.data.concatenate import join, to_host
-from abreast.data.transfer import copied, to_device
+from abreast.data.transfer import copy_batch, to_device
 from abreast.errors import DataError
 from abreast.tree import children, tensors
 from tests.data.support import open_feed, pieces_of
@@ -155,7 +155,7 @@ def test_every_tensor_of_a_batch_is_moved(make):
 
 def test_objects_are_moved_without_changing_the_originals():
     batch = [Graph(), SimpleNamespace(x=torch.ones(2)), pack_sequence([torch.ones(2)])]
-    graph, holder, packed = to_device(copied(batch, "meta"), torch.device("meta"))
+    graph, holder, packed = to_device(copy_batch(batch, "meta"), torch.device("meta"))
     assert graph.x.is_meta and holder.x.is_meta and packed.data.is_meta
     assert batch[0].x.is_cpu and batch[1].x.is_cpu and packed.batch_sizes.is_cpu
 

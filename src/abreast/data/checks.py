@@ -1,0 +1,79 @@
+"""What kind of data the user has passed, and the errors that can be found without reading it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
+
+from abreast.data.wrappers import unwrap
+from abreast.errors import DataError
+
+_TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+
+
+def is_factory(data: Any) -> bool:
+    return callable(data) and not hasattr(data, "__iter__")
+
+
+def check_data(data: Any, epochs: int | None = None) -> None:
+    """Raises DataError unless `data` is an iterable of batches that can serve `epochs` passes."""
+    data, sharded, _ = unwrap(data)
+    kind = type(data).__name__
+    if sharded and is_factory(data):
+        return
+    if isinstance(data, (Tensor, np.ndarray)):
+        raise DataError(f"The data is a {kind}, not batches. Pass DataLoader(TensorDataset(x, y), batch_size=32).")
+    if (isinstance(data, Dataset) or hasattr(data, "__getitems__")) and not isinstance(data, IterableDataset):
+        raise DataError(f"The data is a {kind} of samples, not batches. Pass DataLoader(dataset, batch_size=32).")
+    is_iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    if not is_iterable or isinstance(data, (str, bytes, Mapping, type)):
+        raise DataError(f"The data must be a DataLoader or an iterable of batches, not a {kind}.")
+    if is_one_shot(data) and (epochs or 1) > 1:
+        raise one_shot_error(data)
+    if not sharded and not reads_stream(data) and length_of(data) == 0:
+        raise empty_error(data)
+
+
+def is_one_shot(data: Any) -> bool:
+    """An iterator of the user's own class does not count, since its __iter__ may rewind it."""
+    return isinstance(data, Iterator) and type(data).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+
+
+def reads_stream(data: Any) -> bool:
+    return isinstance(getattr(data, "dataset", data), IterableDataset)
+
+
+def one_shot_error(data: Any) -> DataError:
+    return DataError(
+        f"The data is a one-shot {type(data).__name__}: it is used up after one epoch. Pass something that can be "
+        "iterated again, such as a DataLoader, a list or an object whose __iter__ starts afresh, or train with steps=."
+    )
+
+
+def empty_error(data: Any) -> DataError:
+    hint = "Check the dataset, and any filter or split."
+    if isinstance(data, DataLoader) and data.drop_last:
+        hint = f"With drop_last=True it needs at least batch_size={data.batch_size} samples."
+    return DataError(f"The data is empty: the {type(data).__name__} yields no batches. {hint}")
+
+
+def is_open_loader(data: Any) -> bool:
+    """Whether `data` is a DataLoader with the standard iterator, so that its options fully describe its loading."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterDataPipe):
+        return False
+    return all(
+        method is getattr(DataLoader, name) or method.__module__ == _TORCHDATA
+        for name in ("__iter__", "_get_iterator")
+        for method in [getattr(type(data), name)]
+    )
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
