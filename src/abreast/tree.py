@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -92,22 +92,27 @@ def map_batch(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any
     if isinstance(batch, Tensor):
         return function(batch)
     kind = type(batch)
-    is_builtin = kind is list or kind is tuple
-    if not is_builtin and is_leaf(batch):
+    if kind is list or kind is tuple:
+        return kind(_map_values(function, batch, is_leaf, _depth))
+    if kind is dict:
+        return dict(zip(batch, _map_values(function, batch.values(), is_leaf, _depth), strict=True))
+    if is_leaf(batch):
         return function(batch)
-    values = batch if is_builtin else children(batch)
-    attributes = getattr(batch, "__dict__", None) if values is None else None
-    if isinstance(attributes, dict) and any(isinstance(value, Tensor) for value in attributes.values()):
-        values = attributes.values()
-    if values is None:
+    if (values := children(batch)) is not None:
+        return rebuild(batch, _map_values(function, values, is_leaf, _depth))
+    attributes = getattr(batch, "__dict__", None)
+    if not isinstance(attributes, dict) or not any(isinstance(value, Tensor) for value in attributes.values()):
         return batch
-    check_batch_depth(_depth)
-    new = [x if type(x) in SCALAR_TYPES else map_batch(function, x, is_leaf, _depth + 1) for x in values]
-    if attributes is None:
-        return kind(new) if is_builtin else rebuild(batch, new)
     clone = copy.copy(batch)
-    vars(clone).update(zip(attributes, new, strict=True))
+    vars(clone).update(map_batch(function, dict(attributes), is_leaf, _depth))
     return clone
+
+
+def _map_values(
+    function: Callable[[Any], Any], values: Iterable[Any], is_leaf: Callable[[Any], bool], depth: int
+) -> list[Any]:
+    check_batch_depth(depth)
+    return [x if type(x) in SCALAR_TYPES else map_batch(function, x, is_leaf, depth + 1) for x in values]
 
 
 def check_batch_depth(depth: int) -> None:

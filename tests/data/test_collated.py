@@ -121,6 +121,13 @@ def test_a_batch_that_holds_itself_is_refused():
         loaded([batch], micro=None)
 
 
+def test_an_object_that_holds_itself_is_refused():
+    holder = SimpleNamespace(x=torch.zeros(2))
+    holder.me = holder
+    with pytest.raises(DataError, match="nested more than 64 deep"):
+        copy_batch(holder)
+
+
 @pytest.mark.parametrize("micro", [None, 2])
 def test_a_steps_edits_reach_neither_the_data_nor_a_replay(micro):
     batch = {"x": torch.ones(4), "array": np.ones(4), "y": torch.ones(4)}
