@@ -1,4 +1,4 @@
-"""Seeding the global generators from a position in the run, and putting them back afterwards."""
+"""Seeding the global generators from a position in the run, and restoring them afterwards."""
 
 from __future__ import annotations
 
@@ -7,33 +7,35 @@ import random
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from hashlib import blake2s
-from importlib import import_module
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-# The first number of a path. The engine uses 0 to 3.
+from abreast.registry import backend
+
+# A seed is a hash of the run's seed and a path of numbers. These begin a path; the engine uses 0 to 3.
 ORDER, OWN_GENERATOR, LOADING, STREAM, WORKER, RANK, EVALUATION = range(10, 17)
 
-_TWISTER_BYTES = 624 * 4 + 4  # its words, and its place among them
-_split = struct.Struct("<QQQI4x").unpack
+_MT19937_STATE = struct.Struct("=625I")  # 624 words, and the position among them
+_unpack_seeds = struct.Struct("<QQQI4x").unpack
 
 
-def _words(path: tuple[int, ...]) -> tuple[int, ...]:
+def _seeds(path: tuple[int, ...]) -> tuple[int, ...]:
     # Python, NumPy and torch all run a Mersenne Twister, so each needs a seed of its own.
-    return _split(blake2s(b"%d," * len(path) % path).digest())
+    return _unpack_seeds(blake2s(b"%d," * len(path) % path).digest())
 
 
 def derive(seed: int, *path: int) -> int:
     """The 64-bit seed that `seed_all` gives torch's CPU generator for this path."""
-    return _words((seed, *path))[0]
+    return _seeds((seed, *path))[0]
 
 
 def seed_all(seed: int, *path: int, device: torch.device | None = None) -> None:
-    for_torch, for_python, _, for_numpy = _words((seed, *path))
+    """Seeds the global generators of torch, Python and NumPy, and that of `device`."""
+    for_torch, for_python, _, for_numpy = _seeds((seed, *path))
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would visit every kind of device
     random.seed(for_python)
     np.random.seed(for_numpy)  # seeding from an array is ten times slower
@@ -45,9 +47,9 @@ def seed_all(seed: int, *path: int, device: torch.device | None = None) -> None:
 
 def seed_device(seed: int, *path: int, device: torch.device) -> None:
     """Seeds only an accelerator's generator, which the threads of a process do not share."""
-    value = _words((seed, *path))[2] >> 1
+    value = _seeds((seed, *path))[2] >> 1
     if device.type == "xla":
-        import_module("torch_xla.core.xla_model").set_rng_state(value, str(device))
+        backend("xla.rng").set_rng_state(value, device)
     elif device.type == "cuda":
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -61,7 +63,7 @@ def seed_device(seed: int, *path: int, device: torch.device) -> None:
 
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
-    """Leaves the global generators as they were found."""
+    """Restores the global generators, and that of `device`, on exit."""
     for_python, for_torch = random.getstate(), torch.default_generator.get_state()
     restore_numpy = _save_numpy()
     restore_device = _save_device(device) if device is not None and device.type != "cpu" else None
@@ -76,36 +78,54 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
 
 
 def _save_numpy() -> Callable[[], object]:
-    """NumPy's get_state and set_state copy word by word, which takes half as long as a small model's step."""
+    """Returns a function that restores NumPy's global generator.
+
+    `np.random.get_state` copies word by word, and a hand-written Engine loop would call it twice per step: that makes
+    a small model's step a third slower. So the default generator's words are read through its `ctypes` interface.
+    """
     bits = get_bit_generator()
-    if type(bits) is np.random.MT19937:
-        address = bits.ctypes.state_address
-        words = ctypes.string_at(address, _TWISTER_BYTES)
-        gaussian = np.random.standard_normal()
-        was_cached = ctypes.string_at(address, _TWISTER_BYTES) == words  # Gaussians are made in pairs
+    if type(bits) is not np.random.MT19937 or not _can_read_mt19937():
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    before = _read_mt19937(bits)
+    gaussian = np.random.standard_normal()
+    was_cached = _read_mt19937(bits) == before  # Gaussians are made in pairs, and a cached one draws nothing
+    key, position = _unpack_mt19937(before)
+    state = {"bit_generator": "MT19937", "state": {"key": key, "pos": position}}
 
-        def restore() -> None:
-            set_bit_generator(bits)  # this also forgets a cached Gaussian
-            ctypes.memmove(bits.ctypes.state_address, words, _TWISTER_BYTES)
-            if was_cached:
-                np.random.set_state({**bits.state, "has_gauss": 1, "gauss": gaussian})
+    def restore() -> None:
+        set_bit_generator(bits)
+        np.random.set_state({**state, "has_gauss": int(was_cached), "gauss": gaussian if was_cached else 0.0})
 
-        restore()
-        return restore
-    return partial(np.random.set_state, np.random.get_state(legacy=False))
+    restore()
+    return restore
+
+
+def _read_mt19937(bits: np.random.BitGenerator) -> bytes:
+    return ctypes.string_at(bits.ctypes.state_address, _MT19937_STATE.size)
+
+
+@lru_cache(maxsize=1)  # most loops leave the state alone between steps
+def _unpack_mt19937(state: bytes) -> tuple[tuple[int, ...], int]:
+    words = _MT19937_STATE.unpack(state)
+    return words[:-1], words[-1]
+
+
+@cache
+def _can_read_mt19937() -> bool:
+    """Whether this release of NumPy lays out the state as `_MT19937_STATE` says."""
+    bits = np.random.MT19937(0)
+    state = bits.state["state"]
+    return _unpack_mt19937(_read_mt19937(bits)) == (tuple(state["key"]), state["pos"])
 
 
 def _save_device(device: torch.device) -> Callable[[], object]:
-    if device.type == "xla":
-        xla = import_module("torch_xla.core.xla_model")
-        return partial(xla.set_rng_state, xla.get_rng_state(str(device)), str(device))
-    module = torch.get_device_module(device)
+    module = backend("xla.rng") if device.type == "xla" else torch.get_device_module(device)
     return partial(module.set_rng_state, module.get_rng_state(device), device)
 
 
 @contextmanager
 def own_generators_seeded(holders: Iterable[object], seed: int, *path: int) -> Iterator[None]:
-    """Seeds the generators that these objects keep as attributes, and puts them back afterwards."""
+    """Seeds the generators that these objects keep as attributes, and restores them on exit."""
     values = {id(value): value for holder in holders for value in getattr(holder, "__dict__", {}).values()}
     kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     found = [v for v in values.values() if isinstance(v, kinds) and not isinstance(v, random.SystemRandom)]

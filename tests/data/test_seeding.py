@@ -51,6 +51,19 @@ def test_the_callers_generators_survive_an_error(gaussians, numpys_kind):
     assert go_on() == expected
 
 
+@pytest.mark.parametrize("readable", [True, False])
+@pytest.mark.parametrize("gaussians", [0, 1, 2])
+def test_numpys_state_is_restored_word_for_word_whether_or_not_its_layout_is_known(gaussians, readable, monkeypatch):
+    if not readable:
+        monkeypatch.setattr("abreast.rng._can_read_mt19937", lambda: False)
+    np.random.seed(1)
+    np.random.randn(gaussians)
+    before = np.random.get_state()
+    with preserved():
+        seed_all(2), np.random.randn()
+    np.testing.assert_equal(np.random.get_state(), before)
+
+
 class Holder:
     def __init__(self, seed):
         self.generators = self.a, self.b, self.c, self.d = (
