@@ -28,17 +28,19 @@ def alone():
     return comm.alone(torch.device("cpu"))
 
 
-def feed(suite, world, preds=SCORES, target=TARGET, rows=range(SAMPLES)):
+def feed(collection, world, preds=SCORES, target=TARGET, rows=range(SAMPLES)):
     """Pieces of 3, dealt to all ranks but the last. Each is first staged wrongly and dropped, as in a skipped step."""
     for number, start in enumerate(rows[::3]):
         piece = slice(start, min(start + 3, rows.stop))
         if number % max(1, world.size - 1) == world.rank:
-            suite.stage(Output(None, preds[-3:], target[:3], extra={"id": torch.arange(3)}), (0, 0), 3)
-            suite.discard()
+            collection.stage(Output(None, preds[-3:], target[:3], extra={"id": torch.arange(3)}), (0, 0), 3)
+            collection.discard()
             extra = {"id": torch.arange(SAMPLES)[piece], "name": [f"s{i}" for i in range(SAMPLES)[piece]]}
-            suite.stage(Output(None, preds[piece], target[piece], extra=extra), divmod(start, 6), len(target[piece]))
-        suite.commit()
-    return suite
+            collection.stage(
+                Output(None, preds[piece], target[piece], extra=extra), divmod(start, 6), len(target[piece])
+            )
+        collection.commit()
+    return collection
 
 
 class Longest(Metric):
@@ -101,7 +103,7 @@ def same_values(expected):
 
 def on_each_rank(halfway):
     world = abreast.world()
-    suite = feed(MetricCollection(many_metrics()), world)
+    collection = feed(MetricCollection(many_metrics()), world)
     resumed = MetricCollection(many_metrics())
     resumed.load_state_dict(halfway, world)
     own = {"accuracy": Accuracy(), "log_loss": EpochFunction(sk.log_loss)}
@@ -113,12 +115,12 @@ def on_each_rank(halfway):
         )
     calls, gather = [], world.all_gather_object
     world.all_gather_object = lambda value: calls.append(1) or gather(value)
-    first = suite.compute(world)
+    first = collection.compute(world)
     del world.all_gather_object
     return {
         "first": first,
         "exchanges": len(calls),
-        "again": suite.compute(world),
+        "again": collection.compute(world),
         "resumed": feed(resumed, world, rows=range(12, SAMPLES)).compute(world),
         "halfway": feed(MetricCollection(many_metrics()), world, rows=range(12)).state_dict(world),
         "own loop": compute_together(own, world),
@@ -142,9 +144,9 @@ def test_every_rank_gets_the_one_process_values_in_one_exchange(ranks):
 def test_a_state_resumes_on_another_number_of_ranks(ranks, tmp_path):
     assert [rank["resumed"] for rank in ranks] == [same_values(expected_values())] * 3
     torch.save(ranks[2]["halfway"], tmp_path / "state")
-    suite = MetricCollection(many_metrics())
-    suite.load_state_dict(torch.load(tmp_path / "state", weights_only=True), alone())
-    assert feed(suite, alone(), rows=range(12, SAMPLES)).compute(alone()) == same_values(expected_values())
+    collection = MetricCollection(many_metrics())
+    collection.load_state_dict(torch.load(tmp_path / "state", weights_only=True), alone())
+    assert feed(collection, alone(), rows=range(12, SAMPLES)).compute(alone()) == same_values(expected_values())
 
 
 def test_metrics_of_ones_own_loop_are_computed_together(ranks):
@@ -159,39 +161,39 @@ def test_a_bad_label_on_one_rank_is_an_error_on_all(ranks):
 def test_the_callers_metrics_are_neither_used_nor_changed():
     mine = Accuracy()
     mine.update(SCORES[:1], SCORES[:1].argmax(1))
-    suite = feed(MetricCollection({"accuracy": mine}), alone())
-    assert suite.compute(alone()) == {"accuracy": expected_values()["accuracy"]}
+    collection = feed(MetricCollection({"accuracy": mine}), alone())
+    assert collection.compute(alone()) == {"accuracy": expected_values()["accuracy"]}
     assert mine.compute() == 1
-    suite.reset()
-    assert suite.compute(alone()) == {}
+    collection.reset()
+    assert collection.compute(alone()) == {}
 
 
 def test_staged_logits_are_not_kept_alive():
-    suite = MetricCollection({"accuracy": Accuracy(), "f1": F1(), "auc": AUC(), "log_loss": sk.log_loss})
+    collection = MetricCollection({"accuracy": Accuracy(), "f1": F1(), "auc": AUC(), "log_loss": sk.log_loss})
     for _ in range(2):
         logits = SCORES.clone()
         storage = weakref.ref(logits.untyped_storage())
-        suite.stage(Output(None, logits, TARGET), (0, 0))
+        collection.stage(Output(None, logits, TARGET), (0, 0))
         del logits
         gc.collect()
         assert storage() is None
 
 
 def test_a_step_without_preds_is_reported():
-    suite = MetricCollection({"top1": Accuracy()})
-    suite.stage(Output(torch.zeros(())), (0, 0))
-    suite.commit()
+    collection = MetricCollection({"top1": Accuracy()})
+    collection.stage(Output(torch.zeros(())), (0, 0))
+    collection.commit()
     with pytest.warns(AbreastWarning, match=r"\(top1\) get nothing"):
-        assert suite.compute(alone()) == {}
+        assert collection.compute(alone()) == {}
 
 
 def test_a_metric_added_before_a_resume_starts_empty_with_a_warning():
     state = feed(MetricCollection({"a": Accuracy(), "b": AUC()}), alone(), rows=range(12)).state_dict(alone())
-    suite = MetricCollection({"a": Accuracy(), "b": Accuracy()})
+    collection = MetricCollection({"a": Accuracy(), "b": Accuracy()})
     with pytest.warns(AbreastWarning, match="no state for the metric 'b'"):
-        suite.load_state_dict(state, alone())
+        collection.load_state_dict(state, alone())
     right = (SCORES.argmax(1) == TARGET).double()
-    values = feed(suite, alone(), rows=range(12, SAMPLES)).compute(alone())
+    values = feed(collection, alone(), rows=range(12, SAMPLES)).compute(alone())
     assert list(values.values()) == close([right.mean(), right[12:].mean()])
 
 
@@ -207,15 +209,15 @@ def test_results_are_reported_under_sub_names():
 
 def test_a_function_gets_nested_values_lists_of_samples_and_no_half_precision():
     seen = []
-    suite = MetricCollection({"m": lambda preds, target, extra=None: seen.append((preds, target, extra)) or 0})
+    collection = MetricCollection({"m": lambda preds, target, extra=None: seen.append((preds, target, extra)) or 0})
     for offset, size in [(1, 1), (0, 1)]:
         preds = {
             "score": torch.full((size,), offset, dtype=torch.bfloat16),
             "pair": (torch.ones(size), torch.ones(size)),
         }
-        suite.stage(Output(None, preds, [torch.zeros(3, 4)], extra=torch.tensor(offset)), (0, offset), size)
-    suite.commit()
-    suite.compute(alone())
+        collection.stage(Output(None, preds, [torch.zeros(3, 4)], extra=torch.tensor(offset)), (0, offset), size)
+    collection.commit()
+    collection.compute(alone())
     ((preds, target, extra),) = seen
     assert preds["score"].numpy().tolist() == extra.tolist() == [0, 1]
     assert [part.shape for part in preds["pair"]] == [(2,), (2,)]

@@ -75,13 +75,13 @@ def test_one_process(case):
 
 
 def test_aggregators_take_only_preds_and_named_extras_are_passed_on():
-    suite = MetricCollection({"mean": tm.MeanMetric(), "most": tm.MaxMetric(), "map": tm.retrieval.RetrievalMAP()})
+    metrics = MetricCollection({"mean": tm.MeanMetric(), "most": tm.MaxMetric(), "map": tm.retrieval.RetrievalMAP()})
     relevant, queries = VALUES > 0, torch.arange(SAMPLES) % 4
     for rows in (slice(9), slice(9, None)):
-        suite.stage(Output(None, SCORES[rows, 0], relevant[rows], extra={"indexes": queries[rows]}), (0, 0))
-        suite.commit()
+        metrics.stage(Output(None, SCORES[rows, 0], relevant[rows], extra={"indexes": queries[rows]}), (0, 0))
+        metrics.commit()
     expected = [SCORES[:, 0].mean(), SCORES[:, 0].max(), tm.retrieval.RetrievalMAP()(SCORES[:, 0], relevant, queries)]
-    assert list(suite.compute(alone()).values()) == pytest.approx([float(value) for value in expected], abs=1e-6)
+    assert list(metrics.compute(alone()).values()) == pytest.approx([float(value) for value in expected], abs=1e-6)
 
 
 def test_attributes_that_update_sets_reach_compute():
@@ -96,10 +96,11 @@ def test_attributes_that_update_sets_reach_compute():
     assert feed(MetricCollection({"m": Scaled()}), alone()).compute(alone()) == {"m": pytest.approx(SAMPLES / 3)}
 
 
-def test_through_the_trainer_and_a_checkpoint(tmp_path):
-    def step(model, batch):
-        return Output(model(batch[0]).sum(), preds=batch[0], target=batch[1])
+def step(model, batch):
+    return Output(model(batch[0]).sum(), preds=batch[0], target=batch[1])
 
+
+def test_through_the_trainer_and_a_checkpoint(tmp_path):
     def fit(devices, **length):
         model = torch.nn.Linear(3, 1).double()
         options = {"metrics": classification(), "run_dir": tmp_path, "progress": False, "timeout": 120}
@@ -115,9 +116,6 @@ def test_through_the_trainer_and_a_checkpoint(tmp_path):
 
 
 def test_threads_go_on_with_a_metric_that_has_been_used():
-    def step(model, batch):
-        return Output(model(batch[0]).sum(), preds=batch[0], target=batch[1])
-
     model, loader = torch.nn.Linear(3, 1).double(), DataLoader(TensorDataset(SCORES, TARGET), batch_size=7)
     options = {"metrics": classification(), "devices": 2, "strategy": "dp", "progress": False, "timeout": 120}
     trainer = abreast.Trainer(model, torch.optim.SGD(model.parameters()), step, **options)

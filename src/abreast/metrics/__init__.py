@@ -2,7 +2,7 @@
 
 from abreast.metrics.base import Metric
 from abreast.metrics.collection import compute_together
-from abreast.metrics.decisions import Accuracy, ConfusionMatrix
+from abreast.metrics.counting import Accuracy, ConfusionMatrix
 from abreast.metrics.functions import EpochFunction
 from abreast.metrics.per_class import F1, ClassScore, Dice, FBeta, IoU, Precision, Recall, Support, Tversky
 from abreast.metrics.ranking import AUC, AveragePrecision, BinnedAUC

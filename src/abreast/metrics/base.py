@@ -1,4 +1,4 @@
-"""What every metric can do, and the running totals that the built-in ones keep."""
+"""The interface of a metric, and the state handling that the built-in ones share."""
 
 from __future__ import annotations
 
@@ -12,35 +12,59 @@ from torch import Tensor
 
 
 class Metric(ABC):
-    """A summary of samples that does not depend on how they were split into batches or processes."""
+    """The base class of metrics whose value does not depend on how the samples were split into batches or processes.
+
+    A subclass implements all six methods. Its constructor may take any arguments.
+    """
 
     @abstractmethod
     def update(self, preds: Any, target: Any) -> None:
-        """Adds some samples."""
+        """Adds samples to the state.
+
+        Args:
+            preds: The model's predictions for these samples.
+            target: Their true values.
+        """
 
     @abstractmethod
     def merge(self, other: Any) -> None:
-        """Adds all that another metric of the same kind has seen, and leaves that one as it is."""
+        """Adds another metric's samples, as if this one had been updated with them.
+
+        Args:
+            other: A metric of the same class and options. It is not changed.
+        """
 
     @abstractmethod
     def reset(self) -> None:
-        """Forgets all samples."""
+        """Clears the state, so that the metric has seen no samples."""
 
     @abstractmethod
     def compute(self) -> Any:
-        """A number, or a dict or tensor of numbers. It changes nothing."""
+        """Computes the value of all samples so far, without changing the state.
+
+        Returns:
+            A number, or a dict or tensor of numbers.
+        """
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """All that was seen, as tensors and plain values. This is what travels between ranks and into checkpoints."""
+        """Exports the state, to be sent between ranks or saved in a checkpoint.
+
+        Returns:
+            A dict of tensors and plain Python values.
+        """
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replaces all that was seen."""
+        """Replaces the state.
+
+        Args:
+            state: What `state_dict` returned, perhaps on another rank or device.
+        """
 
 
-class Totals(Metric):
-    """A metric whose state is named values that combine by simple rules.
+class ReducibleMetric(Metric):
+    """A metric whose state is a dict whose entries are reduced by their name and type.
 
     Tensors add up, except that "min_*" and "max_*" keep the extreme (or a NaN). Lists grow. Anything else describes the
     input and must not change. No tensor is ever written to, so states may share them.
@@ -51,16 +75,16 @@ class Totals(Metric):
     def __init__(self) -> None:
         self.reset()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Totals:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ReducibleMetric:
         """Copies neither tensors nor a user's function, which may be a method of something large."""
-        twin = copy.copy(self)
-        twin._state = Totals.state_dict(self)
-        return twin
+        clone: ReducibleMetric = copy.copy(self)
+        clone._state = ReducibleMetric.state_dict(self)
+        return clone
 
     def reset(self) -> None:
         self._state = {}
 
-    def merge(self, other: Totals) -> None:
+    def merge(self, other: ReducibleMetric) -> None:
         if type(other) is not type(self):
             raise TypeError(f"{type(self).__name__} cannot merge with {type(other).__name__}.")
         self._add(other._state)
@@ -81,8 +105,8 @@ class Totals(Metric):
             if isinstance(value, list):
                 state.setdefault(key, []).extend(value)
             elif isinstance(value, Tensor) and key in state:
-                combine = _EXTREMES.get(key[:4], torch.add)
-                state[key] = combine(state[key].to(value.device), value)
+                reduce = _REDUCTIONS.get(key[:4], torch.add)
+                state[key] = reduce(state[key].to(value.device), value)
             else:
                 state[key] = value
 
@@ -93,10 +117,10 @@ class Totals(Metric):
         return ValueError(f"{type(self).__name__}: {text}")
 
 
-_EXTREMES = {"min_": torch.minimum, "max_": torch.maximum}
+_REDUCTIONS = {"min_": torch.minimum, "max_": torch.maximum}
 
 
-def own_copy(tensor: Tensor) -> Tensor:
-    """For keeping, since the step may write to its tensors again. NumPy has no bfloat16, and float16 sums overflow."""
+def detached_copy(tensor: Tensor) -> Tensor:
+    """A copy, since the step may reuse its tensors. Half precision is widened, for NumPy and against overflow."""
     tensor = tensor.detach()
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.clone()

@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from abreast.data.concatenate import join
-from abreast.metrics.base import Totals, own_copy
-from abreast.metrics.slots import MetricSlot, Place
+from abreast.metrics.base import ReducibleMetric, detached_copy
 from abreast.tree import map_tensors
 
 
-class EpochFunction(Totals):
-    """Keeps all samples, and calls `function(preds, target)` on them as CPU tensors. A Trainer wraps functions itself.
+class EpochFunction(ReducibleMetric):
+    """Keeps all samples, and calls a function on them as CPU tensors. A Trainer wraps plain functions itself.
 
-    If the first parameter is `y_true`, as in scikit-learn, the target comes first. A parameter named `extra`, or a
-    third one without a default, gets `Output.extra`.
+    Args:
+        function: Called as `function(preds, target)`. If its first parameter is `y_true`, as in scikit-learn, the
+            target comes first. A parameter named `extra`, or a third one without a default, gets `Output.extra`.
+
+    Returns:
+        From `compute`, what `function` returns, or NaN if there are no samples.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -31,7 +34,7 @@ class EpochFunction(Totals):
         self._target_first = self._extra_by_name = self._extra_third = False
         try:
             signature = inspect.signature(function)
-        except ValueError:  # a built-in that does not tell
+        except ValueError:  # a built-in without a signature
             return
         parameters = list(signature.parameters.values())
         required = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
@@ -52,17 +55,18 @@ class EpochFunction(Totals):
         return function(*arguments, extra=extra) if self._extra_by_name else function(*arguments)
 
     def update(self, preds: Any, target: Any, extra: Any = None) -> None:
-        self._keep(preds, target, extra, Place())
+        self.add_piece(preds, target, extra, (0, 0), None)
 
-    def _keep(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
+    def add_piece(self, preds: Any, target: Any, extra: Any, order: tuple[int, int], size: int | None) -> None:
+        """Like `update`, for a piece of `size` samples. `compute` sorts the pieces by `order`."""
         if self._extra_third and extra is None:
             raise self._error(
                 "the function takes a third argument, but there is no Output.extra. Return it from the step."
             )
         values = [preds, target, extra if self._extra_third or self._extra_by_name else None]
-        self._add({"pieces": [[*place, *map_tensors(_kept, values)]]})
+        self._add({"pieces": [[*order, size, *map_tensors(_copy_with_batch_axis, values)]]})
 
-    def merge(self, other: Totals) -> None:
+    def merge(self, other: ReducibleMetric) -> None:
         known = len(self._state.get("pieces", ()))
         super().merge(other)
         if self._state:  # an epoch's values do not belong on the accelerator
@@ -73,21 +77,14 @@ class EpochFunction(Totals):
             return math.nan
         _, _, sizes, *columns = zip(*sorted(self._state["pieces"], key=lambda piece: piece[:2]), strict=True)
         with torch.device("cpu"):  # where its arguments are, whatever the default device
-            return self._call(self._function, *(_joined(parts, sizes) for parts in columns))
+            return self._call(self._function, *(_concatenate(parts, sizes) for parts in columns))
 
 
-def _kept(tensor: Tensor) -> Tensor:
-    return own_copy(tensor if tensor.ndim else tensor[None])  # squeeze() leaves a piece of one sample no axis
+def _copy_with_batch_axis(tensor: Tensor) -> Tensor:
+    return detached_copy(tensor if tensor.ndim else tensor[None])  # squeeze() leaves a piece of one sample no axis
 
 
-def _joined(parts: Sequence[Any], sizes: Sequence[Any]) -> Any:
+def _concatenate(parts: Sequence[Any], sizes: Sequence[Any]) -> Any:
     # Sizes tell a list of samples from a list of fields. A bare tensor may have any rows, such as one per token.
     counted = None not in sizes and not isinstance(parts[0], Tensor)
     return join([map_tensors(Tensor.cpu, part) for part in parts], sizes if counted else None)
-
-
-class FunctionSlot(MetricSlot):
-    _pending: EpochFunction
-
-    def stage(self, preds: Any, target: Any, extra: Any, place: Place) -> None:
-        self._pending._keep(preds, target, extra, place)

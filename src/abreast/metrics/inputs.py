@@ -1,4 +1,4 @@
-"""Reading a classifier's output. The layout follows from shapes and dtypes; values are only looked at in `compute`."""
+"""Parsing a classifier's output. The layout follows from shapes and dtypes; values are only checked in `compute`."""
 
 from __future__ import annotations
 
@@ -11,29 +11,31 @@ import torch
 from torch import Tensor
 
 from abreast.errors import check_count, unknown_name
-from abreast.metrics.base import Totals
+from abreast.metrics.base import ReducibleMetric
 
 TASKS = ("binary", "multiclass", "multilabel")
 AVERAGES = ("auto", "binary", "macro", "micro", "weighted", None)
 
 
-class Samples(NamedTuple):
-    """One update's input. `target` and `keep` have the shape of `preds`, less its last axis if that holds `choices`."""
+class Inputs(NamedTuple):
+    """One update's input. `target` and `mask` have the shape of `preds`, without its class axis, if any."""
 
     preds: Tensor
     target: Tensor
     """Whole numbers, with 0 where a sample is ignored. They may still be out of range."""
-    keep: Tensor
-    choices: bool
+    mask: Tensor
+    """False where the target is `ignore_index`."""
+    has_class_axis: bool
+    """Whether the last axis of `preds` holds a score for each class."""
     task: str
     classes: int
-    """2 if binary, the number of labels (the last axis) if multilabel, and 0 if nothing tells."""
-    notes: dict[str, Any]
-    """What to add to the state: the layout, and the evidence that `_check` needs."""
+    """2 if binary, the number of labels (the last axis) if multilabel, and 0 if unknown."""
+    state: dict[str, Any]
+    """Entries for the metric's state: the layout, and the extreme values that `_check_values` needs."""
 
 
-class Classification(Totals):
-    _whole_preds_are_labels = True
+class ClassificationMetric(ReducibleMetric):
+    _integer_preds_are_labels = True
 
     def __init__(self, task: str | None, num_classes: int | None, class_dim: int | None, ignore_index: int | None):
         super().__init__()
@@ -49,38 +51,42 @@ class Classification(Totals):
         self._ignore_index = ignore_index
         self._last_class_dim: int | None = None
 
-    def _read(self, preds: Any, target: Any) -> Samples | None:
+    def _parse(self, preds: Any, target: Any) -> Inputs | None:
         """None if there are no samples."""
         preds, target = self._tensor("preds", preds), self._tensor("target", target)
         if not preds.numel() and not target.numel():
             return None
-        preds, target, choices = self._align(preds, target.to(preds.device))
-        task = "multiclass" if choices else self._task_of(preds)
-        if task == "multiclass" and not choices and (preds.is_floating_point() or not self._whole_preds_are_labels):
+        preds, target, has_class_axis = self._align(preds, target.to(preds.device))
+        task = "multiclass" if has_class_axis else self._task_of(preds)
+        if (
+            task == "multiclass"
+            and not has_class_axis
+            and (preds.is_floating_point() or not self._integer_preds_are_labels)
+        ):
             if preds.ndim < 2:
                 raise self._error(f"task='multiclass' needs a score per class, but preds has shape {_shape(preds)}.")
             # The target is one-hot or soft, as cross_entropy allows.
             dim = self._class_dim or 1
-            preds, target, choices = preds.movedim(dim, -1), target.float().argmax(dim), True
+            preds, target, has_class_axis = preds.movedim(dim, -1), target.float().argmax(dim), True
         if task == "multilabel":
             if preds.ndim < 2:
                 raise self._error(f"task='multilabel' needs a score per label, but preds has shape {_shape(preds)}.")
             preds, target = preds.movedim(self._class_dim or 1, -1), target.movedim(self._class_dim or 1, -1)
-        classes = preds.shape[-1] if choices or task == "multilabel" else 2
-        if task == "multiclass" and not choices:
+        classes = preds.shape[-1] if has_class_axis or task == "multilabel" else 2
+        if task == "multiclass" and not has_class_axis:
             classes = self._num_classes or 0
         elif self._num_classes not in (None, classes):
             raise self._error(f"{self._num_classes} classes were declared, but preds is {task} with {classes}.")
 
-        notes: dict[str, Any] = {"task": task, "classes": classes}
-        whole = target.long()
+        state: dict[str, Any] = {"task": task, "classes": classes}
+        labels = target.long()
         ignore = self._ignore_index
-        keep = torch.ones_like(whole, dtype=torch.bool) if ignore is None else whole != ignore
+        mask = torch.ones_like(labels, dtype=torch.bool) if ignore is None else labels != ignore
         if target.is_floating_point():
-            notes["max_fraction"] = torch.where(target == whole, -math.inf, target.float()).max()
-        whole = torch.where(keep, whole, 0)
-        notes["min_target"], notes["max_target"] = extremes(whole)
-        return Samples(preds, whole, keep, choices, task, classes, notes)
+            state["max_fraction"] = torch.where(target == labels, -math.inf, target.float()).max()
+        labels = torch.where(mask, labels, 0)
+        state["min_target"], state["max_target"] = min_max(labels)
+        return Inputs(preds, labels, mask, has_class_axis, task, classes, state)
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -119,7 +125,7 @@ class Classification(Totals):
         """For preds in the shape of the target."""
         if self._task:
             return self._task
-        if self._whole_preds_are_labels and not preds.is_floating_point() and preds.dtype != torch.bool:
+        if self._integer_preds_are_labels and not preds.is_floating_point() and preds.dtype != torch.bool:
             return "multiclass"
         return "multilabel" if self._has_label_axis(preds) else "binary"
 
@@ -134,7 +140,7 @@ class Classification(Totals):
             "If every value of preds is a yes-or-no decision of its own, pass task='binary'."
         )
 
-    def _check(self) -> None:
+    def _check_values(self) -> None:
         state = self._state
         if math.isnan(state.get("max_score", 0)):
             raise self._error("preds holds a score of NaN. Look for a diverged model, or an overflow under fp16.")
@@ -173,7 +179,7 @@ def check_averaging(average: str | None, names: Sequence[str] | None, num_classe
     return len(names)
 
 
-def settle_average(average: str | None, task: str, classes: int) -> str | None:
+def resolve_average(average: str | None, task: str, classes: int) -> str | None:
     two_classes = task != "multilabel" and classes == 2
     if average == "binary" and not two_classes:
         raise ValueError(f"average='binary' needs two classes, but preds is {task} with {classes}. Try 'macro'.")
@@ -186,13 +192,13 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray, otherwise: float = ma
     return float(np.average(values[counted], weights=weights[counted])) if counted.any() else otherwise
 
 
-def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+def min_max(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.min(), values.max()  # XLA has no aminmax, and would compute it on the host
 
 
-def tally(index: Tensor, keep: Tensor, size: int) -> Tensor:
+def masked_bincount(index: Tensor, mask: Tensor, size: int) -> Tensor:
     """How often each index occurs. Unlike bincount and masking, it reads nothing from the device and has one shape."""
-    return index.new_zeros(size).scatter_add_(0, index.flatten(), keep.flatten().long())
+    return index.new_zeros(size).scatter_add_(0, index.flatten(), mask.flatten().long())
 
 
 def _without(tensor: Tensor, dim: int) -> tuple[int, ...]:

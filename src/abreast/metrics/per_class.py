@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.metrics.decisions import Decisions, two_by_two
-from abreast.metrics.inputs import Samples, check_averaging, settle_average, tally, weighted_mean
+from abreast.metrics.counting import CountingMetric, multilabel_confusion
+from abreast.metrics.inputs import Inputs, check_averaging, masked_bincount, resolve_average, weighted_mean
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     ignore_index: int | None
 
 
-class PerClass(Decisions):
+class PerClassMetric(CountingMetric):
     _zero_division = 0.0
 
     def __init__(
@@ -73,36 +73,43 @@ class PerClass(Decisions):
             raise self._error(f"{name} must be a number of 0 or more{' or NaN' * allow_nan}, not {value!r}.")
         return float(value)
 
-    def _count(self, guess: Tensor, samples: Samples) -> Tensor:
-        """Three rows: how often each class was rightly predicted, was predicted, and occurred."""
-        classes = self._known_classes(samples)
+    def _count(self, predicted: Tensor, inputs: Inputs) -> Tensor:
+        """Three rows: each class's true positives, predictions and support."""
+        classes = self._known_classes(inputs)
         if not self._state:
-            settle_average(self._average, samples.task, classes)
-        if samples.task == "multilabel":
-            cells = two_by_two(guess, samples)
+            resolve_average(self._average, inputs.task, classes)
+        if inputs.task == "multilabel":
+            cells = multilabel_confusion(predicted, inputs)
             return torch.stack((cells[:, 1, 1], cells[:, :, 1].sum(1), cells[:, 1].sum(1)))
-        target, keep = samples.target.clamp(0, classes - 1), samples.keep.long()
-        right = keep * (guess == target)
-        return torch.stack((tally(target, right, classes), tally(guess, keep, classes), tally(target, keep, classes)))
+        target, mask = inputs.target.clamp(0, classes - 1), inputs.mask.long()
+        tp = mask * (predicted == target)
+        return torch.stack(
+            (
+                masked_bincount(target, tp, classes),
+                masked_bincount(predicted, mask, classes),
+                masked_bincount(target, mask, classes),
+            )
+        )
 
-    def _count_on_host(self, guess: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray:
-        return np.array([np.bincount(found, minlength=classes) for found in (target[guess == target], guess, target)])
+    def _count_on_host(self, predicted: np.ndarray, target: np.ndarray, classes: int) -> np.ndarray:
+        return np.array(
+            [np.bincount(found, minlength=classes) for found in (target[predicted == target], predicted, target)]
+        )
 
     def _scores(self, counts: Tensor) -> np.ndarray:
-        right, predicted, occurred = counts.double()
+        tp, predicted, support = counts.double()
         with torch.device("cpu"):  # where the counts are, whatever the default device
-            scores = self._score(right.clone(), predicted - right, occurred - right)
+            scores = self._score(tp.clone(), predicted - tp, support - tp)
             scores = torch.as_tensor(scores, dtype=torch.float64)
-        if scores.shape != right.shape:
+        if scores.shape != tp.shape:
             raise self._error(f"the function must give one value per class, not the shape {tuple(scores.shape)}.")
         return torch.where(scores.isnan(), self._zero_division, scores).numpy()
 
     def compute(self) -> Any:
-        """A float, or with `average=None` a dict from each class to its value."""
         if not self._state:
             return {} if self._average is None else math.nan
         counts, task, classes = self._counts(), self._state["task"], self._state["classes"]
-        average = settle_average(self._average, task, classes)
+        average = resolve_average(self._average, task, classes)
         scored = np.arange(classes) != self._ignored_class()
         if average == "micro":
             return float(self._scores(counts[:, scored].sum(1, keepdim=True))[0])
@@ -112,37 +119,75 @@ class PerClass(Decisions):
         if average is None:
             names = self._names or range(classes)
             return {names[index]: float(scores[index]) for index in np.flatnonzero(scored)}
-        _, predicted, occurred = counts.numpy()
+        _, predicted, support = counts.numpy()
         if task != "multilabel":
-            scored &= predicted + occurred > 0
-        if average == "weighted" and (occurred * scored * ~np.isnan(scores)).any():
-            return weighted_mean(scores, occurred * scored)
+            scored &= predicted + support > 0
+        if average == "weighted" and (support * scored * ~np.isnan(scores)).any():
+            return weighted_mean(scores, support * scored)
         return weighted_mean(scores, scored * (1 if self._weights is None else self._weights), self._zero_division)
 
 
-class Precision(PerClass):
-    """tp / (tp + fp)"""
+class Precision(PerClassMetric):
+    """The share of positive predictions that are correct: tp / (tp + fp).
+
+    Args:
+        average: "binary" (class 1), "macro", "weighted" (by support), "micro", or None for a value per class.
+            "auto" is "binary" for two classes, and otherwise "macro".
+        names: With `average=None`, a name for each class.
+        class_weights: Each class's weight in the macro average.
+        zero_division: The value of 0 / 0, by default 0. NaN leaves such a class out of averages.
+        task: "binary", "multiclass" or "multilabel". By default it follows from the shapes and dtypes.
+        num_classes: The number of classes. Per-class values need it when `preds` holds labels.
+        threshold: With one score per decision, a score above it is positive: 0 for logits, 0.5 for probabilities.
+        class_dim: The class axis of `preds`, 1 or -1, where the shapes leave it open.
+        ignore_index: Samples with this target are left out.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     def _score(self, tp: Tensor, fp: Tensor, fn: Tensor) -> Tensor:
         return tp / (tp + fp)
 
 
-class Recall(PerClass):
-    """tp / (tp + fn)"""
+class Recall(PerClassMetric):
+    """The share of positive samples that were found: tp / (tp + fn).
+
+    Args:
+        The same as for `Precision`.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     def _score(self, tp: Tensor, fp: Tensor, fn: Tensor) -> Tensor:
         return tp / (tp + fn)
 
 
-class F1(PerClass):
-    """The harmonic mean of precision and recall."""
+class F1(PerClassMetric):
+    """The harmonic mean of precision and recall.
+
+    Args:
+        The same as for `Precision`.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     def _score(self, tp: Tensor, fp: Tensor, fn: Tensor) -> Tensor:
         return 2 * tp / (2 * tp + fp + fn)
 
 
-class FBeta(PerClass):
-    """Like F1, with recall `beta` times as important as precision."""
+class FBeta(PerClassMetric):
+    """The weighted harmonic mean of precision and recall.
+
+    Args:
+        beta: How many times as important recall is as precision.
+        **options: The arguments of `Precision`.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     def __init__(self, *, beta: float, **options: Unpack[Options]) -> None:
         super().__init__(**options)
@@ -152,23 +197,37 @@ class FBeta(PerClass):
         return (1 + self._beta**2) * tp / ((1 + self._beta**2) * tp + fp + self._beta**2 * fn)
 
 
-class Support(PerClass):
-    """How often each class occurs in the target. `average="micro"` gives the total."""
+class Support(PerClassMetric):
+    """How often each class occurs in the target.
+
+    Args:
+        **options: The arguments of `Precision`, but `average` is None by default. "micro" gives the total.
+
+    Returns:
+        From `compute`, a dict from each class to its count, or a float with another `average`.
+    """
 
     def __init__(self, **options: Unpack[Options]) -> None:
         options.setdefault("average", None)
         super().__init__(**options)
 
     def _counts(self) -> Tensor:
-        self._check()
+        self._check_values()
         return self._state["counts"].cpu()  # no threshold changes the support
 
     def _score(self, tp: Tensor, fp: Tensor, fn: Tensor) -> Tensor:
         return tp + fn
 
 
-class IoU(PerClass):
-    """tp / (tp + fp + fn), also called the Jaccard index. An empty prediction of an empty mask scores 1."""
+class IoU(PerClassMetric):
+    """The intersection over union, or Jaccard index, of all pixels seen: tp / (tp + fp + fn).
+
+    Args:
+        The same as for `Precision`, but `zero_division` is 1 by default, as suits empty masks.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     _zero_division = 1.0
 
@@ -177,13 +236,29 @@ class IoU(PerClass):
 
 
 class Dice(F1):
-    """2 tp / (2 tp + fp + fn) over all pixels seen. An empty prediction of an empty mask scores 1."""
+    """The Dice coefficient of all pixels seen: 2 tp / (2 tp + fp + fn).
+
+    Args:
+        The same as for `Precision`, but `zero_division` is 1 by default, as suits empty masks.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     _zero_division = 1.0
 
 
-class Tversky(PerClass):
-    """tp / (tp + alpha fp + beta fn)"""
+class Tversky(PerClassMetric):
+    """The Tversky index of all pixels seen: tp / (tp + alpha fp + beta fn).
+
+    Args:
+        alpha: The weight of false positives.
+        beta: The weight of false negatives.
+        **options: The arguments of `Precision`, but `zero_division` is 1 by default, as suits empty masks.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     _zero_division = 1.0
 
@@ -195,8 +270,16 @@ class Tversky(PerClass):
         return tp / (tp + self._alpha * fp + self._beta * fn)
 
 
-class ClassScore(PerClass):
-    """Your own `function(tp, fp, fn)` of three float64 tensors with one count per class, averaged like the others."""
+class ClassScore(PerClassMetric):
+    """Your own per-class score, averaged like the built-in ones.
+
+    Args:
+        function: `function(tp, fp, fn)` gets float64 tensors with a count per class, and returns a score for each.
+        **options: The arguments of `Precision`.
+
+    Returns:
+        From `compute`, a float, or with `average=None` a dict from each class to its value.
+    """
 
     def __init__(self, function: Callable[[Tensor, Tensor, Tensor], Tensor], **options: Unpack[Options]) -> None:
         super().__init__(**options)
