@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from abreast.data import Batches
 from abreast.data.concatenate import join, to_host
-from abreast.data.transfer import copied, to_device
+from abreast.data.transfer import copy_batch, to_device
 from abreast.errors import DataError
 from abreast.tree import children, tensors
 from tests.data.support import open_feed, pieces_of
@@ -121,6 +121,13 @@ def test_a_batch_that_holds_itself_is_refused():
         loaded([batch], micro=None)
 
 
+def test_an_object_that_holds_itself_is_refused():
+    holder = SimpleNamespace(x=torch.zeros(2))
+    holder.me = holder
+    with pytest.raises(DataError, match="nested more than 64 deep"):
+        copy_batch(holder)
+
+
 @pytest.mark.parametrize("micro", [None, 2])
 def test_a_steps_edits_reach_neither_the_data_nor_a_replay(micro):
     batch = {"x": torch.ones(4), "array": np.ones(4), "y": torch.ones(4)}
@@ -155,7 +162,7 @@ def test_every_tensor_of_a_batch_is_moved(make):
 
 def test_objects_are_moved_without_changing_the_originals():
     batch = [Graph(), SimpleNamespace(x=torch.ones(2)), pack_sequence([torch.ones(2)])]
-    graph, holder, packed = to_device(copied(batch, "meta"), torch.device("meta"))
+    graph, holder, packed = to_device(copy_batch(batch, "meta"), torch.device("meta"))
     assert graph.x.is_meta and holder.x.is_meta and packed.data.is_meta
     assert batch[0].x.is_cpu and batch[1].x.is_cpu and packed.batch_sizes.is_cpu
 
