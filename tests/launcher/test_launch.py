@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import abreast
 from abreast import comm
 from abreast.errors import SetupError
-from abreast.launcher import attempt, join, plan_for, run_workers, to_caller, warm
+from abreast.launcher import attempt, join, plan_for, run_workers, to_caller, warm_start
 from abreast.strategies.needs import Needs
 from tests.support.processes import is_alive
 
@@ -180,18 +180,18 @@ def test_a_package_that_starts_a_thread_on_import_is_kept_out_of_the_server(tmp_
     (tmp_path / "starts_a_thread.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     for name, value in {"_servers": {}, "_learned": {}, "_unsafe": set(), "_lost_to": []}.items():
-        monkeypatch.setattr(warm, name, value)
+        monkeypatch.setattr(warm_start, name, value)
     try:
-        warm.learn(["starts_a_thread"])
+        warm_start.learn(["starts_a_thread"])
         assert on_two(lambda: importlib.import_module("starts_a_thread").thread.is_alive()) == [True] * 2
-        assert warm._lost_to == ["starts_a_thread"]
+        assert warm_start._lost_to == ["starts_a_thread"]
     finally:
-        warm._close_servers()
+        warm_start._close_servers()
 
 
 def test_a_killed_server_is_replaced():
     on_two(int)
-    server = warm._servers[True].process
+    server = warm_start._servers[True].process
     server.kill()
     server.wait()
     assert on_two(place) == [(0, 2, 0, 0, 3), (1, 2, 1, 0, 3)]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import abreast
 from abreast import comm
 from abreast.errors import CollectiveError, SetupError
-from abreast.launcher import join, meeting, plan_for, process_group
+from abreast.launcher import join, plan_for, process_group, rendezvous
 from abreast.launcher.environment import Cluster
 from abreast.strategies.needs import Needs
 from tests.launcher import jobs
@@ -28,7 +28,7 @@ def started_with(environments, fn, *args):
     def run():
         world = abreast.world()
         comm.set_current(None)
-        vars(process_group.member).update(vars(type(process_group.member)()))
+        vars(process_group.job).update(vars(type(process_group.job)()))
         os.environ.update(pair.split("=") for pair in environments[world.rank].split())
         try:
             result = fn(*args)
@@ -105,18 +105,18 @@ def test_a_port_in_use_is_named():
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(SetupError, match=r"cannot listen.*MASTER_PORT"),
     ):
-        meeting.serve_store("127.0.0.1", taken.getsockname()[1], 5)
+        rendezvous.serve_store("127.0.0.1", taken.getsockname()[1], 5)
 
 
-def test_a_roll_call_is_not_misled_by_an_earlier_one_in_the_same_store(tmp_path):
+def test_a_barrier_is_not_misled_by_an_earlier_one_in_the_same_store(tmp_path):
     def work():
         world, store = abreast.world(), dist.FileStore(str(tmp_path / "store"), -1)
         calls = []
         for size in (3, 2, 3):
             if world.rank < size:
-                calls.append(meeting.roll_call(store, Cluster("test", "", world.rank, size), 60))
+                calls.append(rendezvous.barrier(store, Cluster("test", "", world.rank, size), 60))
             world.barrier()
-        return [(prefix, seat.local_size) for prefix, seat in calls]
+        return [(prefix, info.local_size) for prefix, info in calls]
 
     first, second, third = abreast.launch(work, devices=["cpu"] * 3)
     assert first == second and third == [first[0], first[2]]

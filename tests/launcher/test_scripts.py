@@ -77,7 +77,7 @@ def test_a_script_without_a_main_guard_trains_takes_ctrl_c_and_leaves_nothing_wh
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
         job.wait_for((tmp_path / "kill me").exists)
         pids = job.descendants()
-        assert len(pids) >= 6  # the server, the keeper, two workers and their loader workers
+        assert len(pids) >= 6  # the server, the supervisor, two workers and their loader workers
         mapped = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids).splitlines()
         files = {line.split(maxsplit=5)[-1] for line in mapped if "/dev/shm/" in line}
         job.process.kill()

@@ -22,7 +22,7 @@ from abreast.checkpoint import reading
 from abreast.checkpoint.folder import RunFolder
 from abreast.cli import main
 from abreast.errors import AbreastWarning, CheckpointError, SetupError
-from abreast.launcher import meeting
+from abreast.launcher import rendezvous
 from abreast.launcher.environment import Cluster
 from tests.checkpoint.helpers import listing, save, snapshot
 from tests.launcher import jobs
@@ -101,7 +101,7 @@ def worker_processes_are_refused_with_what_to_use_instead(folder):
 
 def ranks_of_mpi_find_their_store_without_a_user_id(folder):
     first, second = (Cluster("PMI", "", rank, 2, job=str(folder)) for rank in range(2))
-    with meeting.opened_store(first, 60) as served, meeting.opened_store(second, 60) as reached:
+    with rendezvous.opened_store(first, 60) as served, rendezvous.opened_store(second, 60) as reached:
         served.set("key", "value")
         assert reached.get("key") == b"value"
 

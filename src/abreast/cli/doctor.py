@@ -109,8 +109,8 @@ def _machine() -> dict[str, str]:
     import torch
     import torch.distributed as dist
 
-    from abreast.launcher.meeting import usable_cores
     from abreast.launcher.process_group import find_hardware
+    from abreast.launcher.rendezvous import usable_cores
 
     hardware, memory = find_hardware(), psutil.virtual_memory()
     backends = [

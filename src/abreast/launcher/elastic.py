@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from abreast.errors import CollectiveError, SetupError, WorkerError
-from abreast.launcher import meeting
+from abreast.launcher import rendezvous
 from abreast.launcher.environment import Cluster
 from abreast.launcher.failures import Failure
 from abreast.launcher.signals import CAUGHT
@@ -99,23 +99,23 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
     """Runs the command on this node's processes. Returns 0, or 128 plus the signal that interrupted the job."""
     # Nodes can restart together, or come and go, only if they vote on each round.
     fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
-    if not fixed and not meeting.HAS_LIBUV:
+    if not fixed and not rendezvous.HAS_LIBUV:
         raise SetupError(
             "On Windows several nodes can have neither --restarts nor a range of --nodes: torch's elastic rendezvous "
             "needs libuv, which its Windows builds lack. Give a fixed number of nodes and no --restarts, or use WSL."
         )
     # Ours comes first so that a loopback address is listened to on loopback only. torch's then shares its socket.
-    store = meeting.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
+    store = rendezvous.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
     port = store.port if store else nodes.port
     if nodes.least == nodes.most > 1 and not restarts:  # torch would time out too, but not say who is missing
         assert nodes.rank is not None
         cluster = Cluster(
             "abreast run", f"--nodes {nodes.most}", nodes.rank, nodes.most, 0, 1, nodes.rank, nodes.address, port
         )
-        with contextlib.nullcontext(store) if store else meeting.opened_store(cluster, timeout) as shared:
-            meeting.roll_call(shared, cluster, timeout, processes)
+        with contextlib.nullcontext(store) if store else rendezvous.opened_store(cluster, timeout) as shared:
+            rendezvous.barrier(shared, cluster, timeout, processes)
     host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
-    own = nodes.address if nodes.address in meeting.LOOPBACK else meeting.own_address(nodes.address)
+    own = nodes.address if nodes.address in rendezvous.LOOPBACK else rendezvous.own_address(nodes.address)
     seconds = max(1, round(timeout))
     options: dict[str, Any] = {"rank": nodes.rank, "timeout": seconds}
     if not fixed:
@@ -125,17 +125,17 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
     job = uuid.uuid4().hex if nodes.most == 1 else "abreast"
     try:
         with tempfile.TemporaryDirectory(prefix="abreast-") as logs, _reaper(logs) as reaper:
-            rendezvous = get_rendezvous_handler(
+            handler = get_rendezvous_handler(
                 RendezvousParameters(
                     "static" if fixed else "c10d", f"{host}:{port}", job, nodes.least, nodes.most, own, **options
                 )
             )
-            if not meeting.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
-                rendezvous._store = store or meeting.reach_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
+            if not rendezvous.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
+                handler._store = store or rendezvous.reach_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=processes,
-                rdzv_handler=rendezvous,
+                rdzv_handler=handler,
                 entrypoint=command[0],
                 args=tuple(command[1:]),
                 max_restarts=restarts,
@@ -146,7 +146,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
             agent = _Agent(spec, DefaultLogsSpecs(log_dir=logs))
             agent.reaper = reaper
             result = agent.run()
-            rendezvous.shutdown()
+            handler.shutdown()
     except SignalException as error:
         return 128 + error.sigval
     except (RendezvousError, DistError) as error:

@@ -16,7 +16,7 @@ import torch
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launcher import meeting
+from abreast.launcher import rendezvous
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -100,9 +100,9 @@ def _check_host_name() -> None:
 def _new_store(world: World, timeout: float, loopback: bool) -> Store:
     """Horovod cannot say who is late for a collective. Through a store the ranks can."""
     address = "127.0.0.1" if loopback else socket.gethostname()
-    server = meeting.serve_store(address, 0, timeout) if world.is_main else None
+    server = rendezvous.serve_store(address, 0, timeout) if world.is_main else None
     address, port = world.broadcast_object((address, server and server.port))
-    return server or meeting.reach_store(address, port, timeout)
+    return server or rendezvous.reach_store(address, port, timeout)
 
 
 def _arrange_rendezvous(store: Store, rank: int, loopback: bool) -> None:

@@ -19,10 +19,10 @@ from abreast import comm
 from abreast.comm import World
 from abreast.comm.threads import local_store
 from abreast.errors import SetupError
-from abreast.launcher import meeting
+from abreast.launcher import rendezvous
 from abreast.launcher.environment import USE_CPU, Cluster, detection_is_on, restarts_by_launcher, switch_is_on
-from abreast.launcher.meeting import Seat
 from abreast.launcher.plan import CPU, Devices, Hardware, Plan, make_plan
+from abreast.launcher.rendezvous import RankInfo
 from abreast.strategies.needs import Needs
 
 DEFAULT_TIMEOUT = 1800.0
@@ -30,14 +30,14 @@ OWN_GROUP = "torch.distributed's process group"
 
 
 @dataclass
-class _Membership:
+class _Job:
     """What this process knows of the job that it is in."""
 
     cluster: Cluster | None = None
     store: dist.Store | None = None
     """The whole store; `prefix` is our corner of it."""
     prefix: str = ""
-    seat: Seat | None = None
+    info: RankInfo | None = None
     worlds: dict[tuple[str, torch.device], World] = field(default_factory=dict)
     group: object = None
     """The default process group, if we made it."""
@@ -46,13 +46,13 @@ class _Membership:
     nodes: int | None = None
 
 
-member = _Membership()
+job = _Job()
 
 
 def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Plan:
     """What `devices` and a strategy's needs come to, for this process, on this hardware, under this launcher."""
     hardware, inside, current = find_hardware(), None, comm.current()
-    if current is not None and (member.is_worker or comm.shares_process(current)):
+    if current is not None and (job.is_worker or comm.shares_process(current)):
         name = "threads" if comm.shares_process(current) else "launch"
         inside = Cluster(
             name, f"{current.size} ranks", current.rank, current.size, current.local_rank, current.local_size
@@ -64,9 +64,9 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
             return make_plan(devices, needs, nodes, {}, Hardware(kind, xla_cores=current.local_size), inside)
         if not _names_a_kind(devices) and kind != "cpu":  # ranks that were given a list may share a card
             hardware = replace(hardware, count=max(hardware.count, current.local_size))
-    elif dist.is_available() and dist.is_initialized() and dist.group.WORLD is not member.group:
+    elif dist.is_available() and dist.is_initialized() and dist.group.WORLD is not job.group:
         inside = _own_group()
-    elif current is not None and current.size == 1 and member.seat is None and devices in ("auto", 1):
+    elif current is not None and current.size == 1 and job.info is None and devices in ("auto", 1):
         on_xla = "xla" in (current.device.type, needs.device_kind)
         devices = devices if on_xla else [current.device]  # in a launch on one device, that device is all there is
     if hardware.kind == "xla" or needs.device_kind == "xla" or "xla" in str(devices):
@@ -77,7 +77,7 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
             node, count, address, port = pod
             place = Cluster("a TPU pod", f"{count} hosts", node, count, 0, 1, node, address, port, per_node=True)
             hardware = replace(hardware, pod=place)
-    member.nodes = nodes or member.nodes
+    job.nodes = nodes or job.nodes
     return make_plan(devices, needs, nodes, os.environ, hardware, inside)
 
 
@@ -121,7 +121,7 @@ def world() -> World:
     """This process's World. Under a launcher the first call joins the job; outside any, it has size 1."""
     if (current := comm.current()) is not None:
         return current
-    plan = plan_for("auto", Needs("auto"), nodes=member.nodes if "NODE_RANK" in os.environ else None)
+    plan = plan_for("auto", Needs("auto"), nodes=job.nodes if "NODE_RANK" in os.environ else None)
     if plan.cluster is None:
         return comm.alone(host_of(plan.devices[0]))
     if torch.utils.data.get_worker_info() is not None:
@@ -133,7 +133,7 @@ def world() -> World:
 
 def attempt() -> int:
     """How often the job has been restarted, by us, by torchrun or by Slurm."""
-    return member.restarts + restarts_by_launcher(os.environ)
+    return job.restarts + restarts_by_launcher(os.environ)
 
 
 def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:
@@ -145,15 +145,15 @@ def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:
         return current
     if plan.device_kind == "xla":
         return _join_xla(plan, timeout)
-    if cluster is None or (cluster.size == 1 and member.seat is None):
+    if cluster is None or (cluster.size == 1 and job.info is None):
         return _alone(plan, timeout)
-    if member.seat is None:
+    if job.info is None:
         _meet(plan, cluster, timeout)
-    assert member.seat is not None
+    assert job.info is not None
     if current is not None and current.device.type == plan.device_kind and not plan.listed:
         device = current.device
     else:
-        device = _device_of(plan, member.seat.local_rank)
+        device = _device_of(plan, job.info.local_rank)
     joined = connect(plan.needs, device, timeout)
     if current is None:
         comm.set_current(joined)
@@ -174,9 +174,9 @@ def _device_of(plan: Plan, local_rank: int) -> torch.device:
 def _alone(plan: Plan, timeout: float) -> World:
     device = plan.devices[0]
     pin(device)
-    seat = Seat(0, 1, 0, 1, 0, loopback=True)
+    info = RankInfo(0, 1, 0, 1, 0, loopback=True)
     if plan.needs.process_group:
-        _make_default_group(local_store(), seat, device, timeout)
+        _make_default_group(local_store(), info, device, timeout)
     return comm.alone(device)
 
 
@@ -197,7 +197,7 @@ def thread_worlds(plan: Plan, timeout: float) -> list[World]:
     """A World for each of this process's threads, joined with those of the launcher's other processes."""
     across = None
     if plan.cluster and plan.cluster.size > 1:
-        if member.seat is None:
+        if job.info is None:
             _meet(plan, plan.cluster, timeout)
         across = connect(plan.needs if plan.device_kind != "xla" else Needs(), host_of(plan.devices[0]), timeout)
     if plan.device_kind != "xla":
@@ -218,10 +218,10 @@ def _meet(plan: Plan, cluster: Cluster, timeout: float) -> None:
     if cluster.launcher == "horovodrun":
         _meet_through_horovod(plan, cluster, timeout)
     else:
-        member.prefix, member.seat = gather(cluster, timeout)
-    assert member.seat is not None
+        job.prefix, job.info = gather(cluster, timeout)
+    assert job.info is not None
     if not os.environ.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(threads_each(member.seat.neighbours))
+        torch.set_num_threads(threads_each(job.info.sharing_cores))
 
 
 def _end_with(parent: int) -> None:
@@ -233,87 +233,87 @@ def _end_with(parent: int) -> None:
             process.kill()
 
 
-def gather(cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, Seat]:
+def gather(cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
     """A roll call of the launcher's processes, through a store that is opened once and kept."""
     if cluster.launcher == OWN_GROUP:
-        member.store = dist.distributed_c10d._get_default_store()
-    if member.store is None:
-        with meeting.opened_store(cluster, timeout) as store:
-            member.store, member.cluster = store, cluster
-            prefix, seat = meeting.roll_call(store, cluster, timeout, workers)
+        job.store = dist.distributed_c10d._get_default_store()
+    if job.store is None:
+        with rendezvous.opened_store(cluster, timeout) as store:
+            job.store, job.cluster = store, cluster
+            prefix, info = rendezvous.barrier(store, cluster, timeout, workers)
     else:
-        prefix, seat = meeting.roll_call(member.store, cluster, timeout, workers)
-    if not seat.loopback and cluster.address:
-        meeting.choose_interface(cluster.address)
-    return prefix, seat
+        prefix, info = rendezvous.barrier(job.store, cluster, timeout, workers)
+    if not info.loopback and cluster.address:
+        rendezvous.choose_interface(cluster.address)
+    return prefix, info
 
 
 def _meet_through_horovod(plan: Plan, cluster: Cluster, timeout: float) -> None:
     local_rank, local_size = cluster.local_rank or 0, cluster.local_size or 1
     place = (cluster.rank, cluster.size, local_rank, local_size, cluster.node_rank or 0)
-    member.seat, member.cluster = Seat(*place, loopback=local_size == cluster.size, neighbours=local_size), cluster
+    job.info, job.cluster = RankInfo(*place, loopback=local_size == cluster.size, sharing_cores=local_size), cluster
     connect(Needs(transport="horovod"), _device_of(plan, local_rank), timeout)
 
 
 def _store(name: str, timeout: float) -> dist.Store:
-    assert member.seat is not None
-    if member.store is None:  # horovodrun names no address, so Horovod carries one
-        address = "127.0.0.1" if member.seat.loopback else socket.gethostname()
-        server = meeting.serve_store(address, 0, timeout) if member.seat.rank == 0 else None
-        address, port = next(iter(member.worlds.values())).broadcast_object((address, server and server.port))
-        member.store = server or meeting.reach_store(address, port, timeout)
-    return dist.PrefixStore(f"{member.prefix}/{name}", member.store)
+    assert job.info is not None
+    if job.store is None:  # horovodrun names no address, so Horovod carries one
+        address = "127.0.0.1" if job.info.loopback else socket.gethostname()
+        server = rendezvous.serve_store(address, 0, timeout) if job.info.rank == 0 else None
+        address, port = next(iter(job.worlds.values())).broadcast_object((address, server and server.port))
+        job.store = server or rendezvous.reach_store(address, port, timeout)
+    return dist.PrefixStore(f"{job.prefix}/{name}", job.store)
 
 
 def connect(needs: Needs, device: torch.device, timeout: float) -> World:
-    """This process's World over the transport that `needs` asks for. The seat must be known."""
-    seat = member.seat
-    assert seat is not None
+    """This process's World over the transport that `needs` asks for. The info must be known."""
+    info = job.info
+    assert info is not None
     pin(device)
     fitting = (
         known
-        for (transport, where), known in member.worlds.items()
+        for (transport, where), known in job.worlds.items()
         if where == device and needs.transport in ("auto", transport, comm.transport_name(known))
     )
     if (found := next(fitting, None)) is not None:
         comm.set_timeout(found, timeout)
     else:
-        options = {**seat._asdict(), "device": device, "timeout": timeout}
-        del options["neighbours"]
-        name = f"world {len(member.worlds)}"
+        options = {**info._asdict(), "device": device, "timeout": timeout}
+        del options["sharing_cores"]
+        name = f"world {len(job.worlds)}"
         if needs.transport == "horovod":
             from abreast.launcher import horovod
 
-            by_horovodrun = member.cluster is not None and member.cluster.launcher == "horovodrun"
+            by_horovodrun = job.cluster is not None and job.cluster.launcher == "horovodrun"
             found = horovod.connect(None if by_horovodrun else _store(name, timeout), **options)
         else:
             found = comm.connect(_store(name, timeout), transport=needs.transport, **options)
-        member.worlds[needs.transport, device] = found
+        job.worlds[needs.transport, device] = found
     if needs.process_group and not dist.is_initialized():
-        _make_default_group(_store(f"group {_count_group()}", timeout), seat, device, timeout)
+        _make_default_group(_store(f"group {_count_group()}", timeout), info, device, timeout)
     return found
 
 
 _count_group = iter(range(2**62)).__next__  # a user may destroy the group between two calls
 
 
-def _make_default_group(store: dist.Store, seat: Seat, device: torch.device, timeout: float) -> None:
+def _make_default_group(store: dist.Store, info: RankInfo, device: torch.device, timeout: float) -> None:
     if dist.is_initialized():
         return
-    if seat.loopback:
-        loopback = meeting.interface_of("127.0.0.1") or "lo"
+    if info.loopback:
+        loopback = rendezvous.interface_of("127.0.0.1") or "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(
         backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}",
         store=store,
-        rank=seat.rank,
-        world_size=seat.size,
+        rank=info.rank,
+        world_size=info.size,
         timeout=timedelta(seconds=timeout),
         device_id=None if device.type == "cpu" else device,  # or torch 2.16's NCCL takes the card of the rank's number
     )
-    member.group = dist.group.WORLD
+    job.group = dist.group.WORLD
 
 
 def pin(device: torch.device) -> None:
@@ -326,4 +326,4 @@ def threads_each(ranks: int) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
-    return max(1, min(torch.get_num_threads(), len(meeting.usable_cores())) // ranks)
+    return max(1, min(torch.get_num_threads(), len(rendezvous.usable_cores())) // ranks)

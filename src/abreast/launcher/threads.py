@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launcher import mending, process_group
+from abreast.launcher import process_group
 from abreast.launcher.failures import Failure, cause_among
+from abreast.launcher.serialization import reducers
+from abreast.launcher.serialization.diagnosis import names_used
 from abreast.launcher.signals import signal_behind
-from abreast.launcher.unsendable import names_used
 
 STRAGGLER_WAIT = 2.0
 
@@ -118,9 +119,9 @@ def replicate(parts: dict[str, Any], keep_shared: Collection[str]) -> dict[str, 
     originals = list(memo.get(id(memo), ()))
     for original in originals:
         if isinstance(original, Optimizer) and type(original).__getstate__ is Optimizer.__getstate__:
-            mending.restore_optimizer(memo[id(original)], copy.deepcopy(mending.whole_state(original), memo))
+            reducers.restore_optimizer(memo[id(original)], copy.deepcopy(reducers.optimizer_attributes(original), memo))
         elif isinstance(original, nn.Parameter):
-            mending.restore_hooks(memo[id(original)], mending.hooks_of(original))
+            reducers.restore_hooks(memo[id(original)], reducers.hooks_of(original))
     for made in (memo[id(original)] for original in originals):  # deepcopy leaves functions alone
         holder = made if type(made) is dict else getattr(made, "__dict__", None)
         if type(holder) is dict:

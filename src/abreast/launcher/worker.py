@@ -26,18 +26,18 @@ import torch
 import torch.distributed as dist
 
 from abreast import comm
-from abreast.launcher import meeting, parcel, process_group, settings, signals, threads, warm
+from abreast.launcher import process_group, rendezvous, serialization, settings, signals, threads, warm_start
 from abreast.launcher.failures import Failure
-from abreast.launcher.meeting import Seat
-from abreast.launcher.server import Channel
+from abreast.launcher.fork_server import Channel
+from abreast.launcher.rendezvous import RankInfo
 from abreast.strategies.needs import Needs
 
 RECEIVED = True
-"""The caller's receipt for a parcel. Its other messages are a reason to abort, and None to end."""
+"""The caller's receipt for a payload. Its other messages are a reason to abort, and None to end."""
 
 
-class Orders(NamedTuple):
-    seat: Seat
+class WorkerSpec(NamedTuple):
+    info: RankInfo
     device: torch.device
     needs: Needs
     store: tuple[str, int] | None
@@ -51,44 +51,44 @@ class Orders(NamedTuple):
     forwards_logs: bool
     switches: dict[str, Any]
     generators: tuple[Any, Any, bytes]
-    manifest: parcel.Manifest
+    manifest: serialization.Manifest
     shared: tuple[str, ...]
 
 
 def work(caller: Channel, folder: str) -> None:
     before = set(sys.modules)
-    orders, fds = caller.receive()
+    spec, fds = caller.receive()
     dismissed = threading.Event()
     threading.Thread(target=_watch, args=(caller, folder, dismissed), name="abreast caller watch", daemon=True).start()
-    _become_fresh_process(caller, orders)
+    _become_fresh_process(caller, spec)
     definitions: list[Any] = []
-    with _signals_as_in_caller(orders.catching):
+    with _signals_as_in_caller(spec.catching):
         try:
-            settings.apply_switches(orders.switches)
-            process_group.pin(orders.device)
-            parts, definitions = parcel.unpack(orders.manifest, fds, device=orders.device)
+            settings.apply_switches(spec.switches)
+            process_group.pin(spec.device)
+            parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.device)
             for fd in fds:
                 os.close(fd)
-            caller.send(("unpacked", warm.installed_modules(before)))
+            caller.send(("unpacked", warm_start.installed_modules(before)))
             _publish(definitions)
-            settings.apply_generators(orders.generators, orders.seat.rank)
-            results = _run(caller, folder, orders, parts)
+            settings.apply_generators(spec.generators, spec.info.rank)
+            results = _run(caller, folder, spec, parts)
             named = {f"The result of rank {rank}": result for rank, result in results}
             _send(caller, "results", named, definitions)
         except BaseException as error:
             if number := signals.signal_behind(error):
                 caller.send(("interrupted", number))
             else:
-                _send_failure(caller, Failure.of(orders.seat.rank, error), definitions)
+                _send_failure(caller, Failure.of(spec.info.rank, error), definitions)
         # Peers that wait for this rank fail now, but its connections stay open: a broken one would hide the cause.
-        for world in process_group.member.worlds.values():
+        for world in process_group.job.worlds.values():
             with contextlib.suppress(Exception):
                 comm.announce_finished(world)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
         _flush()
-        caller.send(("done", warm.installed_modules(before)))
+        caller.send(("done", warm_start.installed_modules(before)))
         dismissed.wait()
-    for world in process_group.member.worlds.values():
+    for world in process_group.job.worlds.values():
         with contextlib.suppress(Exception):
             comm.close(world)
     threading._shutdown()  # type: ignore[attr-defined]
@@ -96,39 +96,39 @@ def work(caller: Channel, folder: str) -> None:
     _flush()
 
 
-def _run(caller: Channel, folder: str, orders: Orders, parts: dict[str, Any]) -> list[Any]:
+def _run(caller: Channel, folder: str, spec: WorkerSpec, parts: dict[str, Any]) -> list[Any]:
     """The results of this process's ranks: one, except on XLA."""
-    member, seat, fn = process_group.member, orders.seat, parts.pop("")
-    member.is_worker, member.restarts = True, orders.restarts
+    job, info, fn = process_group.job, spec.info, parts.pop("")
+    job.is_worker, job.restarts = True, spec.restarts
     link.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
-    member.seat, member.prefix = seat, orders.prefix
-    if orders.store:
-        member.store = meeting.reach_store(*orders.store, orders.timeout)
+    job.info, job.prefix = info, spec.prefix
+    if spec.store:
+        job.store = rendezvous.reach_store(*spec.store, spec.timeout)
     else:
-        member.store = dist.FileStore(os.path.join(folder, "store"), -1)
-    if orders.device.type == "xla":
+        job.store = dist.FileStore(os.path.join(folder, "store"), -1)
+    if spec.device.type == "xla":
         from abreast.launcher import xla
 
-        across = process_group.connect(Needs(), process_group.CPU, orders.timeout) if seat.size > 1 else None
-        worlds = xla.thread_worlds(across, timeout=orders.timeout)
-        results = threads.run_in_threads(worlds, fn, parts, orders.shared, link.on_message)
+        across = process_group.connect(Needs(), process_group.CPU, spec.timeout) if info.size > 1 else None
+        worlds = xla.thread_worlds(across, timeout=spec.timeout)
+        results = threads.run_in_threads(worlds, fn, parts, spec.shared, link.on_message)
         return [(world.rank, result) for world, result in zip(worlds, results, strict=True)]
-    comm.set_current(process_group.connect(orders.needs, orders.device, orders.timeout))
-    return [(seat.rank, fn(parts))]
+    comm.set_current(process_group.connect(spec.needs, spec.device, spec.timeout))
+    return [(info.rank, fn(parts))]
 
 
 class _Link:
     on_message: Any = None
-    in_transit: parcel.Parcel | None = None
+    in_transit: serialization.Payload | None = None
 
 
 link = _Link()
 
 
 def _send(caller: Channel, kind: str, parts: dict[str, Any], definitions: list[Any]) -> None:
-    link.in_transit = packed = parcel.pack(parts, known=definitions)
+    link.in_transit = payload = serialization.serialize(parts, known=definitions)
     _flush()
-    caller.send((kind, packed.manifest), packed.fds())
+    caller.send((kind, payload.manifest), payload.fds())
 
 
 def _send_failure(caller: Channel, failure: Failure, definitions: list[Any]) -> None:
@@ -146,7 +146,7 @@ def _flush() -> None:
 
 
 def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
-    """Hears of another rank's failure, and ends this worker's group if the caller and the keeper are both gone."""
+    """Hears of another rank's failure, and ends this worker's group if the caller and the supervisor are both gone."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             if (reason := caller.receive()[0]) is None:
@@ -155,7 +155,7 @@ def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
                 assert link.in_transit is not None
                 link.in_transit.close()
             else:
-                for world in list(process_group.member.worlds.values()):
+                for world in list(process_group.job.worlds.values()):
                     comm.abort(world, reason)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -170,10 +170,10 @@ def _signals_as_in_caller(catching: bool) -> Iterator[None]:
         yield
 
 
-def _become_fresh_process(caller: Channel, orders: Orders) -> None:
+def _become_fresh_process(caller: Channel, spec: WorkerSpec) -> None:
     gc.enable()
     tempfile.tempdir = None
-    torch.set_num_threads(orders.threads)
+    torch.set_num_threads(spec.threads)
     sys.modules["__main__"] = types.ModuleType("__main__")
     # Whole lines, even under PYTHONUNBUFFERED, so that two ranks' lines do not run into each other.
     for number, name in ((1, "stdout"), (2, "stderr")):
@@ -194,7 +194,7 @@ def _become_fresh_process(caller: Channel, orders: Orders) -> None:
 
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.simplefilter("default", DeprecationWarning)  # the caller's filters decide
-    if orders.forwards_logs:
+    if spec.forwards_logs:
         logging.root.handlers[:] = [_LogForwarder(caller)]  # type: ignore[arg-type]
     os.register_at_fork(after_in_child=lambda: _cut_off(caller))
 

@@ -26,23 +26,23 @@ import cloudpickle
 import torch
 
 from abreast.errors import SetupError
-from abreast.launcher import mending
-from abreast.launcher.server import BLOCK
-from abreast.launcher.unsendable import unsendable
+from abreast.launcher.fork_server import BLOCK
+from abreast.launcher.serialization import reducers
+from abreast.launcher.serialization.diagnosis import serialization_error
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 4096
 
 
 class Manifest(NamedTuple):
-    """What is needed to open a parcel, beside its two files."""
+    """What is needed to open a payload, beside its two files."""
 
     keys: list[str]
     pickled: tuple[int, int]
     buffers: list[tuple[bool, int, int]]
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     manifest: Manifest
     files: list[IO[bytes]]
     definitions: list[Any]
@@ -56,48 +56,48 @@ class Parcel(NamedTuple):
             file.close()
 
 
-def pack(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] = ()) -> Parcel:
-    """`known` are the definitions of a parcel that came from where this one goes."""
+def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] = ()) -> Payload:
+    """`known` are the definitions of a payload that came from where this one goes."""
     stream = io.BytesIO()
-    packer = _Packer(stream, known)
+    pickler = _Pickler(stream, known)
     keys = sorted(parts, key=lambda key: key not in shared)  # so a dataset is shared whoever else refers to it
     try:
-        with packer.sending_modules_by_value:
+        with pickler.sending_modules_by_value:
             for key in keys:
-                packer.sharing = key in shared
+                pickler.sharing = key in shared
                 try:
-                    packer.dump(parts[key])
+                    pickler.dump(parts[key])
                 except OSError:
                     raise
                 except Exception as error:
-                    raise unsendable(key, parts[key], error) from error
-            definitions = list(packer.definitions.values())
-            packer.dump(definitions)
-        packer.sharing = False
-        manifest = Manifest(keys, packer.write(stream.getbuffer())[1:], packer.buffers)
-        for file in packer.files:
+                    raise serialization_error(key, parts[key], error) from error
+            definitions = list(pickler.definitions.values())
+            pickler.dump(definitions)
+        pickler.sharing = False
+        manifest = Manifest(keys, pickler.write(stream.getbuffer())[1:], pickler.buffers)
+        for file in pickler.files:
             file.flush()
     except BaseException:
-        for file in packer.files:
+        for file in pickler.files:
             file.close()
         raise
-    return Parcel(manifest, packer.files, definitions)
+    return Payload(manifest, pickler.files, definitions)
 
 
-def unpack(
+def deserialize(
     manifest: Manifest, fds: Sequence[int], *, known: Sequence[Any] = (), device: torch.device | None = None
 ) -> tuple[dict[str, Any], list[Any]]:
     """The parts and the definitions. Tensors that were on an accelerator go to `device` if it is of that kind."""
-    unpacker = _Unpacker(manifest, fds, known, device)
+    unpickler = _Unpickler(manifest, fds, known, device)
     parts = {}
     for key in manifest.keys:
         try:
-            parts[key] = unpacker.load()
+            parts[key] = unpickler.load()
         except Exception as error:
             raise SetupError(
                 f"{key} could not be rebuilt in another process: {type(error).__name__}: {error}"
             ) from error
-    return parts, unpacker.load()
+    return parts, unpickler.load()
 
 
 def _nameless_file() -> IO[bytes]:
@@ -111,8 +111,8 @@ def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
 
 
 def _stored(*arguments: Any) -> Any:
-    """Stands for `_Unpacker.stored` in the pickle."""
-    raise pickle.UnpicklingError("A parcel can only be opened by unpack().")
+    """Stands for `_Unpickler.stored` in the pickle."""
+    raise pickle.UnpicklingError("A payload can only be opened by deserialize().")
 
 
 def _cell_of(code: types.CodeType) -> Any:
@@ -128,11 +128,11 @@ def _code(data: bytes, source: Any) -> types.CodeType:
     return code
 
 
-class _Packer(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
     def __init__(self, stream: IO[bytes], known: Sequence[Any]) -> None:
-        # The callback must not hold the packer, or a cycle would keep all that was packed alive.
-        packer = weakref.proxy(self)
-        super().__init__(stream, protocol=5, buffer_callback=lambda buffer: packer.take(buffer))
+        # The callback must not hold the pickler, or a cycle would keep all that was pickled alive.
+        pickler = weakref.proxy(self)
+        super().__init__(stream, protocol=5, buffer_callback=lambda buffer: pickler.take(buffer))
         self.files = [_nameless_file(), _nameless_file()]
         self.sharing = False
         self.buffers: list[tuple[bool, int, int]] = []
@@ -163,8 +163,8 @@ class _Packer(cloudpickle.Pickler):
             return self._reduce_storage(obj._untyped_storage, obj.dtype)
         if kind is torch.UntypedStorage:
             return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
-        if (mended := mending.reduction(obj)) is not None:
-            return mended
+        if (reduced := reducers.reduction(obj)) is not None:
+            return reduced
         if kind is types.ModuleType:
             self._goes_by_value(obj.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -213,7 +213,7 @@ def _is_found(package: str, file: str, path: tuple[str, ...], directory: str) ->
     return False
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def __init__(
         self, manifest: Manifest, fds: Sequence[int], known: Sequence[Any], device: torch.device | None
     ) -> None:

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from abreast.launcher import server
-from abreast.launcher.server import Channel
+from abreast.launcher import fork_server
+from abreast.launcher.fork_server import Channel
 
 # Variables that Python, torch and the libraries under it read once, on import. A change needs a new server.
 _READ_ON_IMPORT: tuple[str, ...] = (
@@ -57,7 +57,7 @@ class _Server:
             environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self.process = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, server.__file__, str(theirs.fileno())],
+            [sys.executable, *flags, "-c", _BOOT, fork_server.__file__, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -136,11 +136,11 @@ def warm_up() -> None:
         _server(warm=True)
 
 
-def ask_for_keeper(theirs: Channel, folder: str, *, warm: bool) -> Callable[[], bool]:
-    """Sends the server the keeper's end of a channel. Returns a function that says whether that server still runs."""
+def ask_for_supervisor(theirs: Channel, folder: str, *, warm: bool) -> Callable[[], bool]:
+    """Sends the server the supervisor's end of a channel. Returns a check of whether that server still runs."""
     with _lock, contextlib.suppress(OSError):
         asked = _server(warm)
-        asked.channel.send(("keep", folder), [theirs.fileno()])
+        asked.channel.send(("supervise", folder), [theirs.fileno()])
         return lambda: asked.process.poll() is None
     return lambda: False
 

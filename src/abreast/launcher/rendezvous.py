@@ -30,7 +30,7 @@ HAS_LIBUV = os.name != "nt"
 """torch's wheels for Windows are built without it, and TCPStore does not fall back by itself."""
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's place, once all is known."""
 
     rank: int
@@ -40,7 +40,7 @@ class Seat(NamedTuple):
     node_rank: int
     loopback: bool
     """Whether all ranks can be reached without leaving this host."""
-    neighbours: int = 1
+    sharing_cores: int = 1
     """How many of the job's processes run on this one's cores."""
 
 
@@ -148,8 +148,8 @@ def _launcher_process() -> int:
     return 0
 
 
-def roll_call(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, Seat]:
-    """Waits for all, and checks that their environments agree. Returns a key prefix that is new, and the seat.
+def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
+    """Waits for all, and checks that their environments agree. Returns a key prefix that is new, and the info.
 
     torchrun keeps one store across restarts, so it may hold an earlier roll call. Rank 0 therefore opens a new list,
     and the others sign whichever list is open until they find their own signature in a finished one.
@@ -211,14 +211,14 @@ def roll_call(store: dist.Store, cluster: Cluster, timeout: float, workers: int 
         raise CollectiveError(f"The job did not gather within rank 0's timeout: {absent()}.")
     nodes = [(other["node"],) if other["node"] is not None else other["host"] for other in everyone]
     here = [rank for rank, node in enumerate(nodes) if node == nodes[cluster.rank]]
-    return prefix, Seat(
+    return prefix, RankInfo(
         cluster.rank,
         cluster.size,
         here.index(cluster.rank),
         len(here),
         cluster.node_rank if cluster.node_rank is not None else list(dict.fromkeys(nodes)).index(nodes[cluster.rank]),
         loopback=len({other["host"] for other in everyone}) == 1,
-        neighbours=sum(other["host"] == card["host"] and other["cores"] == card["cores"] for other in everyone),
+        sharing_cores=sum(other["host"] == card["host"] and other["cores"] == card["cores"] for other in everyone),
     )
 
 

@@ -43,7 +43,7 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
     elif issubclass(kind, nn.Module) and is_parametrized(obj):
         return object.__new__, (kind,), nn.Module.__getstate__(obj)
     elif issubclass(kind, Optimizer) and kind.__getstate__ is Optimizer.__getstate__:
-        return object.__new__, (kind,), whole_state(obj), None, None, restore_optimizer
+        return object.__new__, (kind,), optimizer_attributes(obj), None, None, restore_optimizer
     elif issubclass(kind, DataLoader) and getattr(obj, "_iterator", None) is not None:  # its persistent workers
         return object.__new__, (kind,), {**vars(obj), "_iterator": None}
     elif (
@@ -72,7 +72,7 @@ def restore_hooks(parameter: Tensor, hooks: tuple[list[Any], list[Any]]) -> None
         parameter.requires_grad_(trains)
 
 
-def whole_state(optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer pickles only its groups and state, and so loses its hooks and a subclass's attributes."""
     state = dict(vars(optimizer))
     if hasattr(state.get("step"), "_wrapped_by_lr_sched"):

@@ -13,10 +13,10 @@ import cloudpickle
 import torch
 
 from abreast.errors import SetupError
-from abreast.launcher import mending
+from abreast.launcher.serialization import reducers
 
 
-def unsendable(key: str, value: Any, error: Exception) -> SetupError:
+def serialization_error(key: str, value: Any, error: Exception) -> SetupError:
     if isinstance(error.__cause__ or error, RecursionError):
         return SetupError(f"{key} cannot be sent to another process: it is nested too deeply. Flatten it.")
     path, seen = key, {id(value)}
@@ -37,7 +37,7 @@ def _fails(value: Any, outer: set[int]) -> bool:
             return 0 if id(obj) in outer or isinstance(obj, torch.storage.TypedStorage) else None
 
         def reducer_override(self, obj: Any) -> Any:
-            return mending.reduction(obj) or super().reducer_override(obj)
+            return reducers.reduction(obj) or super().reducer_override(obj)
 
     try:
         Probe(io.BytesIO(), protocol=5, buffer_callback=lambda _: False).dump(value)

@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from abreast.errors import SetupError
-from abreast.launcher import parcel
+from abreast.launcher import serialization
 
 
 def round_trip(shared=(), **parts):
-    with contextlib.closing(parcel.pack(parts, shared=shared)) as packed:
-        return parcel.unpack(packed.manifest, packed.fds())[0]
+    with contextlib.closing(serialization.serialize(parts, shared=shared)) as payload:
+        return serialization.deserialize(payload.manifest, payload.fds())[0]
 
 
 @pytest.mark.parametrize("shared", [(), ("data",)])

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from abreast import comm
 from abreast.errors import AbreastWarning, SetupError, check_count
-from abreast.launcher import parcel, process_group, settings, threads, warm, worker
-from abreast.launcher.crew import Crew
-from abreast.launcher.meeting import Seat
+from abreast.launcher import process_group, serialization, settings, threads, warm_start, worker
 from abreast.launcher.plan import Devices, Plan
 from abreast.launcher.process_group import DEFAULT_TIMEOUT
+from abreast.launcher.rendezvous import RankInfo
 from abreast.launcher.signals import catching_signals, leave_interrupted, state
+from abreast.launcher.worker_group import WorkerGroup
 from abreast.strategies.needs import Needs
 
 
@@ -44,7 +44,7 @@ def launch(
             result = fn(*args)
         comm.check_device_results(world)
         return world.all_gather_object(result) if world.size > 1 else [result]
-    warm.expect_optimizers()
+    warm_start.expect_optimizers()
     parts = {"fn": fn, **{f"args[{index}]": value for index, value in enumerate(args)}}
     data = [key for key, value in parts.items() if isinstance(value, (Dataset, DataLoader))]
     if plan.cluster is None:
@@ -106,51 +106,51 @@ def run_workers(
 
         horovod.check()
     if plan.workers == "processes":
-        warm.warm_up()
+        warm_start.warm_up()
     catching = state.active is not None
-    with contextlib.closing(parcel.pack({**parts, "": fn}, shared=keep_shared)) as packed:
-        orders = _orders(plan, packed.manifest, timeout, catching, tuple(keep_shared))
+    with contextlib.closing(serialization.serialize({**parts, "": fn}, shared=keep_shared)) as payload:
+        orders = _orders(plan, payload.manifest, timeout, catching, tuple(keep_shared))
         with catching_signals() as signals:
             for attempt in range(restarts + 1):
-                crew = Crew([order._replace(restarts=attempt) for order in orders], packed, on_message)
+                group = WorkerGroup([order._replace(restarts=attempt) for order in orders], payload, on_message)
                 if attempt == restarts:
-                    crew.on_unpacked = packed.close  # frees the copy of the model that they were made from
-                crew.run(signals)
-                cause = crew.cause
+                    group.on_unpacked = payload.close  # frees the copy of the model that they were made from
+                group.run(signals)
+                cause = group.cause
                 if cause is None or not cause.died or signals.received or attempt == restarts:
                     break
                 warnings.warn(f"{cause.text} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=2)
     if cause is not None and not (signals.received and (cause.died or not catching)):
         raise cause.error()
-    if crew.interrupted or cause is not None or (signals.received and not catching):
-        leave_interrupted(crew.interrupted or signals.received, saved=False, is_main=False)
-    return [result for index in sorted(crew.results) for result in crew.results[index]]
+    if group.interrupted or cause is not None or (signals.received and not catching):
+        leave_interrupted(group.interrupted or signals.received, saved=False, is_main=False)
+    return [result for index in sorted(group.results) for result in group.results[index]]
 
 
 def _orders(
-    plan: Plan, manifest: parcel.Manifest, timeout: float, catching: bool, shared: tuple[str, ...]
-) -> list[worker.Orders]:
+    plan: Plan, manifest: serialization.Manifest, timeout: float, catching: bool, shared: tuple[str, ...]
+) -> list[worker.WorkerSpec]:
     count, cluster = len(plan.devices), plan.cluster
     if plan.workers == "xla":
         from abreast.launcher import xla
 
         count = xla.layout()[0]
-    prefix, node, store = "", Seat(0, 1, 0, 1, 0, loopback=True), None
+    prefix, node, store = "", RankInfo(0, 1, 0, 1, 0, loopback=True), None
     if cluster is not None:
         prefix, node = process_group.gather(cluster, timeout, workers=count)
         assert cluster.address is not None
         store = (cluster.address, cluster.port)
     switches, generators = settings.read_switches(), settings.read_generators()
     return [
-        worker.Orders(
-            seat=Seat(node.rank * count + index, node.size * count, index, count, node.rank, node.loopback),
+        worker.WorkerSpec(
+            info=RankInfo(node.rank * count + index, node.size * count, index, count, node.rank, node.loopback),
             device=plan.devices[index],
             needs=plan.needs,
             store=store,
             prefix=prefix,
             timeout=timeout,
             restarts=0,
-            threads=process_group.threads_each(count * node.neighbours),
+            threads=process_group.threads_each(count * node.sharing_cores),
             catching=catching,
             forwards_logs=bool(logging.root.handlers),
             switches=switches,

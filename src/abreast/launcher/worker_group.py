@@ -18,11 +18,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abreast.errors import CollectiveError, WorkerError
-from abreast.launcher import parcel, warm
+from abreast.launcher import serialization, warm_start
 from abreast.launcher.failures import Failure, cause_among
-from abreast.launcher.server import Channel
+from abreast.launcher.fork_server import Channel
 from abreast.launcher.signals import Signals
-from abreast.launcher.worker import RECEIVED, Orders
+from abreast.launcher.worker import RECEIVED, WorkerSpec
 
 UNWIND_WAIT = 1.0
 """After a failure, the seconds that other ranks get to report theirs and to finish writing a checkpoint."""
@@ -30,13 +30,13 @@ EXIT_WAIT = 30.0
 """The seconds that workers get for their threads and atexit functions after a success."""
 
 
-class Crew:
+class WorkerGroup:
     """One attempt's workers. When `run` returns or raises, none is left."""
 
     def __init__(
-        self, orders: Sequence[Orders], packed: parcel.Parcel, on_message: Callable[[Any], None] | None
+        self, orders: Sequence[WorkerSpec], payload: serialization.Payload, on_message: Callable[[Any], None] | None
     ) -> None:
-        self._orders, self._packed, self._on_message = orders, packed, on_message
+        self._orders, self._payload, self._on_message = orders, payload, on_message
         self._warm = orders[0].device.type != "xla"
         self._pids: dict[int, int] = {}
         self._ended: set[int] = set()
@@ -66,7 +66,7 @@ class Crew:
                 self._dismiss()
 
     def _start(self, streams: list[int], signals: Signals) -> bool:
-        ends = [warm.channel_pair() for _ in self._orders]
+        ends = [warm_start.channel_pair() for _ in self._orders]
         self._channels = [ours for ours, _ in ends]
         for channel in (channel for pair in ends for channel in pair):
             self._cleanup.callback(channel.close)
@@ -80,12 +80,12 @@ class Crew:
         self._cleanup.callback(os.close, nothing)
         for index, (channel, orders) in enumerate(zip(self._channels, self._orders, strict=True)):
             ends[index][1].close()
-            stdin = 0 if orders.seat.rank == 0 and os.isatty(0) else nothing  # for breakpoint()
-            with contextlib.suppress(ConnectionError):  # the keeper will say how it died
+            stdin = 0 if orders.info.rank == 0 and os.isatty(0) else nothing  # for breakpoint()
+            with contextlib.suppress(ConnectionError):  # the supervisor will say how it died
                 channel.send((dict(os.environ), directory, sys.path), [stdin, *streams])
-                channel.send(orders, self._packed.fds())
+                channel.send(orders, self._payload.fds())
             self._selector.register(channel, selectors.EVENT_READ, lambda index=index: self._hear(index))
-        self._selector.register(self._keeper, selectors.EVENT_READ, self._hear_keeper)
+        self._selector.register(self._supervisor, selectors.EVENT_READ, self._hear_supervisor)
         for number in self._unsent:
             self._forward(number)
         return True
@@ -96,23 +96,23 @@ class Crew:
         def interrupted() -> bool:
             return bool(signals.received) and not self._orders[0].catching
 
-        for _ in range(warm.MAX_LOST + 3):
-            self._keeper, theirs = warm.channel_pair()
-            self._cleanup.callback(self._hang_up, self._keeper)
+        for _ in range(warm_start.MAX_LOST + 3):
+            self._supervisor, theirs = warm_start.channel_pair()
+            self._cleanup.callback(self._hang_up, self._supervisor)
             with contextlib.closing(theirs):  # while we hold this end, the server's death does not close the channel
-                server_runs = warm.ask_for_keeper(theirs, self._folder, warm=self._warm)
-                while not self._keeper.has_news(0.1) and server_runs():
+                server_runs = warm_start.ask_for_supervisor(theirs, self._folder, warm=self._warm)
+                while not self._supervisor.has_news(0.1) and server_runs():
                     if interrupted():
                         return False
             with contextlib.suppress(EOFError, ConnectionError):
-                self._keeper.receive()  # the server's receipt
+                self._supervisor.receive()  # the server's receipt
                 for index, channel in enumerate(channels):
-                    self._keeper.send(index, [channel.fileno()])
+                    self._supervisor.send(index, [channel.fileno()])
                     while index not in self._pids:
                         if interrupted():
                             return False
-                        if self._keeper.has_news(0.1):
-                            self._note(*self._keeper.receive()[0])
+                        if self._supervisor.has_news(0.1):
+                            self._note(*self._supervisor.receive()[0])
                 return True
             if self._pids:
                 break
@@ -120,12 +120,12 @@ class Crew:
             f"Workers could not be started. Check memory, and that `{sys.executable} -c 'import torch'` works."
         )
 
-    def _hang_up(self, keeper: Channel) -> None:
-        """The keeper then kills what is left, and closes its end once that is done."""
-        with contextlib.closing(keeper), contextlib.suppress(OSError, EOFError):
-            keeper.socket.shutdown(socket.SHUT_WR)
-            while self._pids and keeper.has_news(5):
-                keeper.receive()
+    def _hang_up(self, supervisor: Channel) -> None:
+        """The supervisor then kills what is left, and closes its end once that is done."""
+        with contextlib.closing(supervisor), contextlib.suppress(OSError, EOFError):
+            supervisor.socket.shutdown(socket.SHUT_WR)
+            while self._pids and supervisor.has_news(5):
+                supervisor.receive()
 
     def _forward(self, number: int) -> None:
         if len(self._pids) < len(self._orders):
@@ -160,7 +160,7 @@ class Crew:
             with contextlib.suppress(OSError):
                 self._channels[index].send(RECEIVED)
             try:
-                values = list(parcel.unpack(details[0], fds, known=self._packed.definitions)[0].values())
+                values = list(serialization.deserialize(details[0], fds, known=self._payload.definitions)[0].values())
             finally:
                 for fd in fds:
                     os.close(fd)
@@ -188,13 +188,13 @@ class Crew:
 
     def _learn(self, modules: list[str]) -> None:
         if self._warm:
-            warm.learn(modules)
+            warm_start.learn(modules)
 
-    def _hear_keeper(self) -> None:
+    def _hear_supervisor(self) -> None:
         try:
-            self._note(*self._keeper.receive()[0])
+            self._note(*self._supervisor.receive()[0])
         except EOFError:
-            self._selector.unregister(self._keeper)
+            self._selector.unregister(self._supervisor)
             if len(self._done) < len(self._orders):
                 raise WorkerError(
                     "The process that watches the workers was killed, perhaps for lack of memory."
@@ -211,7 +211,7 @@ class Crew:
         self._ended.add(index)
         self._done.add(index)
         if index not in self._reported:
-            self._fail(Failure.of_death(self._orders[index].seat.rank, number))
+            self._fail(Failure.of_death(self._orders[index].info.rank, number))
 
     def _fail(self, failure: Failure) -> None:
         self.failures.append(failure)

@@ -1,8 +1,8 @@
 """The warm server: a process that has imported torch but run nothing, and forks each call's workers.
 
-    caller --- server --- keeper (one per call) --- workers, each leading a process group of its own
+    caller --- server --- supervisor (one per call) --- workers, each leading a process group of its own
 
-The keeper reports how workers end, and kills them and their children when the caller hangs up or dies. This file is
+The supervisor reports how workers end, and kills them and their children when the caller hangs up or dies. This file is
 run by path and imports only the standard library, so that a cold server has nothing loaded that is unsafe to fork.
 """
 
@@ -89,18 +89,18 @@ class Channel:
 
 
 def serve(caller: Channel) -> None:
-    """Answers ("import", names) and ("keep", folder) until the caller is gone."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers need no reaping
+    """Answers ("import", names) and ("supervise", folder) until the caller is gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors need no reaping
     parent = os.getppid()
     while os.getppid() == parent:
         if not caller.has_news(1.0):
             continue
         (kind, detail), fds = caller.receive()
-        if kind == "keep":
-            keeper = Channel(fds[0])
+        if kind == "supervise":
+            supervisor = Channel(fds[0])
             with contextlib.suppress(ConnectionError):  # an interrupted call has not waited
-                keeper.send("received")
-            _fork(keep, keeper, detail, closing=[caller])
+                supervisor.send("received")
+            _fork(supervise, supervisor, detail, closing=[caller])
         elif (unsafe := _preload(detail)) is not None:
             caller.send(unsafe)
             return
@@ -151,7 +151,7 @@ def _fork(function: Callable[..., None], channel: Channel, *arguments: Any, clos
         os._exit(status)
 
 
-def keep(caller: Channel, folder: str) -> None:
+def supervise(caller: Channel, folder: str) -> None:
     """Forks a worker for each channel that the caller sends, and reports (index, pid) and later (index, status)."""
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
