@@ -21,7 +21,7 @@ from abreast.fitting.building import Given
 from abreast.fitting.keeping import load_states
 from abreast.fitting.stages import Call, run_in_worker, run_stage
 from abreast.history import History
-from abreast.launcher import Plan, attempt, catching_signals, expect_optimizers, join, leave_interrupted, run_workers
+from abreast.launcher import Plan, attempt, catching_signals, join, leave_interrupted, run_workers
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.precision import Precision
@@ -224,8 +224,6 @@ class Trainer:
             run_stage(call, self._recipe, world, self._callbacks, self._stateful, data, deliver)
             return
         deferred = self._given.deferred
-        if deferred or any(type(optimizer) not in fused.KINDS for optimizer in self._recipe.optimizers.values()):
-            expect_optimizers()
         call.alike = plan.workers == "processes" and plan.cluster is None and not deferred
         call.threads = len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0
         parts = {

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from abreast import comm
+from abreast.backends.threads.transport import thread_worlds
 from tests.comm.ranks import error_of, launch
 
 
@@ -46,7 +47,7 @@ def test_unequal_numbers_of_threads_in_two_processes_make_one_world(transport):
         return world.rank, world.size, error_of(pair.barrier if world.rank == 0 else world.barrier)
 
     def work(across):
-        results = in_threads(comm.thread_worlds(["cpu"] * (1 + across.rank), across, timeout=100), on_thread)
+        results = in_threads(thread_worlds(["cpu"] * (1 + across.rank), across, timeout=100), on_thread)
         assert comm.current() is across and across.all_reduce(1) == 2
         return results
 
@@ -68,7 +69,7 @@ def test_threads_that_take_turns_have_the_hosts_generator_to_themselves():
     generators = [random.Random(rank) for rank in range(3)]
     expected = [(True, {[generator.random() for _ in range(5000)][-1]}) for generator in generators]
     before = random.getstate()
-    assert in_threads(comm.thread_worlds(["cpu"] * 3, timeout=100), work) == expected
+    assert in_threads(thread_worlds(["cpu"] * 3, timeout=100), work) == expected
     random.setstate(before)
 
 
@@ -76,4 +77,4 @@ def test_abort_wakes_the_siblings():
     def work(world):
         return comm.abort(world, "rank 1 raised") if world.rank == 1 else error_of(world.barrier)
 
-    assert in_threads(comm.thread_worlds(["cpu"] * 3, timeout=100), work) == ["rank 1 raised", None, "rank 1 raised"]
+    assert in_threads(thread_worlds(["cpu"] * 3, timeout=100), work) == ["rank 1 raised", None, "rank 1 raised"]

@@ -179,12 +179,12 @@ def test_a_package_that_starts_a_thread_on_import_is_kept_out_of_the_server(tmp_
     source = "import threading\nthread = threading.Thread(target=threading.Event().wait, daemon=True)\nthread.start()"
     (tmp_path / "starts_a_thread.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    for name, value in {"_servers": {}, "_learned": {}, "_unsafe": set(), "_lost_to": []}.items():
+    for name, value in {"_servers": {}, "_learned": {}, "_unsafe": set(), "_unsafe_imports": []}.items():
         monkeypatch.setattr(warm_start, name, value)
     try:
-        warm_start.learn(["starts_a_thread"])
+        warm_start.get_server().learn(["starts_a_thread"])
         assert on_two(lambda: importlib.import_module("starts_a_thread").thread.is_alive()) == [True] * 2
-        assert warm_start._lost_to == ["starts_a_thread"]
+        assert warm_start._unsafe_imports == ["starts_a_thread"]
     finally:
         warm_start._close_servers()
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from abreast.errors import SetupError
+from abreast.launcher.backend import make_plan
 from abreast.launcher.environment import detect, first_host, restarts_by_launcher
-from abreast.launcher.plan import Hardware, make_plan
+from abreast.launcher.plan import Hardware
 from abreast.strategies.needs import Needs
 
 CPU, GPUS = Hardware(), Hardware("cuda", 4)

@@ -206,10 +206,11 @@ def test_the_script_joins_torchrun_on_two_hosts_of_unequal_size(tmp_path):
 
 
 def join_other_hosts(folder):
-    from abreast.launcher import horovod
+    from abreast.backends.horovod.runtime import BACKEND
+    from abreast.launcher.rendezvous import RankInfo
 
-    place = {"rank": 0, "size": 2, "local_rank": 0, "local_size": 1, "node_rank": 0}
-    horovod.connect(torch.distributed.HashStore(), **place, device=torch.device("cpu"), timeout=5, loopback=False)
+    info = RankInfo(rank=0, size=2, local_rank=0, local_size=1, node_rank=0, loopback=False)
+    BACKEND.open_world(torch.distributed.HashStore(), info, torch.device("cpu"), "horovod", timeout=5)
 
 
 def test_a_host_name_that_others_cannot_reach_is_refused(tmp_path):

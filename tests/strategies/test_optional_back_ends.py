@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import abreast
+from abreast.backends.xla import runtime
 from abreast.errors import SetupError
-from abreast.launcher import xla
 from abreast.strategies import XLASPMD
 from tests.reference import loss_of, make_loader, make_model, make_sgd
 
@@ -28,7 +28,7 @@ def test_a_missing_package_is_named(monkeypatch, package, options, remedy):
 
 def test_xla_s_cpu_device_is_never_chosen_unasked(monkeypatch):
     monkeypatch.setenv("PJRT_DEVICE", "CPU")
-    assert not xla.available()
+    assert not runtime.available()
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,14 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abreast.errors import CollectiveError, SetupError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from abreast.comm import World
 
 COLLECTIVES = ("all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all", "barrier")
 TRANSPORTS = ("shm", "torch", "threads", "raw", "horovod")
@@ -41,7 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from abreast.launcher import launch, plan_for, world
-    from abreast.strategies.ddp import DDP
     from abreast.strategies.needs import Needs
 
     needs = {
@@ -64,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
             if names:
                 job = (transport == "raw", names, arguments.sizes, arguments.repeats)
                 with _stdout_to_stderr():
-                    rows += launch(measure, *job, devices=devices, strategy=DDP._with(needs[transport]))[0]
+                    rows += launch(measure, *job, devices=devices, strategy=needs[transport])[0]
         except SetupError as error:
             if arguments.transports:
                 raise
@@ -112,7 +116,7 @@ def measure(raw: bool, names: list[str], sizes: list[int], repeats: int | None) 
     return rows
 
 
-def _case(world: Any, name: str, numel: int) -> tuple[Any, Any, float]:
+def _case(world: World, name: str, numel: int) -> tuple[Tensor, Any, float]:
     """This rank's input, the right result, and how many times its bytes cross a rank's link (as nccl-tests count)."""
     import torch
 
@@ -130,7 +134,7 @@ def _case(world: Any, name: str, numel: int) -> tuple[Any, Any, float]:
     return base + rank, *cases[name]()
 
 
-def _caller(world: Any, name: str, x: Any, raw: bool) -> Callable[[], Any]:
+def _caller(world: World, name: str, x: Tensor, raw: bool) -> Callable[[], Any]:
     import torch
 
     if raw:
@@ -140,11 +144,11 @@ def _caller(world: Any, name: str, x: Any, raw: bool) -> Callable[[], Any]:
     return method if name == "barrier" else lambda: method(x)
 
 
-def _time(world: Any, call: Callable[[], Any], repeats: int | None) -> tuple[Any, Any]:
+def _time(world: World, call: Callable[[], Any], repeats: int | None) -> tuple[Tensor, Any]:
     """The seconds that each call took on its slowest rank, and the last result."""
     import torch
 
-    def timed(count: int) -> tuple[Any, Any]:
+    def timed(count: int) -> tuple[Tensor, Any]:
         seconds = []
         world.barrier()
         for _ in range(count):

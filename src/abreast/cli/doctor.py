@@ -37,10 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from abreast.launcher import launch, plan_for
+    from abreast.launcher.process_group import check_timeout
     from abreast.strategies import resolve
 
-    if not 0 < arguments.timeout < 1e9:
-        raise SetupError(f"--timeout must be a positive number of seconds below 1e9, not {arguments.timeout}.")
+    check_timeout("--timeout", arguments.timeout)
     devices = _devices(arguments.devices)
     try:
         plan = plan_for(devices, resolve(arguments.strategy).needs)

@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"There is no script {arguments.script!r}. Options of `abreast run` go before its name.")
     if arguments.restarts < 0:
         raise SetupError(f"--restarts must be at least 0, not {arguments.restarts}.")
-    if not 0 < arguments.timeout < 1e9:
-        raise SetupError(f"--timeout must be a positive number of seconds below 1e9, not {arguments.timeout}.")
     from abreast.launcher.elastic import run_node
+    from abreast.launcher.process_group import check_timeout
 
+    check_timeout("--timeout", arguments.timeout)
     command = [sys.executable, "-u", *(["-m"] if arguments.module else []), arguments.script, *arguments.arguments]
     processes, nodes = _processes(arguments.devices), _nodes(arguments)
     return run_node(command, processes, nodes, restarts=arguments.restarts, timeout=arguments.timeout)

@@ -17,7 +17,7 @@ from abreast.comm.connecting import (
 from abreast.comm.context import current, set_current, taking_part, using
 from abreast.comm.gradients import Tape
 from abreast.comm.summing import overlaps, sum_in_place, summable
-from abreast.comm.threads import shares_process, taking_turns, thread_worlds
+from abreast.comm.threads import shares_process, taking_turns
 from abreast.comm.transport import Transport
 from abreast.comm.world import World
 
@@ -42,7 +42,6 @@ __all__ = [
     "summable",
     "taking_part",
     "taking_turns",
-    "thread_worlds",
     "transport_name",
     "using",
     "watched",

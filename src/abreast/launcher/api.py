@@ -1,50 +1,66 @@
-"""Running a function on every rank of a plan."""
+"""Making a plan for this process, and then joining its ranks or starting them."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import os
-import warnings
 from collections.abc import Callable, Collection
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from abreast import comm
-from abreast.errors import AbreastWarning, SetupError, check_count
-from abreast.launcher import process_group, serialization, settings, threads, warm_start, worker
-from abreast.launcher.plan import Devices, Plan
-from abreast.launcher.process_group import DEFAULT_TIMEOUT
-from abreast.launcher.rendezvous import RankInfo
-from abreast.launcher.signals import catching_signals, leave_interrupted, state
-from abreast.launcher.worker_group import WorkerGroup
+from abreast.comm import World
+from abreast.errors import SetupError, check_count
+from abreast.launcher import process_group
+from abreast.launcher.backend import Task, backend_for, backend_named, make_plan
+from abreast.launcher.environment import Cluster
+from abreast.launcher.plan import CPU, Devices, Hardware, Plan, parse_devices
+from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
+from abreast.launcher.worker_group import run_in_workers
 from abreast.strategies.needs import Needs
+
+if TYPE_CHECKING:
+    from abreast.strategies import Strategy
+
+T = TypeVar("T")
 
 
 def launch(
-    fn: Callable[..., Any],
+    fn: Callable[..., T],
     *args: Any,
     devices: Devices = "auto",
-    strategy: Any = "auto",
+    strategy: str | Strategy | Needs = "auto",
     timeout: float = DEFAULT_TIMEOUT,
-) -> list[Any]:
-    """Calls `fn(*args)` on every rank, and returns each rank's value in a list.
+) -> list[T]:
+    """Calls `fn(*args)` on every rank, and waits for all of them.
 
-    Inside, `abreast.world()` is that rank's World. Under a launcher such as torchrun, the ranks are the launcher's.
+    Inside `fn`, `abreast.world()` is that rank's World. With one device, or under a launcher such as torchrun, `fn`
+    runs in this process. Otherwise workers are started for the call. The script needs no main guard.
+
+    Args:
+        fn: The function to run. It may be a lambda, or be defined in the script or a notebook.
+        *args: Its arguments. Workers get copies, but share the memory of a Dataset or a DataLoader.
+        devices: "auto", a count, a kind such as "cuda", or a list such as ["cuda:0", "cuda:2"].
+        strategy: A strategy or its name. It decides whether ranks are processes or threads, and what connects them.
+        timeout: The seconds that a rank waits for the others, at the start and in each collective.
+
+    Returns:
+        Each rank's return value, in the order of the ranks.
+
+    Raises:
+        WorkerError: A worker raised or died. If it raised, the error is also an instance of the original class.
     """
     if not callable(fn):
         raise TypeError(f"launch() takes a function and then its arguments, not a {type(fn).__name__} first.")
-    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < 1e9:
-        raise ValueError(f"timeout must be a positive number of seconds below 1e9, not {timeout!r}.")
-    plan = process_group.plan_for(devices, needs_of(strategy))
+    process_group.check_timeout("timeout", timeout, ValueError)
+    plan = plan_for(devices, _needs_of(strategy))
     if not plan.starts:
-        world = process_group.join(plan, timeout=timeout)
-        with comm.using(world):
+        joined = join(plan, timeout=timeout)
+        with comm.using(joined):
             result = fn(*args)
-        comm.check_device_results(world)
-        return world.all_gather_object(result) if world.size > 1 else [result]
-    warm_start.expect_optimizers()
+        comm.check_device_results(joined)
+        return joined.all_gather_object(result) if joined.size > 1 else [result]
     parts = {"fn": fn, **{f"args[{index}]": value for index, value in enumerate(args)}}
     data = [key for key, value in parts.items() if isinstance(value, (Dataset, DataLoader))]
     if plan.cluster is None:
@@ -52,8 +68,10 @@ def launch(
     return run_workers(plan, _call_and_gather, parts, timeout=timeout, keep_shared=data)[0]
 
 
-def needs_of(strategy: Any) -> Needs:
-    if isinstance(strategy, str) and strategy == "auto":
+def _needs_of(strategy: str | Strategy | Needs) -> Needs:
+    if isinstance(strategy, Needs):
+        return strategy
+    if isinstance(strategy, str) and strategy == "auto":  # spares the import of the strategies
         return Needs("auto")
     from abreast.strategies import resolve
 
@@ -61,34 +79,82 @@ def needs_of(strategy: Any) -> Needs:
 
 
 def _call(parts: dict[str, Any]) -> Any:
-    world = process_group.world()
+    here = world()
     result = parts["fn"](*(parts[f"args[{index}]"] for index in range(len(parts) - 1)))
-    comm.check_device_results(world)
+    comm.check_device_results(here)
     return result
 
 
 def _call_and_gather(parts: dict[str, Any]) -> list[Any] | None:
-    world = process_group.world()
-    results = world.all_gather_object(_call(parts))
-    return results if world.local_rank == 0 else None
+    here = world()
+    results = here.all_gather_object(_call(parts))
+    return results if here.local_rank == 0 else None
 
 
-def to_caller(message: Any) -> None:
-    """Hands a message to the `on_message` of the `run_workers` that started this rank."""
-    if (deliver := threads.here.on_message or worker.link.on_message) is not None:
-        deliver(message)
+def world() -> World:
+    """The World of the calling rank: its rank, the number of ranks, its device, and the collectives.
+
+    Under a launcher such as torchrun, the first call joins the job and waits for its other processes.
+
+    Returns:
+        Inside `launch` or a Trainer's step, that rank's World. Under a launcher, this process's World; if each node
+        starts its own workers, its ranks are the nodes. Anywhere else, a World of size 1.
+    """
+    if (current := comm.current()) is not None:
+        return current
+    plan = plan_for("auto", Needs("auto"), nodes=job.nodes if "NODE_RANK" in os.environ else None)
+    if plan.cluster is None:
+        return comm.alone(CPU if plan.needs.device_kind else plan.devices[0])  # a back end's device stays closed
+    if get_worker_info() is not None:
+        raise SetupError("A DataLoader's worker cannot join the job. Call abreast.world() before making the dataset.")
+    if plan.starts:
+        plan = replace(plan, needs=Needs(), workers=None, device_kind="cpu", devices=(CPU,))
+    return join(plan)
+
+
+def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Plan:
+    """The plan for `devices` and a strategy's needs, given this host's hardware and the job that this process is in."""
+    hardware, current = process_group.find_hardware(), comm.current()
+    inside = enclosing = None
+    if current is not None and (job.is_worker or comm.shares_process(current)):
+        enclosing, name = current, "threads" if comm.shares_process(current) else "launch"
+        inside = Cluster(
+            name, f"{current.size} ranks", current.rank, current.size, current.local_rank, current.local_size
+        )
+        if isinstance(devices, int) or devices == "auto":  # the launch's own devices, which may share a card
+            count = max(hardware.count, current.local_size)
+            hardware = Hardware() if current.device.type == "cpu" else replace(hardware, count=count)
+    elif process_group.has_user_group():
+        inside = process_group.user_cluster()
+    elif current is not None and current.size == 1 and job.info is None and devices in ("auto", 1):
+        on_xla = "xla" in (current.device.type, needs.device_kind)
+        devices = devices if on_xla else [current.device]  # inside a launch on one device, no other is used
+    kinds = enclosing and enclosing.device.type, hardware.kind, needs.device_kind, parse_devices(devices, hardware).kind
+    hardware = backend_named(*kinds).hardware(hardware, enclosing)
+    job.nodes = nodes or job.nodes
+    return make_plan(devices, needs, nodes, os.environ, hardware, inside)
+
+
+def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:
+    """The World of a plan that starts nothing. Joining is collective, and happens once per transport and device."""
+    cluster, current = plan.cluster, comm.current()
+    if current is not None and cluster and (cluster.launcher == "threads" or current.device.type == "xla"):
+        if plan.needs.process_group or plan.needs.transport not in ("auto", comm.transport_name(current)):
+            raise SetupError(f"Strategy {plan.strategy!r} needs a process per rank, but these ranks are threads.")
+        return current
+    return backend_for(plan.needs).join(plan, timeout)
 
 
 def run_workers(
     plan: Plan,
-    fn: Callable[[dict[str, Any]], Any],
+    fn: Callable[[dict[str, Any]], T],
     parts: dict[str, Any],
     *,
     timeout: float = DEFAULT_TIMEOUT,
     on_message: Callable[[Any], None] | None = None,
     restarts: int = 0,
     keep_shared: Collection[str] = (),
-) -> list[Any]:
+) -> list[T]:
     """Runs `fn(parts)` on each of this node's ranks, and returns their results by local rank.
 
     A signal is passed on to the workers. If the caller is catching signals, so are they, from their start; if not, the
@@ -97,66 +163,7 @@ def run_workers(
     check_count("restarts", restarts, least=0)
     if restarts and (plan.workers == "threads" or plan.cluster):
         raise SetupError("restarts= serves worker processes on one node. Elsewhere use `abreast run --restarts`.")
+    task = Task(fn, parts, tuple(keep_shared), on_message, timeout)
     if plan.workers == "threads":
-        return threads.run_in_threads(process_group.thread_worlds(plan, timeout), fn, parts, keep_shared, on_message)
-    if not hasattr(os, "fork"):
-        raise SetupError("Workers are started on Linux and macOS only. Use `abreast run`, strategy 'dp', or WSL.")
-    if plan.needs.transport == "horovod":
-        from abreast.launcher import horovod
-
-        horovod.check()
-    if plan.workers == "processes":
-        warm_start.warm_up()
-    catching = state.active is not None
-    with contextlib.closing(serialization.serialize({**parts, "": fn}, shared=keep_shared)) as payload:
-        orders = _orders(plan, payload.manifest, timeout, catching, tuple(keep_shared))
-        with catching_signals() as signals:
-            for attempt in range(restarts + 1):
-                group = WorkerGroup([order._replace(restarts=attempt) for order in orders], payload, on_message)
-                if attempt == restarts:
-                    group.on_unpacked = payload.close  # frees the copy of the model that they were made from
-                group.run(signals)
-                cause = group.cause
-                if cause is None or not cause.died or signals.received or attempt == restarts:
-                    break
-                warnings.warn(f"{cause.text} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=2)
-    if cause is not None and not (signals.received and (cause.died or not catching)):
-        raise cause.error()
-    if group.interrupted or cause is not None or (signals.received and not catching):
-        leave_interrupted(group.interrupted or signals.received, saved=False, is_main=False)
-    return [result for index in sorted(group.results) for result in group.results[index]]
-
-
-def _orders(
-    plan: Plan, manifest: serialization.Manifest, timeout: float, catching: bool, shared: tuple[str, ...]
-) -> list[worker.WorkerSpec]:
-    count, cluster = len(plan.devices), plan.cluster
-    if plan.workers == "xla":
-        from abreast.launcher import xla
-
-        count = xla.layout()[0]
-    prefix, node, store = "", RankInfo(0, 1, 0, 1, 0, loopback=True), None
-    if cluster is not None:
-        prefix, node = process_group.gather(cluster, timeout, workers=count)
-        assert cluster.address is not None
-        store = (cluster.address, cluster.port)
-    switches, generators = settings.read_switches(), settings.read_generators()
-    return [
-        worker.WorkerSpec(
-            info=RankInfo(node.rank * count + index, node.size * count, index, count, node.rank, node.loopback),
-            device=plan.devices[index],
-            needs=plan.needs,
-            store=store,
-            prefix=prefix,
-            timeout=timeout,
-            restarts=0,
-            threads=process_group.threads_each(count * node.sharing_cores),
-            catching=catching,
-            forwards_logs=bool(logging.root.handlers),
-            switches=switches,
-            generators=generators,
-            manifest=manifest,
-            shared=shared,
-        )
-        for index in range(count)
-    ]
+        return list(backend_for(plan.needs).run_ranks(plan, task).values())
+    return run_in_workers(plan, task, restarts)

@@ -1,4 +1,4 @@
-"""One node's share of `abreast run`, on torch's elastic agent."""
+"""What `abreast run` does on each node: run the script's processes under torch's elastic agent."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _kill(pid: int) -> None:
 
 def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: int, timeout: float) -> int:
     """Runs the command on this node's processes. Returns 0, or 128 plus the signal that interrupted the job."""
-    # Nodes can restart together, or come and go, only if they vote on each round.
+    # Nodes can restart together, or come and go, only with torch's dynamic (c10d) rendezvous.
     fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
     if not fixed and not rendezvous.HAS_LIBUV:
         raise SetupError(
@@ -112,7 +112,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
         cluster = Cluster(
             "abreast run", f"--nodes {nodes.most}", nodes.rank, nodes.most, 0, 1, nodes.rank, nodes.address, port
         )
-        with contextlib.nullcontext(store) if store else rendezvous.opened_store(cluster, timeout) as shared:
+        with rendezvous.opened_store(cluster, timeout, store) as shared:
             rendezvous.barrier(shared, cluster, timeout, processes)
     host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
     own = nodes.address if nodes.address in rendezvous.LOOPBACK else rendezvous.own_address(nodes.address)
@@ -131,7 +131,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
                 )
             )
             if not rendezvous.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
-                handler._store = store or rendezvous.reach_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
+                handler._store = store or rendezvous.connect_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=processes,

@@ -10,8 +10,13 @@ from typing import Any, NamedTuple
 
 from abreast.errors import CollectiveError, WorkerError
 
+_HIDDEN = ("abreast.launcher.", "abreast.backends.")
+"""The modules whose frames are dropped from the start of a rank's traceback."""
+
 
 class Failure(NamedTuple):
+    """A picklable record of how a rank failed."""
+
     rank: int
     text: str
     kinds: Sequence[type] = ()
@@ -24,7 +29,7 @@ class Failure(NamedTuple):
         if isinstance(inner := vars(error).get("_failure"), Failure):  # of a rank that is one of this rank's threads
             return inner
         trace = error.__traceback__
-        while trace and trace.tb_next and trace.tb_frame.f_globals.get("__package__") == __package__:
+        while trace and trace.tb_next and str(trace.tb_frame.f_globals.get("__name__")).startswith(_HIDDEN):
             trace = trace.tb_next
         lines = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
         headline = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,9 +1,9 @@
-"""The warm server: a process that has imported torch but run nothing, and forks each call's workers.
+"""The fork server: a process that has imported torch but run nothing, and forks each call's workers.
 
     caller --- server --- supervisor (one per call) --- workers, each leading a process group of its own
 
-The supervisor reports how workers end, and kills them and their children when the caller hangs up or dies. This file is
-run by path and imports only the standard library, so that a cold server has nothing loaded that is unsafe to fork.
+The supervisor reports how workers end, and kills them and their children when the caller disconnects or dies. This
+file is run by path and imports only the standard library, so that a server can be free of what is unsafe to fork.
 """
 
 from __future__ import annotations
@@ -33,7 +33,11 @@ BLOCK = 8 << 20
 
 
 class Channel:
-    """Pickled messages, with file descriptors, between two of our own processes."""
+    """Pickled messages, with file descriptors, between two of our own processes.
+
+    multiprocessing's way to send descriptors does not serve: on macOS it reads an acknowledgement from the same socket,
+    where the other direction's messages also arrive.
+    """
 
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
@@ -47,7 +51,7 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
-    def has_news(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         poll = select.poll()  # select() fails for descriptors above 1023
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
@@ -93,7 +97,7 @@ def serve(caller: Channel) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors need no reaping
     parent = os.getppid()
     while os.getppid() == parent:
-        if not caller.has_news(1.0):
+        if not caller.poll(1.0):
             continue
         (kind, detail), fds = caller.receive()
         if kind == "supervise":

@@ -1,4 +1,4 @@
-"""From the arguments, the hardware and the environment to a plan: one pure function, `make_plan`."""
+"""Checking `devices` against the hardware and the environment, and the plan that results. All of it is pure."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from abreast.launcher.environment import SWITCH, USE_CPU, Cluster, detect
 from abreast.strategies.needs import Needs
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device]
-KINDS = ("cpu", "cuda", "mps", "xpu", "xla")
+Workers = Literal["processes", "threads", "xla"]
+ACCELERATORS = ("cuda", "mps", "xpu")
+"""The kinds of device that torch itself detects."""
+KINDS = ("cpu", *ACCELERATORS, "xla")
 MAX_DEVICES = 1024
 CPU = torch.device("cpu")
 
@@ -32,11 +35,13 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Plan:
+    """Which ranks there are, and whether this process starts them or is one of them."""
+
     needs: Needs
     device_kind: str
     devices: tuple[torch.device, ...]
-    """Of the ranks that this process starts; else its own, or one per local rank if a list was given."""
-    workers: Literal["processes", "threads", "xla"] | None
+    """One for each rank that this process starts. If it starts none, those from which its local rank picks."""
+    workers: Workers | None
     """What this process starts, if anything."""
     cluster: Cluster | None
     reason: str
@@ -71,102 +76,91 @@ class Plan:
         return f"{ranks} on {where}, strategy {self.strategy}: {self.reason}"
 
 
-class _Wish(NamedTuple):
-    """What `devices` says. None is left to us."""
+class DeviceChoice(NamedTuple):
+    """The parsed `devices` argument. None means that the user left it open."""
 
     kind: str | None = None
     number: int | None = None
     listed: tuple[torch.device, ...] = ()
 
 
-def make_plan(
+@dataclass(frozen=True)
+class Request:
+    """The checked arguments and the detected launcher, from which a back end makes a Plan."""
+
+    needs: Needs
+    choice: DeviceChoice
+    shown: str
+    """The `devices` argument, for messages."""
+    kind: str
+    present: int
+    """How many devices of that kind this host has."""
+    devices: tuple[torch.device, ...]
+    """Those that this process would start ranks on."""
+    cluster: Cluster | None
+    reason: str
+
+    def start(self, workers: Workers, note: str = "") -> Plan:
+        """The plan that starts a rank on each device. With one device, this process is that rank."""
+        several = len(self.devices) > 1
+        return Plan(self.needs, self.kind, self.devices, workers if several else None, self.cluster, self.reason + note)
+
+    def join(self) -> Plan:
+        """The plan that joins the launcher's ranks. They exist already, so `devices` must agree with them."""
+        cluster, kind, present, listed = self.cluster, self.kind, self.present, self.choice.listed
+        assert cluster is not None
+        asked, here = self.choice.number, cluster.local_size
+        fits = asked in (None, cluster.size, here) or (here is None and asked is not None and 1 < asked < cluster.size)
+        if not fits or (listed and kind != "cpu" and here not in (None, asked)):
+            on_node = f", {here} of them on this node" if here not in (None, cluster.size) else ""
+            switch = "" if cluster.launcher in ("threads", "launch") else f", or set {SWITCH}=0 to ignore the launcher"
+            raise SetupError(
+                f"{self.shown} contradicts {cluster.launcher}, which has {cluster.size} ranks ({cluster.source})"
+                f"{on_node}. Use devices='auto' or the same count{switch}."
+            )
+        # Slurm can give each task one GPU of its own, which is then that task's device 0.
+        bound = present == 1 and cluster.launcher == "srun"
+        if kind != "cpu" and not listed and not bound and (here or 0) > present:
+            raise SetupError(
+                f"{cluster.launcher} has {here} ranks on this node, but it has {present} {kind} devices. "
+                f"Start fewer, list a device for each, or use devices='cpu'."
+            )
+        unlisted = (CPU,) if kind == "cpu" else tuple(torch.device(kind, index) for index in range(present))
+        return Plan(self.needs, kind, listed or unlisted, None, cluster, self.reason, bool(listed))
+
+
+def read_request(
     devices: Devices,
     needs: Needs,
     nodes: int | None,
     environ: Mapping[str, str],
     hardware: Hardware,
-    inside: Cluster | None = None,
-) -> Plan:
-    """`inside` is the world that this process is in apart from any environment variable, such as launch()'s."""
+    inside: Cluster | None,
+) -> Request:
+    """Makes the checks that hold for every back end, and resolves the strategy "auto"."""
     if nodes is not None:
         check_count("nodes", nodes)
-    wish = _read(devices, hardware)
-    kind = _kind(wish, needs, hardware, devices)
-    if kind == "xla" and needs.name == "auto":
-        needs = Needs("xla", "xla", "xla", device_kind="xla")
-    elif needs.name == "auto":
-        needs = replace(needs, name="ddp")
+    choice = parse_devices(devices, hardware)
+    kind = _kind(choice, needs, hardware, devices)
+    if needs.name == "auto":
+        needs = Needs("xla", "xla", "xla", device_kind="xla") if kind == "xla" else replace(needs, name="ddp")
     present = hardware.xla_cores if kind == "xla" else hardware.count
-    count = wish.number or (1 if kind == "cpu" else present)
+    count = choice.number or (1 if kind == "cpu" else present)
     cluster = inside or detect(environ, nodes, count) or hardware.pod
     if cluster and nodes is not None and not inside:
         _check_nodes(cluster, nodes)
-    shown = f"devices={devices!r}"
+    reason = shown = f"devices={devices!r}"
     if kind != "cpu":
         joins = cluster is not None and not cluster.per_node and needs.replicas in ("processes", "xla")
-        _check_present(wish, kind, present, shown, joins)
-    own = wish.listed or tuple(CPU if kind == "cpu" else torch.device(kind, index) for index in range(count))
-    reason = shown
-    if wish.kind is None and kind == "cpu":
+        _check_present(choice, kind, present, shown, joins)
+    own = choice.listed or tuple(CPU if kind == "cpu" else torch.device(kind, index) for index in range(count))
+    if choice.kind is None and kind == "cpu":
         reason += f", and {USE_CPU} is set" if hardware.hidden else ", and no accelerator was found"
     if cluster:
         reason = f"joined {cluster.launcher} ({cluster.source})"
     elif environ.get("SLURM_NTASKS", "1") != "1":
         reason += "; not started by srun, so Slurm's tasks are not used"
-
-    if cluster and cluster.launcher == "threads":
-        return _join(wish, needs, kind, cluster, present, shown, reason)
-    if needs.replicas == "one":
-        if wish.number not in (None, present):
-            raise SetupError(f"Strategy {needs.name!r} uses all {present} cores, not {shown}. Use devices='xla'.")
-        if cluster and cluster.size > 1:
-            raise SetupError(f"Strategy {needs.name!r} is one process, but {cluster.launcher} has several. Use 'xla'.")
-        return Plan(needs, kind, own[:1], None, None, reason)
-    if kind == "xla" and (cluster is None or cluster.per_node or cluster.size == 1):
-        if count != present and (count != 1 or (cluster and cluster.size > 1)):
-            raise SetupError(f"XLA runs on one core or on all {present}, not on {shown}. Use devices='xla'.")
-        many = count > 1 or (cluster is not None and cluster.size > 1)
-        return Plan(needs, kind, own, "xla" if many else None, cluster if many else None, reason)
-    if kind == "xla" and cluster and present > (cluster.local_size or present):
-        return Plan(needs, kind, own[: present // (cluster.local_size or 1)], "threads", cluster, reason)
-    if needs.replicas == "threads" and cluster and cluster.size > 1:
-        raise SetupError(
-            f"Strategy {needs.name!r} is one process, but {cluster.launcher} has {cluster.size} ({cluster.source}). "
-            "Use 'ddp2' for threads inside each process, or 'ddp'."
-        )
-    if needs.replicas in ("threads", "node-threads"):
-        if cluster and kind != "cpu" and (cluster.local_size or 1) > 1:
-            raise SetupError(
-                f"Strategy {needs.name!r} drives a node's accelerators from one process, but {cluster.launcher} "
-                f"started {cluster.local_size} on this node. Start one, or use 'ddp'."
-            )
-        return Plan(needs, kind, own, "threads" if count > 1 else None, cluster, reason)
-    if cluster is None or cluster.per_node:
-        reason += f", with {count} on each node" if cluster else ""
-        return Plan(needs, kind, own, "processes" if count > 1 else None, cluster, reason)
-    return _join(wish, needs, kind, cluster, present, shown, reason)
-
-
-def _join(wish: _Wish, needs: Needs, kind: str, cluster: Cluster, present: int, shown: str, reason: str) -> Plan:
-    """The ranks exist already, so `devices` can only agree with them or not."""
-    asked, here = wish.number, cluster.local_size
-    fits = asked in (None, cluster.size, here) or (here is None and asked is not None and 1 < asked < cluster.size)
-    if not fits or (wish.listed and kind != "cpu" and here not in (None, asked)):
-        on_node = f", {here} of them on this node" if here not in (None, cluster.size) else ""
-        switch = "" if cluster.launcher in ("threads", "launch") else f", or set {SWITCH}=0 to ignore the launcher"
-        raise SetupError(
-            f"{shown} contradicts {cluster.launcher}, which has {cluster.size} ranks ({cluster.source}){on_node}. "
-            f"Use devices='auto' or the same count{switch}."
-        )
-    # Slurm can give each task one GPU of its own, which is then that task's device 0.
-    bound = present == 1 and cluster.launcher == "srun"
-    if kind != "cpu" and not wish.listed and not bound and (here or 0) > present:
-        raise SetupError(
-            f"{cluster.launcher} has {here} ranks on this node, but it has {present} {kind} devices. "
-            f"Start fewer, list a device for each, or use devices='cpu'."
-        )
-    unlisted = (CPU,) if kind == "cpu" else tuple(torch.device(kind, index) for index in range(present))
-    return Plan(needs, kind, wish.listed or unlisted, None, cluster, reason, bool(wish.listed))
+    return Request(needs, choice, shown, kind, present, own, cluster, reason)
 
 
 def _check_nodes(cluster: Cluster, nodes: int) -> None:
@@ -179,23 +173,23 @@ def _check_nodes(cluster: Cluster, nodes: int) -> None:
         raise SetupError(f"nodes={nodes} contradicts {cluster.launcher} ({cluster.source}). Leave nodes out.")
 
 
-def _check_present(wish: _Wish, kind: str, present: int, shown: str, joins: bool) -> None:
-    if not wish.listed and not joins and (wish.number or 1) > present:
+def _check_present(choice: DeviceChoice, kind: str, present: int, shown: str, joins: bool) -> None:
+    if not choice.listed and not joins and (choice.number or 1) > present:
         raise SetupError(
             f"{shown} asks for more {kind} devices than the {present} on this host. "
-            f"Ask for fewer, or for CPU processes with devices=['cpu'] * {wish.number}."
+            f"Ask for fewer, or for CPU processes with devices=['cpu'] * {choice.number}."
         )
-    highest = max((device.index or 0 for device in wish.listed), default=0)
+    highest = max((device.index or 0 for device in choice.listed), default=0)
     if highest >= present:
         raise SetupError(f"{shown} names {kind}:{highest}, but this host has {present} {kind} devices (from {kind}:0).")
 
 
-def _kind(wish: _Wish, needs: Needs, hardware: Hardware, devices: Devices) -> str:
-    if wish.kind and needs.device_kind and wish.kind != needs.device_kind:
+def _kind(choice: DeviceChoice, needs: Needs, hardware: Hardware, devices: Devices) -> str:
+    if choice.kind and needs.device_kind and choice.kind != needs.device_kind:
         raise SetupError(
             f"Strategy {needs.name!r} runs on {needs.device_kind}, not on devices={devices!r}. Change one of them."
         )
-    kind = wish.kind or needs.device_kind or hardware.kind
+    kind = choice.kind or needs.device_kind or hardware.kind
     if kind == "xla" and needs.name != "auto" and needs.device_kind != "xla":
         raise SetupError(f"Strategy {needs.name!r} does not run on XLA devices. Use 'xla' or 'xla-spmd'.")
     if kind == "mps" and needs.process_group:
@@ -203,9 +197,9 @@ def _kind(wish: _Wish, needs: Needs, hardware: Hardware, devices: Devices) -> st
             f"Strategy {needs.name!r} needs torch.distributed, which has no back end for MPS. Use the default "
             "strategy, or devices='cpu'."
         )
-    if kind not in ("cpu", "xla") and hardware.hidden:
+    if kind in ACCELERATORS and hardware.hidden:
         raise SetupError(f"devices={devices!r} asks for {kind}, but {USE_CPU} is set. Unset it, or use devices='cpu'.")
-    if kind not in ("cpu", "xla", hardware.kind):
+    if kind in ACCELERATORS and kind != hardware.kind:
         found = f"{hardware.count} {hardware.kind} devices" if hardware.count else "no accelerator"
         raise SetupError(
             f"devices={devices!r} asks for {kind}, but torch {torch.__version__} finds {found} on this host. "
@@ -214,11 +208,11 @@ def _kind(wish: _Wish, needs: Needs, hardware: Hardware, devices: Devices) -> st
     return kind
 
 
-def _read(devices: Devices, hardware: Hardware) -> _Wish:
+def parse_devices(devices: Devices, hardware: Hardware) -> DeviceChoice:
     if isinstance(devices, str) and (devices == "auto" or devices in KINDS):
-        return _Wish(None if devices == "auto" else devices)
+        return DeviceChoice(None if devices == "auto" else devices)
     if isinstance(devices, torch.device) and devices.index is None:
-        return _read(devices.type, hardware)
+        return parse_devices(devices.type, hardware)
     if isinstance(devices, (str, torch.device)):
         devices = [devices]
     if not isinstance(devices, Sequence):
@@ -227,13 +221,13 @@ def _read(devices: Devices, hardware: Hardware) -> _Wish:
                 f"devices must be a count from 1 to {MAX_DEVICES}, a kind such as 'cpu' or 'cuda', a list such as "
                 f"['cuda:0', 'cuda:2'], or 'auto', not {devices!r}."
             )
-        return _Wish(None, int(devices))
+        return DeviceChoice(None, int(devices))
     if not 1 <= len(devices) <= MAX_DEVICES:
         raise SetupError(f"A list of devices must name 1 to {MAX_DEVICES} of them, not {len(devices)}.")
     listed = tuple(_one_device(device, hardware) for device in devices)
     if len({device.type for device in listed}) > 1:
         raise SetupError(f"devices={list(devices)!r} mixes kinds. List devices of one kind.")
-    return _Wish(listed[0].type, len(listed), listed)
+    return DeviceChoice(listed[0].type, len(listed), listed)
 
 
 def _one_device(name: object, hardware: Hardware) -> torch.device:

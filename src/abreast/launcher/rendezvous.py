@@ -1,4 +1,4 @@
-"""How the processes of a cluster find each other: a store, and a roll call through it."""
+"""How the processes of a cluster find each other: a store, and a barrier on it that names who is missing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -31,7 +31,7 @@ HAS_LIBUV = os.name != "nt"
 
 
 class RankInfo(NamedTuple):
-    """A process's place, once all is known."""
+    """A process's place in its job."""
 
     rank: int
     size: int
@@ -44,13 +44,36 @@ class RankInfo(NamedTuple):
     """How many of the job's processes run on this one's cores."""
 
 
+ALONE = RankInfo(0, 1, 0, 1, 0, loopback=True)
+
+
+class _Entry(NamedTuple):
+    """What a process tells the others at a barrier."""
+
+    token: str
+    """Unique to this process and this barrier."""
+    rank: int
+    size: int
+    workers: int
+    node: int | None
+    host: str
+    cores: int
+
+
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
-def name_ranks(ranks: Iterable[int], word: str = "rank") -> str:
+def _name_ranks(ranks: Iterable[int], word: str = "rank") -> str:
     names = [f"{word} {rank}" for rank in ranks]
     return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
+
+
+def local_store() -> dist.Store:
+    """A store for this process alone. torch has no HashStore on Windows; a FileStore removes its file when freed."""
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.FileStore(os.path.join(tempfile.gettempdir(), f"abreast-{uuid.uuid4().hex}"), 1)
 
 
 def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
@@ -73,20 +96,23 @@ def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
             use_libuv=HAS_LIBUV,
         )
     except (OSError, RuntimeError) as error:
+        problem = str(error).partition("\n")[0].rstrip(".")
         raise SetupError(
-            f"Rank 0 cannot listen at {address}, port {port} (MASTER_ADDR, MASTER_PORT): {_first_line(error)}. Another "
+            f"Rank 0 cannot listen at {address}, port {port} (MASTER_ADDR, MASTER_PORT): {problem}. Another "
             "job may be using the port, or two processes have been given rank 0 (RANK, NODE_RANK)."
         ) from None
 
 
-def reach_store(address: str, port: int, timeout: float) -> dist.TCPStore:
+def connect_store(address: str, port: int, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=timeout), use_libuv=HAS_LIBUV)
 
 
 @contextlib.contextmanager
-def opened_store(cluster: Cluster, timeout: float) -> Iterator[dist.Store]:
-    """The job's store. It outlives the block, which only bounds the time in which latecomers can find it."""
-    if cluster.address is None:
+def opened_store(cluster: Cluster, timeout: float, known: dist.Store | None = None) -> Iterator[dist.Store]:
+    """The job's store, opened unless it is `known`. It outlives the block, but others can find it only until then."""
+    if known is not None:
+        yield known
+    elif cluster.address is None:
         with _store_of_one_host(cluster, timeout) as store:
             yield store
     elif cluster.rank == 0 and not cluster.store_exists:
@@ -105,7 +131,7 @@ def opened_store(cluster: Cluster, timeout: float) -> Iterator[dist.Store]:
 
         where = f"{address}, port {cluster.port} (MASTER_ADDR, MASTER_PORT)"
         _wait(answers, lambda: f"rank 0 does not answer at {where}: {problem}", cluster, timeout)
-        yield reach_store(address, cluster.port, timeout)
+        yield connect_store(address, cluster.port, timeout)
 
 
 @contextlib.contextmanager
@@ -134,7 +160,7 @@ def _store_of_one_host(cluster: Cluster, timeout: float) -> Iterator[dist.Store]
         return None
 
     absent = "rank 0 is not on this host. A job on several hosts needs MASTER_ADDR and MASTER_PORT"
-    yield reach_store("127.0.0.1", _wait(port, lambda: absent, cluster, timeout), timeout)
+    yield connect_store("127.0.0.1", _wait(port, lambda: absent, cluster, timeout), timeout)
 
 
 def _launcher_process() -> int:
@@ -149,88 +175,91 @@ def _launcher_process() -> int:
 
 
 def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
-    """Waits for all, and checks that their environments agree. Returns a key prefix that is new, and the info.
+    """Waits for all processes and checks that their environments agree. Returns an unused key prefix, and our place.
 
-    torchrun keeps one store across restarts, so it may hold an earlier roll call. Rank 0 therefore opens a new list,
-    and the others sign whichever list is open until they find their own signature in a finished one.
+    torchrun keeps one store across restarts, so it may hold an earlier barrier. Rank 0 therefore starts a new round,
+    and the others enter whichever round is current until they find their own entry in a finished one.
     """
-    card = {
-        "signature": uuid.uuid4().hex,
-        "rank": cluster.rank,
-        "size": cluster.size,
-        "workers": workers,
-        "node": cluster.node_rank,
-        "host": _host(),
-        "cores": hash(tuple(usable_cores())),
-    }
+    cores = hash(tuple(usable_cores()))
+    mine = _Entry(uuid.uuid4().hex, cluster.rank, cluster.size, workers, cluster.node_rank, _host(), cores)
     word = "node" if cluster.launcher in ("NODE_RANK", "abreast run") else "rank"
-    prefix, cards = "", [card]
+    prefix, arrived = "", [mine]
 
-    def finished_list() -> list[dict[str, Any]] | None:
-        nonlocal prefix, cards
-        if cluster.rank == 0:
-            opened = f"abreast/{card['signature']}"
-        elif store.check(["abreast/open"]):
-            opened = store.get("abreast/open").decode()
-        else:
+    def poll() -> list[_Entry] | None:
+        nonlocal prefix, arrived
+        if cluster.rank != 0 and not store.check(["abreast/round"]):
             return None
-        if opened != prefix:
-            prefix = opened
-            store.append(f"{prefix}/cards", json.dumps(card) + "\n")  # type: ignore[attr-defined]
+        current = f"abreast/{mine.token}" if cluster.rank == 0 else store.get("abreast/round").decode()
+        if current != prefix:
+            prefix = current
+            store.append(f"{prefix}/arrived", _encode([mine]))  # type: ignore[attr-defined]
             if cluster.rank == 0:
-                store.set("abreast/open", prefix)
-        cards = [json.loads(line) for line in store.get(f"{prefix}/cards").splitlines()]
-        if cluster.rank == 0 and (len(cards) >= cluster.size or _conflict(cards, cluster, word)):
-            store.set(f"{prefix}/all", json.dumps(cards))
-        final = json.loads(store.get(f"{prefix}/all")) if store.check([f"{prefix}/all"]) else []
-        return final if card in final else None
+                store.set("abreast/round", prefix)
+        arrived = _decode(store.get(f"{prefix}/arrived"))
+        if cluster.rank == 0 and (len(arrived) >= cluster.size or _conflict(arrived, cluster, word)):
+            store.set(f"{prefix}/final", _encode(arrived))
+        final = _decode(store.get(f"{prefix}/final")) if store.check([f"{prefix}/final"]) else []
+        return final if mine in final else None
 
     def absent() -> str:
-        missing = sorted(set(range(cluster.size)) - {other["rank"] for other in cards})
+        missing = sorted(set(range(cluster.size)) - {entry.rank for entry in arrived})
         if not missing:
             return f"{word} 0 has not let this one in. Two processes may have been given {word} {cluster.rank}"
-        ranks = name_ranks(rank for node in missing for rank in range(node * workers, (node + 1) * workers))
-        return f"{name_ranks(missing, word)} ({ranks}) did not arrive" if word == "node" else f"{ranks} did not arrive"
+        ranks = _name_ranks(rank for node in missing for rank in range(node * workers, (node + 1) * workers))
+        return f"{_name_ranks(missing, word)} ({ranks}) did not arrive" if word == "node" else f"{ranks} did not arrive"
 
     try:
-        everyone = sorted(_wait(finished_list, absent, cluster, timeout), key=lambda other: other["rank"])
-        conflict = _conflict(everyone, cluster, word)
+        entries = sorted(_wait(poll, absent, cluster, timeout), key=lambda entry: entry.rank)
         store.add(f"{prefix}/read", 1)
         deadline = time.monotonic() + 2
-        while cluster.rank == 0 and store.add(f"{prefix}/read", 0) < len(everyone) and time.monotonic() < deadline:
-            time.sleep(0.002)  # the store may end with this process, so let all read the list first
+        while cluster.rank == 0 and store.add(f"{prefix}/read", 0) < len(entries) and time.monotonic() < deadline:
+            time.sleep(0.002)  # the store may end with this process, so let all read the entries first
     except dist.DistError as error:
         raise CollectiveError(f"The job did not gather before rank 0 left: {absent()}.") from error
     except CollectiveError:
         if cluster.rank == 0:
-            store.set(f"{prefix}/all", json.dumps(cards))
+            store.set(f"{prefix}/final", _encode(arrived))
         raise
-    if conflict:
+    if conflict := _conflict(entries, cluster, word):
         raise SetupError(f"The environments that {cluster.launcher} gave disagree: {conflict}.")
-    if len(everyone) < cluster.size:
+    if len(entries) < cluster.size:
         raise CollectiveError(f"The job did not gather within rank 0's timeout: {absent()}.")
-    nodes = [(other["node"],) if other["node"] is not None else other["host"] for other in everyone]
-    here = [rank for rank, node in enumerate(nodes) if node == nodes[cluster.rank]]
-    return prefix, RankInfo(
-        cluster.rank,
-        cluster.size,
-        here.index(cluster.rank),
-        len(here),
-        cluster.node_rank if cluster.node_rank is not None else list(dict.fromkeys(nodes)).index(nodes[cluster.rank]),
-        loopback=len({other["host"] for other in everyone}) == 1,
-        sharing_cores=sum(other["host"] == card["host"] and other["cores"] == card["cores"] for other in everyone),
+    return prefix, _rank_info(mine, entries)
+
+
+def _encode(entries: list[_Entry]) -> str:
+    return "".join(f"{json.dumps(entry)}\n" for entry in entries)
+
+
+def _decode(lines: bytes) -> list[_Entry]:
+    return [_Entry(*json.loads(line)) for line in lines.splitlines()]
+
+
+def _rank_info(mine: _Entry, entries: list[_Entry]) -> RankInfo:
+    """Where the launcher numbers no nodes, each host is one."""
+    nodes = [entry.host if entry.node is None else entry.node for entry in entries]
+    here = [rank for rank, node in enumerate(nodes) if node == nodes[mine.rank]]
+    return RankInfo(
+        mine.rank,
+        mine.size,
+        local_rank=here.index(mine.rank),
+        local_size=len(here),
+        node_rank=list(dict.fromkeys(nodes)).index(mine.host) if mine.node is None else mine.node,
+        loopback=all(entry.host == mine.host for entry in entries),
+        sharing_cores=sum((entry.host, entry.cores) == (mine.host, mine.cores) for entry in entries),
     )
 
 
-def _conflict(cards: list[dict[str, Any]], cluster: Cluster, word: str) -> str | None:
+def _conflict(entries: list[_Entry], cluster: Cluster, word: str) -> str | None:
     for key, what in (("size", f"the size (here {cluster.source})"), ("workers", "the number of devices per node")):
-        if len({card[key] for card in cards}) > 1:
-            return f"{what} is " + ", ".join(f"{card[key]} on {word} {card['rank']}" for card in cards[:16])
-    rank, count = Counter(card["rank"] for card in cards).most_common(1)[0]
+        if len({getattr(entry, key) for entry in entries}) > 1:
+            return f"{what} is " + ", ".join(f"{getattr(entry, key)} on {word} {entry.rank}" for entry in entries[:16])
+    rank, count = Counter(entry.rank for entry in entries).most_common(1)[0]
     return f"{count} processes have been given {word} {rank} (RANK, NODE_RANK)" if count > 1 else None
 
 
 def _wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: Cluster, timeout: float) -> T:
+    """Polls until `attempt` returns something. `problem` says what is missing, for the warning and the error."""
     began, warned = time.monotonic(), False
     while (result := attempt()) is None:
         waited = time.monotonic() - began
@@ -247,7 +276,7 @@ def _wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: 
 
 
 def _host() -> str:
-    """Containers can share a host's name and still not share its loopback."""
+    """Identifies the network namespace: containers can share a host's name but not its loopback interface."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
@@ -267,14 +296,14 @@ def own_address(peer: str) -> str | None:
 
 def choose_interface(peer: str) -> None:
     """Points gloo at the interface that leads to a peer. By itself it goes by the host's name, often a loopback one."""
-    if name := interface_of(own_address(peer)):
+    if name := _interface_of(own_address(peer)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def interface_of(address: str | None) -> str | None:
+def _interface_of(address: str | None) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")
+def loopback_interface() -> str:
+    return _interface_of("127.0.0.1") or "lo"

@@ -1,4 +1,4 @@
-"""What a worker takes over from its caller, so that a function behaves there as it would have here."""
+"""The global settings and random states that a worker copies from its caller, so that code behaves the same there."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ import numpy as np
 import psutil
 import torch
 
-# Each is an attribute of torch. The newer precision settings are read, since the older ones raise once both are used.
+# Each is an attribute of torch. Both the old and the new TF32 settings are here: the old raise once the new are set.
 _ATTRIBUTES = (
+    "backends.cudnn.allow_tf32",
     "backends.fp32_precision",
     "backends.cuda.matmul.fp32_precision",
     "backends.cudnn.conv.fp32_precision",
@@ -35,7 +36,6 @@ _cuda = torch.backends.cuda
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    "cudnn tf32": (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32),
     "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "flash": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
@@ -97,7 +97,7 @@ def read_generators() -> tuple[Any, Any, bytes]:
 
 
 def apply_generators(states: tuple[Any, Any, bytes], rank: int) -> None:
-    """Rank 0 goes on from where the caller's generators stand. The others get their own, derived from them."""
+    """Rank 0 continues the caller's random streams. The other ranks are seeded from them and from their rank."""
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))

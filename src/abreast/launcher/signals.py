@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGUSR1: note them, let the step finish, and then leave so that nobody takes it for success."""
+"""Ctrl-C, SIGTERM and SIGUSR1: record them, let the step finish, and then exit with the signal's status."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Signals:
         self.listeners: list[Callable[[int], None]] = []
         self._interrupted = False
 
-    def _note(self, number: int, frame: object) -> None:
+    def handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
             if self._interrupted:
                 raise KeyboardInterrupt
@@ -43,12 +43,12 @@ state = _State()
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[Signals]:
-    """Inside, a signal is only noted; a second Ctrl-C raises KeyboardInterrupt at once."""
+    """Inside, a signal is only recorded; a second Ctrl-C raises KeyboardInterrupt at once."""
     if state.active is not None or threading.current_thread() is not threading.main_thread():
         yield state.active or Signals()
         return
     state.active = signals = Signals()
-    handlers: dict[int, Any] = {number: signal.signal(number, signals._note) for number in CAUGHT}
+    handlers: dict[int, Any] = {number: signal.signal(number, signals.handle) for number in CAUGHT}
     # A script may block the warning signal while it starts up. One that came meanwhile is delivered now.
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT) if hasattr(signal, "pthread_sigmask") else None
     try:

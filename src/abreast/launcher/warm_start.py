@@ -1,10 +1,11 @@
-"""The caller's side of the warm server: starting it, teaching it what to import, and replacing it when it is stale."""
+"""The caller's side of the fork server: starting it, telling it what to preload, and replacing it when it is stale."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
+import re
 import site
 import socket
 import subprocess
@@ -12,28 +13,18 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from abreast.launcher import fork_server
 from abreast.launcher.fork_server import Channel
 
 # Variables that Python, torch and the libraries under it read once, on import. A change needs a new server.
-_READ_ON_IMPORT: tuple[str, ...] = (
-    "PYTHON",
-    "LD_",
-    "OMP_",
-    "GOMP_",
-    "MKL_",
-    "OPENBLAS_",
-    "ATEN_",
-    "HF_",
-    "TRANSFORMERS_",
-    "PYTORCH_",
-)
-_READ_ON_IMPORT += ("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_")
+_READ_ON_IMPORT = re.compile("PYTHON|(LD|G?OMP|MKL|OPENBLAS|ATEN|HF|TRANSFORMERS|PYTORCH|TORCH(DYNAMO|INDUCTOR)?)_")
 _SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
-MAX_LOST = 3
+_CALLER_ONLY = ("abreast.cli", "abreast.report", "abreast.__main__")
+MAX_UNSAFE_IMPORTS = 3
+"""After this many servers have been lost to an import, only torch and abreast are preloaded."""
 _BOOT = "import runpy, sys; runpy.run_path(sys.argv.pop(1))['main']()"
 
 
@@ -47,9 +38,11 @@ def channel_pair() -> tuple[Channel, Channel]:
     return one, other
 
 
-class _Server:
-    def __init__(self, settings: dict[str, str]) -> None:
-        self.settings = settings
+class ForkServer:
+    """A handle on the server's process. Use `get_server` to get one."""
+
+    def __init__(self, settings: dict[str, str], preloads: bool) -> None:
+        self.settings, self.preloads = settings, preloads
         self.known: set[str] = set()
         self.channel, theirs = channel_pair()
         environ = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or asking about CUDA would forbid forking
@@ -70,14 +63,27 @@ class _Server:
         self.channel.send([os.path.abspath(entry) for entry in sys.path])
 
     def preload(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self.known]:
+        """Has the server import these modules while it is idle."""
+        if self.preloads and _can_preload() and (new := [name for name in names if name not in self.known]):
             self.known.update(new)
             with contextlib.suppress(OSError):
                 self.channel.send(("import", new))
 
+    def learn(self, modules: Iterable[str]) -> None:
+        """Has this server and its successors preload the modules that a worker needed, if that is safe."""
+        with _lock:
+            if self.preloads and len(_unsafe_imports) < MAX_UNSAFE_IMPORTS:
+                _learned.update(dict.fromkeys(name for name in modules if name.partition(".")[0] not in _unsafe))
+                self.preload(_learned)
+
+    def fork_supervisor(self, channel: Channel, folder: str) -> None:
+        """Asks for a supervisor that talks on `channel`. If the server has died, nothing will answer there."""
+        with _lock, contextlib.suppress(OSError):
+            self.channel.send(("supervise", folder), [channel.fileno()])
+
     def has_ended(self) -> bool:
-        """It speaks only to name an import that was unsafe, and then ends."""
-        if not self.channel.has_news(0):
+        """The server's only message names an import that made forking unsafe. It exits after sending that."""
+        if not self.channel.poll(0):
             return False
         with contextlib.suppress(EOFError):
             _avoid(self.channel.receive()[0])
@@ -90,74 +96,44 @@ class _Server:
 
 
 _lock = threading.RLock()
-_servers: dict[bool, _Server] = {}
+_servers: dict[bool, ForkServer] = {}
 _learned: dict[str, None] = {}
 _unsafe = {"torch_xla", "horovod", "jax", "jaxlib", "tensorflow", "deepspeed", "mpi4py", "cupy", "coverage"}
 """Packages that are left for each worker to import."""
-_lost_to: list[str] = []
-"""The imports that have cost a server."""
+_unsafe_imports: list[str] = []
+"""The modules whose import made a server unsafe to fork."""
 
 
 def _avoid(module: str) -> None:
-    _lost_to.append(module)
+    _unsafe_imports.append(module)
     _unsafe.add(package := module.partition(".")[0])
     for name in list(_learned):
-        if name.partition(".")[0] == package or len(_lost_to) >= MAX_LOST:
+        if name.partition(".")[0] == package or len(_unsafe_imports) >= MAX_UNSAFE_IMPORTS:
             del _learned[name]
 
 
-def _server(warm: bool) -> _Server:
+def get_server(preload: bool = True) -> ForkServer:
+    """The current server, started if need be. It does not wait: the server imports while the caller goes on."""
     settings = {
-        name: value for name, value in os.environ.items() if name.startswith(_READ_ON_IMPORT) and name != _SET_BY_TORCH
+        name: value for name, value in os.environ.items() if _READ_ON_IMPORT.match(name) and name != _SET_BY_TORCH
     }
-    if warm in _servers and (_servers[warm].has_ended() or _servers[warm].settings != settings):
-        _servers.pop(warm).close()
-    if warm not in _servers:
-        _servers[warm] = _Server(settings)
-    if warm and _can_preload():
+    with _lock:
+        if preload in _servers and (_servers[preload].has_ended() or _servers[preload].settings != settings):
+            _servers.pop(preload).close()
+        if preload not in _servers:
+            _servers[preload] = ForkServer(settings, preload)
+        server, loaded = _servers[preload], list(sys.modules)
         # Other packages wait until a worker has needed them: the caller may have many.
-        ours = [name for name in list(sys.modules) if name.startswith("abreast.") and _is_for_workers(name)]
-        _servers[warm].preload(["torch", "abreast.launcher.worker", *ours, *_learned])
-    return _servers[warm]
+        ours = [name for name in loaded if name.startswith("abreast.") and not name.startswith(_CALLER_ONLY)]
+        server.preload(["torch", "abreast.launcher.worker", *ours])
+        # An optimizer imports the compiler, which takes a second. Better once than in each worker.
+        server.learn({"torch._dynamo"}.intersection(loaded))
+        return server
 
 
 def _can_preload() -> bool:
     """macOS's libraries do not survive a fork, so there each worker imports them itself."""
-    return sys.platform == "linux" and "torch" not in _lost_to and len(_lost_to) <= MAX_LOST
-
-
-def _is_for_workers(name: str) -> bool:
-    return not name.startswith(("abreast.cli", "abreast.report", "abreast.__main__"))
-
-
-def warm_up() -> None:
-    """Starts the server without waiting for it, so that it imports torch while the caller does something else."""
-    with _lock:
-        _server(warm=True)
-
-
-def ask_for_supervisor(theirs: Channel, folder: str, *, warm: bool) -> Callable[[], bool]:
-    """Sends the server the supervisor's end of a channel. Returns a check of whether that server still runs."""
-    with _lock, contextlib.suppress(OSError):
-        asked = _server(warm)
-        asked.channel.send(("supervise", folder), [theirs.fileno()])
-        return lambda: asked.process.poll() is None
-    return lambda: False
-
-
-def learn(modules: list[str]) -> None:
-    """Has the server import, while it is idle, what a worker had to."""
-    with _lock:
-        safe = [name for name in modules if name.partition(".")[0] not in _unsafe and len(_lost_to) < MAX_LOST]
-        _learned.update(dict.fromkeys(safe))
-        if True in _servers and _can_preload():
-            _servers[True].preload(safe)
-
-
-def expect_optimizers() -> None:
-    """Building or stepping an optimizer imports the compiler, which takes a second. Better once than in each worker."""
-    if "torch._dynamo" in sys.modules:
-        learn(["torch._dynamo"])
+    return sys.platform == "linux" and "torch" not in _unsafe_imports and len(_unsafe_imports) <= MAX_UNSAFE_IMPORTS
 
 
 def installed_modules(before: set[str]) -> list[str]:

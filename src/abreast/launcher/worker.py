@@ -18,7 +18,7 @@ import tempfile
 import threading
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -26,54 +26,62 @@ import torch
 import torch.distributed as dist
 
 from abreast import comm
-from abreast.launcher import process_group, rendezvous, serialization, settings, signals, threads, warm_start
+from abreast.launcher import process_group, rendezvous, serialization, settings, signals, warm_start
+from abreast.launcher.backend import Task, backend_for
 from abreast.launcher.failures import Failure
 from abreast.launcher.fork_server import Channel
+from abreast.launcher.plan import Plan
+from abreast.launcher.process_group import job
 from abreast.launcher.rendezvous import RankInfo
-from abreast.strategies.needs import Needs
 
 RECEIVED = True
-"""The caller's receipt for a payload. Its other messages are a reason to abort, and None to end."""
+"""The caller's acknowledgement of a payload. Its other messages are a reason to abort, and None to exit."""
+
+_unacknowledged: list[serialization.Payload] = []
+"""Their files must stay open until the caller has received the descriptors."""
 
 
 class WorkerSpec(NamedTuple):
+    """All that a worker is told, apart from the payload's files."""
+
     info: RankInfo
-    device: torch.device
-    needs: Needs
+    plan: Plan
+    """As the worker sees it: its own device, in a cluster of the job's workers."""
     store: tuple[str, int] | None
-    """The address and port of a job on several nodes. One node's workers meet in a file."""
+    """The address and port of a job on several nodes. One node's workers use a FileStore."""
     prefix: str
     timeout: float
     restarts: int
     threads: int
     catching: bool
-    """Whether signals are to be noted from the start, and not to end this worker."""
+    """Whether signals are only recorded from the start, instead of ending this worker."""
     forwards_logs: bool
     switches: dict[str, Any]
     generators: tuple[Any, Any, bytes]
     manifest: serialization.Manifest
-    shared: tuple[str, ...]
+    shared: Collection[str]
 
 
 def work(caller: Channel, folder: str) -> None:
+    """The worker's main function. `folder` is the temporary one that this call's workers share."""
     before = set(sys.modules)
     spec, fds = caller.receive()
-    dismissed = threading.Event()
-    threading.Thread(target=_watch, args=(caller, folder, dismissed), name="abreast caller watch", daemon=True).start()
-    _become_fresh_process(caller, spec)
+    may_exit = threading.Event()
+    threading.Thread(target=_watch, args=(caller, folder, may_exit), name="abreast caller watch", daemon=True).start()
+    _reset_process(caller, spec)
     definitions: list[Any] = []
     with _signals_as_in_caller(spec.catching):
         try:
             settings.apply_switches(spec.switches)
-            process_group.pin(spec.device)
-            parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.device)
+            process_group.pin(spec.plan.devices[0])
+            parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
             for fd in fds:
                 os.close(fd)
-            caller.send(("unpacked", warm_start.installed_modules(before)))
-            _publish(definitions)
+            caller.send(("loaded", warm_start.installed_modules(before)))
+            _add_to_main(definitions)
             settings.apply_generators(spec.generators, spec.info.rank)
             results = _run(caller, folder, spec, parts)
-            named = {f"The result of rank {rank}": result for rank, result in results}
+            named = {f"The result of rank {rank}": result for rank, result in results.items()}
             _send(caller, "results", named, definitions)
         except BaseException as error:
             if number := signals.signal_behind(error):
@@ -81,14 +89,14 @@ def work(caller: Channel, folder: str) -> None:
             else:
                 _send_failure(caller, Failure.of(spec.info.rank, error), definitions)
         # Peers that wait for this rank fail now, but its connections stay open: a broken one would hide the cause.
-        for world in process_group.job.worlds.values():
+        for world in job.worlds.values():
             with contextlib.suppress(Exception):
                 comm.announce_finished(world)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
         _flush()
         caller.send(("done", warm_start.installed_modules(before)))
-        dismissed.wait()
-    for world in process_group.job.worlds.values():
+        may_exit.wait()
+    for world in job.worlds.values():
         with contextlib.suppress(Exception):
             comm.close(world)
     threading._shutdown()  # type: ignore[attr-defined]
@@ -96,37 +104,20 @@ def work(caller: Channel, folder: str) -> None:
     _flush()
 
 
-def _run(caller: Channel, folder: str, spec: WorkerSpec, parts: dict[str, Any]) -> list[Any]:
-    """The results of this process's ranks: one, except on XLA."""
-    job, info, fn = process_group.job, spec.info, parts.pop("")
+def _run(caller: Channel, folder: str, spec: WorkerSpec, parts: dict[str, Any]) -> dict[int, Any]:
     job.is_worker, job.restarts = True, spec.restarts
-    link.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
-    job.info, job.prefix = info, spec.prefix
+    job.info, job.prefix = spec.info, spec.prefix
+    job.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
     if spec.store:
-        job.store = rendezvous.reach_store(*spec.store, spec.timeout)
+        job.store = rendezvous.connect_store(*spec.store, spec.timeout)
     else:
         job.store = dist.FileStore(os.path.join(folder, "store"), -1)
-    if spec.device.type == "xla":
-        from abreast.launcher import xla
-
-        across = process_group.connect(Needs(), process_group.CPU, spec.timeout) if info.size > 1 else None
-        worlds = xla.thread_worlds(across, timeout=spec.timeout)
-        results = threads.run_in_threads(worlds, fn, parts, spec.shared, link.on_message)
-        return [(world.rank, result) for world, result in zip(worlds, results, strict=True)]
-    comm.set_current(process_group.connect(spec.needs, spec.device, spec.timeout))
-    return [(info.rank, fn(parts))]
-
-
-class _Link:
-    on_message: Any = None
-    in_transit: serialization.Payload | None = None
-
-
-link = _Link()
+    task = Task(parts.pop(""), parts, spec.shared, job.on_message, spec.timeout)
+    return backend_for(spec.plan.needs).run_ranks(spec.plan, task)
 
 
 def _send(caller: Channel, kind: str, parts: dict[str, Any], definitions: list[Any]) -> None:
-    link.in_transit = payload = serialization.serialize(parts, known=definitions)
+    _unacknowledged.append(payload := serialization.serialize(parts, known=definitions))
     _flush()
     caller.send((kind, payload.manifest), payload.fds())
 
@@ -145,17 +136,16 @@ def _flush() -> None:
             stream.flush()
 
 
-def _watch(caller: Channel, folder: str, dismissed: threading.Event) -> None:
-    """Hears of another rank's failure, and ends this worker's group if the caller and the supervisor are both gone."""
+def _watch(caller: Channel, folder: str, may_exit: threading.Event) -> None:
+    """Handles the caller's messages. If the caller is gone, kills this worker and its children."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             if (reason := caller.receive()[0]) is None:
-                dismissed.set()
+                may_exit.set()
             elif reason is RECEIVED:
-                assert link.in_transit is not None
-                link.in_transit.close()
+                _unacknowledged.pop().close()
             else:
-                for world in list(process_group.job.worlds.values()):
+                for world in list(job.worlds.values()):
                     comm.abort(world, reason)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -170,7 +160,8 @@ def _signals_as_in_caller(catching: bool) -> Iterator[None]:
         yield
 
 
-def _become_fresh_process(caller: Channel, spec: WorkerSpec) -> None:
+def _reset_process(caller: Channel, spec: WorkerSpec) -> None:
+    """Undoes the fork server's settings, and forwards warnings and log records to the caller."""
     gc.enable()
     tempfile.tempdir = None
     torch.set_num_threads(spec.threads)
@@ -196,12 +187,12 @@ def _become_fresh_process(caller: Channel, spec: WorkerSpec) -> None:
     warnings.simplefilter("default", DeprecationWarning)  # the caller's filters decide
     if spec.forwards_logs:
         logging.root.handlers[:] = [_LogForwarder(caller)]  # type: ignore[arg-type]
-    os.register_at_fork(after_in_child=lambda: _cut_off(caller))
+    os.register_at_fork(after_in_child=lambda: _disconnect(caller))
 
 
-def _cut_off(caller: Channel) -> None:
+def _disconnect(caller: Channel) -> None:
     caller.close()
-    link.on_message = None
+    job.on_message = None
     logging.root.handlers[:] = [handler for handler in logging.root.handlers if not isinstance(handler, _LogForwarder)]
 
 
@@ -211,7 +202,7 @@ class _LogForwarder(logging.handlers.QueueHandler):
         self.queue.send(("log", plain))  # type: ignore[attr-defined]
 
 
-def _publish(definitions: list[Any]) -> None:
+def _add_to_main(definitions: list[Any]) -> None:
     """Lets plain pickle find the caller's `__main__` classes, as loader workers and all_gather_object need to."""
     for definition in definitions:
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():

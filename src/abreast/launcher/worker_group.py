@@ -15,13 +15,18 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from abreast.errors import CollectiveError, WorkerError
-from abreast.launcher import serialization, warm_start
+from abreast.errors import AbreastWarning, CollectiveError, SetupError, WorkerError
+from abreast.launcher import process_group, serialization, settings, warm_start
+from abreast.launcher.backend import Task, backend_for
+from abreast.launcher.environment import Cluster
 from abreast.launcher.failures import Failure, cause_among
 from abreast.launcher.fork_server import Channel
-from abreast.launcher.signals import Signals
+from abreast.launcher.plan import Plan
+from abreast.launcher.rendezvous import ALONE, RankInfo
+from abreast.launcher.signals import Signals, catching_signals, leave_interrupted, state
 from abreast.launcher.worker import RECEIVED, WorkerSpec
 
 UNWIND_WAIT = 1.0
@@ -30,23 +35,78 @@ EXIT_WAIT = 30.0
 """The seconds that workers get for their threads and atexit functions after a success."""
 
 
+def run_in_workers(plan: Plan, task: Task, restarts: int) -> list[Any]:
+    """Runs the task in new worker processes, and again, up to `restarts` times, if one of them dies."""
+    if not hasattr(os, "fork"):
+        raise SetupError("Workers are started on Linux and macOS only. Use `abreast run`, strategy 'dp', or WSL.")
+    backend, catching = backend_for(plan.needs), state.active is not None
+    count = backend.worker_count(plan)
+    warm_start.get_server(backend.preload)  # it imports torch while the task is serialized
+    with contextlib.closing(serialization.serialize({**task.parts, "": task.fn}, shared=task.shared)) as payload:
+        specs = _specs(plan, task, count, payload.manifest, catching)
+        with catching_signals() as signals:
+            for attempt in range(restarts + 1):
+                group = WorkerGroup([spec._replace(restarts=attempt) for spec in specs], payload, task.on_message)
+                if attempt == restarts:
+                    group.on_loaded = payload.close  # frees the serialized copy of the model
+                group.run(signals)
+                cause = cause_among(group.failures) if group.failures else None
+                if cause is None or not cause.died or signals.received or attempt == restarts:
+                    break
+                warnings.warn(f"{cause.text} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=3)
+    if cause is not None and not (signals.received and (cause.died or not catching)):
+        raise cause.error()
+    if group.interrupted or cause is not None or (signals.received and not catching):
+        leave_interrupted(group.interrupted or signals.received, saved=False, is_main=False)
+    return [result for index in sorted(group.results) for result in group.results[index]]
+
+
+def _specs(plan: Plan, task: Task, count: int, manifest: serialization.Manifest, catching: bool) -> list[WorkerSpec]:
+    """A spec for each of this node's workers. In a cluster, it first waits for the other nodes."""
+    prefix, node, store = "", ALONE, None
+    if plan.cluster is not None:
+        prefix, node = process_group.barrier(plan.cluster, task.timeout, workers=count)
+        assert plan.cluster.address is not None
+        store = (plan.cluster.address, plan.cluster.port)
+    first, size = node.rank * count, node.size * count
+    switches, generators = settings.read_switches(), settings.read_generators()
+    return [
+        WorkerSpec(
+            info=RankInfo(first + index, size, index, count, node.rank, node.loopback),
+            plan=replace(plan, devices=(device,), workers=None, cluster=Cluster("launch", "", first + index, size)),
+            store=store,
+            prefix=prefix,
+            timeout=task.timeout,
+            restarts=0,
+            threads=process_group.threads_each(count * node.sharing_cores),
+            catching=catching,
+            forwards_logs=bool(logging.root.handlers),
+            switches=switches,
+            generators=generators,
+            manifest=manifest,
+            shared=task.shared,
+        )
+        for index, device in enumerate(plan.devices[:count])
+    ]
+
+
 class WorkerGroup:
-    """One attempt's workers. When `run` returns or raises, none is left."""
+    """One attempt's worker processes. When `run` returns or raises, none is left."""
 
     def __init__(
-        self, orders: Sequence[WorkerSpec], payload: serialization.Payload, on_message: Callable[[Any], None] | None
+        self, specs: Sequence[WorkerSpec], payload: serialization.Payload, on_message: Callable[[Any], None] | None
     ) -> None:
-        self._orders, self._payload, self._on_message = orders, payload, on_message
-        self._warm = orders[0].device.type != "xla"
+        self._specs, self._payload, self._on_message = specs, payload, on_message
+        self._preload = backend_for(specs[0].plan.needs).preload
         self._pids: dict[int, int] = {}
-        self._ended: set[int] = set()
-        self._reported: set[int] = set()
-        self._done: set[int] = set()
-        self._unpacked = 0
+        self._reported: set[int] = set()  # workers that have sent a result, a failure or an interruption
+        self._done: set[int] = set()  # workers that are ready to exit, or have exited
+        self._exited: set[int] = set()
+        self._loaded = 0
         self._warned: set[tuple[str, str, int]] = set()
-        self._unsent: list[int] = []
+        self._pending_signals: list[int] = []
         self._deadline: float | None = None
-        self.on_unpacked: Callable[[], None] = lambda: None
+        self.on_loaded: Callable[[], None] = lambda: None
         self.results: dict[int, list[Any]] = {}
         self.failures: list[Failure] = []
         self.interrupted = 0
@@ -58,15 +118,15 @@ class WorkerGroup:
             self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
             signals.listeners.append(self._forward)
             self._cleanup.callback(signals.listeners.remove, self._forward)
-            if signals.received and not self._unsent:
-                self._unsent.append(signals.received)
+            if signals.received and not self._pending_signals:
+                self._pending_signals.append(signals.received)
             streams = [self._stream("stdout"), self._stream("stderr")]
             if self._start(streams, signals):
-                self._listen(lambda: len(self._done) == len(self._orders))
-                self._dismiss()
+                self._serve_until(lambda: len(self._done) == len(self._specs))
+                self._shut_down()
 
     def _start(self, streams: list[int], signals: Signals) -> bool:
-        ends = [warm_start.channel_pair() for _ in self._orders]
+        ends = [warm_start.channel_pair() for _ in self._specs]
         self._channels = [ours for ours, _ in ends]
         for channel in (channel for pair in ends for channel in pair):
             self._cleanup.callback(channel.close)
@@ -78,41 +138,42 @@ class WorkerGroup:
             directory = ""
         nothing = os.open(os.devnull, os.O_RDONLY)
         self._cleanup.callback(os.close, nothing)
-        for index, (channel, orders) in enumerate(zip(self._channels, self._orders, strict=True)):
+        for index, (channel, spec) in enumerate(zip(self._channels, self._specs, strict=True)):
             ends[index][1].close()
-            stdin = 0 if orders.info.rank == 0 and os.isatty(0) else nothing  # for breakpoint()
+            stdin = 0 if spec.info.rank == 0 and os.isatty(0) else nothing  # for breakpoint()
             with contextlib.suppress(ConnectionError):  # the supervisor will say how it died
                 channel.send((dict(os.environ), directory, sys.path), [stdin, *streams])
-                channel.send(orders, self._payload.fds())
-            self._selector.register(channel, selectors.EVENT_READ, lambda index=index: self._hear(index))
-        self._selector.register(self._supervisor, selectors.EVENT_READ, self._hear_supervisor)
-        for number in self._unsent:
+                channel.send(spec, self._payload.fds())
+            self._selector.register(channel, selectors.EVENT_READ, lambda index=index: self._read_worker(index))
+        self._selector.register(self._supervisor, selectors.EVENT_READ, self._read_supervisor)
+        for number in self._pending_signals:
             self._forward(number)
         return True
 
     def _fork(self, channels: list[Channel], signals: Signals) -> bool:
-        """False if a signal came first. A server ends when an import makes it unsafe, and then the next is tried."""
+        """Forks the workers, or returns False if a signal comes first. A server that exits meanwhile is replaced."""
 
         def interrupted() -> bool:
-            return bool(signals.received) and not self._orders[0].catching
+            return bool(signals.received) and not self._specs[0].catching
 
-        for _ in range(warm_start.MAX_LOST + 3):
+        for _ in range(warm_start.MAX_UNSAFE_IMPORTS + 3):
             self._supervisor, theirs = warm_start.channel_pair()
-            self._cleanup.callback(self._hang_up, self._supervisor)
+            self._cleanup.callback(self._disconnect, self._supervisor)
             with contextlib.closing(theirs):  # while we hold this end, the server's death does not close the channel
-                server_runs = warm_start.ask_for_supervisor(theirs, self._folder, warm=self._warm)
-                while not self._supervisor.has_news(0.1) and server_runs():
+                self._server = warm_start.get_server(self._preload)
+                self._server.fork_supervisor(theirs, self._folder)
+                while not self._supervisor.poll(0.1) and self._server.process.poll() is None:
                     if interrupted():
                         return False
             with contextlib.suppress(EOFError, ConnectionError):
-                self._supervisor.receive()  # the server's receipt
+                self._supervisor.receive()  # the server's acknowledgement
                 for index, channel in enumerate(channels):
                     self._supervisor.send(index, [channel.fileno()])
                     while index not in self._pids:
                         if interrupted():
                             return False
-                        if self._supervisor.has_news(0.1):
-                            self._note(*self._supervisor.receive()[0])
+                        if self._supervisor.poll(0.1):
+                            self._on_process_event(*self._supervisor.receive()[0])
                 return True
             if self._pids:
                 break
@@ -120,36 +181,36 @@ class WorkerGroup:
             f"Workers could not be started. Check memory, and that `{sys.executable} -c 'import torch'` works."
         )
 
-    def _hang_up(self, supervisor: Channel) -> None:
+    def _disconnect(self, supervisor: Channel) -> None:
         """The supervisor then kills what is left, and closes its end once that is done."""
         with contextlib.closing(supervisor), contextlib.suppress(OSError, EOFError):
             supervisor.socket.shutdown(socket.SHUT_WR)
-            while self._pids and supervisor.has_news(5):
+            while self._pids and supervisor.poll(5):
                 supervisor.receive()
 
     def _forward(self, number: int) -> None:
-        if len(self._pids) < len(self._orders):
-            self._unsent.append(number)
+        if len(self._pids) < len(self._specs):
+            self._pending_signals.append(number)
             return
         for index, pid in self._pids.items():
-            if index not in self._ended:
+            if index not in self._exited:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 
-    def _listen(self, finished: Callable[[], bool]) -> None:
+    def _serve_until(self, finished: Callable[[], bool]) -> None:
         while not finished() and (self._deadline is None or time.monotonic() < self._deadline):
             for key, _ in self._selector.select(0.1):
                 if key.fd in self._selector.get_map():
                     key.data()
 
-    def _dismiss(self) -> None:
+    def _shut_down(self) -> None:
         self._deadline = time.monotonic() + (UNWIND_WAIT / 2 if self.failures else EXIT_WAIT)
-        for index in self._done - self._ended:
+        for index in self._done - self._exited:
             with contextlib.suppress(OSError):
                 self._channels[index].send(None)
-        self._listen(lambda: self._done <= self._ended)
+        self._serve_until(lambda: self._done <= self._exited)
 
-    def _hear(self, index: int) -> None:
+    def _read_worker(self, index: int) -> None:
         try:
             (kind, *details), fds = self._channels[index].receive()
         except EOFError:
@@ -173,12 +234,12 @@ class WorkerGroup:
             self.interrupted = details[0]
         elif kind == "done":
             self._done.add(index)
-            self._learn(details[0])
-        elif kind == "unpacked":
-            self._learn(details[0])
-            self._unpacked += 1
-            if self._unpacked == len(self._orders):
-                self.on_unpacked()
+            self._server.learn(details[0])
+        elif kind == "loaded":
+            self._server.learn(details[0])
+            self._loaded += 1
+            if self._loaded == len(self._specs):
+                self.on_loaded()
         elif kind == "message" and self._on_message is not None:
             self._on_message(pickle.loads(details[0]))
         elif kind == "warning":
@@ -186,44 +247,36 @@ class WorkerGroup:
         elif kind == "log":
             logging.root.handle(logging.makeLogRecord(details[0]))
 
-    def _learn(self, modules: list[str]) -> None:
-        if self._warm:
-            warm_start.learn(modules)
-
-    def _hear_supervisor(self) -> None:
+    def _read_supervisor(self) -> None:
         try:
-            self._note(*self._supervisor.receive()[0])
+            self._on_process_event(*self._supervisor.receive()[0])
         except EOFError:
             self._selector.unregister(self._supervisor)
-            if len(self._done) < len(self._orders):
+            if len(self._done) < len(self._specs):
                 raise WorkerError(
                     "The process that watches the workers was killed, perhaps for lack of memory."
                 ) from None
-            self._ended.update(self._pids)
+            self._exited.update(self._pids)
 
-    def _note(self, kind: str, index: int, number: int) -> None:
+    def _on_process_event(self, kind: str, index: int, number: int) -> None:
         if kind == "started":
             self._pids[index] = number
             return
         channel = self._channels[index]
-        while channel.fileno() in self._selector.get_map() and channel.has_news(0):  # its last words come first
-            self._hear(index)
-        self._ended.add(index)
+        while channel.fileno() in self._selector.get_map() and channel.poll(0):  # read what it sent before it exited
+            self._read_worker(index)
+        self._exited.add(index)
         self._done.add(index)
         if index not in self._reported:
-            self._fail(Failure.of_death(self._orders[index].info.rank, number))
+            self._fail(Failure.of_death(self._specs[index].info.rank, number))
 
     def _fail(self, failure: Failure) -> None:
         self.failures.append(failure)
         self._deadline = self._deadline or time.monotonic() + UNWIND_WAIT
-        if CollectiveError not in failure.kinds:  # which the others are about to find out in more detail
+        if CollectiveError not in failure.kinds:  # the others will diagnose a broken collective themselves
             for channel in self._channels:
                 with contextlib.suppress(OSError):
                     channel.send(f"rank {failure.rank} has failed.")
-
-    @property
-    def cause(self) -> Failure | None:
-        return cause_among(self.failures) if self.failures else None
 
     def _warn(self, text: str, kinds: list[tuple[str, str]], filename: str, line: int, module: str) -> None:
         if (text, filename, line) not in self._warned:

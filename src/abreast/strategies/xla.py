@@ -79,7 +79,7 @@ class XLASPMD(XLA):
 
 class LazyReplica(Replica):
     def __init__(self, job: Job, world: World) -> None:
-        from abreast.comm.xla import sync
+        from abreast.backends.xla.transport import sync
 
         super().__init__(job, world)
         self.sync = sync

@@ -20,7 +20,7 @@ def serialization_error(key: str, value: Any, error: Exception) -> SetupError:
     if isinstance(error.__cause__ or error, RecursionError):
         return SetupError(f"{key} cannot be sent to another process: it is nested too deeply. Flatten it.")
     path, seen = key, {id(value)}
-    while found := next(((s, v) for s, v in _insides(value) if id(v) not in seen and _fails(v, seen)), None):
+    while found := next(((s, v) for s, v in _members(value) if id(v) not in seen and _fails(v, seen)), None):
         path, value = path + found[0], found[1]
         seen.add(id(value))
     return SetupError(
@@ -56,7 +56,8 @@ def names_used(function: Callable[..., Any]) -> set[str]:
     return names
 
 
-def _insides(value: Any) -> Iterator[tuple[str, Any]]:
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    """What `value` refers to, each with the text that extends its path in the message."""
     if isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
@@ -72,6 +73,6 @@ def _insides(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, (list, tuple)):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif not isinstance(value, (types.ModuleType, io.IOBase)):
-        children = value._modules if isinstance(value, torch.nn.Module) else {}
+        children = dict(value.named_children()) if isinstance(value, torch.nn.Module) else {}
         yield from ((f".{name}", item) for name, item in {**children, **getattr(value, "__dict__", {})}.items())
         yield from [("'s class", type(value))] if not isinstance(value, type) else []

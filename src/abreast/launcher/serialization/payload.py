@@ -1,7 +1,7 @@
-"""Sending objects between the caller and its workers.
+"""Pickling with cloudpickle, with the bytes of tensors and arrays out of band.
 
-cloudpickle does the objects. The bytes of tensors and arrays go beside the pickle, in files that have no name and so
-cannot be left behind: one that is read into private memory, and one that workers map copy-on-write and so share.
+Those bytes go in two anonymous files, which a crash cannot leave behind. The receiver reads the private file into its
+own memory, and maps the shared one copy-on-write, so that all workers use one copy of a dataset.
 """
 
 from __future__ import annotations
@@ -32,21 +32,23 @@ from abreast.launcher.serialization.diagnosis import serialization_error
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 4096
+_Span = tuple[bool, int, int]
+"""Whether some bytes are in the shared file, their offset, and their size."""
 
 
 class Manifest(NamedTuple):
-    """What is needed to open a payload, beside its two files."""
+    """Where the pickle and its out-of-band buffers lie in a payload's files."""
 
     keys: list[str]
     pickled: tuple[int, int]
-    buffers: list[tuple[bool, int, int]]
+    buffers: list[_Span]
 
 
 class Payload(NamedTuple):
     manifest: Manifest
     files: list[IO[bytes]]
     definitions: list[Any]
-    """The classes and functions that went by value. They come back as themselves."""
+    """The classes and functions that were pickled by value. A reply refers to them by index, and so keeps identity."""
 
     def fds(self) -> list[int]:
         return [file.fileno() for file in self.files]
@@ -57,7 +59,7 @@ class Payload(NamedTuple):
 
 
 def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] = ()) -> Payload:
-    """`known` are the definitions of a payload that came from where this one goes."""
+    """Puts the parts named in `shared` in the shared file. For a reply, `known` are the request's definitions."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, known)
     keys = sorted(parts, key=lambda key: key not in shared)  # so a dataset is shared whoever else refers to it
@@ -100,7 +102,7 @@ def deserialize(
     return parts, unpickler.load()
 
 
-def _nameless_file() -> IO[bytes]:
+def _anonymous_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):  # unlike /dev/shm, not limited to 64 MB in a container
         return open(os.memfd_create("abreast"), "w+b")
     return tempfile.TemporaryFile()
@@ -111,12 +113,12 @@ def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
 
 
 def _stored(*arguments: Any) -> Any:
-    """Stands for `_Unpickler.stored` in the pickle."""
+    """Stands for `_Contents.stored` in the pickle."""
     raise pickle.UnpicklingError("A payload can only be opened by deserialize().")
 
 
-def _cell_of(code: types.CodeType) -> Any:
-    """linecache's entry for source that is in no file."""
+def _source_of(code: types.CodeType) -> Any:
+    """linecache's entry for source that is in no file, such as a notebook's cell."""
     entry: Any = linecache.cache.get(code.co_filename, ())
     return entry if len(entry) == 4 and entry[1] is None else None
 
@@ -133,16 +135,16 @@ class _Pickler(cloudpickle.Pickler):
         # The callback must not hold the pickler, or a cycle would keep all that was pickled alive.
         pickler = weakref.proxy(self)
         super().__init__(stream, protocol=5, buffer_callback=lambda buffer: pickler.take(buffer))
-        self.files = [_nameless_file(), _nameless_file()]
+        self.files = [_anonymous_file(), _anonymous_file()]
         self.sharing = False
-        self.buffers: list[tuple[bool, int, int]] = []
+        self.buffers: list[_Span] = []
         self.definitions: dict[int, Any] = {}
         self.sending_modules_by_value = contextlib.ExitStack()
         self._known = {id(definition): index for index, definition in enumerate(known)}
-        self._storages: dict[int, tuple[torch.UntypedStorage, tuple[bool, int, int]]] = {}
+        self._storages: dict[int, tuple[torch.UntypedStorage, _Span]] = {}
         self._by_value = {"__main__": True}
 
-    def write(self, data: memoryview) -> tuple[bool, int, int]:
+    def write(self, data: memoryview) -> _Span:
         file = self.files[self.sharing]
         file.write(bytes(-file.tell() % _ALIGNMENT or _ALIGNMENT))
         return self.sharing, file.tell(), file.write(data)
@@ -158,7 +160,7 @@ class _Pickler(cloudpickle.Pickler):
             return _stored, (self._known[id(obj)],)
         kind = type(obj)
         if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and diagnoses need
-            return _code, (marshal.dumps(obj), _cell_of(obj))
+            return _code, (marshal.dumps(obj), _source_of(obj))
         if kind is torch.storage.TypedStorage:
             return self._reduce_storage(obj._untyped_storage, obj.dtype)
         if kind is torch.UntypedStorage:
@@ -174,11 +176,11 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-        if storage._cdata not in self._storages:
+        if id(storage) not in self._storages:  # torch has one Python object for each storage
             on_host = storage.cpu()
             data = _bytes_of(on_host) if on_host.nbytes() else memoryview(b"")
-            self._storages[storage._cdata] = storage, self.write(data)
-        return _stored, (self._storages[storage._cdata][1], storage.device.type, dtype)
+            self._storages[id(storage)] = storage, self.write(data)
+        return _stored, (self._storages[id(storage)][1], storage.device.type, dtype)
 
     def _goes_by_value(self, name: str) -> bool:
         if name not in self._by_value:
@@ -229,7 +231,7 @@ class _Contents:
     def __init__(self, fds: Sequence[int], known: Sequence[Any], device: torch.device | None) -> None:
         self._private, self._known, self._device = fds[0], known, device
         self._shared = mmap.mmap(fds[1], 0, access=mmap.ACCESS_COPY) if os.fstat(fds[1]).st_size else b""
-        self._storages: dict[tuple[bool, int, int], torch.UntypedStorage] = {}
+        self._storages: dict[_Span, torch.UntypedStorage] = {}
 
     def buffer(self, shared: bool, offset: int, size: int) -> memoryview:
         if shared:

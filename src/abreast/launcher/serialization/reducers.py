@@ -1,4 +1,4 @@
-"""Objects whose own pickles lose something, or are refused, and how each is sent whole."""
+"""Reducers for the objects that pickle refuses, or pickles without some of their state."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _GLOBAL_GENERATORS = {id(_global(*home)): home for home in _HOMES}
 
 
 def reduction(obj: Any) -> tuple[Any, ...] | None:
-    """What `__reduce__` should have returned, or None where it is right."""
+    """A replacement for the object's `__reduce__` value, or None if it needs none."""
     kind: Any = type(obj)
     if home := _GLOBAL_GENERATORS.get(id(obj)):
         return _global, home

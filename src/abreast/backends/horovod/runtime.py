@@ -4,25 +4,57 @@ from __future__ import annotations
 
 import importlib.util
 import ipaddress
-import json
 import math
 import os
 import socket
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.distributed import Store
 
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launcher import rendezvous
+from abreast.launcher import process_group, rendezvous
+from abreast.launcher.backend import Backend
+from abreast.launcher.environment import Cluster
+from abreast.launcher.plan import Plan
+from abreast.launcher.process_group import job
+from abreast.launcher.rendezvous import RankInfo
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
+
+class HorovodBackend(Backend):
+    def worker_count(self, plan: Plan) -> int:
+        _check_installed()
+        return super().worker_count(plan)
+
+    def rendezvous(self, plan: Plan, cluster: Cluster, timeout: float) -> RankInfo:
+        """horovodrun gives no address for a store, so Horovod starts first and broadcasts one."""
+        local_rank, local_size = cluster.local_rank or 0, cluster.local_size or 1
+        loopback = local_size == cluster.size
+        info = RankInfo(
+            cluster.rank, cluster.size, local_rank, local_size, cluster.node_rank or 0, loopback, local_size
+        )
+        device = process_group.device_of(plan, local_rank)
+        process_group.pin(device)
+        world = _start(None, info, device, timeout)
+        address = "127.0.0.1" if loopback else socket.gethostname()
+        server = rendezvous.serve_store(address, 0, timeout) if world.is_main else None
+        address, port = world.broadcast_object((address, server and server.port))
+        job.store = server or rendezvous.connect_store(address, port, timeout)
+        job.worlds["horovod", device] = comm.watched(world, job.new_store())
+        return info
+
+    def open_world(self, store: Store, info: RankInfo, device: torch.device, transport: str, timeout: float) -> World:
+        # Horovod cannot say who is late for a collective. Through a store, the watchdog can.
+        return comm.watched(_start(store, info, device, timeout), store)
 
 
-def check() -> None:
+BACKEND = HorovodBackend()
+
+
+def _check_installed() -> None:
     if importlib.util.find_spec("horovod") is None:
         raise SetupError(
             "Strategy 'horovod' needs Horovod, which is not installed. It must be built against this torch: "
@@ -31,34 +63,24 @@ def check() -> None:
         )
 
 
-def connect(
-    store: Store | None,
-    *,
-    rank: int,
-    size: int,
-    local_rank: int,
-    local_size: int,
-    node_rank: int,
-    device: torch.device,
-    timeout: float,
-    loopback: bool,
-) -> World:
-    """`store` is None under horovodrun, which has set up Horovod's rendezvous itself."""
-    check()
+def _start(store: Store | None, info: RankInfo, device: torch.device, timeout: float) -> World:
+    """Initialises Horovod, once. `store` is None under horovodrun, which has set up Horovod's rendezvous itself."""
+    _check_installed()
     import horovod.torch as hvd
 
     if not hasattr(hvd, "init"):
         raise SetupError("Horovod was built without PyTorch. Install it again with HOROVOD_WITH_PYTORCH=1.")
-    from abreast.comm.horovod import HorovodTransport
+    from abreast.backends.horovod.transport import HorovodTransport
 
     if not hvd.is_initialized():
-        if not loopback and (store is not None or "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ) and hvd.gloo_built():
+        uses_gloo = hvd.gloo_built() and (store is not None or "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ)
+        if uses_gloo and not info.loopback:
             _check_host_name()
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(max(30, math.ceil(timeout))))
         place: dict[str, object] = {}
         if store is not None and hvd.gloo_built():
-            _arrange_rendezvous(store, rank, loopback)
-            place = _place(store, rank, size, local_rank, local_size, node_rank)
+            _arrange_rendezvous(store, info.rank, info.loopback)
+            place = _place(store, info)
         elif store is not None and not {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"} & os.environ.keys():
             raise SetupError("This Horovod was built without Gloo, so only horovodrun or mpirun can start it.")
         os.environ.update({name: str(value) for name, value in place.items()})
@@ -67,20 +89,19 @@ def connect(
         finally:
             for name in place:  # or this process and its children would seem to be under horovodrun
                 del os.environ[name]
-    if (hvd.rank(), hvd.size()) != (rank, size):
+    if (hvd.rank(), hvd.size()) != (info.rank, info.size):
         raise SetupError(
-            f"Horovod is rank {hvd.rank()} of {hvd.size()}, but the launcher made this process rank {rank} of {size}. "
-            "Remove the call to hvd.init(), or start the script with horovodrun."
+            f"Horovod is rank {hvd.rank()} of {hvd.size()}, but the launcher made this process rank {info.rank} of "
+            f"{info.size}. Remove the call to hvd.init(), or start the script with horovodrun."
         )
-    world = World(
+    return World(
         HorovodTransport(),
         device=device,
-        local_rank=local_rank,
-        local_size=local_size,
-        node_rank=node_rank,
+        local_rank=info.local_rank,
+        local_size=info.local_size,
+        node_rank=info.node_rank,
         timeout=timeout,
     )
-    return comm.watched(world, store or _new_store(world, timeout, loopback))
 
 
 def _check_host_name() -> None:
@@ -95,14 +116,6 @@ def _check_host_name() -> None:
             f"Horovod listens at the address of this host's name, but {name!r} resolves to {address or 'nothing'}, "
             "which other hosts cannot reach. Give the name its network address in /etc/hosts, or use strategy='ddp'."
         )
-
-
-def _new_store(world: World, timeout: float, loopback: bool) -> Store:
-    """Horovod cannot say who is late for a collective. Through a store the ranks can."""
-    address = "127.0.0.1" if loopback else socket.gethostname()
-    server = rendezvous.serve_store(address, 0, timeout) if world.is_main else None
-    address, port = world.broadcast_object((address, server and server.port))
-    return server or rendezvous.reach_store(address, port, timeout)
 
 
 def _arrange_rendezvous(store: Store, rank: int, loopback: bool) -> None:
@@ -123,23 +136,22 @@ def _arrange_rendezvous(store: Store, rank: int, loopback: bool) -> None:
         HOROVOD_GLOO_RENDEZVOUS_ADDR="127.0.0.1" if loopback else getattr(inner, "host", store.get("host").decode()),
         HOROVOD_GLOO_RENDEZVOUS_PORT=store.get("port").decode(),
     )
-    own_loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    if interface := own_loopback if loopback else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    if interface := rendezvous.loopback_interface() if loopback else chosen:
         os.environ.setdefault("HOROVOD_GLOO_IFACE", interface)
 
 
-def _place(store: Store, rank: int, size: int, local_rank: int, local_size: int, node_rank: int) -> dict[str, object]:
+def _place(store: Store, info: RankInfo) -> dict[str, object]:
     """The variables that horovodrun would set. Horovod's "cross" ranks are those that share a local rank."""
-    store.set(f"local rank/{rank}", str(local_rank))
-    if rank == 0:
-        store.set("local ranks", json.dumps([int(store.get(f"local rank/{other}")) for other in range(size)]))
-    cross = [other for other, local in enumerate(json.loads(store.get("local ranks"))) if local == local_rank]
+    store.set(f"local rank/{info.rank}", str(info.local_rank))
+    local_ranks = store.multi_get([f"local rank/{rank}" for rank in range(info.size)])  # type: ignore[attr-defined]
+    cross = [rank for rank, local_rank in enumerate(local_ranks) if int(local_rank) == info.local_rank]
     return {
-        "HOROVOD_HOSTNAME": f"node{node_rank}",
-        "HOROVOD_RANK": rank,
-        "HOROVOD_SIZE": size,
-        "HOROVOD_LOCAL_RANK": local_rank,
-        "HOROVOD_LOCAL_SIZE": local_size,
-        "HOROVOD_CROSS_RANK": cross.index(rank),
+        "HOROVOD_HOSTNAME": f"node{info.node_rank}",
+        "HOROVOD_RANK": info.rank,
+        "HOROVOD_SIZE": info.size,
+        "HOROVOD_LOCAL_RANK": info.local_rank,
+        "HOROVOD_LOCAL_SIZE": info.local_size,
+        "HOROVOD_CROSS_RANK": cross.index(info.rank),
         "HOROVOD_CROSS_SIZE": len(cross),
     }

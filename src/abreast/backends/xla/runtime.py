@@ -5,22 +5,86 @@ from __future__ import annotations
 import glob
 import importlib.util
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from abreast import comm
-from abreast.comm import World
+from abreast.backends.threads.runtime import ThreadsBackend
+from abreast.backends.threads.transport import thread_worlds
+from abreast.comm import Transport, World
 from abreast.errors import SetupError
+from abreast.launcher.environment import Cluster, detection_is_on
+from abreast.launcher.plan import CPU, Hardware, Plan, Request
+from abreast.strategies.needs import Needs
 
 GOOGLE = "0x1ae0"
 TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 """The PCI vendor and devices that torch_xla looks for."""
 POD_PORT = 12355
 """The one that torch_xla's own rendezvous takes. A pod's hosts have no other way to agree, and run one job."""
+
+
+class XLABackend(ThreadsBackend):
+    """A process for each chip, and in it a thread for each of the chip's cores."""
+
+    preload = False
+
+    def hardware(self, found: Hardware, enclosing: World | None) -> Hardware:
+        if enclosing is not None and enclosing.device.type == "xla":
+            return Hardware("xla", xla_cores=enclosing.local_size)
+        return replace(found, xla_cores=_layout()[1], pod=_pod() if detection_is_on(os.environ) else None)
+
+    def plan(self, request: Request) -> Plan:
+        needs, cluster, present, shown = request.needs, request.cluster, request.present, request.shown
+        one_process = Plan(needs, "xla", request.devices[:1], None, None, request.reason)
+        if needs.replicas == "one":
+            if request.choice.number not in (None, present):
+                raise SetupError(f"Strategy {needs.name!r} uses all {present} cores, not {shown}. Use devices='xla'.")
+            if cluster and cluster.size > 1:
+                raise SetupError(
+                    f"Strategy {needs.name!r} is one process, but {cluster.launcher} has several. Use 'xla'."
+                )
+            return one_process
+        if cluster is None or cluster.per_node or cluster.size == 1:
+            if len(request.devices) == 1 and (cluster is None or cluster.size == 1):
+                return one_process
+            if len(request.devices) != present:
+                raise SetupError(f"XLA runs on one core or on all {present}, not on {shown}. Use devices='xla'.")
+            return Plan(needs, "xla", request.devices, "xla", cluster, request.reason)
+        if cluster.local_size and present > cluster.local_size:
+            devices = request.devices[: present // cluster.local_size]
+            return Plan(needs, "xla", devices, "threads", cluster, request.reason)
+        return request.join()
+
+    def worker_count(self, plan: Plan) -> int:
+        return _layout()[0]
+
+    def join(self, plan: Plan, timeout: float) -> World:
+        if plan.needs.replicas == "one":
+            return _spmd_world()
+        if plan.cluster is None or plan.cluster.size == 1:
+            return _one_core_world(plan.devices[0].index)
+        world = self.worlds(plan, timeout)[0]
+        comm.set_current(world)
+        return world
+
+    def connect(self, needs: Needs, device: torch.device, timeout: float) -> World:
+        """The processes connect as CPU ranks. Tensors on the cores go through XLA itself."""
+        return super().connect(Needs(), CPU, timeout)
+
+    def worlds(self, plan: Plan, timeout: float) -> list[World]:
+        return _core_worlds(self.across(plan, timeout), timeout)
+
+    def pin(self, device: torch.device) -> None:
+        import torch_xla
+
+        torch_xla.device(device.index)
+
+
+BACKEND = XLABackend()
 
 
 def available() -> bool:
@@ -47,7 +111,7 @@ def _runtime() -> Any:
     return runtime
 
 
-def layout() -> tuple[int, int]:
+def _layout() -> tuple[int, int]:
     """How many processes this host needs, and how many cores they have in all. The device stays closed."""
     kind = _runtime().device_type()
     from torch_xla._internal import tpu
@@ -67,24 +131,27 @@ def layout() -> tuple[int, int]:
     return processes, processes * (tpu.num_logical_cores_per_chip() if kind == "TPU" else 1)
 
 
-def pod() -> tuple[int, int, str, int] | None:
-    """This host's number, the count of hosts, and the first one's address and port, if it is part of a TPU pod."""
+def _pod() -> Cluster | None:
+    """This host's place in its TPU pod, if it is part of one."""
     if _runtime().device_type() != "TPU":
         return None
     from torch_xla._internal import tpu
 
     hosts = tpu.get_worker_ips()
-    return (tpu.worker_id(), len(hosts), hosts[0], POD_PORT) if len(hosts) > 1 else None
+    if len(hosts) < 2:
+        return None
+    node, count = tpu.worker_id(), len(hosts)
+    return Cluster("a TPU pod", f"{count} hosts", node, count, 0, 1, node, hosts[0], POD_PORT, per_node=True)
 
 
-def one_core(index: int | None, *, timeout: float) -> World:
+def _one_core_world(index: int | None) -> World:
     runtime = _runtime()
     import torch_xla
     from torch_xla._internal import pjrt
 
     if runtime.is_spmd():
         raise SetupError("This process has used 'xla-spmd', which XLA cannot undo. Run strategy 'xla' in a new one.")
-    processes, cores = layout()
+    processes, cores = _layout()
     chip, core = divmod(index or 0, cores // processes)
     if not torch_xla._XLAC._xla_runtime_is_initialized():
         if runtime.device_type() == "TPU":
@@ -100,11 +167,11 @@ def one_core(index: int | None, *, timeout: float) -> World:
     return comm.alone(torch_xla.device(core))  # which also makes it the default
 
 
-def spmd(*, timeout: float) -> World:
+def _spmd_world() -> World:
     runtime = _runtime()
     import torch_xla
 
-    if pod():
+    if _pod():
         raise SetupError("Strategy 'xla-spmd' runs on one host, and this is a pod. Use strategy='xla'.")
     if not runtime.is_spmd():
         # torch_xla warns of a late switch and tries it. On its CPU device the next read then crashes the process.
@@ -117,15 +184,15 @@ def spmd(*, timeout: float) -> World:
     return comm.alone(torch_xla.device())
 
 
-def thread_worlds(across: World | None, *, timeout: float) -> list[World]:
+def _core_worlds(across: World | None, timeout: float) -> list[World]:
     """A World for each core of this process. `across` joins the job's processes on the host side."""
     runtime = _runtime()
     import torch_xla
     from torch_xla._internal import pjrt
 
-    from abreast.comm.xla import XLATransport
+    from abreast.backends.xla.transport import XLATransport
 
-    needed, cores_here = layout()
+    needed, cores_here = _layout()
     if across is not None and across.local_size != needed:
         raise SetupError(
             f"This host's {cores_here} XLA cores take {needed} process(es), but the launcher started "
@@ -145,18 +212,7 @@ def thread_worlds(across: World | None, *, timeout: float) -> list[World]:
         )
     linked = sorted(ordinals) == list(range(cores))
 
-    def wrap(host: Any, device: torch.device) -> XLATransport:
+    def wrap(host: Transport, device: torch.device) -> XLATransport:
         return XLATransport(host, device, [ordinals] if linked else [], ordinals)
 
-    return comm.thread_worlds(devices, across=across, timeout=timeout, wrap=wrap)
-
-
-@contextmanager
-def pinned(world: World) -> Iterator[None]:
-    """Makes the world's core the calling thread's default."""
-    import torch_xla
-
-    torch_xla.device(world.device.index)
-    # Autograd's own threads would run a backward collective under another core's default.
-    with torch.autograd.set_multithreading_enabled(False):
-        yield
+    return thread_worlds(devices, across=across, timeout=timeout, wrap=wrap)

@@ -1,0 +1,1 @@
+"""Horovod as the transport between processes, and horovodrun as their launcher."""
