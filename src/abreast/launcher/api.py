@@ -21,7 +21,7 @@ from abreast.launcher.worker_group import run_in_workers
 from abreast.strategies.needs import Needs
 
 if TYPE_CHECKING:
-    from abreast.strategies import Strategy
+    from abreast.strategies.base import Strategy
 
 T = TypeVar("T")
 
@@ -85,10 +85,11 @@ def _call(parts: dict[str, Any]) -> Any:
     return result
 
 
-def _call_and_gather(parts: dict[str, Any]) -> list[Any] | None:
+def _call_and_gather(parts: dict[str, Any]) -> list[Any]:
+    """Every node's caller gets the results of all ranks, from its first worker."""
     here = world()
     results = here.all_gather_object(_call(parts))
-    return results if here.local_rank == 0 else None
+    return results if here.local_rank == 0 else []
 
 
 def world() -> World:
@@ -129,8 +130,8 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
     elif current is not None and current.size == 1 and job.info is None and devices in ("auto", 1):
         on_xla = "xla" in (current.device.type, needs.device_kind)
         devices = devices if on_xla else [current.device]  # inside a launch on one device, no other is used
-    kinds = enclosing and enclosing.device.type, hardware.kind, needs.device_kind, parse_devices(devices, hardware).kind
-    hardware = backend_named(*kinds).hardware(hardware, enclosing)
+    kinds = hardware.kind, needs.device_kind, parse_devices(devices, hardware).kind
+    hardware = backend_named(enclosing.device.type if enclosing else None, *kinds).hardware(hardware, enclosing)
     job.nodes = nodes or job.nodes
     return make_plan(devices, needs, nodes, os.environ, hardware, inside)
 
@@ -147,14 +148,14 @@ def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:
 
 def run_workers(
     plan: Plan,
-    fn: Callable[[dict[str, Any]], T],
+    fn: Callable[[dict[str, Any]], Any],
     parts: dict[str, Any],
     *,
     timeout: float = DEFAULT_TIMEOUT,
     on_message: Callable[[Any], None] | None = None,
     restarts: int = 0,
     keep_shared: Collection[str] = (),
-) -> list[T]:
+) -> list[Any]:
     """Runs `fn(parts)` on each of this node's ranks, and returns their results by local rank.
 
     A signal is passed on to the workers. If the caller is catching signals, so are they, from their start; if not, the
