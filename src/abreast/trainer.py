@@ -28,7 +28,6 @@ from abreast.launcher import (
     Plan,
     attempt,
     catching_signals,
-    expect_optimizers,
     join,
     leave_interrupted,
     run_workers,
@@ -306,8 +305,6 @@ class Trainer:
             self._objects()
             run_call(call, state, strategy, world, deliver)
             return call.outcome
-        if build or any(type(optimizer) not in fused.KINDS for optimizer in state.optimizers.values()):
-            expect_optimizers()
         # The user's objects come first and by name, so that one which cannot be sent is named in the error.
         parts = {
             **self._given._asdict(),
@@ -334,6 +331,7 @@ class Trainer:
                 on_message=deliver,
                 restarts=config.restarts if call.stage == "fit" else 0,
                 keep_shared=("data", "validation data"),
+                uses_compiler=build or any(type(each) not in fused.KINDS for each in state.optimizers.values()),
             )
         finally:
             if call.outcome.state:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from abreast import comm
+from abreast.backends.threads.transport import thread_worlds
 from abreast.errors import AbreastWarning
 from tests.comm.ranks import STRATEGIES, error_of, launch
 from tests.support.processes import wait_for
@@ -331,7 +332,7 @@ def test_one_rank_alone_passes_the_conformance_suite():
 
 
 def test_a_warning_and_a_line_appear_once_and_on_the_main_rank_only(capsys):
-    worlds = comm.thread_worlds(["cpu", "cpu"])
+    worlds = thread_worlds(["cpu", "cpu"])
     with pytest.warns(AbreastWarning) as caught:
         for world in worlds * 2:
             world.warn("once")

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from abreast.comm import abort, alone, thread_worlds
+from abreast.backends.threads.transport import thread_worlds
+from abreast.comm import abort, alone
 from abreast.data.feed import Feed
 from abreast.errors import CollectiveError
 

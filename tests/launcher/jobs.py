@@ -98,7 +98,7 @@ class Hurry(Callback):
 
     def on_step_start(self, run):
         if run.step == self.step:
-            assert run.world._member.timeout == TIMEOUT  # what is shortened here is the Trainer's `timeout`
+            assert run.world.member.timeout == TIMEOUT  # what is shortened here is the Trainer's `timeout`
             while not list(self.folder.glob("run/checkpoints/step-*")):
                 time.sleep(0.01)
             (self.folder / f"waiting-{run.world.rank}").touch()

@@ -19,7 +19,7 @@ from abreast.comm.lifecycle import (
     transport_name,
     watched,
 )
-from abreast.comm.threads import shares_process, taking_turns, thread_worlds
+from abreast.comm.threads import shares_process, taking_turns
 from abreast.comm.transport import Transport
 from abreast.comm.world import World, overlaps, sum_in_place, summable
 
@@ -44,7 +44,6 @@ __all__ = [
     "summable",
     "taking_part",
     "taking_turns",
-    "thread_worlds",
     "transport_name",
     "using",
     "watched",

@@ -54,7 +54,6 @@ class World:
         self.node_rank, self.device = node_rank, torch.device(device)
         self.channel = channel or Channel(transport, Member(self.rank, timeout), "world", range(self.size))
         self.transport, self.member = transport, self.channel.member
-        self._channel, self._member, self._transport = self.channel, self.member, self.transport  # aliases
         self.sums = make_sums(self.channel)
         self.single_node = self.local_size == self.size
         self._node: World | None = None

@@ -205,7 +205,7 @@ class Lockstep:
 
     def _meet(self, index: int, kind: int) -> tuple[int, int] | None:
         """The unit and the collective that some rank wants. The step's tape must not see this call."""
-        channel = self.world._channel
+        channel = self.world.channel
         numbers = channel.call(MEETING, channel.transport.meet, digest_of(MEETING), 3 * index + kind)
         wishes = {rank: divmod(number, 3) for rank, number in enumerate(numbers) if number}
         if len(set(wishes.values())) > 1:

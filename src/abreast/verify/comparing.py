@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from abreast.building import UserObjects
-from abreast.data.choosing import check_data
+from abreast.data.checks import check_data
 from abreast.errors import SetupError, check_count
 from abreast.launcher import Plan, plan_for, run_workers
 from abreast.state import TrainState

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from abreast._torch import BatchNorm
 from abreast.batchnorm import _Synced
-from abreast.data.choosing import is_open_loader
+from abreast.data.checks import is_open_loader
 from abreast.data.feed import Feed
 from abreast.data.fingerprint import digest_values
 from abreast.data.pieces import Batch, Piece

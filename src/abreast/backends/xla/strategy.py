@@ -35,7 +35,7 @@ class LazyRuntime(Runtime):
         return vector.cpu().tolist()
 
     def launch(self) -> None:
-        from abreast.comm.xla import sync
+        from abreast.backends.xla.transport import sync
 
         sync(self.device)
 

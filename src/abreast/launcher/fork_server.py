@@ -1,9 +1,9 @@
-"""The warm server: a process that has imported torch but run nothing, and forks each call's workers.
+"""The fork server: a process that has imported torch but run nothing, and forks each call's workers.
 
-    caller --- server --- keeper (one per call) --- workers, each leading a process group of its own
+    caller --- server --- supervisor (one per call) --- workers, each leading a process group of its own
 
-The keeper reports how workers end, and kills them and their children when the caller hangs up or dies. This file is
-run by path and imports only the standard library, so that a cold server has nothing loaded that is unsafe to fork.
+The supervisor reports how workers end, and kills them and their children when the caller disconnects or dies. This
+file is run by path and imports only the standard library, so that a server can be free of what is unsafe to fork.
 """
 
 from __future__ import annotations
@@ -33,7 +33,11 @@ BLOCK = 8 << 20
 
 
 class Channel:
-    """Pickled messages, with file descriptors, between two of our own processes."""
+    """Pickled messages, with file descriptors, between two of our own processes.
+
+    multiprocessing's way to send descriptors does not serve: on macOS it reads an acknowledgement from the same socket,
+    where the other direction's messages also arrive.
+    """
 
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
@@ -47,7 +51,7 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
-    def has_news(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         poll = select.poll()  # select() fails for descriptors above 1023
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
@@ -89,18 +93,18 @@ class Channel:
 
 
 def serve(caller: Channel) -> None:
-    """Answers ("import", names) and ("keep", folder) until the caller is gone."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers need no reaping
+    """Answers ("import", names) and ("supervise", folder) until the caller is gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors need no reaping
     parent = os.getppid()
     while os.getppid() == parent:
-        if not caller.has_news(1.0):
+        if not caller.poll(1.0):
             continue
         (kind, detail), fds = caller.receive()
-        if kind == "keep":
-            keeper = Channel(fds[0])
+        if kind == "supervise":
+            supervisor = Channel(fds[0])
             with contextlib.suppress(ConnectionError):  # an interrupted call has not waited
-                keeper.send("received")
-            _fork(keep, keeper, detail, closing=[caller])
+                supervisor.send("received")
+            _fork(supervise, supervisor, detail, closing=[caller])
         elif (unsafe := _preload(detail)) is not None:
             caller.send(unsafe)
             return
@@ -151,7 +155,7 @@ def _fork(function: Callable[..., None], channel: Channel, *arguments: Any, clos
         os._exit(status)
 
 
-def keep(caller: Channel, folder: str) -> None:
+def supervise(caller: Channel, folder: str) -> None:
     """Forks a worker for each channel that the caller sends, and reports (index, pid) and later (index, status)."""
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
