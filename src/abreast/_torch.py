@@ -127,3 +127,54 @@ class _EmptyOptimizer(torch.optim.Optimizer):
 
 require("core")
 require("core", Module=torch.nn.Module(), Optimizer=_EmptyOptimizer([{}], {}))
+
+
+# FSDP2
+
+
+def fsdp_state(module: Any) -> Any:
+    """FSDP2's state for a module that was passed to `fully_shard`."""
+    return module._get_fsdp_state()
+
+
+def defer_fsdp_final_callback(root: torch.nn.Module, defer: bool) -> None:
+    """While `defer` is set, a backward pass does not queue FSDP2's final callback, which reshards every module.
+
+    FSDP2 runs that callback when the first backward call ends, which may be one inside the step or inside a reentrant
+    checkpoint. No public setting prevents it: `set_is_last_backward(False)` only skips the wait for the reductions.
+    """
+    fsdp_state(root)._state_ctx.post_backward_final_callback_queued = defer
+
+
+def unregister_fsdp_module(module: torch.nn.Module) -> None:
+    """Lets `fully_shard` accept the module again. It has no inverse, and refuses a module that it has seen."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
+    return tensor._base is not None
+
+
+def fsdp_param_group(module: torch.nn.Module) -> Any:
+    """The object whose `post_backward` reduces the module's gradients, or None. There is no hook before that call."""
+    return fsdp_state(module)._fsdp_param_group
+
+
+def fsdp_training_state(group: Any) -> str:
+    """The name of a parameter group's phase, which tells whether its backward pass has begun or ended."""
+    return group._training_state.name
+
+
+def reset_fsdp_training_state(group: Any) -> None:
+    """Has the final callback reduce and reshard the group even if its backward pass has ended."""
+    group._training_state = type(group._training_state).IDLE
+
+
+def default_fsdp_all_gather() -> Any:
+    """FSDP2's own all-gather, for a custom one to call."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+
+    return DefaultAllGather()

@@ -1,4 +1,4 @@
-"""FSDP2 itself, kept in step across the ranks. All use of its private names is in this file, and listed in _torch.py.
+"""FSDP2 itself, kept in step across the ranks. All use of its private names goes through _torch.py.
 
 FSDP2 assumes that all ranks run the same modules, forward and backward, and otherwise hangs or sums the wrong
 tensors. Here ranks meet before each of its collectives and say which one they want. A rank that has nothing left to
@@ -14,10 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
 from abreast import _torch, tree
 from abreast.comm import World
@@ -39,13 +37,14 @@ class Caller(nn.Module):
         return work()
 
 
-class _AnnouncedGather(DefaultAllGather):
+class _AnnouncedGather:
     def __init__(self, announce: Callable[[], object]) -> None:
-        self.announce = announce
+        self.announce, self.gather = announce, _torch.default_fsdp_all_gather()
+        self.allocate = self.gather.allocate
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.announce()
-        return super().__call__(*args, **kwargs)
+        return self.gather(*args, **kwargs)
 
 
 class Lockstep:
@@ -58,8 +57,8 @@ class Lockstep:
         # On a module of our own, so that a refusal leaves the user's model as it was.
         trial: Any = nn.Module()
         trial.weight = nn.Parameter(torch.zeros(world.size, device=world.device))
-        _torch.require("fsdp", FSDPState=fully_shard(trial, mesh=self.mesh)._get_fsdp_state())
-        _module_state_mapping.pop(trial, None)
+        _torch.require("fsdp", FSDPState=_torch.fsdp_state(fully_shard(trial, mesh=self.mesh)))
+        _torch.unregister_fsdp_module(trial)
         self.units: list[Any] = [*units.values(), self.outer]
         self.names = [*map(repr, units), "the rest of the model"]
         self.groups: dict[int, Any] = {}
@@ -86,16 +85,15 @@ class Lockstep:
                 ignored = kept | set(self.outer.tied) if inner else kept
                 options = {"reshard_after_forward": reshard and inner, "ignored_params": ignored, "mp_policy": policy}
                 fully_shard(unit, mesh=self.mesh, **options)  # type: ignore[call-overload]
-                if group := unit._get_fsdp_state()._fsdp_param_group:
+                if group := _torch.fsdp_param_group(unit):
                     unit.set_gradient_divide_factor(1.0)  # pieces are weighted already
                     unit.set_force_sum_reduction_for_comms(True)
                     unit.set_custom_all_gather(_AnnouncedGather(functools.partial(self._announce, index, GATHER)))
                     group.post_backward = functools.partial(self._post_backward, index, group.post_backward)
                     unit.register_forward_pre_hook(_unshard)
                     self.groups[index] = group
-            root: Any = fully_shard(self.root, mesh=self.mesh)
+            fully_shard(self.root, mesh=self.mesh)
             self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
-            self.context = root._get_fsdp_state()._state_ctx
         finally:
             for module, kind, names, hooks in before:
                 added = [(hooks_now, hooks_now.keys() - keys) for hooks_now, keys in hooks]
@@ -106,7 +104,7 @@ class Lockstep:
         for module, kind, names, hooks in self.traces:
             if type(module) is not kind:
                 module.__class__ = kind
-                _module_state_mapping.pop(module, None)
+                _torch.unregister_fsdp_module(module)
             for name in names:
                 vars(module).pop(name, None)
             for holder, keys in hooks:
@@ -118,7 +116,7 @@ class Lockstep:
 
     def forward(self, work: Callable[[], Any]) -> Any:
         # FSDP2 would finish when the first backward call ends, which may be one nested in a checkpoint.
-        self.context.post_backward_final_callback_queued = True
+        _torch.defer_fsdp_final_callback(self.root, True)
         results: list[Any] = []
         self.in_step = True
         try:
@@ -133,8 +131,8 @@ class Lockstep:
         try:
             run()
             for group in self.groups.values():  # a module that is recomputed twice gets gradients after its reduction
-                if group._training_state.name == "POST_BACKWARD":
-                    group._training_state = type(group._training_state).IDLE
+                if _torch.fsdp_training_state(group) == "POST_BACKWARD":
+                    _torch.reset_fsdp_training_state(group)
             self._finalize()
         finally:
             self.in_backward = False
@@ -156,7 +154,7 @@ class Lockstep:
     def rest(self) -> None:
         """Reshards every unsharded module, without communicating."""
         for group in self.groups.values():
-            group._training_state = type(group._training_state).IDLE
+            _torch.reset_fsdp_training_state(group)
         self._finalize()
 
     def _finalize(self) -> None:
@@ -164,7 +162,7 @@ class Lockstep:
 
         The callback relies on state that FSDP2 sets when it queues it, so it is reached by an empty backward pass.
         """
-        self.context.post_backward_final_callback_queued = False
+        _torch.defer_fsdp_final_callback(self.root, False)
         with torch.inference_mode(False), torch.enable_grad():
             self.root(lambda: torch.zeros((), device="cpu", requires_grad=True)).backward()
 
@@ -177,7 +175,7 @@ class Lockstep:
             )
         group = self.groups[index]
         pairs = [(p.sharded_param, p.unsharded_param) for p in group.fsdp_params if hasattr(p, "unsharded_param")]
-        entered = group._training_state.name == "PRE_BACKWARD" or self.units[index] is self.outer
+        entered = _torch.fsdp_training_state(group) == "PRE_BACKWARD" or self.units[index] is self.outer
         own = self.in_backward and (entered or any(whole.grad is not None for _, whole in pairs))
         due = own or self.serving == (index, REDUCE)
         sending = False
@@ -228,6 +226,6 @@ def _unshard(module: Any, inputs: Any) -> None:
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook by which FSDP2 gathers for the backward pass."""
-    if any(tensor.requires_grad and tensor._base is not None for tensor in tree.tensors(output)):
-        return tree.map_tensors(lambda tensor: tensor if tensor._base is None else tensor.clone(), output)
+    if any(tensor.requires_grad and _torch.is_view(tensor) for tensor in tree.tensors(output)):
+        return tree.map_tensors(lambda tensor: tensor.clone() if _torch.is_view(tensor) else tensor, output)
     return None
