@@ -81,10 +81,7 @@ def test_the_oldest_release_is_the_one_that_the_package_requires():
     ("strategy", "module", "path"),
     [
         ("torch-ddp", "torch.nn.parallel", "DistributedDataParallel._build_params_for_reducer"),
-        ("fsdp", f"{FSDP2}._fsdp_collectives", "DefaultAllGather"),
         ("fsdp", "torch.distributed.fsdp", "FSDPModule._get_fsdp_state"),
-        ("fsdp", f"{FSDP2}._fsdp_param_group", "FSDPParamGroup.post_backward"),
-        ("fsdp", f"{FSDP2}._fsdp_param", "FSDPParam.unsharded_param"),
     ],
 )
 def test_a_missing_function_or_class_is_refused(strategy, module, path, monkeypatch):

@@ -63,19 +63,9 @@ NAMES: dict[str, dict[str, list[str]]] = {
     },
     "fsdp": {
         "torch.distributed._composable_state": ["_module_state_mapping"],  # undoing fully_shard
-        "torch.distributed.fsdp._fully_shard._fsdp_collectives": ["DefaultAllGather"],  # meeting before a gather
         "torch.distributed.fsdp": ["FSDPModule._get_fsdp_state"],
         "torch.distributed.tensor": ["DTensor._local_tensor"],  # to_local is an autograd function
-        "<FSDPState>": [
-            "_state_ctx.post_backward_final_callback_queued",  # choosing when a backward pass is over
-            # Having all ranks reduce the same gradients.
-            "_fsdp_param_group.post_backward",
-            "_fsdp_param_group._training_state.__class__.IDLE",
-            "_fsdp_param_group._training_state.__class__.PRE_BACKWARD",
-            "_fsdp_param_group._training_state.__class__.POST_BACKWARD",
-            "_fsdp_param_group.fsdp_params.0.sharded_param",
-            "_fsdp_param_group.fsdp_params.0.__class__.unsharded_param",
-        ],
+        "<FSDPState>": ["_state_ctx.post_backward_final_callback_queued"],  # choosing when a backward pass is over
     },
 }
 
@@ -156,25 +146,3 @@ def unregister_fsdp_module(module: torch.nn.Module) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
     return tensor._base is not None
-
-
-def fsdp_param_group(module: torch.nn.Module) -> Any:
-    """The object whose `post_backward` reduces the module's gradients, or None. There is no hook before that call."""
-    return fsdp_state(module)._fsdp_param_group
-
-
-def fsdp_training_state(group: Any) -> str:
-    """The name of a parameter group's phase, which tells whether its backward pass has begun or ended."""
-    return group._training_state.name
-
-
-def reset_fsdp_training_state(group: Any) -> None:
-    """Has the final callback reduce and reshard the group even if its backward pass has ended."""
-    group._training_state = type(group._training_state).IDLE
-
-
-def default_fsdp_all_gather() -> Any:
-    """FSDP2's own all-gather, for a custom one to call."""
-    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
-
-    return DefaultAllGather()

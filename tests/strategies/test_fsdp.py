@@ -164,6 +164,15 @@ def test_recurrent_layers_sparse_gradients_and_hooks_on_parameters(folder):
 
 
 @together
+def test_a_modules_input_may_need_a_gradient_on_some_ranks_only_and_be_a_keyword(folder):
+    def step(model, batch):
+        features = model.stem(batch[0]).detach().requires_grad_(abreast.world().rank == 1)
+        return F.cross_entropy(model.heads[0](model.blocks[1](x=model.blocks[0](x=features))), batch[1])
+
+    assert_parity(BY_BLOCK, step)
+
+
+@together
 def test_predictions_may_take_a_different_number_of_passes_on_each_rank(folder):
     def unroll(model, batch):
         features = model.stem(batch[0])

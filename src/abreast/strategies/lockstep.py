@@ -1,14 +1,15 @@
-"""FSDP2 itself, kept in step across the ranks. All use of its private names goes through _torch.py.
+"""Applies FSDP2 to a model, and keeps its collectives matched across the ranks.
 
-FSDP2 assumes that all ranks run the same modules, forward and backward, and otherwise hangs or sums the wrong
-tensors. Here ranks meet before each of its collectives and say which one they want. A rank that has nothing left to
-compute (a filler, a discarded piece) wants none, and serves the others. Two different wishes are an error.
+FSDP2 assumes that all ranks run the same modules and produce gradients for the same parameters. Otherwise it hangs
+or sums the wrong tensors. Here each all-gather and reduce-scatter is first announced to the other ranks, in an
+exchange of one integer on the host. A rank with nothing left to compute (a filler, a discarded piece) joins whatever
+is announced, and contributes zeros. Two different announcements are an error on every rank.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +23,220 @@ from abreast.comm import World
 from abreast.comm.calls import Signature, by_rank, digest_of
 from abreast.errors import CollectiveError, SetupError
 
-DONE, GATHER, REDUCE = range(3)
-MEETING: Signature = ('the next sharded module under "fsdp"', (), ())
+# A rank announces GATHER or REDUCE during its piece. Afterwards it is DONE, or has gradients PENDING reduction.
+DONE, GATHER, REDUCE, PENDING = range(4)
+ANNOUNCEMENT: Signature = ('the next sharded module under "fsdp"', (), ())
 
 
-class Caller(nn.Module):
+class Lockstep:
+    """Runs one piece at a time on a sharded model: `forward`, then `backward` if needed, then `serve` on all ranks."""
+
+    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World) -> None:
+        """`units` are the modules that are gathered one at a time, by name, each after those inside it."""
+        self.world = world
+        self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
+        # Checked on an empty module, so that a refusal leaves the user's model unchanged.
+        _torch.require("fsdp", FSDPState=_torch.fsdp_state(fully_shard(nn.Module(), mesh=self.mesh)))
+        self.outer = _Wrapper(model)
+        """Owns the parameters that are in no other unit. It runs the step, so they are unsharded throughout."""
+        self.root = _Wrapper(self.outer)
+        """FSDP2's root. It has no parameters, so a pass through it alone does not communicate."""
+        self.units = [_Unit(repr(name), module) for name, module in units.items()]
+        self.units.append(_Unit("the rest of the model", self.outer))
+        self.wanted: Collection[Tensor] = ()
+        """The sharded parameters whose gradients are reduced. It is the same on all ranks."""
+        self.used: set[Tensor] = set()
+        """Those of them to which this rank has contributed a gradient."""
+        self.in_backward = self.adding = self.serving = False
+        self.original_classes: dict[nn.Module, type] = {}
+        self.added_keys: list[tuple[dict, set]] = []
+
+    # Set-up
+
+    def shard(self, kept: set[Any], tied: Iterable[Any], reshard: bool, half: torch.dtype | None) -> None:
+        """Shards all parameters but those `kept`. The `tied` ones are in several units, so `outer` owns them."""
+        self.original_classes = {module: type(module) for module in self.outer.model.modules()}
+        before = [(table, set(table)) for module in self.original_classes for table in _attributes_and_hooks(module)]
+        self.outer.tied = nn.ParameterList(tied)
+        policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
+        sharded: set[Tensor] = set()
+        try:
+            for index, unit in enumerate(self.units):
+                module, inner = unit.module, unit.module is not self.outer
+                ignored = kept | set(self.outer.tied) if inner else kept
+                # The order of the hooks is: _add_probe, FSDP2's, _pre_forward, forward, _clone_views, FSDP2's.
+                module.register_forward_pre_hook(functools.partial(self._pre_forward, index), prepend=True)
+                module.register_forward_hook(_clone_views)
+                options = {"reshard_after_forward": reshard and inner, "ignored_params": ignored, "mp_policy": policy}
+                fully_shard(module, mesh=self.mesh, **options)  # type: ignore[call-overload]
+                module.register_forward_pre_hook(self._add_probe, prepend=True)
+                module.set_gradient_divide_factor(1.0)  # pieces are weighted already
+                module.set_force_sum_reduction_for_comms(True)
+                module.set_custom_all_gather(_AllGather(functools.partial(self._announce_gather, index)))
+                unit.shards = {n: p for n, p in module.named_parameters() if p not in ignored and p not in sharded}
+                sharded.update(unit.shards.values())
+            fully_shard(self.root, mesh=self.mesh)
+            self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
+        finally:
+            self.added_keys = [(table, table.keys() - keys) for table, keys in before]
+
+    def remove(self) -> None:
+        """Removes the classes, attributes and hooks that `shard` gave the modules."""
+        for module, original in self.original_classes.items():
+            if type(module) is not original:
+                module.__class__ = original
+                _torch.unregister_fsdp_module(module)
+        for table, keys in self.added_keys:
+            for key in keys:
+                table.pop(key, None)
+        self.original_classes, self.added_keys = {}, []
+
+    # One piece
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """Returns `work()`, which may use the model."""
+        _torch.defer_fsdp_final_callback(self.root, True)
+        self.adding = False
+        results: list[Any] = []  # not returned through the wrappers, where FSDP2 would put hooks on it
+        self.root(lambda: self.outer(lambda: results.append(work())))
+        return results[0]
+
+    def backward(self, run: Callable[[], object], adding: bool) -> None:
+        """Calls `run`, the backward pass. Unless `adding`, this rank contributes zeros in place of its gradients."""
+        self.in_backward, self.adding = True, adding
+        try:
+            run()
+        finally:
+            self.in_backward = False
+
+    def serve(self) -> None:
+        """Joins the other ranks' collectives until all have finished, and reduces the gradients that are left.
+
+        Gradients are left in a unit whose inputs need none, such as `outer`, or that was recomputed twice.
+        """
+        pending = {i: gradients for i, unit in enumerate(self.units) if (gradients := self._take_gradients(unit))}
+        self.rest()
+        self.serving = True
+        try:
+            while request := self._announce(PENDING if pending else DONE, min(pending, default=0)):
+                collective, index = request
+                unit = self.units[index]
+                if collective == GATHER:
+                    unit.unshard()
+                    unit.module.reshard()
+                else:
+                    self._set_gradients(unit, pending.pop(index, {}))
+                    self._run_final_callback()
+        finally:
+            self.serving = False
+
+    def rest(self) -> None:
+        """Drops unreduced gradients and reshards every module, without communicating."""
+        for unit in self.units:
+            for parameter in unit.unsharded.values():
+                parameter.grad = None
+        self._run_final_callback()
+        for unit in self.units:  # the callback skips a unit that was recomputed after its reduction
+            unit.module.reshard()
+
+    def _run_final_callback(self) -> None:
+        """Has FSDP2 reduce every gradient that is set and reset its state, as it does when a backward pass ends."""
+        _torch.defer_fsdp_final_callback(self.root, False)
+        with torch.inference_mode(False), torch.enable_grad():
+            self.root(lambda: torch.zeros((), device="cpu", requires_grad=True)).backward()
+
+    # Hooks
+
+    @torch.compiler.disable
+    def _add_probe(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Adds an empty input, by which `_pre_forward` finds the autograd node that reduces the unit's gradients.
+
+        FSDP2 has no hook before a reduction. But it passes all inputs that require a gradient through one autograd
+        function, and reduces in that function's backward. The probe comes out with that node as its `grad_fn`.
+        """
+        return (torch.empty(0, device=self.world.device, requires_grad=True), *args)
+
+    @torch.compiler.disable
+    def _pre_forward(self, index: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        # torch 2.9 does not unshard a module that it recomputes. The call also notes the dtypes of unfrozen parameters.
+        self.units[index].unshard()
+        if (node := args[0].grad_fn) is not None:
+            node.register_prehook(lambda _: self._pre_reduce(index))
+        return args[1:]
+
+    def _pre_reduce(self, index: int) -> None:
+        unit = self.units[index]
+        if not self.in_backward:
+            raise SetupError(
+                f"The step differentiates through the sharded module {unit.name}, which FSDP2 cannot do "
+                'twice. Leave that module out of FSDP(modules=...), or use "ddp".'
+            )
+        if any(shard in self.wanted for shard in unit.unsharded):
+            self._announce(REDUCE, index)
+        self._set_gradients(unit, self._take_gradients(unit))
+
+    # Gradients
+
+    def _take_gradients(self, unit: _Unit) -> dict[Tensor, Tensor]:
+        """Clears a unit's unsharded gradients, and returns those that this rank contributes, by sharded parameter."""
+        gradients = {}
+        for shard, parameter in unit.unsharded.items():
+            if self.adding and parameter.grad is not None and shard in self.wanted:
+                gradients[shard] = parameter.grad.to_dense()
+            parameter.grad = None
+        self.used.update(gradients)
+        return gradients
+
+    def _set_gradients(self, unit: _Unit, gradients: dict[Tensor, Tensor]) -> None:
+        """Gives every wanted parameter its gradient or else zeros, so that all ranks reduce the same tensors."""
+        for shard, parameter in unit.unsharded.items():
+            if shard in self.wanted:
+                # Since torch 2.16 FSDP2 gives half weights a float32 `grad_dtype`, except during their backward pass.
+                dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+                if shard in gradients:
+                    parameter.grad = gradients.pop(shard).to(dtype)
+                else:
+                    parameter.grad = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+
+    # Announcements
+
+    def _announce_gather(self, index: int) -> None:
+        if not self.serving:
+            self._announce(GATHER, index)
+
+    def _announce(self, action: int, index: int) -> tuple[int, int] | None:
+        """Exchanges each rank's action and unit. Returns the pair that all carry out next, or None if all are done."""
+        channel = self.world._channel  # directly, since this is not one of the step's own collectives
+        codes = channel.call(ANNOUNCEMENT, channel.transport.meet, digest_of(ANNOUNCEMENT), 4 * index + action)
+        requests = [(code % 4, code // 4) for code in codes]
+        running = {rank: request for rank, request in enumerate(requests) if request[0] in (GATHER, REDUCE)}
+        if len(set(running.values())) > 1:
+            doing = {GATHER: "is about to run", REDUCE: "has the gradients of"}
+            table = by_rank({rank: f"{doing[what]} {self.units[i].name}" for rank, (what, i) in running.items()})
+            raise CollectiveError(
+                f"The ranks take different paths through sharded modules:\n{table}\nAll must run the same ones in "
+                'the same order. Choose modules that hold the whole branch with FSDP(modules=...), or use "ddp".'
+            )
+        # Pending gradients come last, since a rank that is still in its piece cannot join their reduction.
+        return min((request for request in requests if request[0] != DONE), default=None)
+
+
+class _Unit:
+    """A module whose parameters FSDP2 gathers and reduces together."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module = name, module
+        self.shards: dict[str, Tensor] = {}
+        """The sharded parameters by name, without those of nested units."""
+        self.unsharded: dict[Tensor, Tensor] = {}
+        """For each of them, the parameter that autograd sees. FSDP2 keeps it, and only frees its storage."""
+
+    def unshard(self) -> None:
+        self.module.unshard()
+        self.unsharded = {shard: self.module.get_parameter(name) for name, shard in self.shards.items()}
+
+
+class _Wrapper(nn.Module):
     """Runs a function as its forward pass, so that FSDP2's hooks run around that function."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -37,194 +247,27 @@ class Caller(nn.Module):
         return work()
 
 
-class _AnnouncedGather:
-    def __init__(self, announce: Callable[[], object]) -> None:
-        self.announce, self.gather = announce, _torch.default_fsdp_all_gather()
-        self.allocate = self.gather.allocate
+class _AllGather:
+    """An all-gather for `set_custom_all_gather` that calls `announce` first."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, announce: Callable[[], None]) -> None:
+        self.announce = announce
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
         self.announce()
-        return self.gather(*args, **kwargs)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in torch 2.9
+        return all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
 
 
-class Lockstep:
-    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World) -> None:
-        self.world, self.outer = world, Caller(model)
-        """The unit of whatever is in no other. It runs the step, so its parameters are whole for any use there."""
-        self.root = Caller(self.outer)
-        """FSDP2's root. It has no parameters, so a pass through it alone needs no collective."""
-        self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
-        # On a module of our own, so that a refusal leaves the user's model as it was.
-        trial: Any = nn.Module()
-        trial.weight = nn.Parameter(torch.zeros(world.size, device=world.device))
-        _torch.require("fsdp", FSDPState=_torch.fsdp_state(fully_shard(trial, mesh=self.mesh)))
-        _torch.unregister_fsdp_module(trial)
-        self.units: list[Any] = [*units.values(), self.outer]
-        self.names = [*map(repr, units), "the rest of the model"]
-        self.groups: dict[int, Any] = {}
-        self.wanted: Collection[Tensor] = ()
-        """The shards whose gradients this pass is after."""
-        self.used: set[Tensor] = set()
-        """Those of them to which this rank has added."""
-        self.serving: tuple[int, int] | None = None
-        self.in_step = self.in_backward = self.adding = False
-        self.traces: list[tuple[nn.Module, type, set[str], list[tuple[dict, set]]]] = []
-
-    # Set-up
-
-    def shard(self, kept: set[Any], tied: Iterable[Any], reshard: bool, half: torch.dtype | None) -> None:
-        """Shards all parameters but those `kept`. The `tied` ones are in several units, so `outer` takes them."""
-        before = [(m, type(m), set(vars(m)), _hook_keys(m)) for m in self.outer.model.modules()]
-        self.outer.tied = nn.ParameterList(tied)
-        policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-        try:
-            for index, unit in enumerate(self.units):
-                inner = unit is not self.outer
-                if inner:
-                    unit.register_forward_hook(_without_views)
-                ignored = kept | set(self.outer.tied) if inner else kept
-                options = {"reshard_after_forward": reshard and inner, "ignored_params": ignored, "mp_policy": policy}
-                fully_shard(unit, mesh=self.mesh, **options)  # type: ignore[call-overload]
-                if group := _torch.fsdp_param_group(unit):
-                    unit.set_gradient_divide_factor(1.0)  # pieces are weighted already
-                    unit.set_force_sum_reduction_for_comms(True)
-                    unit.set_custom_all_gather(_AnnouncedGather(functools.partial(self._announce, index, GATHER)))
-                    group.post_backward = functools.partial(self._post_backward, index, group.post_backward)
-                    unit.register_forward_pre_hook(_unshard)
-                    self.groups[index] = group
-            fully_shard(self.root, mesh=self.mesh)
-            self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
-        finally:
-            for module, kind, names, hooks in before:
-                added = [(hooks_now, hooks_now.keys() - keys) for hooks_now, keys in hooks]
-                self.traces.append((module, kind, vars(module).keys() - names, added))
-
-    def remove(self) -> None:
-        """Takes FSDP2's classes, attributes and hooks off the modules."""
-        for module, kind, names, hooks in self.traces:
-            if type(module) is not kind:
-                module.__class__ = kind
-                _torch.unregister_fsdp_module(module)
-            for name in names:
-                vars(module).pop(name, None)
-            for holder, keys in hooks:
-                for key in keys:
-                    holder.pop(key, None)
-        self.traces = []
-
-    # One piece
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        # FSDP2 would finish when the first backward call ends, which may be one nested in a checkpoint.
-        _torch.defer_fsdp_final_callback(self.root, True)
-        results: list[Any] = []
-        self.in_step = True
-        try:
-            self.root(lambda: self.outer(lambda: results.append(work())))
-        finally:
-            self.in_step = False
-        return results[0]
-
-    def backward(self, run: Callable[[], object], adding: bool) -> None:
-        """Unless `adding`, this rank goes through the backward pass only for its collectives."""
-        self.in_backward, self.adding = True, adding
-        try:
-            run()
-            for group in self.groups.values():  # a module that is recomputed twice gets gradients after its reduction
-                if _torch.fsdp_training_state(group) == "POST_BACKWARD":
-                    _torch.reset_fsdp_training_state(group)
-            self._finalize()
-        finally:
-            self.in_backward = False
-
-    def serve(self) -> None:
-        """Joins the other ranks' collectives until all are done with their pieces."""
-        self.rest()
-        while wish := self._meet(0, DONE):
-            self.serving = index, kind = wish
-            try:
-                if kind == GATHER:
-                    self.units[index].unshard()
-                else:
-                    self.groups[index].post_backward()
-            finally:
-                self.serving = None
-            self.rest()
-
-    def rest(self) -> None:
-        """Reshards every unsharded module, without communicating."""
-        for group in self.groups.values():
-            _torch.reset_fsdp_training_state(group)
-        self._finalize()
-
-    def _finalize(self) -> None:
-        """Runs FSDP2's end-of-backward callback, which reduces what is left and reshards.
-
-        The callback relies on state that FSDP2 sets when it queues it, so it is reached by an empty backward pass.
-        """
-        _torch.defer_fsdp_final_callback(self.root, False)
-        with torch.inference_mode(False), torch.enable_grad():
-            self.root(lambda: torch.zeros((), device="cpu", requires_grad=True)).backward()
-
-    def _post_backward(self, index: int, reduce: Callable[[], None], *_: Any) -> None:
-        """Sees to it that all ranks reduce the same gradients, whichever each of them has."""
-        if self.in_step:
-            raise SetupError(
-                f"The step differentiates through the sharded module {self.names[index]}, which FSDP2 cannot do "
-                'twice. Leave that module out of FSDP(modules=...), or use "ddp".'
-            )
-        group = self.groups[index]
-        pairs = [(p.sharded_param, p.unsharded_param) for p in group.fsdp_params if hasattr(p, "unsharded_param")]
-        entered = _torch.fsdp_training_state(group) == "PRE_BACKWARD" or self.units[index] is self.outer
-        own = self.in_backward and (entered or any(whole.grad is not None for _, whole in pairs))
-        due = own or self.serving == (index, REDUCE)
-        sending = False
-        for shard, whole in pairs:
-            if not (due and shard in self.wanted):
-                whole.grad = None
-                continue
-            sending = True
-            if own and self.adding and whole.grad is not None:
-                self.used.add(shard)
-                whole.grad = whole.grad.to_dense()
-            else:
-                # Since torch 2.16 FSDP2 gives half weights a float32 `grad_dtype`, except during their backward pass.
-                dtype = getattr(whole, "grad_dtype", None) or whole.dtype
-                whole.grad = torch.zeros(whole.shape, dtype=dtype, device=whole.device)
-        if sending:
-            self._announce(index, REDUCE)
-        del pairs
-        reduce()
-
-    def _announce(self, index: int, kind: int) -> None:
-        if self.serving is None:
-            self._meet(index, kind)
-
-    def _meet(self, index: int, kind: int) -> tuple[int, int] | None:
-        """The unit and the collective that some rank wants. The step's tape must not see this call."""
-        channel = self.world._channel
-        numbers = channel.call(MEETING, channel.transport.meet, digest_of(MEETING), 3 * index + kind)
-        wishes = {rank: divmod(number, 3) for rank, number in enumerate(numbers) if number}
-        if len(set(wishes.values())) > 1:
-            doing = {GATHER: "is about to run", REDUCE: "has the gradients of"}
-            table = by_rank({rank: f"{doing[what]} {self.names[unit]}" for rank, (unit, what) in wishes.items()})
-            raise CollectiveError(
-                f"The ranks take different paths through sharded modules:\n{table}\nAll must run the same ones in "
-                'the same order. Choose modules that hold the whole branch with FSDP(modules=...), or use "ddp".'
-            )
-        return next(iter(wishes.values()), None)
+def _attributes_and_hooks(module: nn.Module) -> list[dict]:
+    hooks = [value for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
+    return [vars(module), *hooks]
 
 
-def _hook_keys(module: nn.Module) -> list[tuple[dict, set]]:
-    return [(value, set(value)) for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
-
-
-def _unshard(module: Any, inputs: Any) -> None:
-    """torch 2.9 omits this when it recomputes a module. It also has FSDP2 note the dtypes of thawed parameters."""
-    module.unshard()
-
-
-def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+def _clone_views(module: nn.Module, args: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook by which FSDP2 gathers for the backward pass."""
     if any(tensor.requires_grad and _torch.is_view(tensor) for tensor in tree.tensors(output)):
         return tree.map_tensors(lambda tensor: tensor.clone() if _torch.is_view(tensor) else tensor, output)
