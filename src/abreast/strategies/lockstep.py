@@ -31,10 +31,9 @@ ANNOUNCEMENT: Signature = ('the next sharded module under "fsdp"', (), ())
 class Lockstep:
     """Runs one piece at a time on a sharded model: `forward`, then `backward` if needed, then `serve` on all ranks."""
 
-    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World) -> None:
+    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World, mesh: DeviceMesh) -> None:
         """`units` are the modules that are gathered one at a time, by name, each after those inside it."""
-        self.world = world
-        self.mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
+        self.world, self.mesh = world, mesh
         # Checked on an empty module, so that a refusal leaves the user's model unchanged.
         _torch.require("fsdp", FSDPState=_torch.fsdp_state(fully_shard(nn.Module(), mesh=self.mesh)))
         self.outer = _Wrapper(model)
