@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             "_disable_dynamo",  # torch.compiler.disable imports the compiler
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
-            *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks", "UntypedStorage._cdata"),  # pickling
+            *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -40,9 +41,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
         "torch.distributed": [
             "distributed_c10d._get_default_store",  # joining the user's process group
             *("ProcessGroupGloo._Options._devices", "ProcessGroupGloo._Options._timeout"),  # listening on loopback
-            "ProcessGroupGloo._allgather_base",
         ],
-        "torch._C._distributed_c10d": ["AllgatherOptions", "AllreduceOptions", "AllToAllOptions", "BroadcastOptions"],
         "<Module>": [
             *("_parameters", "_buffers", "_modules"),  # replacing a tensor, and keeping its ties
             *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"),  # casts that leave no trace
@@ -64,19 +63,9 @@ NAMES: dict[str, dict[str, list[str]]] = {
     },
     "fsdp": {
         "torch.distributed._composable_state": ["_module_state_mapping"],  # undoing fully_shard
-        "torch.distributed.fsdp._fully_shard._fsdp_collectives": ["DefaultAllGather"],  # meeting before a gather
         "torch.distributed.fsdp": ["FSDPModule._get_fsdp_state"],
         "torch.distributed.tensor": ["DTensor._local_tensor"],  # to_local is an autograd function
-        "<FSDPState>": [
-            "_state_ctx.post_backward_final_callback_queued",  # choosing when a backward pass is over
-            # Having all ranks reduce the same gradients.
-            "_fsdp_param_group.post_backward",
-            "_fsdp_param_group._training_state.__class__.IDLE",
-            "_fsdp_param_group._training_state.__class__.PRE_BACKWARD",
-            "_fsdp_param_group._training_state.__class__.POST_BACKWARD",
-            "_fsdp_param_group.fsdp_params.0.sharded_param",
-            "_fsdp_param_group.fsdp_params.0.__class__.unsharded_param",
-        ],
+        "<FSDPState>": ["_state_ctx.post_backward_final_callback_queued"],  # choosing when a backward pass is over
     },
 }
 
@@ -134,6 +123,7 @@ foreach_copy, foreach_mul, foreach_norm = torch._foreach_copy_, torch._foreach_m
 # The common bases of these layers.
 BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
 can_assign_data = torch._has_compatible_shallow_copy_type
+disable_compiler = torch._disable_dynamo
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -161,13 +151,39 @@ def local_tensor(tensor: Any) -> Tensor:
     return tensor._local_tensor
 
 
-def has_backward_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """The indices that go with `sparse_values`."""
+    return tensor._indices()
 
 
-def copy_metadata(source: Any, target: Any) -> None:
-    """Gives one `state_dict` the layers' format versions of another."""
-    target._metadata = source._metadata
+def version(tensor: Tensor) -> int:
+    """A count of the writes to the tensor."""
+    return tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks that run before and after its gradient is accumulated. They have no getter."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return list(before.values()), list(after.values())
+
+
+def untyped_storage(storage: Any) -> torch.UntypedStorage:
+    """The bytes of a TypedStorage. The public `untyped` warns."""
+    return storage._untyped_storage
+
+
+def metadata(state_dict: Any) -> Any:
+    """The layers' format versions, which a module's `state_dict` keeps in an attribute."""
+    return state_dict._metadata
+
+
+def set_metadata(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """Ends a DataLoader's workers now. Otherwise they live as long as any traceback that refers to the iterator."""
+    iterator._shutdown_workers()
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -218,6 +234,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def install_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Has `step` call the optimizer's hooks, as `__init__` does and unpickling a subclass may not."""
+    optimizer._patch_step_function()
+
+
 def mark_stepped(optimizer: Any) -> None:
     """Schedulers learn of a step by patching `optimizer.step`, which wrappers and fused kernels pass by."""
     optimizer._opt_called = True
@@ -232,6 +253,48 @@ def delays_all_reduce(wrapper: Any) -> bool:
     return bool(wrapper._delay_all_reduce_params)
 
 
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """The only way to choose the address at which one gloo group listens."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return options
+
+
+def set_store(rendezvous_handler: Any, store: torch.distributed.Store) -> None:
+    """Keeps torchrun's static rendezvous from opening its own store, which needs libuv. Windows has none."""
+    rendezvous_handler._store = store
+
+
 def default_store() -> torch.distributed.Store:
     """The store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+# FSDP2
+
+
+def fsdp_state(module: Any) -> Any:
+    """FSDP2's state for a module that was passed to `fully_shard`."""
+    return module._get_fsdp_state()
+
+
+def defer_fsdp_final_callback(root: torch.nn.Module, defer: bool) -> None:
+    """While `defer` is set, a backward pass does not queue FSDP2's final callback, which reshards every module.
+
+    FSDP2 runs that callback when the first backward call ends, which may be one inside the step or inside a reentrant
+    checkpoint. No public setting prevents it: `set_is_last_backward(False)` only skips the wait for the reductions.
+    """
+    fsdp_state(root)._state_ctx.post_backward_final_callback_queued = defer
+
+
+def unregister_fsdp_module(module: torch.nn.Module) -> None:
+    """Lets `fully_shard` accept the module again. It has no inverse, and refuses a module that it has seen."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
+    return tensor._base is not None

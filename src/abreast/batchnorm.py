@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from abreast._torch import BatchNorm
 from abreast.comm import World, current
 from abreast.comm.dispatch import disable_compile
 
@@ -37,7 +37,7 @@ def sync_batchnorm(model: M) -> M:
         if not isinstance(root, nn.Module):
             raise TypeError(f"sync_batchnorm takes an nn.Module or a dict of them, not a {type(root).__name__}.")
         for name, layer in root.named_modules(prefix=str(prefix)):
-            if isinstance(layer, _BatchNorm) and not isinstance(layer, _Synced):
+            if isinstance(layer, BatchNorm) and not isinstance(layer, _Synced):
                 _check_forward(name, layer)
                 layers.append(layer)
     for layer in dict.fromkeys(layers):
@@ -45,9 +45,9 @@ def sync_batchnorm(model: M) -> M:
     return model
 
 
-def _check_forward(name: str, layer: _BatchNorm) -> None:
+def _check_forward(name: str, layer: BatchNorm) -> None:
     for kind in type(layer).__mro__:
-        if kind in (_BatchNorm, nn.SyncBatchNorm):
+        if kind in (BatchNorm, nn.SyncBatchNorm):
             return
         code = getattr(vars(kind).get("forward"), "__code__", None)
         if code and not {"super", "forward"} <= set(code.co_names):
@@ -58,7 +58,7 @@ def _check_forward(name: str, layer: _BatchNorm) -> None:
 
 
 @functools.cache
-def _synced(plain: Any) -> type[_BatchNorm]:
+def _synced(plain: Any) -> type[BatchNorm]:
     # _Synced follows the layer's class in the MRO, so that a subclass's `super().forward` reaches it.
     bases = (_Synced, plain) if plain is nn.SyncBatchNorm else (plain, _Synced)
     attributes: dict[str, Any] = {"_plain": plain, "__module__": __name__}
@@ -67,13 +67,13 @@ def _synced(plain: Any) -> type[_BatchNorm]:
     return type(f"Synced{plain.__name__}", bases, attributes)
 
 
-def _blank(plain: Any) -> _BatchNorm:
+def _blank(plain: Any) -> BatchNorm:
     """An uninitialised layer, for unpickling. Pickled models refer to this function by name."""
     return object.__new__(_synced(plain))
 
 
-class _Synced(_BatchNorm):
-    _plain: type[_BatchNorm]
+class _Synced(BatchNorm):
+    _plain: type[BatchNorm]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _blank, (self._plain,), self.__getstate__()  # pickle cannot find the class by name
@@ -81,7 +81,7 @@ class _Synced(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         world = current()
         if world is None or world.size == 1 or not (self.training or self.running_mean is None):
-            return _BatchNorm.forward(self, input)
+            return BatchNorm.forward(self, input)
         self._check_input_dim(input)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)

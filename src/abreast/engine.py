@@ -92,7 +92,7 @@ class Engine:
     def from_state(cls, state: TrainState, strategy: Strategy, world: World) -> Engine:
         """An Engine that goes on from `state`. It leaves restoring the random generators to its caller."""
         engine = cls.__new__(cls)
-        engine._setup(state, strategy, world, preserve_rng=False)
+        cls._setup(engine, state, strategy, world, preserve_rng=False)
         return engine
 
     def _setup(self, state: TrainState, strategy: Strategy, world: World, preserve_rng: bool) -> None:

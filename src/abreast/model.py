@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from abreast._torch import copy_metadata, own_modules
+from abreast._torch import metadata, own_modules, set_metadata
 from abreast.errors import SetupError
 
 
@@ -81,7 +81,7 @@ class Model:
         for key, value in weights.items():
             like = live.get(key := keys.get(key, key))
             renamed[key] = shard(value, like) if isinstance(like, Tensor) and not is_lazy(like) else value
-        copy_metadata(live, renamed)
+        set_metadata(renamed, metadata(live))
         self.module.load_state_dict(renamed)
 
     def train_if_wholly_in_eval_mode(self) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast.checkpoint.encoding import BIT_GENERATORS, FACTORIES
 
 
@@ -72,7 +73,7 @@ def _array(data: Any, dtype: Any, shape: Sequence[int]) -> np.ndarray:
 def _ordered_dict(items: list[Any], metadata: Any = None) -> OrderedDict[Any, Any]:
     ordered: Any = OrderedDict(items)
     if metadata is not None:
-        ordered._metadata = metadata
+        _torch.set_metadata(ordered, metadata)
     return ordered
 
 

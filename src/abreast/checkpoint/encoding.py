@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast.checkpoint.tensorfile import DTYPES, is_storable
 from abreast.errors import CheckpointError
 from abreast.tree import MAX_DEPTH
@@ -100,7 +101,7 @@ class EncodedSnapshot:
         items = [[self._encode(key, (*path, key)), self._encode(item, (*path, key))] for key, item in value.items()]
         node = _tag(MAPPINGS[type(value)], items=items)
         if hasattr(value, "_metadata"):  # a module's state_dict carries its layers' versions there
-            node["metadata"] = self._encode(value._metadata, (*path, "_metadata"))
+            node["metadata"] = self._encode(_torch.metadata(value), (*path, "_metadata"))
         if (factory := getattr(value, "default_factory", None)) is not None:
             if factory not in FACTORIES:
                 raise _cannot_save(path, "it is a defaultdict with a factory of its own", "Save dict(it) instead.")
@@ -197,7 +198,9 @@ def _is_plain_tensor(value: object) -> bool:
 
 def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.is_sparse:
-        return tensor._indices(), tensor._values()  # as they are: coalescing would change the order of later sums
+        return _torch.sparse_indices(tensor), _torch.sparse_values(
+            tensor
+        )  # as they are: coalescing would change the order of later sums
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast.comm.autograd import Origin, attach
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
@@ -26,7 +27,7 @@ _SUM = Reduce()
 
 def disable_compile(function: F) -> F:
     """Like `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
-    disabled = torch._disable_dynamo(function)
+    disabled = _torch.disable_compiler(function)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)

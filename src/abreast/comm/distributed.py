@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast import _torch
 from abreast.comm.buffer_cache import BufferCache
 from abreast.comm.nccl import MAX_TIMEOUT, NcclGroup
 from abreast.comm.transport import TICK, Alone, Lost, Transport, as_bytes, fold
@@ -143,9 +144,7 @@ class DistributedTransport(Transport):
         timeout = timedelta(seconds=min(max(self._timeout, 30), MAX_TIMEOUT.total_seconds()))
         if not self._loopback:
             return gloo(store, self.rank, self.size, timeout)  # follows GLOO_SOCKET_IFNAME
-        options = gloo._Options()  # the only way to choose the address for one group
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
-        return gloo(store, self.rank, self.size, options)
+        return gloo(store, self.rank, self.size, _torch.gloo_options("127.0.0.1", timeout))
 
     def _open_nccl(self) -> NcclGroup | None:
         if not dist.is_nccl_available():

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
+from abreast import _torch
 from abreast.comm import World
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Piece
 from abreast.rng import preserved
@@ -84,7 +85,7 @@ def _snapshot(roots: Sequence[Any], excluded: object) -> list[Any]:
         if type(value) in SCALAR_TYPES:
             snapshot.append(repr(value) if value != value else value)
         elif isinstance(value, Tensor):
-            snapshot.append((id(value), 0 if value.is_inference() else value._version))
+            snapshot.append((id(value), 0 if value.is_inference() else _torch.version(value)))
         elif value is not excluded:
             inner = value if isinstance(value, (list, tuple, set, dict)) else getattr(value, "__dict__", ())
             snapshot.append((id(value), len(inner)))

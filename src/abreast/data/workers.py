@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from abreast import _torch
+
 
 class WorkerPool:
     """Reads `fetcher` in loader workers. It is a dataset whose items are whole batches; the user's is its `dataset`."""
@@ -47,7 +49,7 @@ class WorkerPool:
         """Stops the workers. A pool of persistent workers cannot be started again."""
         # Dropping the iterator would do, but a traceback can keep it alive.
         if self._running is not None:
-            self._running._shutdown_workers()
+            _torch.shut_down_workers(self._running)
         self._running = None
 
 

@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
+from abreast import _torch
 from abreast.errors import CollectiveError, SetupError, WorkerError
 from abreast.launcher import rendezvous
 from abreast.launcher.environment import Cluster
@@ -131,7 +132,7 @@ def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: 
                 )
             )
             if not rendezvous.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
-                handler._store = store or rendezvous.connect_store(nodes.address, port, timeout)  # type: ignore[attr-defined]
+                _torch.set_store(handler, store or rendezvous.connect_store(nodes.address, port, timeout))
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=processes,

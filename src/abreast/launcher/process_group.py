@@ -16,7 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from abreast import comm, registry
+from abreast import _torch, comm, registry
 from abreast.comm import World
 from abreast.errors import SetupError
 from abreast.launcher import rendezvous
@@ -115,7 +115,7 @@ def user_cluster() -> Cluster | None:
 def barrier(cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
     """`rendezvous.barrier` on the job's store, which the first call opens."""
     if cluster.launcher == USER_GROUP:
-        job.store = dist.distributed_c10d._get_default_store()
+        job.store = _torch.default_store()
     with rendezvous.opened_store(cluster, timeout, job.store) as job.store:
         prefix, info = rendezvous.barrier(job.store, cluster, timeout, workers)
     if not info.loopback and cluster.address:

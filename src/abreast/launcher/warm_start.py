@@ -48,7 +48,7 @@ class ForkServer:
         environ = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or asking about CUDA would forbid forking
         if "OMP_NUM_THREADS" not in environ:  # NumPy's pool would otherwise take all the cores in every worker
             environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
         self.process = subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, fork_server.__file__, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],

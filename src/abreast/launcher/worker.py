@@ -99,8 +99,9 @@ def work(caller: Channel, folder: str) -> None:
     for world in job.worlds.values():
         with contextlib.suppress(Exception):
             comm.close(world)
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    # A fork ends with os._exit. Python has no public call for what a normal exit does before that.
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    atexit._run_exitfuncs()  # noqa: SLF001
     _flush()
 
 

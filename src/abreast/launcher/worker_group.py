@@ -61,7 +61,9 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
     return [result for index in sorted(group.results) for result in group.results[index]]
 
 
-def _specs(plan: Plan, task: RankCall, count: int, manifest: serialization.Manifest, catching: bool) -> list[WorkerSpec]:
+def _specs(
+    plan: Plan, task: RankCall, count: int, manifest: serialization.Manifest, catching: bool
+) -> list[WorkerSpec]:
     """A spec for each of this node's workers. In a cluster, it first waits for the other nodes."""
     prefix, node, store = "", ALONE, None
     if plan.cluster is not None:

@@ -102,7 +102,7 @@ class ShardedModel:
             p
             for p in parameters
             if not (p.ndim and p.numel() and p.is_floating_point() and p.dtype == usual and self.slots[p][0][0] in cast)
-            or _torch.has_backward_hooks(p)
+            or _torch.gradient_hooks(p)[0]
         }
         units, homes = set(self.units.values()), {parameter: set[nn.Module]() for parameter in parameters}
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from abreast import _torch
 from abreast.errors import SetupError
 from abreast.launcher.serialization import reducers
 from abreast.launcher.serialization.diagnosis import names_used
@@ -31,7 +32,7 @@ def replicate(parts: dict[str, Any], keep_shared: Collection[str]) -> dict[str, 
         if isinstance(original, Optimizer) and type(original).__getstate__ is Optimizer.__getstate__:
             reducers.restore_optimizer(memo[id(original)], copy.deepcopy(reducers.optimizer_attributes(original), memo))
         elif isinstance(original, nn.Parameter):
-            reducers.restore_hooks(memo[id(original)], reducers.hooks_of(original))
+            reducers.restore_hooks(memo[id(original)], _torch.gradient_hooks(original))
     for made in (memo[id(original)] for original in originals):  # deepcopy leaves functions alone
         holder = made if type(made) is dict else getattr(made, "__dict__", None)
         if type(holder) is dict:

@@ -25,6 +25,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 import torch
 
+from abreast import _torch
 from abreast.errors import SetupError
 from abreast.launcher.fork_server import BLOCK
 from abreast.launcher.serialization import reducers
@@ -162,7 +163,7 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and diagnoses need
             return _code, (marshal.dumps(obj), _source_of(obj))
         if kind is torch.storage.TypedStorage:
-            return self._reduce_storage(obj._untyped_storage, obj.dtype)
+            return self._reduce_storage(_torch.untyped_storage(obj), obj.dtype)
         if kind is torch.UntypedStorage:
             return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
         if (reduced := reducers.reduction(obj)) is not None:

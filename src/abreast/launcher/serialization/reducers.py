@@ -17,6 +17,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from abreast import _torch
+
 # `from random import choice` names a method of the global generator. A copy of that would never be seeded.
 _HOMES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
 
@@ -36,7 +38,7 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
     if issubclass(kind, Tensor):
         if kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
             return kind, (obj.requires_grad, None, obj.dtype)
-        if kind is nn.Parameter and any(hooks := hooks_of(obj)):
+        if kind is nn.Parameter and any(hooks := _torch.gradient_hooks(obj)):
             return *obj.__reduce_ex__(5)[:2], hooks, None, None, restore_hooks
         if kind is Tensor and obj.device.type == "xla":  # or whoever receives it would open the device
             return obj.detach().cpu().__reduce_ex__(5)
@@ -54,11 +56,6 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
     elif kind is not types.ModuleType and issubclass(kind, types.ModuleType) and obj in sys.modules.values():
         return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn
     return None
-
-
-def hooks_of(parameter: Tensor) -> tuple[list[Any], list[Any]]:
-    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
-    return list(before.values()), list(after.values())
 
 
 def restore_hooks(parameter: Tensor, hooks: tuple[list[Any], list[Any]]) -> None:
@@ -82,14 +79,14 @@ def optimizer_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 def restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     vars(optimizer).update(state)
-    optimizer._patch_step_function()
+    _torch.install_step_hooks(optimizer)
     if state.get("step", True) is None:  # a scheduler's wrapper, which tells it that the optimizer has stepped
         reference = weakref.ref(optimizer)
 
         @functools.wraps(type(optimizer).step)
         def step(*arguments: Any, **options: Any) -> Any:
             owner: Any = reference()
-            owner._opt_called = True
+            _torch.mark_stepped(owner)
             return type(owner).step(owner, *arguments, **options)
 
         vars(step)["_wrapped_by_lr_sched"] = True
