@@ -121,7 +121,8 @@ require("core", Module=torch.nn.Module(), Optimizer=_EmptyOptimizer([{}], {}))
 # Kernels that take a list of tensors, and so spare a launch for each.
 foreach_copy, foreach_mul, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 # The common bases of these layers.
-BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
 can_assign_data = torch._has_compatible_shallow_copy_type
 disable_compiler = torch._disable_dynamo
 
