@@ -8,7 +8,7 @@ XLA := ABREAST_REQUIRE_BACKENDS=1 PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/src .venv
 NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
 SIMULATOR := $(BIN)/python -m tests.simulator
 GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
-CORE_TESTS := $(addprefix tests/,comm data metrics optim update fitting checkpoint)
+CORE_TESTS := $(addprefix tests/,comm data metrics optim update test_trainer.py checkpoint)
 TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py tests/test_torch.py
 
 .PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu
@@ -28,7 +28,7 @@ lint: .venv/.dev
 # Tests on Slurm and on cut links spend much of their time waiting, so a third worker has room.
 test-backends: .venv/.dev
 	scripts/setup-backends.sh
-	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST) -n 3 -m backend --ignore-glob='*/test_xla*'
+	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(subst -n 2,-n 3,$(PYTEST)) -m backend --ignore-glob='*/test_xla*'
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
 	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS)
 

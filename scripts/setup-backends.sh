@@ -2,7 +2,7 @@
 # Installs what `make test-backends` and `make test-newest` need on Debian or Ubuntu. Running it again changes nothing.
 #
 #   system    Slurm, munge, Open MPI and iproute2; no service is started or enabled
-#   horovod   built once into a cached wheel, and installed into ./.venv
+#   horovod   built once into a cached wheel, and installed into ./.venv unless BUILD_ONLY is set
 #   xla       the oldest Python and torch that abreast supports, with PyTorch/XLA, linked as ./.venv-xla
 #   newest    the highest Python that abreast declares, with the newest release of torch, as ./.venv-newest
 #
@@ -70,6 +70,7 @@ install_horovod() {
             --wheel-dir "$wheels.partial" "horovod==$horovod_version"
         mv "$wheels.partial" "$wheels"
     fi
+    [ -z "${BUILD_ONLY:-}" ] || return 0
     "$python" -m pip install -q --force-reinstall --no-deps "$wheels"/horovod-*.whl
     "$python" -c 'import horovod.torch as hvd; assert hvd.gloo_built()'
     echo "$wheels" >.venv/horovod-build

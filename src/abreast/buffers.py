@@ -130,7 +130,7 @@ class BufferSnapshot:
         firsts[world.rank] = 0.0 if self.first_piece is None else self.first_piece + 1.0
         return [float(len(self.resized)), *firsts, *(group.changed for group in self.groups)]
 
-    def drop_resized(self, sums: Sequence[float]) -> bool:
+    def drop_resized(self, sums: Sequence[Number]) -> bool:
         """If any rank saw a buffer change its shape, all stop following it. The pass must then be done again."""
         if not sums[0]:
             return False
@@ -138,13 +138,13 @@ class BufferSnapshot:
         self.buffers.find()
         return True
 
-    def merge(self, sums: Sequence[float], samples: float, pieces: int) -> None:
+    def merge(self, sums: Sequence[Number], samples: Number, pieces: int) -> None:
         world = self.world
         firsts, changes = sums[1 : 1 + world.size], sums[1 + world.size :]
         changed = [group for group, change in zip(self.groups, changes, strict=True) if change]
         if not changed:
             return
-        self._combine(changed, firsts[world.rank] == min(first for first in firsts if first), samples, pieces)
+        self._combine(changed, bool(firsts[world.rank] == min(first for first in firsts if first)), samples, pieces)
         for group in changed:
             if group.weighted is None and pieces > 1 and not isinstance(group.slots[0].owner, BatchNorm):
                 world.warn(

@@ -94,6 +94,7 @@ class Config:
         for name, value in (self.stateful or {}).items():
             if not is_stateful(value):
                 raise TypeError(f"stateful[{name!r}] needs the methods state_dict and load_state_dict.")
+        object.__setattr__(self, "stateful", dict(self.stateful or {}))  # the caller's dict may change
 
     @cached_property
     def steps(self) -> dict[str, Step]:

@@ -6,7 +6,7 @@ Read `_update` first. Below it, in the order in which they run, are all the thin
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from abreast.buffers import Buffers
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.pieces import Batch, Piece
-from abreast.errors import SetupError
+from abreast.data.wrappers import Data
+from abreast.errors import NonFiniteError, SetupError
 from abreast.launcher import Devices
 from abreast.metrics.collection import MetricCollection
 from abreast.optim import fused
@@ -36,7 +37,7 @@ from abreast.strategies.base import PieceLoss, Strategy
 from abreast.tasks import Step, Task
 from abreast.update import checks, evaluation, reporting
 from abreast.update.deferred import DeferredSteps
-from abreast.update.planning import join_existing, make_plan
+from abreast.update.planning import choose_plan, join_existing
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
 from abreast.update.work import OnGradients, Vote, Work
@@ -83,7 +84,7 @@ class Engine:
         timeout: float | None = None,
     ) -> None:
         state = TrainState(Config.from_arguments(locals()))
-        plan, strategy = make_plan(state.config, model)
+        plan, strategy = choose_plan(state.config, model)
         world = join_existing(plan, state.config)
         state.attach(model, optimizer, scheduler)
         self._setup(state, strategy, world, preserve_rng=True)
@@ -115,6 +116,7 @@ class Engine:
         self._metrics.load_state_dict(self.state.metric_states or {}, self._mesh.data)
         execution = self.state.config.execution
         self._deferred = None if execution == "eager" else DeferredSteps(self._runner, self._metrics, self._conclude)
+        # With no reads, the loss scale is followed on the device, and the host's lags behind.
         self._scale = self._deferred.loss_scale if self._deferred else self.state.loss_scale
         self._run_update: Callable[[Work], StepStats] = self._update
         if backend := registry.execution_backend(execution):
@@ -243,7 +245,9 @@ class Engine:
         """Leaves the weighted mean of the pieces' gradients in `.grad`, and their merged buffers in the model."""
         batch = work.batch
         stats = StepStats(self._log_names.setdefault(work.task.name, ["loss"]), buffers=self._buffers.snapshot())
-        if batch.count > 1:  # the total weight is known only after the reduction, so it is estimated and then mended
+        # A piece's weight is its number of samples, or `Output.weight`. The total is known only after the reduction,
+        # so the pieces divide by an estimate, which is corrected below.
+        if batch.count > 1:
             stats.expected_weight = batch.size * self._scale.weight_per_sample
         self._zero_grad(work.parameters)
         self._strategy.prepare(work.parameters)
@@ -262,7 +266,7 @@ class Engine:
         if self._deferred:
             return self._deferred.reduce(work, stats)
         self._reduce(work, stats)
-        if work.searching:
+        if work.searching:  # a skipped batch is run once more, only to find the rank that made the NaN
             return stats
         if self._must_repeat(work, stats):
             if stats.buffers:
@@ -285,24 +289,28 @@ class Engine:
         """Runs one piece forward and backward, under its own seed. Its gradient is added to `.grad`."""
         several = work.batch.count > 1 or self._mesh.data.size > 1
         # A filler is a copy of a real piece, which an idle rank runs so that it joins the step's own collectives.
-        # The tape records those, and keeps the filler's values out of them.
+        # The tape records those collectives, and keeps the filler's values out of them.
         recording = comm.taking_part(self.world, not piece.filler) if several else NOTHING
         with self._runner.piece_context(), recording as tape:
             output = self._runner.training_forward(work, piece)
-            scaled_loss, weight, counts = self._weigh(work, piece, output, stats)
+            scaled_loss, weight, contributes = self._weigh(work, piece, output, stats)
 
-            anchor, overlap, masking = None, last and not work.searching, NOTHING
-            if tape is not None and tape.used:
+            # If the step used collectives, every rank must run their backward, whatever its loss. The anchor is a
+            # zero that depends on them all.
+            anchor, communicated = None, tape is not None and tape.used
+            if communicated:
                 checks.warn_of_rounds(work.batch, self._mesh)
-                anchor, overlap = tape.anchor(), False
+                anchor = tape.anchor()
+            # A weight that is never read may be 0, and the piece's gradient NaN.
+            masking = NOTHING
             if self._deferred and isinstance(weight, Tensor) and stats.expected_weight is not None:
-                masking, overlap = self._deferred.dropping_nans_unless(weight, work.parameters), False
+                masking = self._deferred.dropping_nans_unless(weight, work.parameters)
+            # The reduction may start during the last backward pass, unless something else needs this rank's gradient.
+            overlap = last and not (communicated or work.searching or masking is not NOTHING)
 
-            own_backward = self.state.config.backward if counts and scaled_loss is not None else None
-            with (
-                masking,
-                self._strategy.backward(PieceLoss(scaled_loss, counts, piece.filler, anchor, overlap)) as loss,
-            ):
+            own_backward = self.state.config.backward if contributes and scaled_loss is not None else None
+            piece_loss = PieceLoss(scaled_loss, contributes, piece.filler, anchor, overlap)
+            with masking, self._strategy.backward(piece_loss) as loss:
                 try:
                     if loss is not None and own_backward:
                         own_backward(loss, work.task.name, last)
@@ -313,8 +321,8 @@ class Engine:
                     raise
 
         if stats.buffers and several:
-            stats.buffers.collect(piece.number, piece.size if counts else 0)
-        if work.searching and counts:
+            stats.buffers.collect(piece.number, piece.size if contributes else 0)
+        if work.searching and contributes:
             reporting.search_gradients(work.parameters, stats)
         if len(work.batch.pieces) > 1:
             self._runtime.launch()
@@ -322,11 +330,11 @@ class Engine:
     def _weigh(
         self, work: Work, piece: Piece, output: Output | None, stats: StepStats
     ) -> tuple[Tensor | None, Number, bool]:
-        """The piece's loss times its share of the batch and the loss scale, its weight, and whether it counts."""
+        """The piece's loss times its share of the batch and the loss scale, its weight, and whether it is used."""
         if output is None:
             return None, 0.0, False
         loss, weight = checked_loss(output), weight_of(output, piece.size, self._runtime, work.read_weights)
-        if counts := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
+        if contributes := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
             place = (work.batch.index, piece.offset)
             if work.feeds_metrics and self._deferred:
@@ -335,7 +343,7 @@ class Engine:
                 self._metrics.stage(output, place, piece.size)
         scale, expected = self._scale.value, stats.expected_weight
         share = scale if expected is None else weight * (scale / expected)
-        return scaled(loss, share) if loss.requires_grad else None, weight, counts
+        return scaled(loss, share) if loss.requires_grad else None, weight, contributes
 
     def _reduce(self, work: Work, stats: StepStats) -> None:
         """Sums the gradients and the stats over the ranks, in one exchange and with one host sync."""
@@ -382,7 +390,10 @@ class Engine:
         return first.replay.loss if first.replay.usable else None
 
     def _conclude(self, work: Work, stats: StepStats, result: Result) -> bool:
-        """Steps the schedulers after an optimizer step, or undoes a skipped batch. Returns whether it was stepped."""
+        """Steps the schedulers after an optimizer step, or undoes and reports a skipped batch.
+
+        Returns whether the optimizers stepped. After `max_skips` bad batches in a row it raises NonFiniteError.
+        """
         state, stepped = self.state, stats.usable
         reporting.fill_result(result, work.task, stats, stepped, state)
         if stepped:
@@ -395,8 +406,11 @@ class Engine:
         self._metrics.discard()
         if stats.buffers:
             stats.buffers.restore()
+        if self._deferred:  # the batch is gone, and `.grad` belongs to a later one
+            reporting.report_skip(work, stats, self._runner, None)
+            return False
         try:
-            reporting.report_skip(work, stats, self._runner, None if self._deferred else self._forward_backward)
+            reporting.report_skip(work, stats, self._runner, self._forward_backward)
         finally:
             self._zero_grad(work.parameters)
         return False
@@ -436,14 +450,14 @@ class Engine:
 
     # Epochs
 
-    def length(self, data: Any) -> int | None:
+    def length(self, data: Data) -> int | None:
         """Makes the loader `data` the training data. Returns its number of batches per epoch, or None if unknown."""
         with self._rng():
             if self._data.open(data):
                 self._reset_epoch()
         return self._data.length
 
-    def batches(self, data: Any) -> Iterator[Batch]:
+    def batches(self, data: Data) -> Iterator[Batch]:
         """Yields the rest of this epoch's batches from the loader `data`, as handles for `update` and `backward`.
 
         When they run out, the epoch ends. After a `break`, the next call goes on from there.
@@ -501,7 +515,7 @@ class Engine:
 
     # Evaluation
 
-    def evaluate(self, data: Any, *, batches: int | None = None) -> dict[str, float]:
+    def evaluate(self, data: Data, *, batches: int | None = None) -> dict[str, float]:
         """Runs the evaluation step over a loader, without gradients.
 
         Args:
@@ -514,7 +528,7 @@ class Engine:
         with self._rng():
             return evaluation.evaluate(self._runner, data, batches)
 
-    def predict(self, data: Any, fn: Step | None = None) -> Any:
+    def predict(self, data: Data, fn: Step | None = None) -> Any:
         """Runs a function over a loader, without gradients.
 
         Args:
@@ -574,7 +588,8 @@ class Engine:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on from `state_dict`, as that method returned it. One of another run raises `CheckpointError`."""
-        self._catch_up()
+        with suppress(NonFiniteError):  # going back is the remedy for that
+            self._catch_up()
         self.state.load_state_dict(state_dict, self._strategy.shard)
         self._data.close()
         self._runner.lazy = False

@@ -18,6 +18,7 @@ from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.manager import CheckpointManager, Moment
 from abreast.comm import World
+from abreast.data.wrappers import Data
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
 from abreast.launcher import attempt, catching_signals
@@ -50,9 +51,9 @@ class Call:
     """The arguments of `fit`, `evaluate` or `predict`, and what came of it."""
 
     stage: Literal["fit", "evaluate", "predict"]
-    data: Any
+    data: Data
     fn: Step | None = None
-    val: Mapping[str, Any] = field(default_factory=dict)
+    val: Mapping[str, Data] = field(default_factory=dict)
     epochs: int | None = None
     steps: int | None = None
     resume: bool = False
@@ -208,12 +209,12 @@ class Loop:
             if not last:
                 if every and state.step % every == 0:
                     self._add_row("validation")
-                self._save_if_due()
+                self._save_if_due("step")
             if flags.signal or (flags.stop and not last) or self._reached():
                 return
         self.records.closing_epoch = True
         self._add_row("epoch")
-        self._save_if_due()
+        self._save_if_due("epoch")
         self.records.closing_epoch = False
 
     def _finish(self) -> None:
@@ -230,7 +231,7 @@ class Loop:
         elif run.status == "stopped":
             reason = next(filter(None, self.world.all_gather_object(flags.stop_reason)), "A callback asked to stop.")
             run.emit("event", name="stop", message=reason)
-        self._save_if_due(last=True)
+        self._save_if_due("fit")
         self.fire("on_fit_end")
         if self.listening:
             summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
@@ -239,12 +240,14 @@ class Loop:
     # The history
 
     def _has_row(self) -> bool:
-        return self.run.logs.get("step") == self.state.step
+        return bool(self.state.history) and self.state.history[-1]["step"] == self.state.step
 
     def _add_row(self, kind: Literal["validation", "epoch"]) -> None:
         if self.call.val:
             self.fire("on_validation_start")
-        if not self._has_row():  # a loader with no length may end on a step that was just validated
+        if self._has_row():  # a loader with no length ended on a step that was just validated
+            self.run.logs = self.state.history[-1]
+        else:
             self._measure(validate=True)
             for schedule in self.state.schedules.values():
                 if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
@@ -270,7 +273,7 @@ class Loop:
                 row.update({f"{name}_{key}": value for key, value in engine.evaluate(data).items()})
             engine.timer.seconds["validation"] += perf_counter() - began
         self.state.history.append(row)
-        self.new_row = row if validate else {}
+        self.run.logs, self.new_row = row, row if validate else {}
 
     def _values(self) -> dict[str, float]:
         return {name: value for name, value in self.run.logs.items() if name not in ("epoch", "step")}
@@ -285,11 +288,11 @@ class Loop:
         self.engine.synchronize()
         return self.state.state_dict()
 
-    def _save_if_due(self, last: bool = False) -> None:
-        """Called wherever the state is consistent: after a step, after an epoch and at the end."""
+    def _save_if_due(self, after: Literal["step", "epoch", "fit"]) -> None:
+        """Called wherever the state is consistent."""
         if self.checkpoints:
             began = perf_counter()
-            self.checkpoints.save_if_due(self._moment(), self.new_row, asked=self.flags.save, last=last)
+            self.checkpoints.save_if_due(self._moment(), self.new_row, after, self.flags.save)
             self.engine.timer.seconds["saving"] += perf_counter() - began
             self.flags.save, self.new_row = False, {}
 
@@ -301,6 +304,7 @@ class Loop:
             return None
         before = self._script_choices()
         self.engine.load_state_dict(saved)
+        self.run.logs = self.state.history[-1] if self.state.history else {}
         note = " The checkpoint's learning rates and frozen layers replace the script's."
         return f"Resumed from step {self.state.step}.{note if self._script_choices() != before else ''}"
 

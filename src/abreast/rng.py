@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from abreast.registry import backend
+from abreast.registry import generator_backend
 
 # A seed is a hash of the run's seed and a path of numbers. These begin a path; the engine uses 0 to 3.
 ORDER, OWN_GENERATOR, LOADING, STREAM, WORKER, RANK, EVALUATION = range(10, 17)
@@ -48,8 +48,8 @@ def seed_all(seed: int, *path: int, device: torch.device | None = None) -> None:
 def seed_device(seed: int, *path: int, device: torch.device) -> None:
     """Seeds only an accelerator's generator, which the threads of a process do not share."""
     value = _seeds((seed, *path))[2] >> 1
-    if device.type == "xla":
-        backend("xla.rng").set_rng_state(value, device)
+    if backend := generator_backend(device.type):
+        backend.set_rng_state(value, device)
     elif device.type == "cuda":
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -119,7 +119,7 @@ def _can_read_mt19937() -> bool:
 
 
 def _save_device(device: torch.device) -> Callable[[], object]:
-    module = backend("xla.rng") if device.type == "xla" else torch.get_device_module(device)
+    module = generator_backend(device.type) or torch.get_device_module(device)
     return partial(module.set_rng_state, module.get_rng_state(device), device)
 
 

@@ -30,6 +30,7 @@ class Run:
         world: This rank's `World`.
         run_dir: The Trainer's, as a Path, or None.
         history: The `History` so far.
+        logs: Its newest row, or an empty dict.
         result: The last batch's `Result`, or None before the first.
         validation_names: The names of the validation loaders, with which their columns in the history start.
         status: "running", and from `on_fit_end` on "finished", "stopped" or "interrupted".
@@ -46,6 +47,7 @@ class Run:
         self.engine, self.model, self.world = engine, engine.model, engine.world
         self.run_dir, self.history = engine.state.config.run_dir, engine.state.history
         self.validation_names = tuple(validation_names)
+        self.logs: dict[str, Any] = self.history[-1] if self.history else {}
         self.result: Result | None = None
         self.status = "running"
         self._flags, self._records, self._checkpoints = flags, records, checkpoints
@@ -61,11 +63,6 @@ class Run:
         return self.engine.epoch
 
     @property
-    def logs(self) -> dict[str, Any]:
-        """The newest row of the history, or an empty dict."""
-        return self.history[-1] if self.history else {}
-
-    @property
     def saved_step(self) -> int | None:
         """The step of the last checkpoint that this call has written or is writing, or from which it went on."""
         return self._checkpoints.saved_step if self._checkpoints else None
@@ -74,18 +71,23 @@ class Run:
         """Ends the run on all ranks, after the present step. Any one rank may ask, and its `reason` is logged."""
         self._flags.stop_asked, self._flags.stop_reason = True, self._flags.stop_reason or reason
 
-    def save(self, *, all_ranks: bool = False) -> None:
-        """Writes a checkpoint after the present step, or at the end of the epoch if that step is its last.
+    def save(self) -> None:
+        """Writes a checkpoint after the present step, or at the epoch's end after its last. Any one rank may ask."""
+        self._needs_run_dir("save")
+        self._flags.save_asked = True
+
+    def save_every(self, *, steps: int | None = None, epochs: int | None = None) -> None:
+        """Sets a schedule for checkpoints, on which the ranks then need not agree. All ranks call it alike.
 
         Args:
-            all_ranks: Says that every rank makes this call now, so that they need not agree on it first. Otherwise
-                any one rank may ask.
+            steps: Saves once in so many steps.
+            epochs: Saves once in so many epochs.
         """
-        self._needs_run_dir("save")
-        if all_ranks:
-            self._flags.save = True
-        else:
-            self._flags.save_asked = True
+        checkpoints = self._needs_run_dir("save_every")
+        for name, count in (("steps", steps), ("epochs", epochs)):
+            if count is not None:
+                check_count(name, count)
+        checkpoints.steps, checkpoints.epochs = steps, epochs
 
     def keep(self, last: int | None = 3, *, best: str | None = None, mode: str = "min") -> None:
         """Chooses which checkpoints are kept. All ranks call it alike, in `on_fit_start`.

@@ -87,16 +87,16 @@ class StepStats:
     names: list[str]
     """The loss and the logs that all ranks know of, in the order in which they are packed."""
     means: Means = field(default_factory=Means)
-    samples: Any = 0.0
-    differentiable: Any = 0.0
+    samples: Number = 0.0
+    differentiable: Number = 0.0
     """How many pieces gave a loss that requires a gradient."""
-    out_of_memory: Any = 0.0
-    unread_zeros: Any = 0.0
+    out_of_memory: Number = 0.0
+    unread_zeros: Number = 0.0
     """How many pieces were counted with their weight still on the device, where it is not above 0."""
-    new_names: Any = 0.0
+    new_names: Number = 0.0
     """How many logs are not among `names`."""
-    votes: Sequence[Any] = ()
-    buffer_flags: Sequence[Any] = ()
+    votes: Sequence[bool] = ()
+    buffer_flags: Sequence[Number] = ()
 
     # The rest is not packed.
     grad_norm: float = math.nan
@@ -138,7 +138,7 @@ class StepStats:
         self.names += new.sums
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> float:
         return self.means.sums["loss"][1]
 
     @property

@@ -21,6 +21,7 @@ from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
 from abreast.data.transfer import to_device
+from abreast.data.wrappers import Data
 from abreast.errors import SetupError, check_count
 from abreast.history import History
 from abreast.launcher import (
@@ -44,7 +45,7 @@ from abreast.strategies import Strategy
 from abreast.tasks import Step
 from abreast.update.checks import check_strategy
 from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP
-from abreast.update.planning import make_plan, timeout_of
+from abreast.update.planning import choose_plan, timeout_of
 
 if TYPE_CHECKING:
     from abreast.verify import Verdict
@@ -157,8 +158,8 @@ class Trainer:
 
     def fit(
         self,
-        train: Any,
-        val: Any = None,
+        train: Data,
+        val: Data | Mapping[str, Data] | None = None,
         *,
         epochs: int | None = None,
         steps: int | None = None,
@@ -202,7 +203,7 @@ class Trainer:
             raise outcome.failed_save
         return self.history
 
-    def evaluate(self, data: Any) -> dict[str, float]:
+    def evaluate(self, data: Data) -> dict[str, float]:
         """Runs the evaluation step without gradients.
 
         Args:
@@ -215,7 +216,7 @@ class Trainer:
             raise SetupError(NEEDS_STEP)
         return self._infer(Call("evaluate", data))
 
-    def predict(self, data: Any, fn: Step | None = None) -> Any:
+    def predict(self, data: Data, fn: Step | None = None) -> Any:
         """Runs a function on every sample, without gradients.
 
         Args:
@@ -229,7 +230,7 @@ class Trainer:
             raise SetupError(NEEDS_FUNCTION)
         return self._infer(Call("predict", data, fn))
 
-    def verify(self, data: Any, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
+    def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
         """Runs a few steps on copies, on one process and on several, and compares them.
 
         Args:
@@ -276,7 +277,7 @@ class Trainer:
         return self._run(call, plan, strategy, self._join(plan), None).value
 
     def _plan(self) -> tuple[Plan, Strategy]:
-        return make_plan(self._config, self._given.model)
+        return choose_plan(self._config, self._given.model)
 
     def _join(self, plan: Plan) -> World | None:
         """This process's World if it is a rank itself, and None if it starts workers."""
@@ -293,7 +294,8 @@ class Trainer:
         if run_dir is not None:
             folder = RunFolder(run_dir)
             stack.enter_context(folder.lock())
-            reached = -1 if self._state.data_fingerprint is None else self._state.step
+            trained = self._state.data_fingerprint is not None and not self._state.resumed
+            reached = self._state.step if trained else -1
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
                 folder.check_fresh(restarted=bool(attempt()))
         loggers.append(LoggerGroup(self._loggers, run_dir=run_dir, progress=self._config.progress))
@@ -320,7 +322,7 @@ class Trainer:
             "trained so far": to_device(state.state_dict(model=build, user=False), CPU),
             "call": call,
             "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
-            "ranks per caller": len(plan.devices) if plan.workers == "threads" and plan.device_kind != "xla" else 0,
+            "plan": plan,
         }
         try:
             call.outcome, *_ = run_workers(
@@ -345,7 +347,7 @@ def _run_in_worker(parts: dict[str, Any]) -> Outcome | None:
     state.take_over(parts["trained so far"])
     with comm.taking_turns(world):  # threads share the generators from which a model is built
         state.attach(*UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state.seed))
-    answers = world.local_rank % (parts["ranks per caller"] or world.local_size) == 0
+    answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
     try:
         run_call(call, state, parts["strategy"], world, to_caller)

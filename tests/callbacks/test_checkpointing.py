@@ -166,10 +166,7 @@ class EveryThird(Callback):
 
     def on_fit_start(self, run):
         run.keep(2, best=f"{run.validation_names[0]}_loss", mode="max")
-
-    def on_step_end(self, run):
-        if run.step % 3 == 0:
-            run.save(all_ranks=True)
+        run.save_every(steps=3)
 
 
 def test_a_user_can_write_a_checkpoint_policy(tmp_path):
@@ -185,3 +182,21 @@ def test_keep_is_refused_where_it_would_have_no_effect(tmp_path):
         trainer_for(tmp_path, At(1, lambda run: run.keep(1))).fit(make_loader())
     with pytest.raises(CheckpointError, match="run_dir"):
         trainer_for(None, At(1, lambda run: run.keep(1))).fit(make_loader())
+
+
+def test_a_subclass_that_adds_an_event_still_saves(tmp_path):
+    class Uploading(Checkpoint):
+        def on_epoch_end(self, run):
+            pass
+
+    trainer_for(tmp_path, Uploading(every=4, epochs=1, keep=None)).fit(make_loader(), epochs=2)
+    assert saved_steps(tmp_path) == [4, 5, 8, 10]
+
+
+def test_a_resume_that_was_refused_does_not_make_the_folder_this_trainers_own(tmp_path):
+    trainer_for(tmp_path).fit(make_loader(), steps=2)
+    trainer = trainer_for(tmp_path)
+    with pytest.raises(abreast.errors.AbreastError, match="dataset length"):
+        trainer.fit(make_loader(50), steps=4, resume=True)
+    with pytest.raises(CheckpointError, match="resume=True"):
+        trainer.fit(make_loader(), steps=4)

@@ -42,7 +42,7 @@ def test_a_planted_fault_fails_in_every_precision(fault, capsys, monkeypatch):
     else:
         backward = Strategy.backward
         monkeypatch.setattr(
-            Strategy, "backward", lambda self, piece: backward(self, piece._replace(counts=piece.overlap))
+            Strategy, "backward", lambda self, piece: backward(self, piece._replace(contributes=piece.overlap))
         )
     assert main(["doctor", "--train", "--devices", "cpu", "--strategy", "ddp"]) == 1
     rows = table(capsys.readouterr().out)

@@ -128,3 +128,28 @@ def test_what_the_device_cannot_follow_is_refused():
             fit(model, **{"execution": "no-read", **options})
     with pytest.raises(NonFiniteError, match="Step 3"):
         fit(model, step=lambda m, batch: loss_of(m, batch) * torch.nan, execution="no-read", max_skips=2)
+
+
+def test_looking_at_a_result_in_the_middle_of_a_step_loses_nothing():
+    def run(execution):
+        model, results = make_model(), []
+        optimizer = make_sgd(model)
+        scheduler = lr_scheduler.StepLR(optimizer, 10, 0.5)
+        engine = abreast.Engine(model, optimizer, step, scheduler=scheduler, execution=execution)
+        for batch in engine.batches(make_loader(800)):  # step 3 is skipped, and over 64 follow the look
+            results.append(engine.update(batch, on_gradients=lambda _: engine.step == 4 and results[-1].loss))
+        engine.close()
+        return model
+
+    assert_same_weights(run("no-read"), run("eager"))
+
+
+def test_a_good_state_loads_over_queued_steps_that_were_not_finite():
+    model = make_model()
+    engine = abreast.Engine(
+        model, make_sgd(model), lambda m, b: loss_of(m, b) * torch.nan, execution="no-read", max_skips=0
+    )
+    state = engine.state_dict()
+    engine.update(next(engine.batches(make_loader())))
+    engine.load_state_dict(state)
+    assert engine.step == 0

@@ -55,6 +55,7 @@ class Checkpoint(Callback):
         self._best_was_named = isinstance(best, str)
 
     def on_fit_start(self, run: Run) -> None:
+        run.save_every(steps=self._every, epochs=self._epochs)
         if self._monitor is None:
             run.keep(self._keep)
         else:
@@ -67,9 +68,7 @@ class Checkpoint(Callback):
 
     def on_step_end(self, run: Run) -> None:
         now = time.monotonic()
-        if _is_multiple(run.step, self._every):
-            run.save(all_ranks=True)
-        elif self._minutes is not None and run.world.is_main and now - self._saved_at >= self._minutes * 60:
+        if self._minutes is not None and run.world.is_main and now - self._saved_at >= self._minutes * 60:
             self._saved_at = now
             run.save()  # clocks differ, so rank 0 reads its own and the others follow
 
@@ -78,16 +77,11 @@ class Checkpoint(Callback):
 
     def on_epoch_end(self, run: Run) -> None:
         self._check_best(run)
-        if _is_multiple(run.step, self._every) or _is_multiple(run.epoch, self._epochs):
-            run.save(all_ranks=True)
 
     def on_fit_end(self, run: Run) -> None:
-        self._check_best(run)
+        if run.status == "finished":  # else the last row may be an earlier call's
+            self._check_best(run)
 
     def _check_best(self, run: Run) -> None:
         if self._monitor is not None and self._best_was_named:
             self._monitor.read(run)  # raises if the run has no such column
-
-
-def _is_multiple(count: int, period: int | None) -> bool:
-    return period is not None and count % period == 0

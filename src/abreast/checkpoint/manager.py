@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from abreast.checkpoint.folder import BEST, RunFolder, step_name
 from abreast.checkpoint.manifest import Damaged, verify
@@ -27,6 +27,9 @@ class CheckpointManager:
         self, run_dir: Path, world: World, state_dict: Callable[[], dict[str, Any]], emit: Callable[..., None]
     ) -> None:
         self._folder, self._world, self._state_dict, self._emit = RunFolder(run_dir), world, state_dict, emit
+        self.steps: int | None = None
+        self.epochs: int | None = None
+        """The periods of the checkpoints that nobody has to ask for."""
         self._keep: int | None = None
         self._metric: str | None = None
         self._mode = "min"
@@ -75,13 +78,18 @@ class CheckpointManager:
                 self._world.warn(f"{error} It is now called {self._folder.set_aside(path).name}.")
         return None
 
-    def save_if_due(self, moment: Moment, row: Mapping[str, Any], *, asked: bool, last: bool) -> None:
+    def save_if_due(
+        self, moment: Moment, row: Mapping[str, Any], after: Literal["step", "epoch", "fit"], asked: bool
+    ) -> None:
         """Called whenever the state is consistent. `row` is the history's newest, if it was measured just now.
 
-        The `last` call waits for the write, and raises CheckpointError if it failed.
+        The call after the fit waits for the write, and raises CheckpointError if it failed.
         """
         writer, score = self._writer, self._score(row)
         assert writer is not None
+        last = after == "fit"
+        asked |= not last and self.steps is not None and moment[0] % self.steps == 0
+        asked |= after == "epoch" and self.epochs is not None and moment[1] % self.epochs == 0
         if writer.write is not None and writer.write.thread is not None and not writer.write.thread.is_alive():
             self._report(writer.write)
         if asked or last or self._is_best(score):

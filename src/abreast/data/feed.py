@@ -79,7 +79,7 @@ class Feed:
         self._passes = 0
         self._ahead: ReadAhead | None = None
         # XLA runs a step only once it is fully traced, so loading would overlap nothing.
-        self.reads_ahead = training and self._source.reads_ahead and world.device.type not in ("cpu", "xla")
+        self.reads_ahead = training and self._source.reads_ahead and world.device.type in ("cuda", "mps", "xpu")
         self.length = None if self._declared_sharded else self._source.length()
         """Batches per epoch. For a stream this is only what it claims."""
 

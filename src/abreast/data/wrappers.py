@@ -64,3 +64,7 @@ def unwrap(data: Any) -> tuple[Any, bool, Batches | None]:
             declared = declared or data
         data = data.data
     return data, sharded, declared
+
+
+Data = Iterable[Any] | Batches | Sharded
+"""A DataLoader, or any other source of batches."""

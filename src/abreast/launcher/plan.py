@@ -65,6 +65,11 @@ class Plan:
         """Whether rank 0 is this process or one of its workers."""
         return self.cluster is None or self.cluster.rank == 0
 
+    def answers_caller(self, local_rank: int, local_size: int) -> bool:
+        """Whether this rank is the first that its calling process started. With threads a node may have several."""
+        per_caller = len(self.devices) if self.workers == "threads" and self.device_kind != "xla" else local_size
+        return local_rank % per_caller == 0
+
     def describe(self) -> str:
         singular, plural = {"threads": ("thread", "threads"), "xla": ("core", "cores")}.get(
             self.workers or "", ("process", "processes")

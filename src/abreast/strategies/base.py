@@ -30,7 +30,7 @@ class PieceLoss(NamedTuple):
 
     loss: Tensor | None
     """Scaled to its share of the batch; None if the step gave nothing that has a gradient."""
-    counts: bool
+    contributes: bool
     """False for a filler and for a discarded piece, whose own gradient may be NaN and must not be added."""
     filler: bool
     anchor: Tensor | None
@@ -92,7 +92,7 @@ class Strategy:
     @contextmanager
     def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
         """A context around the `piece`'s backward pass. It yields the tensor to call `backward` on, or None."""
-        if piece.counts and piece.loss is not None:
+        if piece.contributes and piece.loss is not None:
             yield piece.loss if piece.anchor is None else piece.loss + piece.anchor
         elif piece.anchor is None or not piece.filler:
             yield piece.anchor  # a discarded piece's samples were gathered, so other ranks' losses depend on them

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from abreast import comm
 from abreast._torch import foreach_copy
@@ -101,7 +102,7 @@ class DDP(Strategy):
         self.bucket_bytes = megabytes * 2**20 if self.overlaps else math.inf
         self.layouts: dict[tuple[int, ...], tuple[list[int], list[Bucket]]] = {}
         """For each optimizer's parameters, by id: those that are trained, and their buckets."""
-        self.hooks: dict[int, Any] = {}
+        self.hooks: dict[int, RemovableHandle] = {}
         self.buckets: list[Bucket] = []
         self.awaiting: dict[int, Bucket] = {}
         self.sent: list[Any] = []

@@ -230,7 +230,7 @@ class ShardedModel:
 
     def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
         loss, anchor = piece.loss, piece.anchor
-        if piece.counts and loss is not None:
+        if piece.contributes and loss is not None:
             with self.lockstep.backward(adding=True):
                 yield loss if anchor is None else loss + anchor
         elif anchor is not None:

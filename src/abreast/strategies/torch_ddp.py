@@ -236,7 +236,7 @@ class TorchDDP(DDP):
     @contextmanager
     def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
         config = self.state.config
-        overlap = piece.overlap and piece.counts and bool(self.due) and not (config.auto_size or config.backward)
+        overlap = piece.overlap and piece.contributes and bool(self.due) and not (config.auto_size or config.backward)
         if overlap and piece.loss is not None and self.nests is None:
             self.nests = _has_nested_backward(piece.loss)
         if overlap and piece.loss is not None and not self.nests:

@@ -110,6 +110,7 @@ class DeferredSteps:
         """A row for each coming step that is not skipped, and a column for each parameter group."""
         self._row = torch.zeros(1, dtype=torch.int64, device=runner.world.device)
         self._known_rates: dict[str, float] = {}
+        self._planned = False
         self._known_names: list[str] = []
         self._step_unless = fused.step_unless if fused.kernels_can_skip(runner.world.device) else fused.step_and_undo_if
 
@@ -120,7 +121,7 @@ class DeferredSteps:
         """Puts the learning rates of the coming steps on the device, unless they are there."""
         if rates_of(task.optimizers) != self._known_rates:  # somebody set them by hand
             self.catch_up()
-        if self._queue:
+        if self._planned:
             return
         schedules, device = self._runner.state.schedules, self._runner.world.device
         columns = [_coming_rates(optimizer, schedules.get(name)) for name, optimizer in task.optimizers.items()]
@@ -130,7 +131,7 @@ class DeferredSteps:
         # In place, since a captured graph holds the address.
         self._rates = self._rates.copy_(rates) if self._rates.shape == rates.shape else rates
         self._row.zero_()
-        self._known_rates = rates_of(task.optimizers)
+        self._planned, self._known_rates = True, rates_of(task.optimizers)
 
     @contextmanager
     def dropping_nans_unless(self, weight: Number, parameters: list[Tensor]) -> Iterator[None]:
@@ -170,6 +171,8 @@ class DeferredSteps:
         return stats
 
     def step(self, task: Task, skip: Tensor) -> None:
+        if not self._planned:  # the user's code has looked at a result since this step began
+            self.prepare(task)
         rates = iter(self._rates.index_select(0, self._row)[0])
         for optimizer in task.optimizers.values():
             self._step_unless(optimizer, skip, [next(rates) for _ in optimizer.param_groups])
@@ -184,7 +187,7 @@ class DeferredSteps:
 
     def catch_up(self) -> None:
         """Reads the sums of all queued steps at once, and brings the host's counts and schedulers up to date."""
-        queue, self._queue, self._held_bytes = self._queue, [], 0
+        queue, self._queue, self._held_bytes, self._planned = self._queue, [], 0, False
         if not queue:
             return
         unread = [cast(Tensor, stats.unread) for _, stats, _ in queue]

@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast import comm
 from abreast.data.concatenate import join, to_host
 from abreast.data.pieces import Batch, Piece
+from abreast.data.wrappers import Data
 from abreast.errors import SetupError
 from abreast.metrics.collection import MetricCollection
 from abreast.output import EVALUATION, Output, Position, as_output, here
@@ -28,7 +29,7 @@ NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eva
 NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
 
 
-def evaluate(runner: ModelRunner, data: Any, limit: int | None) -> dict[str, float]:
+def evaluate(runner: ModelRunner, data: Data, limit: int | None) -> dict[str, float]:
     config, runtime, group = runner.state.config, runner.runtime, runner.mesh.data
     if not config.eval_steps:
         raise SetupError(NEEDS_STEP)
@@ -53,7 +54,7 @@ def evaluate(runner: ModelRunner, data: Any, limit: int | None) -> dict[str, flo
     return with_metrics(total.all_reduced(group, runtime), config.eval_steps, values)
 
 
-def predict(runner: ModelRunner, data: Any, function: Step | None) -> Any:
+def predict(runner: ModelRunner, data: Data, function: Step | None) -> Any:
     chosen, group = function or runner.state.config.eval_steps.get(_first_step(runner.state)), runner.mesh.data
     if chosen is None:
         raise SetupError(NEEDS_FUNCTION)
@@ -84,7 +85,7 @@ def _first_step(state: TrainState) -> str:
 
 def _batches(
     runner: ModelRunner,
-    data: Any,
+    data: Data,
     steps: Mapping[str, Step],
     keep: Keep[T],
     discard: Callable[[], object],

@@ -14,7 +14,7 @@ from abreast.launcher.process_group import DEFAULT_TIMEOUT
 from abreast.strategies import Strategy, resolve
 
 
-def make_plan(config: Config, model: object) -> tuple[Plan, Strategy]:
+def choose_plan(config: Config, model: object) -> tuple[Plan, Strategy]:
     """Also settles what the strategy "auto" stands for."""
     strategy = resolve(config.strategy)
     roots = model.values() if isinstance(model, Mapping) else [model]

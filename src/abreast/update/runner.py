@@ -14,6 +14,7 @@ from abreast import _torch, comm
 from abreast.comm import World
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
+from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
@@ -53,7 +54,7 @@ class ModelRunner:
         self.seeds = True
         self.events: list[tuple[str, str]] = []
         """Names and messages for the next result."""
-        self.feeds: dict[int, tuple[Any, Feed]] = {}
+        self.feeds: dict[int, tuple[Data, Feed]] = {}
         """The feeds of validation loaders with persistent workers, with the loader, whose id must stay taken."""
         self._halved = self._ran = self._compiled_ran = False
         self._compiled: list[torch.nn.Module] = []
@@ -89,7 +90,7 @@ class ModelRunner:
         if self.formats.afterwards != self.formats:
             place([state.module], state.optimizers.values(), None, self.formats.afterwards)
 
-    def feed(self, data: Any, training: bool) -> Feed:
+    def feed(self, data: Data, training: bool) -> Feed:
         """What cuts the loader's batches into pieces, and deals them to the data-parallel ranks."""
         move: Callable[[Any], Any] | None = None if self.world.device.type == "cpu" else self.runtime.move
         dtype = self.formats.stored

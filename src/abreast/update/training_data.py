@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from abreast.data.feed import Feed, check_same_data
 from abreast.data.pieces import Batch
+from abreast.data.wrappers import Data
 from abreast.errors import AbreastError
 from abreast.update.runner import ModelRunner
 
@@ -14,13 +14,13 @@ from abreast.update.runner import ModelRunner
 class TrainingData:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._state, self._timer = runner, runner.state, runner.timer
-        self._data: Any = None
+        self._data: Data | None = None
         self._feed: Feed | None = None
         self._batches: Iterator[Batch] | None = None
         self._current: Batch | None = None
         self._current_step = self._turns = 0
 
-    def open(self, data: Any) -> bool:
+    def open(self, data: Data) -> bool:
         """Makes `data` the source of batches, and says whether an unfinished epoch of other data was given up."""
         state = self._state
         if self._current is not None:

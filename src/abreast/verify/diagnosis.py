@@ -1,4 +1,4 @@
-"""From where two runs parted, and what the experiments showed, to the likely cause."""
+"""The likely cause of a difference, from where two runs diverged and what the probes found."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.verify.marks import BATCH, LOSS, Site, Trace, differs, first_difference
-from abreast.verify.probing import Findings
+from abreast.verify.probes import Findings
+from abreast.verify.traces import BATCH, LOSS, Site, Trace, differs, first_difference
 from abreast.verify.verdict import CAUSES
 
 

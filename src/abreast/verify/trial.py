@@ -18,8 +18,8 @@ from abreast.data.pieces import Batch
 from abreast.engine import Engine
 from abreast.errors import AbreastWarning
 from abreast.output import position
-from abreast.verify.marks import Trace, sketch, tracing
-from abreast.verify.widening import in_float64
+from abreast.verify.float64 import in_float64
+from abreast.verify.traces import Trace, sketch, tracing
 
 
 class TrialSpec(NamedTuple):

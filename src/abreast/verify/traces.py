@@ -45,34 +45,34 @@ class Site(NamedTuple):
 BATCH, LOSS = Site("", 0, "batch"), Site("", 0, "loss")
 
 
-class Mark(NamedTuple):
+class Checksum(NamedTuple):
     numel: int
     sums: np.ndarray
     """Of the sizes and of the values: a row for each sample if the first axis looks like the samples, else one."""
 
 
-Trace = dict[Site, list[Mark]]
+Trace = dict[Site, list[Checksum]]
 
 
-def marks(values: Any, samples: int) -> list[Mark]:
+def checksums(values: Any, samples: int) -> list[Checksum]:
     found = []
     for tensor in tensors(values):
         if not tensor.is_nested and tensor.numel():
             rows = _plain(tensor).nan_to_num(0, 0, 0).reshape(samples if tensor.shape[:1] == (samples,) else 1, -1)
             rows = rows.where(rows.abs() < 1e30, 0)  # what masks are filled with would drown all else
-            found.append(Mark(tensor.numel(), torch.stack([rows.abs().sum(1), rows.sum(1)], 1).cpu().numpy()))
+            found.append(Checksum(tensor.numel(), torch.stack([rows.abs().sum(1), rows.sum(1)], 1).cpu().numpy()))
     return found
 
 
 @contextmanager
 def tracing(module: nn.Module, batch: Any, samples: int) -> Iterator[Trace]:
     """What goes into and comes out of each layer, in the order in which that happens."""
-    trace = {BATCH: marks(batch, samples)}
+    trace = {BATCH: checksums(batch, samples)}
     calls: dict[tuple[str, str], int] = {}
 
     def note(name: str, side: str, layer: nn.Module, *values: Any) -> None:
         calls[name, side] = call = calls.get((name, side), -1) + 1
-        trace[Site(name, call, side)] = marks(values[1:] if side == "output" else values, samples)
+        trace[Site(name, call, side)] = checksums(values[1:] if side == "output" else values, samples)
 
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
@@ -89,8 +89,8 @@ def differs(ones: Sequence[Trace], others: Sequence[Trace], site: Site, toleranc
         return None
     verdict: bool | None = False
     for pair in zip(*(zip(*side, strict=True) for side in sides), strict=True):
-        one, other = (np.concatenate([mark.sums for mark in side]) for side in pair)
-        if len({sum(mark.numel for mark in side) for side in pair}) > 1:
+        one, other = (np.concatenate([checksum.sums for checksum in side]) for side in pair)
+        if len({sum(checksum.numel for checksum in side) for side in pair}) > 1:
             verdict = None
             continue
         if one.shape != other.shape:

@@ -17,8 +17,8 @@ from abreast.launcher import Plan, plan_for, run_workers
 from abreast.state import TrainState
 from abreast.strategies.needs import Needs
 from abreast.verify.diagnosis import Cause, causes, place_of
-from abreast.verify.marks import BATCH, differs
-from abreast.verify.probing import Question, run_probe
+from abreast.verify.probes import ProbeSpec, run_probe
+from abreast.verify.traces import BATCH, differs
 from abreast.verify.trial import Record, TrialSpec, run_trial
 from abreast.verify.verdict import Verdict, paragraphs
 
@@ -26,7 +26,7 @@ TOLERANCES = {8: (1e-6, 1e-7), 4: (1e-3, 1e-5), 2: (5e-2, 1e-3)}
 """By the bytes of a float: relative, for gradients and for sums of activations."""
 
 
-class Gap(NamedTuple):
+class Difference(NamedTuple):
     size: float
     kind: str
     name: str = ""
@@ -69,10 +69,12 @@ class _Comparison:
         largest, steps = 0.0, len(self._alone)
         for step, pair in enumerate(zip(self._alone, self._together, strict=True)):
             # Below float64, Adam turns the rounding in a gradient of zero into whole steps, which buffers then show.
-            gaps = list(_gaps(*pair, buffers=self._width == 8 or step == 0))
-            largest = max(largest, *(gap.size for gap in gaps))
-            if gap := next((gap for gap in gaps if gap.size > TOLERANCES[self._width][0]), None):
-                return self._differing(step, gap, largest, notes)
+            differences = list(_differences(*pair, buffers=self._width == 8 or step == 0))
+            largest = max(largest, *(difference.size for difference in differences))
+            if difference := next(
+                (difference for difference in differences if difference.size > TOLERANCES[self._width][0]), None
+            ):
+                return self._differing(step, difference, largest, notes)
         if not any(record.gradients for record in self._alone):
             raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
         if all(record.pieces == 1 for record in self._together):
@@ -81,36 +83,36 @@ class _Comparison:
         head = f"The results agree: {steps} step{'s' * (steps > 1)} on 1 process and on {self._count} {apart}."
         return Verdict(True, self._count, steps, largest, report=paragraphs(head, *notes))
 
-    def _differing(self, step: int, gap: Gap, largest: float, notes: Sequence[str]) -> Verdict:
+    def _differing(self, step: int, difference: Difference, largest: float, notes: Sequence[str]) -> Verdict:
         one, several, count = self._alone[step], self._together[step], self._count
-        found = self._causes(step, gap)
-        site, by = found[0].site, f"differs by {gap.size:.2g} (relative)"
+        found = self._causes(step, difference)
+        site, by = found[0].site, f"differs by {difference.size:.2g} (relative)"
         start = f", starting in {place_of(site)}"
         seen = {
             "size": f": the batch has {one.size} samples on 1 process and {several.size} on {count}",
-            "gradient": f"{start}: the gradient of {gap.name!r} {by}",
+            "gradient": f"{start}: the gradient of {difference.name!r} {by}",
             "loss": f"{start}: the loss is {one.loss:.7g} on 1 process and {several.loss:.7g} on {count}",
-            "buffer": f": the buffer {gap.name!r} {by}",
+            "buffer": f": the buffer {difference.name!r} {by}",
         }
         report = paragraphs(
             f"The results differ between 1 process and {count}.",
-            f"First in step {step + 1}{seen[gap.kind]}.",
+            f"First in step {step + 1}{seen[difference.kind]}.",
             *(f"{'Also' if k else 'Likely cause'}: {cause.explained()}" for k, cause in enumerate(found)),
             *notes,
         )
-        layer = site.layer or gap.name.rpartition(".")[0] or None
+        layer = site.layer or difference.name.rpartition(".")[0] or None
         return Verdict(False, count, step + 1, largest, step + 1, layer, found[0].name, report)
 
-    def _causes(self, step: int, gap: Gap) -> list[Cause]:
-        if gap.kind == "size":
+    def _causes(self, step: int, difference: Difference) -> list[Cause]:
+        if difference.kind == "size":
             return [Cause("sharded")]
-        if gap.kind == "buffer":
-            return [Cause("buffer", detail=repr(gap.name))]
+        if difference.kind == "buffer":
+            return [Cause("buffer", detail=repr(difference.name))]
         functions, fine = self._parts["step"], TOLERANCES[self._width][1]
-        function = gap.optimizer if gap.optimizer in functions else next(iter(functions))
+        function = difference.optimizer if difference.optimizer in functions else next(iter(functions))
         one, several = self._alone[step].traces_of(function), self._together[step].traces_of(function)
-        question = Question(step, function, self._count, fine, about_loading=bool(differs(one, several, BATCH, fine)))
-        (findings,) = run_workers(self._one, run_probe, {**self._parts, "question": question}, keep_shared=["data"])
+        probe = ProbeSpec(step, function, self._count, fine, about_loading=bool(differs(one, several, BATCH, fine)))
+        (findings,) = run_workers(self._one, run_probe, {**self._parts, "probe": probe}, keep_shared=["data"])
         return causes(one, several, findings, fine)
 
 
@@ -126,17 +128,17 @@ def _plan_several(plan: Plan, devices: Any) -> Plan:
     return several
 
 
-def _gaps(one: Record, several: Record, *, buffers: bool) -> Iterator[Gap]:
+def _differences(one: Record, several: Record, *, buffers: bool) -> Iterator[Difference]:
     """In the order in which they say most about the cause."""
-    yield Gap(math.inf if one.size != several.size else 0.0, "size")
+    yield Difference(math.inf if one.size != several.size else 0.0, "size")
     for optimizer in {**one.gradients, **several.gradients}:
         pair = one.gradients.get(optimizer, {}), several.gradients.get(optimizer, {})
         # A gradient that is zero but for rounding, such as that of a bias before BatchNorm, is measured by the others.
         floor = 1e-2 * max((float(np.linalg.norm(value)) for value in pair[0].values()), default=0.0)
-        yield from (Gap(size, "gradient", name, optimizer) for name, size in _distances(*pair, floor))
-    yield Gap(_distance(np.array(one.loss), np.array(several.loss), 1e-2), "loss")
+        yield from (Difference(size, "gradient", name, optimizer) for name, size in _distances(*pair, floor))
+    yield Difference(_distance(np.array(one.loss), np.array(several.loss), 1e-2), "loss")
     if buffers:
-        yield from (Gap(size, "buffer", name) for name, size in _distances(one.buffers, several.buffers, 1e-3))
+        yield from (Difference(size, "buffer", name) for name, size in _distances(one.buffers, several.buffers, 1e-3))
 
 
 def _distances(ones: Mapping[str, Any], others: Mapping[str, Any], floor: float) -> Iterator[tuple[str, float]]:

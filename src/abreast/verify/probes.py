@@ -1,4 +1,4 @@
-"""Experiments, in one worker, on the batch at which the results parted."""
+"""Experiments, in one worker, on the batch at which the results diverged."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from abreast.data.fingerprint import digest_values
 from abreast.data.pieces import Batch, Piece
 from abreast.output import Position, as_output, here
 from abreast.rng import seed_all
-from abreast.verify.marks import BATCH, LOSS, Site, Trace, differs, first_difference, marks, sketch
+from abreast.verify.traces import BATCH, LOSS, Site, Trace, checksums, differs, first_difference, sketch
 from abreast.verify.trial import Trial
 
 
-class Question(NamedTuple):
+class ProbeSpec(NamedTuple):
     step: int
     function: str
     processes: int
@@ -52,22 +52,22 @@ class Findings(NamedTuple):
 
 
 def run_probe(parts: dict[str, Any]) -> Findings:
-    trial, question = Trial(parts), parts["question"]
+    trial, probe = Trial(parts), parts["probe"]
     with closing(trial.engine) as engine:
-        if question.about_loading:
-            return Findings(loading=_blame_loading(trial, question.tolerance))
+        if probe.about_loading:
+            return Findings(loading=_blame_loading(trial, probe.tolerance))
         batches = trial.batches()
-        for batch in islice(batches, question.step):
+        for batch in islice(batches, probe.step):
             trial.update(batch)
         batch = next(batches)
-        first, again, reseeded = (_run(trial, question, batch.pieces[0], seed)[0] for seed in (0, 0, 1))
+        first, again, reseeded = (_run(trial, probe, batch.pieces[0], seed)[0] for seed in (0, 0, 1))
         layers = engine.module.named_modules()
         findings = Findings(
-            first_difference([first], [again], question.tolerance),
-            first_difference([first], [reseeded], question.tolerance),
+            first_difference([first], [again], probe.tolerance),
+            first_difference([first], [reseeded], probe.tolerance),
             frozenset(name for name, layer in layers if _uses_own_statistics(layer)),
         )
-        return findings._replace(mixture=_mixture(trial, question, batch)) if batch.count == 1 else findings
+        return findings._replace(mixture=_mixture(trial, probe, batch)) if batch.count == 1 else findings
 
 
 def _uses_own_statistics(layer: torch.nn.Module) -> bool:
@@ -75,7 +75,7 @@ def _uses_own_statistics(layer: torch.nn.Module) -> bool:
     return is_plain and (layer.training or layer.running_mean is None)
 
 
-def _run(trial: Trial, question: Question, piece: Piece, seed: int) -> tuple[Trace, np.ndarray | None, float]:
+def _run(trial: Trial, probe: ProbeSpec, piece: Piece, seed: int) -> tuple[Trace, np.ndarray | None, float]:
     """The piece's trace, its loss and gradient as one vector, and its weight. The model stays as it is."""
     engine = trial.engine
     module = engine.module
@@ -84,7 +84,7 @@ def _run(trial: Trial, question: Question, piece: Piece, seed: int) -> tuple[Tra
     seed_all(seed, device=engine.world.device)
     here.position = Position(engine.step, engine.epoch, True, piece.number, piece.offset, piece.size)
     try:
-        result, trace = trial.call(question.function, piece.load())
+        result, trace = trial.call(probe.function, piece.load())
         output = as_output(result)
         if output is None or output.loss is None or not output.loss.requires_grad:
             return trace, None, 0.0
@@ -93,18 +93,18 @@ def _run(trial: Trial, question: Question, piece: Piece, seed: int) -> tuple[Tra
         here.position = None
         for buffer, value in buffers:
             buffer.data = value
-    trace[LOSS] = marks(output.loss, piece.size)
+    trace[LOSS] = checksums(output.loss, piece.size)
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters() if p.requires_grad]
     vector = np.concatenate([sketch(value) for value in (output.loss, *gradients)])
     weight = float(piece.size if output.weight is None else output.weight)
     return trace, vector if np.isfinite(vector).all() else None, weight
 
 
-def _mixture(trial: Trial, question: Question, batch: Batch) -> Mixture | None:
+def _mixture(trial: Trial, probe: ProbeSpec, batch: Batch) -> Mixture | None:
     """A mean over samples or tokens is some weighted sum of its pieces. A loss that mixes samples is none."""
-    _, whole, _ = _run(trial, question, batch.pieces[0], 0)
-    pieces = batch.recut(-(-batch.size // question.processes)).pieces
-    _, vectors, weights = zip(*(_run(trial, question, piece, 0) for piece in pieces), strict=True)
+    _, whole, _ = _run(trial, probe, batch.pieces[0], 0)
+    pieces = batch.recut(-(-batch.size // probe.processes)).pieces
+    _, vectors, weights = zip(*(_run(trial, probe, piece, 0) for piece in pieces), strict=True)
     if whole is None or not whole.any() or not sum(weights):
         return None
     columns = np.stack([np.zeros_like(whole) if vector is None else vector for vector in vectors], 1)
@@ -126,7 +126,7 @@ def _blame_loading(trial: Trial, tolerance: float) -> str:
     # A batch that depends on what its process loaded before. Each loader worker has its own past.
     in_turn = pieces(loader, 0, loader.num_workers + 1, None)
     (by_itself,) = pieces(loader, len(in_turn) - 1, len(in_turn), None)
-    if differs([{BATCH: marks(in_turn[-1], 0)}], [{BATCH: marks(by_itself, 0)}], BATCH, tolerance):
+    if differs([{BATCH: checksums(in_turn[-1], 0)}], [{BATCH: checksums(by_itself, 0)}], BATCH, tolerance):
         return "private generator"
     uncollated = copy.copy(loader)
     uncollated.collate_fn = _digests
