@@ -49,13 +49,15 @@ def public_callables():
 
 
 def test_each_public_docstring_names_the_arguments():
-    missing = {}
-    for value in public_callables():
-        text = "\n".join(inspect.getdoc(each) or "" for each in getattr(value, "__mro__", [value])[:3])
+    missing, everything = {}, list(public_callables())
+    for value in everything:
+        # A class may refer to another that takes the same arguments.
+        named = [other for other in everything if inspect.isclass(other) and f"`{other.__name__}`" in value.__doc__]
+        text = "\n".join(each.__doc__ for each in [value, *(named if inspect.isclass(value) else ())])
         own = inspect.isfunction(value) or inspect.isfunction(value.__init__) or hasattr(value, "_fields")
         names = set(inspect.signature(value).parameters if own else ()) - {"self"}
         if value in (abreast.Run, abreast.World):  # users get these, and never make one
             names = set()
-        if not value.__doc__ or (names := {name for name in names if not re.search(rf"\b{name}\b", text)}):
+        if names := {name for name in names if not re.search(rf"\b{name}\b", text)}:
             missing[value.__qualname__] = names
     assert missing == {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from abreast.callbacks.timing import summarise
+from abreast.callbacks.summary import summarise
 from abreast.cli import main
 from abreast.report.charts import POINTS, downsample
 from abreast.report.reading import Curve, RunLog
