@@ -1,6 +1,6 @@
 """The optimizer step. The Trainer is a loop over this, and so may your own loop be.
 
-Read `_update` first. Below it, in the order in which they run, are all the things that happen to a gradient.
+Read `_update` first. It and the methods below it are all that happens to a gradient.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from abreast.runtime import Number
 from abreast.state import TrainState
 from abreast.stats import Means, Result, StepStats, weight_of, with_metrics
 from abreast.strategies.base import PieceLoss, Strategy
+from abreast.strategies.guard import guarded_reduce
 from abreast.tasks import Step, Task
 from abreast.update import checks, evaluation, reporting
 from abreast.update.deferred import DeferredSteps
@@ -102,7 +103,7 @@ class Engine:
         self.model, self.module, self.optimizers = state.model.given, state.module, state.optimizers
         self._runner = runner = ModelRunner(state, strategy, world)  # places, shards and compiles the model
         self._strategy, self._mesh, self._runtime = runner.strategy, runner.mesh, runner.runtime
-        self.timer = runner.timer
+        self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
         self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
         self._data = TrainingData(runner)
         self._buffers = Buffers(self.module, self._mesh.data, self._runtime)
@@ -210,14 +211,20 @@ class Engine:
 
     def _update(self, work: Work) -> StepStats:
         """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
-        task = work.task
         stats = self._forward_backward(work)
-        if task.sam and stats.usable:
-            with task.sam.perturbed():
-                self._replay(work, stats)
-        if not stats.usable:  # not finite, or of weight 0; the sums are the same on all ranks, so all skip
-            return stats
+        try:
+            if work.task.sam and stats.usable:
+                with work.task.sam.perturbed():
+                    self._replay(work, stats)
+            if stats.usable:  # finite, and of a weight above 0; all ranks have the same sums, so they agree
+                self._clip_and_step(work, stats)
+        except BaseException:
+            self._undo(stats)
+            raise
+        return stats
 
+    def _clip_and_step(self, work: Work, stats: StepStats) -> None:
+        task = work.task
         if self._strategy.reuses_gradients and (work.on_gradients or task.may_keep_gradients):
             _copy_gradients(work.parameters)
         norm = None if self._deferred else (stats.replay or stats).grad_norm
@@ -233,13 +240,12 @@ class Engine:
 
         if self._deferred and stats.skip is not None:  # the fused kernels get the skip flag, which stays on the device
             self._deferred.step(task, stats.skip)
-            return stats
+            return
         for optimizer in [task.sam.optimizer] if task.sam else task.optimizers.values():
             if task.needs_closure:  # L-BFGS
                 step_with_closure(optimizer, stats.loss, lambda: self._replay(work, stats))
             elif not fused.try_step(optimizer):  # Adam, AdamW and SGD go straight to torch's fused kernels
                 optimizer.step()
-        return stats
 
     def _forward_backward(self, work: Work) -> StepStats:
         """Leaves the weighted mean of the pieces' gradients in `.grad`, and their merged buffers in the model."""
@@ -256,8 +262,7 @@ class Engine:
                 self._run_piece(work, piece, index == len(batch.pieces), stats)
         except BaseException as error:
             if not self._runner.can_retry(error):
-                if stats.buffers:
-                    stats.buffers.restore()
+                self._undo(stats)
                 raise
             stats.out_of_memory = 1.0
         finally:
@@ -353,7 +358,7 @@ class Engine:
             stats.buffer_flags = stats.buffers.flags()
         self._data.read_ahead()  # the device is busy, and the host is about to wait for it
         with self.timer.timing("exchange") if mesh.world.size > 1 else NOTHING:
-            sums, stats.grad_norm = self._strategy.reduce(work.parameters, stats.pack())
+            sums, stats.grad_norm = self._strategy_reduce(work.parameters, stats.pack())
         stats.unpack(sums)
         if stats.new_names:
             stats.add_new_names(own, mesh.data, self._runtime)
@@ -403,9 +408,7 @@ class Engine:
             for name in work.task.optimizers.keys() & state.schedules.keys():
                 after_step(state.schedules[name])
             return True
-        self._metrics.discard()
-        if stats.buffers:
-            stats.buffers.restore()
+        self._undo(stats)
         if self._deferred:  # the batch is gone, and `.grad` belongs to a later one
             reporting.report_skip(work, stats, self._runner, None)
             return False
@@ -414,6 +417,12 @@ class Engine:
         finally:
             self._zero_grad(work.parameters)
         return False
+
+    def _undo(self, stats: StepStats) -> None:
+        """Takes back what a batch did to the buffers and the metrics."""
+        self._metrics.discard()
+        if stats.buffers:
+            stats.buffers.restore()
 
     def _work(
         self, task: Task, step: Step | None, batch: Batch, vote: Vote | None, on_gradients: OnGradients | None

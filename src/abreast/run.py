@@ -64,7 +64,7 @@ class Run:
 
     @property
     def saved_step(self) -> int | None:
-        """The step of the last checkpoint that this call has written or is writing, or from which it went on."""
+        """The step of the newest checkpoint that is written or being written. It is None until training starts."""
         return self._checkpoints.saved_step if self._checkpoints else None
 
     def stop(self, reason: str = "") -> None:
@@ -90,7 +90,7 @@ class Run:
         checkpoints.steps, checkpoints.epochs = steps, epochs
 
     def keep(self, last: int | None = 3, *, best: str | None = None, mode: str = "min") -> None:
-        """Chooses which checkpoints are kept. All ranks call it alike, in `on_fit_start`.
+        """Chooses which checkpoints are kept. All ranks call it alike, in `on_fit_start`, and the last call counts.
 
         Args:
             last: How many of the newest are kept; None keeps all.
@@ -100,6 +100,8 @@ class Run:
         checkpoints = self._needs_run_dir("keep")
         if last is not None:
             check_count("last", last)
+        if best is not None and not isinstance(best, str):
+            raise TypeError(f'`best` is a column of the history, such as "val_loss", not {best!r}.')
         if mode not in ("min", "max"):
             raise unknown_name("mode", mode, ["min", "max"])
         checkpoints.retain(last, best, mode)

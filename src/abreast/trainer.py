@@ -231,7 +231,7 @@ class Trainer:
         return self._infer(Call("predict", data, fn))
 
     def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
-        """Runs a few steps on copies, on one process and on several, and compares them.
+        """Runs a few steps on copies, on one process and on several under "ddp", and compares them.
 
         Args:
             data: The training data.

@@ -171,10 +171,29 @@ class EveryThird(Callback):
 
 def test_a_user_can_write_a_checkpoint_policy(tmp_path):
     options = {"eval_step": scripted(1, 3, 2), "devices": ["cpu"] * 2}
-    trainer = trainer_for(tmp_path, Checkpoint(every=1000), EveryThird(), **options)
+    trainer = trainer_for(tmp_path, EveryThird(), **options)
     trainer.fit(make_loader(), {"far": make_loader(8)}, steps=14)
     assert (saved_steps(tmp_path), best_of(tmp_path)["step"]) == ([12, 14], 10)
     assert_same_weights(best_of(tmp_path)["weights"], after(2))
+
+
+def test_keep_refuses_a_column_that_the_run_does_not_have(tmp_path):
+    class Typo(Callback):
+        def on_fit_start(self, run):
+            run.keep(best="los")
+
+    with pytest.raises(SetupError, match=r"'los'.*'loss'"):
+        trainer_for(tmp_path, Typo()).fit(make_loader(), steps=2)
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_the_best_may_follow_a_column_that_a_callback_adds(tmp_path):
+    class Adding(Callback):
+        def on_epoch_end(self, run):
+            run.logs["own_loss"] = abs(run.epoch - 2)
+
+    trainer_for(tmp_path, Checkpoint(best="own_loss"), Adding()).fit(make_loader(), make_loader(8), epochs=3)
+    assert best_of(tmp_path)["step"] == 10
 
 
 def test_keep_is_refused_where_it_would_have_no_effect(tmp_path):

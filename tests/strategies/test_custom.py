@@ -101,6 +101,31 @@ class Slicing(Strategy):
         state.module[0].weight.data = state.module[0].weight.data[:4]
 
 
+class Forgetful(Strategy):
+    def setup(self, state, mesh):
+        pass
+
+
+class Mistaken(Strategy):
+    def __init__(self, mistake):
+        self.mistake = mistake
+
+    def reduce(self, parameters, totals):
+        return self.mistake(parameters, *super().reduce(parameters, totals))
+
+
+def averaging(parameters, sums, norm):
+    for parameter in parameters:
+        parameter.grad /= 2
+    return sums, norm / 2
+
+
+def test_a_reduce_that_averages_the_gradients_gets_a_warning_and_verify_does_not_vouch_for_it():
+    with pytest.warns(abreast.errors.AbreastWarning, match="do not average"):
+        trainer = fit(make_model(), layout=(2, None), strategy=Mistaken(averaging), steps=1)
+    assert "nothing about Mistaken" in " ".join(trainer.verify(make_loader(), steps=1).report.split())
+
+
 class OwnReduce(DDP):
     def reduce(self, parameters, totals):
         return super().reduce(parameters, totals)
@@ -114,6 +139,10 @@ class OwnReduce(DDP):
         ({"strategy": Slicing()}, r"'0\.weight'.*DTensor"),
         ({"strategy": OwnReduce(), "execution": "no-read"}, "its own `reduce`"),
         ({"strategy": Strategy}, "Pass an instance"),
+        ({"strategy": Forgetful()}, r"super\(\)\.setup"),
+        ({"strategy": Mistaken(lambda _, sums, norm: sums)}, "must return a pair"),
+        ({"strategy": Mistaken(lambda _, sums, norm: ([s / 2 for s in sums], norm))}, "do not average"),
+        ({"strategy": Mistaken(lambda _, sums, norm: (sums, 0.0)), "clip": 0.3}, "returned the norm 0"),
     ],
 )
 def test_what_would_go_wrong_is_refused(options, message):

@@ -74,3 +74,14 @@ def test_misuse_is_named():
     engine = abreast.Engine(model, make_sgd(model), loss_of, clip=1)
     with pytest.raises(SetupError, match="does not clip"):
         engine.backward(next(engine.batches(make_loader())))
+
+
+def test_an_error_after_the_backward_pass_leaves_the_buffers_at_the_last_finished_step():
+    model, expected = (make_model(torch.nn.BatchNorm1d(8)) for _ in range(2))
+    engine = abreast.Engine(model, make_sgd(model), loss_of)
+    for batch in engine.batches(make_loader()):
+        with pytest.raises(ZeroDivisionError):
+            engine.update(batch, on_gradients=lambda _: 1 / 0)
+        engine.update(batch)
+    plain_loop(expected, make_sgd(expected), make_loader())
+    assert_same_weights(model, expected)

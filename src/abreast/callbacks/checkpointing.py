@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,8 @@ class Checkpoint(Callback):
             epochs, minutes = 1, DEFAULT_MINUTES
         self._every, self._epochs, self._minutes, self._keep = every, epochs, minutes, keep
         self._monitor = Monitor(None if best is True else best, mode) if best else None
-        self._best_was_named = isinstance(best, str)
+        self._saved_step: int | None = None
+        self._saved_at = math.inf
 
     def on_fit_start(self, run: Run) -> None:
         run.save_every(steps=self._every, epochs=self._epochs)
@@ -71,17 +73,3 @@ class Checkpoint(Callback):
         if self._minutes is not None and run.world.is_main and now - self._saved_at >= self._minutes * 60:
             self._saved_at = now
             run.save()  # clocks differ, so rank 0 reads its own and the others follow
-
-    def on_validation_end(self, run: Run) -> None:
-        self._check_best(run)
-
-    def on_epoch_end(self, run: Run) -> None:
-        self._check_best(run)
-
-    def on_fit_end(self, run: Run) -> None:
-        if run.status == "finished":  # else the last row may be an earlier call's
-            self._check_best(run)
-
-    def _check_best(self, run: Run) -> None:
-        if self._monitor is not None and self._best_was_named:
-            self._monitor.read(run)  # raises if the run has no such column

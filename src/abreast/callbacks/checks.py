@@ -36,7 +36,7 @@ def split_callbacks(given: Iterable[Any], run_dir: Path | None) -> tuple[list[Ca
         )
     if savers and run_dir is None:
         raise SetupError("The Checkpoint callback needs a place to save. Give the Trainer a run_dir.")
-    return [*callbacks, Checkpoint()] if run_dir is not None and not savers else callbacks, loggers
+    return [Checkpoint(), *callbacks] if run_dir is not None and not savers else callbacks, loggers
 
 
 def _check_events(callback: Callback) -> None:

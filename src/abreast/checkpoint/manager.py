@@ -13,7 +13,7 @@ from abreast.checkpoint.manifest import Damaged, verify
 from abreast.checkpoint.together import together
 from abreast.checkpoint.writing import Write, Writer
 from abreast.comm import World
-from abreast.errors import AbreastWarning, CheckpointError, SetupError
+from abreast.errors import AbreastWarning, CheckpointError, SetupError, unknown_name
 
 _BESIDE_ENGINE = ("history", "provisional", "callbacks", "objects")
 Moment = tuple[int, int, int]
@@ -35,7 +35,7 @@ class CheckpointManager:
         self._mode = "min"
         self._writer: Writer | None = None
         self._saved: Moment | None = None
-        self._rehearsed = False
+        self._rehearsed = self._metric_seen = False
 
     @property
     def saved_step(self) -> int | None:
@@ -107,6 +107,9 @@ class CheckpointManager:
             if write.failure is not None:
                 raise CheckpointError(self._describe_failure(write))
             self._report(write)
+        self._metric_seen |= self._metric in row
+        if row and self._metric is not None and not self._metric_seen:
+            raise unknown_name("metric", self._metric, row)
 
     def _score(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
         if self._metric is None or not math.isfinite(value := float(row.get(self._metric, math.nan))):

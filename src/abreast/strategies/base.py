@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -48,7 +49,7 @@ class Strategy:
 
     Attributes:
         model_parallel_size: How many ranks make up one replica of the model. See `Mesh`.
-        mesh: The run's `Mesh`, once `setup` has run.
+        mesh: The run's `Mesh`, once `setup` has run. The other attributes are internal.
     """
 
     model_parallel_size = 1
@@ -58,6 +59,10 @@ class Strategy:
     """Whether the ranks of `mesh.data` hold the same parameters."""
     reuses_gradients = False
     """Whether the next pass overwrites the memory of `.grad`."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.needs is Strategy.needs:
+            cls.needs = replace(cls.needs, name=cls.__name__)
 
     def check(self, state: TrainState) -> None:
         """Raises SetupError if this strategy cannot train `state`. It runs before any worker starts."""

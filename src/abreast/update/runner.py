@@ -45,6 +45,8 @@ class ModelRunner:
         self.strategy = copy.copy(strategy)  # the user's object only holds the options
         shapes = _shapes(state)
         self.strategy.setup(state, self.mesh)
+        if not hasattr(self.strategy, "runtime"):
+            raise SetupError(f"{type(strategy).__name__}.setup must call super().setup(state, mesh).")
         if changed := _shapes(state).items() - shapes.items():
             raise SetupError(
                 f"The strategy changed the name or the shape of {min(changed)[0]!r}, so checkpoints would not hold "

@@ -44,15 +44,18 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
     options = {name: getattr(config, name) for name in ("clip", "every", "backward", "micro_batch_size")}
     spec = TrialSpec(steps, True, {**options, "seed": state.seed})
     parts = {**given._asdict(), "step": config.steps, "data": data}
+    notes = []
+    if not isinstance(config.strategy, str) and not type(config.strategy).__module__.startswith("abreast."):
+        notes.append(f'It ran the strategy "ddp", so it says nothing about {type(config.strategy).__name__}.')
     try:
         comparison = _Comparison({**parts, "spec": spec}, several, width=8)
     except Exception as error:  # if float64 is not the reason, it comes again
         headline = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
     else:
-        return comparison.verdict()
+        return comparison.verdict(*notes)
     widths = [p.element_size() for p in state.module.parameters() if p.is_floating_point()]
     comparison = _Comparison({**parts, "spec": spec._replace(wide=False)}, several, max(2, min(widths, default=4)))
-    return comparison.verdict(f"It failed in float64, so it ran in the model's own precision. ({headline})")
+    return comparison.verdict(*notes, f"It failed in float64, so it ran in the model's own precision. ({headline})")
 
 
 class _Comparison:
