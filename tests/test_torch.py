@@ -69,7 +69,7 @@ def test_the_table_has_the_private_names_that_the_source_takes_from_torch():
     source = "\n".join(path.read_text(encoding="utf-8") for path in Path(abreast.__file__).parent.rglob("*.py"))
     uses = re.findall(r"^\s*from torch\b(?:\S* import .*)|\b(?:torch|nn|dist)\.[\w.]+", source, re.MULTILINE)
     used = {word for use in uses for word in re.findall(r"\b_[a-zA-Z]\w*", use)}
-    assert "_foreach_copy_" in used
+    assert "_fused_sgd_" in used
     assert used - listed == {"_dynamo"}  # only looked up in sys.modules
 
 

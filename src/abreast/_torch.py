@@ -24,7 +24,8 @@ _optimizers = importlib.import_module("torch.optim.optimizer")
 NAMES: dict[str, dict[str, list[str]]] = {
     "core": {
         "torch": [
-            *("_foreach_copy_", "_foreach_mul_", "_foreach_norm"),
+            *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_sub_"),
+            *("_fused_adam_", "_fused_adamw_", "_fused_sgd_"),
             "_disable_dynamo",  # torch.compiler.disable imports the compiler
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
@@ -120,6 +121,9 @@ require("core", Module=torch.nn.Module(), Optimizer=_EmptyOptimizer([{}], {}))
 
 # Kernels that take a list of tensors, and so spare a launch for each.
 foreach_copy, foreach_mul, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+foreach_add, foreach_sub = torch._foreach_add_, torch._foreach_sub_
+# The optimizers' kernels. optim/fused.py says why it calls them itself.
+fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 # The common bases of these layers.
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd

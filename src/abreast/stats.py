@@ -151,7 +151,9 @@ class StepStats:
         """Whether the optimizer may take the gradient. Where the device decides, it is handed over with `skip`."""
         if self.skip is not None:
             return True
-        return math.isfinite(self.grad_norm) and math.isfinite(self.loss) and (not self.replay or self.replay.usable)
+        total, weight = self.means.sums["loss"]
+        finite = math.isfinite(self.grad_norm) and math.isfinite(total)
+        return finite and weight > 0 and (self.replay is None or self.replay.usable)
 
 
 def weight_of(output: Output, size: int, runtime: Runtime, read: bool) -> Number:

@@ -1,7 +1,7 @@
 """Stepping Adam, AdamW and SGD through torch's fused kernels, where that changes only the rounding.
 
-It calls torch's functional `adam` and `sgd`. The optimizers' own `step` with `fused=True` runs the same kernels, but
-it is slower on small models, and it makes each new worker import torch's compiler.
+The optimizers' own `step` with `fused=True` runs the same kernels. It makes a small model's training step a quarter
+slower, and makes each new worker import torch's compiler. The functional `adam` costs about half of that.
 """
 
 from __future__ import annotations
@@ -11,19 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
-from abreast._torch import has_step_hooks
+from abreast import _torch
 
 Group = dict[str, Any]
 KINDS = (Adam, AdamW, SGD)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def try_step(optimizer: Optimizer) -> bool:
     """Steps and returns True, if the kernels apply. The optimizer's options and state keep their form."""
     kind = type(optimizer)
-    if kind not in KINDS or has_step_hooks(optimizer):
+    if kind not in KINDS or _torch.has_step_hooks(optimizer):
         return False
     work = [_usable(group) for group in optimizer.param_groups]
     if None in work:
@@ -108,11 +107,11 @@ def _usable(group: Group) -> tuple[list[Tensor], list[Tensor]] | None:
         gradients.append(gradient)
     if parameters:
         first = parameters[0]
-        dtype, device = first.dtype, first.device
+        dtype, index = first.dtype, first.get_device()
         if dtype not in (torch.float32, torch.float64) or not (first.is_cpu or first.is_cuda):
             return None
         for parameter in parameters:
-            if parameter.dtype is not dtype or parameter.device != device or not _dense(parameter):
+            if parameter.dtype is not dtype or parameter.get_device() != index or not _dense(parameter):
                 return None
     return parameters, gradients
 
@@ -143,27 +142,46 @@ def _adam(
         means.append(state["exp_avg"])
         squares.append(state["exp_avg_sq"])
         steps.append(state["step"])
-    options = {name: group[name] for name in ("lr", "weight_decay", "decoupled_weight_decay", "eps", "maximize")}
-    options["beta1"], options["beta2"] = group["betas"]
-    adam(parameters, gradients, means, squares, [], steps, fused=True, found_inf=skip, amsgrad=False, **options)
+    if on_host:
+        _torch.foreach_add(steps, _ONE, alpha=1.0)
+    else:
+        _torch.foreach_add(steps, 1)
+    kernel = _torch.fused_adamw if group["decoupled_weight_decay"] else _torch.fused_adam
+    beta1, beta2 = group["betas"]
+    kernel(
+        parameters,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=group["maximize"],
+        found_inf=skip,
+    )
+    if skip is not None:
+        _torch.foreach_sub(steps, [skip] * len(steps))
 
 
 def _sgd(
     states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor], skip: Tensor | None = None
 ) -> None:
-    # A parameter's first step fills its momentum, and `sgd` needs those steps apart from the others. Where the step
-    # may be skipped the momentum starts at 0 instead, which is the same without dampening.
-    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
-    calls: dict[bool, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
+    # A parameter's first step fills its momentum, and the kernel takes one such flag per call.
+    calls: dict[bool, tuple[list[Tensor], list[Tensor], list[Tensor]]] = {}
     for parameter, gradient in zip(parameters, gradients, strict=True):
-        momentum = states[parameter].get("momentum_buffer") if group["momentum"] else None
-        if momentum is not None:
-            momentum = _laid_out(momentum, parameter)
-        elif group["momentum"] and skip is not None:
-            momentum = torch.zeros_like(parameter)
-        calls.setdefault(momentum is None, []).append((parameter, gradient, momentum))
-    for call in calls.values():
-        weights, slopes, momenta = map(list, zip(*call, strict=True))
-        sgd(weights, slopes, momenta, fused=True, found_inf=skip, **options)
-        for parameter, momentum in zip(weights, momenta, strict=True) if group["momentum"] else ():
-            states[parameter]["momentum_buffer"] = momentum
+        first = bool(group["momentum"]) and states[parameter].get("momentum_buffer") is None
+        weights, slopes, momenta = calls.setdefault(first, ([], [], []))
+        weights.append(parameter)
+        slopes.append(gradient)
+        if group["momentum"]:
+            state = states[parameter]
+            momenta.append(torch.zeros_like(parameter) if first else _laid_out(state["momentum_buffer"], parameter))
+            state["momentum_buffer"] = momenta[-1]
+    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+    for first, tensors in calls.items():
+        _torch.fused_sgd(*tensors, **options, is_first_step=first and skip is None, found_inf=skip)

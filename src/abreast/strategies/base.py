@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -94,20 +94,13 @@ class Strategy:
         """Calls the user's `step` on one piece's `data`, and returns its result."""
         return step(self.state.model.given, data)
 
-    @contextmanager
-    def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
-        """A context around the `piece`'s backward pass. It yields the tensor to call `backward` on, or None."""
+    def backward(self, piece: PieceLoss) -> AbstractContextManager[Tensor | None]:
+        """Returns a context for the `piece`'s backward pass. It gives the tensor to call `backward` on, or None."""
         if piece.contributes and piece.loss is not None:
-            yield piece.loss if piece.anchor is None else piece.loss + piece.anchor
-        elif piece.anchor is None or not piece.filler:
-            yield piece.anchor  # a discarded piece's samples were gathered, so other ranks' losses depend on them
-        else:  # a filler joins the backward collectives, and its gradients are dropped
-            kept = {parameter: parameter.grad for parameter in self.state.named_parameters().values()}
-            for parameter in kept:
-                parameter.grad = None
-            yield piece.anchor
-            for parameter, gradient in kept.items():
-                parameter.grad = gradient
+            return nullcontext(piece.loss if piece.anchor is None else piece.loss + piece.anchor)
+        if piece.filler and piece.anchor is not None:
+            return _dropping_gradients(self.state.named_parameters().values(), piece.anchor)
+        return nullcontext(piece.anchor)  # a discarded piece's samples were gathered, so other losses depend on them
 
     def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
         """Sums the gradients and some numbers over `mesh.data`. The pieces are weighted already.
@@ -154,6 +147,17 @@ class Strategy:
 
     def close(self) -> None:
         """Leaves an ordinary model. It is also called after a failure, when other ranks may be gone."""
+
+
+@contextmanager
+def _dropping_gradients(parameters: Iterable[Tensor], anchor: Tensor) -> Iterator[Tensor]:
+    """A filler joins the backward collectives, and adds nothing to `.grad`."""
+    kept = {parameter: parameter.grad for parameter in parameters}
+    for parameter in kept:
+        parameter.grad = None
+    yield anchor
+    for parameter, gradient in kept.items():
+        parameter.grad = gradient
 
 
 def refuse_meta(state: TrainState) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -137,12 +137,14 @@ class DDP(Strategy):
                 self.hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
         return [Bucket(self.group, group) for group in groups]
 
+    def backward(self, piece: PieceLoss) -> AbstractContextManager[Tensor | None]:
+        return self._overlapping(piece) if self.hooks and piece.overlap else super().backward(piece)
+
     @contextmanager
-    def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
-        if self.hooks and piece.overlap:
-            for bucket in self.buckets:
-                bucket.awaited = len(bucket.parameters)
-                self.awaiting.update(dict.fromkeys(bucket.view_of, bucket))
+    def _overlapping(self, piece: PieceLoss) -> Iterator[Tensor | None]:
+        for bucket in self.buckets:
+            bucket.awaited = len(bucket.parameters)
+            self.awaiting.update(dict.fromkeys(bucket.view_of, bucket))
         try:
             with super().backward(piece) as loss:
                 yield loss

@@ -132,7 +132,9 @@ class ModelRunner:
             seed_all(self.state.seed, *seed_path, position.piece, device=device)
         here.position, self._ran = position, True
         try:
-            with torch.autocast(device.type, self.formats.autocast) if self.formats.autocast else NOTHING:
+            if self.formats.autocast is None:
+                return self.strategy.forward(step, data)
+            with torch.autocast(device.type, self.formats.autocast):
                 return self.strategy.forward(step, data)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
@@ -184,6 +186,8 @@ class ModelRunner:
             )
 
     def take_events(self) -> tuple[tuple[str, str], ...]:
+        if not self.events:
+            return ()
         self.announce_size()
         events, self.events = self.events, []
         return tuple(events)
