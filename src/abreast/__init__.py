@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from abreast.engine import Engine
     from abreast.history import History
     from abreast.launcher import launch, world
-    from abreast.output import Output, Position, position
+    from abreast.output import BatchLoss, Output, Position, position
     from abreast.precision import Precision
     from abreast.run import Run
     from abreast.stats import Result
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from abreast.verify import Verdict
 
 __all__ = [
+    "BatchLoss",
     "Engine",
     "History",
     "Output",
@@ -45,6 +46,7 @@ __all__ = [
 
 # Each name is imported when first used, so that `abreast --help` does not wait for torch.
 _HOMES = {
+    "BatchLoss": "output",
     "Engine": "engine",
     "History": "history",
     "Output": "output",

@@ -27,6 +27,9 @@ class Slot(NamedTuple):
     def get(self) -> Any:
         return own_buffers(self.owner).get(self.name)
 
+    def set(self, tensor: Tensor) -> None:
+        own_buffers(self.owner)[self.name] = tensor
+
 
 class Buffers:
     """The model's buffers, in groups that are copied and compared as one flat tensor."""
@@ -48,6 +51,9 @@ class Buffers:
                     key = path if buffer.numel() > LARGE else (buffer.dtype, isinstance(layer, BatchNorm))
                     groups.setdefault(key, []).append(Slot(layer, name, path))
         self.groups = list(groups.values())
+
+    def slots(self) -> list[Slot]:
+        return [slot for group in self.groups for slot in group]
 
     def snapshot(self) -> BufferSnapshot | None:
         return BufferSnapshot(self) if self.groups else None
@@ -82,8 +88,8 @@ class Group:
         targets, values = [], []
         for slot, tensor, shape, part in zip(self.slots, self.tensors, self.shapes, parts, strict=True):
             if getattr(slot.get(), "shape", None) == shape:
-                own_buffers(slot.owner)[slot.name] = tensor
-                targets.append(tensor.detach() if tensor.requires_grad else tensor)
+                slot.set(tensor)
+                targets.append(tensor.data)  # not counted as a change, so a graph that saved the buffer stays usable
                 values.append(part.view(shape))
         if targets:
             foreach_copy(targets, values)

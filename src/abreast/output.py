@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +14,39 @@ TRAINING, EVALUATION, BUILDING, CALLBACKS = range(4)
 RESERVED_LOGS = ("loss", "step", "epoch")
 
 
+class BatchLoss:
+    """A loss of the whole batch, for a step whose loss is not a mean over its piece. A step returns it as its loss.
+
+    Args:
+        fn: The loss as written for one device. It gets the joined values, and returns a scalar tensor or an `Output`.
+        *values: What this piece gives `fn`. Each is joined over the batch in the data's order: tensors along their
+            first axis, a scalar as one row, lists chained, and tuples and dicts entry by entry.
+
+    Example:
+        def step(model, batch):
+            images, texts = model.image(batch[0]), model.text(batch[1])
+            return abreast.BatchLoss(lambda a, b: clip_loss(a, b, model.temperature), images, texts)
+    """
+
+    __slots__ = ("fn", "values")
+
+    def __init__(self, fn: Callable[..., Tensor | Output], *values: Any) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"BatchLoss takes a function and then its arguments, as in BatchLoss(F.mse_loss, preds, target), but "
+                f"it got a {type(fn).__name__} first."
+            )
+        if not values:
+            raise TypeError("BatchLoss needs the values that its function takes: BatchLoss(fn, preds, target).")
+        self.fn, self.values = fn, values
+
+
 @dataclass(slots=True)
 class Output:
     """What a step returns for one piece of a batch, where a bare loss is not enough.
 
     Args:
-        loss: A mean over the piece's samples, or over `weight` things.
+        loss: A mean over the piece's samples, or over `weight` things. Any other loss is a `BatchLoss`.
         preds: The predictions, for the metrics and for `predict`.
         target: What the metrics compare them with.
         weight: What the loss is a mean over, such as a count of tokens. By default, the piece's number of samples.
@@ -27,7 +54,7 @@ class Output:
         extra: Per-sample values, such as group ids, for epoch metrics.
     """
 
-    loss: Tensor | None
+    loss: Tensor | BatchLoss | None
     preds: Any = None
     target: Any = None
     weight: Tensor | float | None = None
@@ -35,7 +62,17 @@ class Output:
     extra: Any = None
 
 
-class Position(NamedTuple):
+class _PositionTuple(NamedTuple):
+    step: int
+    epoch: int
+    training: bool
+    piece: int
+    offset: int
+    size: int
+    filler: bool = False
+
+
+class Position(_PositionTuple):
     """Where in the run a step function is. `abreast.position()` returns it.
 
     Attributes:
@@ -46,15 +83,15 @@ class Position(NamedTuple):
         offset: Where the piece's first sample stands in the batch.
         size: The piece's number of samples.
         filler: Whether this is a copy of a real piece, run only to keep an idle rank in step. Its result is dropped.
+        batch_size: The number of samples in the whole batch.
     """
 
-    step: int
-    epoch: int
-    training: bool
-    piece: int
-    offset: int
-    size: int
-    filler: bool = False
+    batch_size = 0  # not an item of the tuple, which programs unpack into seven names
+
+    def in_batch(self, size: int) -> Position:
+        """Sets `batch_size` to `size`, and returns this Position."""
+        self.batch_size = size
+        return self
 
 
 class _Here(threading.local):
@@ -74,11 +111,11 @@ def position() -> Position:
 def as_output(result: object) -> Output | None:
     if result is None or isinstance(result, Output):
         return result
-    if isinstance(result, Tensor):
+    if isinstance(result, (Tensor, BatchLoss)):
         return Output(result)
     raise TypeError(
         f"The step returned a {type(result).__name__}. Return the mean loss as a tensor, "
-        "abreast.Output(loss, preds=..., target=...), or None to leave the piece out."
+        "abreast.Output(loss, preds=..., target=...), an abreast.BatchLoss, or None to leave the piece out."
     )
 
 

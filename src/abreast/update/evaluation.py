@@ -118,6 +118,7 @@ def _attempt(runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep:
     try:
         for piece in batch.pieces:
             position = Position(state.step, state.epoch, False, piece.number, piece.offset, piece.size, piece.filler)
+            position.in_batch(batch.size)
             for turn, (name, function) in enumerate(steps.items()):
                 if runner.lazy:
                     runner.materialise(function, piece, position)

@@ -150,7 +150,7 @@ class ModelRunner:
         self.lazy = False
         try:
             with self.state.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
-                self.forward(step, piece.load(), position._replace(piece=0), (BUILDING,))
+                self.forward(step, piece.load(), position._replace(piece=0).in_batch(position.batch_size), (BUILDING,))
         finally:
             here.position = None
         if self.world.size > 1:
