@@ -27,7 +27,7 @@ from abreast.optim.clipping import clip_gradients
 from abreast.optim.closure import step_with_closure
 from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
 from abreast.optim.schedules import OnMetric, PerEpoch, after_step
-from abreast.output import Output, checked_loss, here
+from abreast.output import BatchLoss, Output, checked_loss, here
 from abreast.precision import Precision
 from abreast.rng import preserved
 from abreast.runtime import Number
@@ -37,7 +37,9 @@ from abreast.strategies.base import PieceLoss, Strategy
 from abreast.strategies.guard import guarded_reduce
 from abreast.tasks import Step, Task
 from abreast.update import checks, evaluation, reporting
+from abreast.update.batch_loss import StepRecords
 from abreast.update.deferred import DeferredSteps
+from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
@@ -110,6 +112,8 @@ class Engine:
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
         self._log_names: dict[str, list[str]] = {}
+        self._records = StepRecords()
+        self._cache: GradientCache | None = None
         self._outside_modules: checks.OutsideModules | None = None
         self._start_from_state()
 
@@ -257,16 +261,22 @@ class Engine:
             stats.expected_weight = batch.size * self._scale.weight_per_sample
         self._zero_grad(work.parameters)
         self._strategy.prepare(work.parameters)
+        self._cache = None if self._records[work.task.name, work.turn].plain else self._new_cache(work, stats)
         try:
             for index, piece in enumerate(batch.pieces, 1):
                 self._run_piece(work, piece, index == len(batch.pieces), stats)
+            if self._cache:  # a BatchLoss has given the earlier pieces their gradients, which they now pass on
+                for index, piece in enumerate(self._cache.again, 1):
+                    self._run_piece(work, piece, index == len(self._cache.again), stats)
         except BaseException as error:
             if not self._runner.can_retry(error):
                 self._undo(stats)
                 raise
             stats.out_of_memory = 1.0
+            if self._cache:
+                self._cache.give_up()
         finally:
-            here.position = None
+            here.position = self._cache = None
 
         if self._deferred:
             return self._deferred.reduce(work, stats)
@@ -298,7 +308,13 @@ class Engine:
         recording = comm.taking_part(self.world, not piece.filler) if several else NOTHING
         with self._runner.piece_context(), recording as tape:
             output = self._runner.training_forward(work, piece)
-            scaled_loss, weight, contributes = self._weigh(work, piece, output, stats)
+            if output is not None and isinstance(output.loss, BatchLoss):
+                self._cache = self._cache or self._new_cache(work, stats)
+            if cached := self._cache and self._cache.backward_for(piece, output, last, self._scale.value):
+                (scaled_loss, last), weight = cached, None
+                contributes = scaled_loss is not None
+            else:
+                scaled_loss, weight, contributes = self._weigh(work, piece, output, stats)
 
             # If the step used collectives, every rank must run their backward, whatever its loss. The anchor is a
             # zero that depends on them all.
@@ -314,7 +330,7 @@ class Engine:
             overlap = last and not (communicated or work.searching or masking is not NOTHING)
 
             own_backward = self.state.config.backward if contributes and scaled_loss is not None else None
-            piece_loss = PieceLoss(scaled_loss, contributes, piece.filler, anchor, overlap)
+            piece_loss = PieceLoss(scaled_loss, contributes, piece.filler and not contributes, anchor, overlap)
             with masking, self._strategy.backward(piece_loss) as loss:
                 try:
                     if loss is not None and own_backward:
@@ -325,7 +341,9 @@ class Engine:
                     checks.explain_backward_error(error)
                     raise
 
-        if stats.buffers and several:
+        if cached and self._cache:
+            self._cache.end_piece(piece, last)
+        elif stats.buffers and several:
             stats.buffers.collect(piece.number, piece.size if contributes else 0)
         if work.searching and contributes:
             reporting.search_gradients(work.parameters, stats)
@@ -341,20 +359,27 @@ class Engine:
         loss, weight = checked_loss(output), weight_of(output, piece.size, self._runtime, work.read_weights)
         if contributes := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
-            place = (work.batch.index, piece.offset)
-            if work.feeds_metrics and self._deferred:
-                stats.outputs.append((tree.map_tensors(Tensor.detach, output), place, piece.size))
-            elif work.feeds_metrics:
-                self._metrics.stage(output, place, piece.size)
+            self._stage(work, output, piece.offset, piece.size, stats)
         scale, expected = self._scale.value, stats.expected_weight
         share = scale if expected is None else weight * (scale / expected)
         return scaled(loss, share) if loss.requires_grad else None, weight, contributes
+
+    def _stage(self, work: Work, output: Output, offset: int, size: int, stats: StepStats) -> None:
+        """Holds predictions for the metrics, until the step is known to count."""
+        if work.feeds_metrics and self._deferred:
+            stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.batch.index, offset), size))
+        elif work.feeds_metrics:
+            self._metrics.stage(output, (work.batch.index, offset), size)
+
+    def _new_cache(self, work: Work, stats: StepStats) -> GradientCache:
+        record = self._records[work.task.name, work.turn]
+        return GradientCache(self._runner, self._buffers, self._stage, record, work, stats)
 
     def _reduce(self, work: Work, stats: StepStats) -> None:
         """Sums the gradients and the stats over the ranks, in one exchange and with one host sync."""
         mesh, own = self._mesh, stats.means.sums
         stats.votes = work.vote() if work.vote else ()
-        if stats.buffers and (work.batch.count > 1 or mesh.data.size > 1):
+        if stats.buffers and (work.batch.count > 1 or mesh.data.size > 1) and not stats.buffers_merged:
             stats.buffer_flags = stats.buffers.flags()
         self._data.read_ahead()  # the device is busy, and the host is about to wait for it
         with self.timer.timing("exchange") if mesh.world.size > 1 else NOTHING:
@@ -378,7 +403,8 @@ class Engine:
             if misjudged and stats.expected_weight is not None and not work.rescaled:
                 work.rescaled = True
                 return True
-        return bool(stats.buffers and stats.buffer_flags and stats.buffers.drop_resized(stats.buffer_flags))
+        resized = stats.buffers and stats.buffer_flags and stats.buffers.drop_resized(stats.buffer_flags)
+        return stats.repeat or bool(resized)
 
     def _replay(self, work: Work, first: StepStats) -> float | None:
         """Computes the gradient again at the present weights, with the same buffers and random numbers.

@@ -60,9 +60,14 @@ class Means:
 
     def add_output(self, output: Output, weight: Number, runtime: Runtime, key: str = "loss") -> None:
         """Adds a piece's loss and logs. A weight still on the device may turn out to be 0, and the loss NaN."""
-        values: Mapping[str, Any] = {key: checked_loss(output)}
-        if output.logs is not None:
-            values = {**values, **checked_logs(output.logs)}
+        self._add_values({key: checked_loss(output)}, weight, runtime)
+        self.add_logs(output.logs, weight, runtime)
+
+    def add_logs(self, logs: object, weight: Number, runtime: Runtime) -> None:
+        if logs is not None:
+            self._add_values(checked_logs(logs), weight, runtime)
+
+    def _add_values(self, values: Mapping[str, Any], weight: Number, runtime: Runtime) -> None:
         for name, value in values.items():
             total = _scalar(value, f"Output.logs[{name!r}]", runtime, runtime.reads_are_free) * weight
             self.add(name, torch.where(weight > 0, total, 0.0) if isinstance(weight, Tensor) else total, weight)
@@ -103,6 +108,10 @@ class StepStats:
     expected_weight: Number | None = None
     """What each piece's weight was divided by. None for a batch of one piece, which needs no weighting."""
     buffers: BufferSnapshot | None = None
+    buffers_merged: bool = False
+    """Whether they were merged during the pass, for the function of a BatchLoss."""
+    repeat: bool = False
+    """Whether all ranks know without the sums that the pass must run again."""
     findings: list[str] = field(default_factory=list)
     """What was not finite on this rank."""
     replay: StepStats | None = None

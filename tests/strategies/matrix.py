@@ -231,6 +231,20 @@ def metrics(bench):
     bench.same({"preds": predicted}, {"preds": logits})
 
 
+def batch_loss(bench):
+    def loss(model, hidden, y):
+        return F.cross_entropy(model[4](hidden - hidden.mean(0) / 2), y) + (hidden @ hidden.T).logsumexp(1).mean() / 8
+
+    def step(model, batch):
+        return abreast.BatchLoss(lambda hidden, y: loss(model, hidden, y), model[:4](batch[0]), batch[1])
+
+    for size in (None, 2):
+        model, expected, batches = bench.model(), bench.model(), list(bench.loader())[-2:]
+        bench.trainer(model, make_sgd(model), step, micro_batch_size=size).fit(batches)
+        plain_loop(expected, make_sgd(expected), batches, loss=lambda model, b: loss(model, model[:4](b[0]), b[1]))
+        bench.same(model, expected)
+
+
 def resume(bench):
     def build():
         model = bench.model()
@@ -260,6 +274,7 @@ CASES = {
     "SAM": sam,
     "L-BFGS": lbfgs,
     "several optimizers": several_optimizers,
+    "BatchLoss": batch_loss,
     "metrics": metrics,
     "resume": resume,
 }

@@ -101,6 +101,10 @@ class Lockstep:
         self.root(lambda: self.outer(lambda: results.append(work())))
         return results[0]
 
+    def finish_forward(self) -> None:
+        """Joins the gathers of ranks that are still in their forward pass, so that other collectives may follow."""
+        self._serve({})
+
     @contextmanager
     def backward(self, adding: bool) -> Iterator[None]:
         """The context of the backward pass. Unless `adding`, this rank contributes zeros in place of its gradients."""
@@ -117,6 +121,9 @@ class Lockstep:
         """
         pending = {i: gradients for i, unit in enumerate(self.units) if (gradients := self._take_gradients(unit))}
         self.rest()
+        self._serve(pending)
+
+    def _serve(self, pending: dict[int, dict[Tensor, Tensor]]) -> None:
         self.serving = True
         try:
             while request := self._announce(PENDING if pending else DONE, min(pending, default=0)):

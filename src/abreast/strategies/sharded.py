@@ -203,18 +203,21 @@ class ShardedModel:
     # One pass over a batch
 
     def prepare(self, parameters: list[Tensor]) -> None:
+        if self.open:  # the last piece ended in an error
+            self._rest()
         self.lockstep.wanted = {parameter for parameter in parameters if parameter.requires_grad}
         self.lockstep.used, self.sums = set(), {}
 
     def forward(self, step: Callable[[], Any]) -> Any:
-        if self.open:  # the last piece ended in an error
+        if self.open and not torch.is_grad_enabled():
             self._rest()
-        self.open = True
-        for original, copy in self.copies.items():
-            half = self.formats.working if original in self.halved else None
-            original.grad, original.data = None, local_tensor(copy.detach()).to(half or copy.dtype)
-            original.requires_grad_(copy.requires_grad)
-        self._install({original: original for original in self.copies})
+        if not self.open:  # the function of a BatchLoss runs between a piece's forward and backward passes
+            self.open = True
+            for original, copy in self.copies.items():
+                half = self.formats.working if original in self.halved else None
+                original.grad, original.data = None, local_tensor(copy.detach()).to(half or copy.dtype)
+                original.requires_grad_(copy.requires_grad)
+            self._install({original: original for original in self.copies})
         try:
             result = self.lockstep.forward(step)
         except RuntimeError as error:
@@ -226,6 +229,8 @@ class ShardedModel:
         if not torch.is_grad_enabled():
             self.lockstep.serve()
             self._rest()
+        elif self.world.size > 1:
+            self.lockstep.finish_forward()
         return result
 
     def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:

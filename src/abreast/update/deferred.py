@@ -163,7 +163,7 @@ class DeferredSteps:
         norm = norm.to(weight.dtype) * factor
         good = (norm + total).isfinite() & (weight > 0) & ~irregular
         if stats.buffers:
-            if batch.count > 1 or group.size > 1:
+            if (batch.count > 1 or group.size > 1) and not stats.buffers_merged:
                 stats.buffers.merge_all(stats.samples, batch.count)
             stats.buffers.restore_unless(good)
         self.loss_scale.record(good, weight, batch.size)

@@ -12,19 +12,23 @@ from torch import Tensor
 
 from abreast import comm
 from abreast.data.concatenate import join, to_host
-from abreast.data.pieces import Batch, Piece
+from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
 from abreast.errors import SetupError
 from abreast.metrics.collection import MetricCollection
-from abreast.output import EVALUATION, Output, Position, as_output, here
+from abreast.output import EVALUATION, BatchLoss, Output, Position, as_output, here
 from abreast.state import TrainState
 from abreast.stats import Means, weight_of, with_metrics
 from abreast.tasks import Step
+from abreast.update.batch_loss import StepRecords, WholeBatch
+from abreast.update.gather import has_predictions
 from abreast.update.runner import ModelRunner
 
 T = TypeVar("T")
-Keep = Callable[[str, Any, Piece, int], T]
-"""Turns (the step's name, its result, the piece, the batch's index) into what is kept of it."""
+Keep = Callable[[str, Any, tuple[int, int], int, bool], T]
+"""Turns a result into what is kept of it. It gets the step's name, the result, its batch's index with its offset, its
+number of samples, and whether to take predictions from it: with a BatchLoss either the step or its function gives them.
+"""
 NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`."
 NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
 
@@ -35,14 +39,17 @@ def evaluate(runner: ModelRunner, data: Data, limit: int | None) -> dict[str, fl
         raise SetupError(NEEDS_STEP)
     metrics, total, first = MetricCollection(config.metrics), Means(), _first_step(runner.state)
 
-    def keep(name: str, result: Any, piece: Piece, index: int) -> Means:
+    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> Means:
         means = Means()
         if (output := as_output(result)) is not None:
-            weight = weight_of(output, piece.size, runtime, runtime.reads_are_free)
-            if output.loss is not None and (isinstance(weight, Tensor) or weight):
+            weight = weight_of(output, size, runtime, runtime.reads_are_free)
+            counts = output.loss is not None and (isinstance(weight, Tensor) or weight)
+            if counts and isinstance(output.loss, BatchLoss):
+                means.add_logs(output.logs, weight, runtime)
+            elif counts:
                 means.add_output(output, weight, runtime, f"{name}/loss" if name else "loss")
-            if metrics and name == first:
-                metrics.stage(output, (index, piece.offset), piece.size)
+            if metrics and name == first and predicts:
+                metrics.stage(output, place, size)
         return means
 
     with closing(_batches(runner, data, config.eval_steps, keep, metrics.discard, limit)) as batches:
@@ -59,7 +66,8 @@ def predict(runner: ModelRunner, data: Data, function: Step | None) -> Any:
     if chosen is None:
         raise SetupError(NEEDS_FUNCTION)
 
-    def keep(name: str, result: Any, piece: Piece, index: int) -> tuple[tuple[int, int], Any, int]:
+    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> tuple[Any, Any, int]:
+        result = result if predicts else None
         if function is None and result is not None:
             result = result.preds if isinstance(result, Output) else None
             if result is None:
@@ -67,7 +75,7 @@ def predict(runner: ModelRunner, data: Data, function: Step | None) -> Any:
                     "The step gives no predictions. Return abreast.Output(loss, preds=...), or pass a function: "
                     "predict(data, lambda model, batch: model(batch[0]))."
                 )
-        return (index, piece.offset), to_host(result), piece.size
+        return place, to_host(result), size
 
     with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None)) as batches:
         parts = [part for kept in batches for part in kept if part[1] is not None]
@@ -92,7 +100,7 @@ def _batches(
     limit: int | None,
 ) -> Generator[list[T], None, None]:
     """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again."""
-    state, average = runner.state, runner.state.config.average
+    state, average, records = runner.state, runner.state.config.average, StepRecords()
     with ExitStack() as stack:
         if not getattr(data, "persistent_workers", False):
             feed = stack.enter_context(closing(runner.feed(data, training=False)))
@@ -105,16 +113,20 @@ def _batches(
         if average and average.evaluate:
             stack.enter_context(average.applied(state.named_parameters()))
         for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
-            while (kept := _attempt(runner, batch, steps, keep)) is None:
+            while (kept := _attempt(runner, batch, steps, keep, records)) is None:
                 discard()
                 batch = runner.halve(batch)
             runner.announce_size()
             yield kept
 
 
-def _attempt(runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep: Keep[T]) -> list[T] | None:
+def _attempt(
+    runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep: Keep[T], records: StepRecords
+) -> list[T] | None:
     """None if memory ran out on any rank."""
     state, kept, out_of_memory = runner.state, [], False
+    wholes = {name: WholeBatch(runner, records[name], batch.count > 1) for name in steps}
+    plain: set[str] = set()
     try:
         for piece in batch.pieces:
             position = Position(state.step, state.epoch, False, piece.number, piece.offset, piece.size, piece.filler)
@@ -124,12 +136,26 @@ def _attempt(runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep:
                     runner.materialise(function, piece, position)
                 with runner.piece_context(), comm.taking_part(runner.world, not piece.filler):
                     result = runner.forward(function, piece.load(), position, (EVALUATION, batch.index, turn))
+                predicts = True
+                if isinstance(getattr(result, "loss", result), BatchLoss) and (output := as_output(result)):
+                    result, predicts = output, has_predictions(output)
+                    wholes[name].add(piece, output, weight_of(output, piece.size, runner.runtime, True), False)
+                elif result is not None:
+                    plain.add(name)
                 if not piece.filler:
-                    kept.append(keep(name, result, piece, batch.index))
+                    kept.append(keep(name, result, (batch.index, piece.offset), piece.size, predicts))
             runner.runtime.launch()
     except RuntimeError as error:
         if not (out_of_memory := runner.can_retry(error)):
             raise
     finally:
         here.position = None
-    return None if state.config.auto_size and any(runner.world.all_gather_object(out_of_memory)) else kept
+    if state.config.auto_size and any(runner.world.all_gather_object(out_of_memory)):
+        return None
+    for turn, (name, whole) in enumerate(wholes.items()):
+        if whole.exchange(name in plain):
+            with runner.piece_context():
+                output = whole.compute(position, (EVALUATION, batch.index, turn))
+            if runner.mesh.data.rank == whole.callers[0]:
+                kept.append(keep(name, output, (batch.index, 0), whole.samples, not whole.scores_pieces))
+    return kept

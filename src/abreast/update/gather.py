@@ -138,11 +138,15 @@ def uncut(result: object) -> Output | None:
     if output is None or not isinstance(output.loss, BatchLoss):
         return output
     whole = checked_result(output.loss.fn(*join([output.loss.values])), output)
-    if whole.preds is None and whole.target is None and whole.extra is None:
+    if not has_predictions(whole):
         whole.preds, whole.target, whole.extra = output.preds, output.target, output.extra
     whole.weight = output.weight if whole.weight is None else whole.weight
     whole.logs = {**(output.logs or {}), **(whole.logs or {})}
     return whole
+
+
+def has_predictions(output: Output) -> bool:
+    return not (output.preds is None and output.target is None and output.extra is None)
 
 
 def checked_result(result: object, piece: Output) -> Output:
@@ -156,7 +160,7 @@ def checked_result(result: object, piece: Output) -> Output:
     twice = [f"logs[{name!r}]" for name in whole.logs or () if name in (piece.logs or ())]
     if whole.weight is not None and piece.weight is not None:
         twice.append("weight")
-    if all(any(value is not None for value in (each.preds, each.target, each.extra)) for each in (whole, piece)):
+    if has_predictions(whole) and has_predictions(piece):
         twice.append("preds, target or extra")
     if twice:
         raise ValueError(f"Both the step and the function of its BatchLoss give {twice[0]}. Give it in one of them.")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
-from abreast.output import BUILDING, TRAINING, Output, Position, as_output, here
+from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
 from abreast.placement import place
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
 from abreast.rng import seed_all
@@ -27,6 +27,7 @@ from abreast.strategies.base import Strategy, broadcast_tensors
 from abreast.strategies.mesh import Mesh
 from abreast.tasks import Step
 from abreast.timer import Timer
+from abreast.update.gather import uncut
 from abreast.update.work import Work
 
 NOTHING: AbstractContextManager[Any] = nullcontext()
@@ -65,6 +66,7 @@ class ModelRunner:
             for root in self._compiled:
                 _torch.set_compiled_call(root, self._noting_use(_torch.compiled_call(root, options)))
         self._half_layers = cast_layers(state.module, self.formats) if self.formats.half else []
+        self._working = ExitStack()
 
     def _noting_use(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -114,10 +116,18 @@ class ModelRunner:
             # torch would run backward on a thread per device, where `position()` and this rank's world are not set.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if formats.working:
-            stack.enter_context(working_copies(self._half_layers, formats.working))
+            stack.enter_context(self._working).enter_context(working_copies(self._half_layers, formats.working))
         if formats.half:
             stack.enter_context(fp32_outside(self.state.model.roots, self._half_layers, formats.half))
         return stack
+
+    @contextmanager
+    def masters(self) -> Iterator[None]:
+        """Inside a piece's context: the model holds its master weights and buffers, not their half copies."""
+        self._working.close()
+        yield
+        if self.formats.working:
+            self._working.enter_context(working_copies(self._half_layers, self.formats.working))
 
     def training_forward(self, work: Work, piece: Piece) -> Output | None:
         began = self.timer.mark()
@@ -150,7 +160,8 @@ class ModelRunner:
         self.lazy = False
         try:
             with self.state.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
-                self.forward(step, piece.load(), position._replace(piece=0).in_batch(position.batch_size), (BUILDING,))
+                first = position._replace(piece=0).in_batch(position.batch_size)
+                self.forward(lambda model, data: _with_loss(step(model, data)), piece.load(), first, (BUILDING,))
         finally:
             here.position = None
         if self.world.size > 1:
@@ -191,6 +202,11 @@ class ModelRunner:
         self.announce_size()
         events, self.events = self.events, []
         return tuple(events)
+
+
+def _with_loss(result: object) -> object:
+    """The function of a BatchLoss may use lazy modules too."""
+    return uncut(result) if isinstance(getattr(result, "loss", result), BatchLoss) else result
 
 
 def _shapes(state: TrainState) -> dict[str, torch.Size]:

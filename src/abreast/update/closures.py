@@ -1,0 +1,99 @@
+"""What the function of a `BatchLoss` takes from the step that made it.
+
+Only one piece's function is called, so whatever it refers to must be the same for every piece.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from abreast import tree
+from abreast.errors import SetupError
+
+DEPTH, WIDTH = 3, 64
+"""How far containers and functions inside functions are searched."""
+Fingerprints = dict[str, tuple[float, ...]]
+
+
+def referenced(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor | float]]:
+    """The tensors and numbers that the function `value` holds, by the names of its variables."""
+    inner: dict[str, Any] = {}
+    if isinstance(value, (Tensor, int, float)):
+        yield name, value
+    elif isinstance(value, functools.partial):
+        inner = {"": value.func, **{f"argument {k + 1}": arg for k, arg in enumerate(value.args)}, **value.keywords}
+    elif inspect.isfunction(value):
+        code, defaults = value.__code__, value.__defaults__ or ()
+        inner = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False))
+        inner.update(value.__kwdefaults__ or {})
+        for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # the variable has no value yet
+                inner[variable] = cell.cell_contents
+    elif isinstance(value, (Mapping, list, tuple)) and len(value) <= WIDTH:
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        inner = {f"{name}[{key!r}]": item for key, item in items if isinstance(item, (Tensor, Mapping, list, tuple))}
+    for key, item in inner.items() if depth < DEPTH else ():
+        yield from referenced(item, key, depth + 1)
+
+
+def holds_graph(fn: Callable[..., Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for _, value in referenced(fn))
+
+
+def fingerprints(fn: Callable[..., Any], tensors: bool) -> Fingerprints:
+    """The numbers that `fn` holds, and with `tensors` also its tensors' shapes and sums, which takes a host sync."""
+    found: Fingerprints = {}
+    for name, value in referenced(fn):
+        if not isinstance(value, Tensor):
+            found[name] = (value,)
+        elif tensors and type(value) is Tensor and not (value.is_sparse or value.is_nested or value.is_complex()):
+            flat = value.detach().flatten().cpu().double().nan_to_num(0, 0, 0)
+            found[name] = (flat.sum().item(), flat.cumsum(0).sum().item(), *value.shape)  # the second sees the order
+    return found
+
+
+def differing(pieces: Sequence[Fingerprints]) -> set[str]:
+    first = pieces[0]
+    return {name for other in pieces[1:] for name in first.keys() & other.keys() if not _same(first[name], other[name])}
+
+
+def _same(ones: Sequence[float], others: Sequence[float]) -> bool:
+    pairs = zip(ones, others, strict=False)
+    return len(ones) == len(others) and all(math.isclose(a, b, rel_tol=1e-6) or (a != a and b != b) for a, b in pairs)
+
+
+class RefusingUse(TorchFunctionMode):
+    """Refuses a computation with those of `fn`'s variables that are in `names`. A look at a tensor's device is none."""
+
+    def __init__(self, fn: Callable[..., Any], names: set[str]) -> None:
+        super().__init__()
+        held = {name: value for name, value in referenced(fn) if name in names and not isinstance(value, nn.Parameter)}
+        if numbers := [name for name, value in held.items() if not isinstance(value, Tensor)]:
+            _refuse(numbers[0])
+        self._names = {id(value): name for name, value in held.items()}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        result = function(*args, **(kwargs or {}))
+        only_looks = name in ("size", "dim", "is_floating_point") or (name == "__get__" and not tree.tensors(result))
+        if not (only_looks or name.startswith("new") or name.endswith("_like")):
+            for tensor in tree.tensors(args[:1] if name in ("to", "type_as") else (args, kwargs)):
+                if id(tensor) in self._names:
+                    _refuse(self._names[id(tensor)])
+        return result
+
+
+def _refuse(name: str) -> NoReturn:
+    raise SetupError(
+        f"The function of a BatchLoss uses `{name}` from the step, which differs between the pieces of a batch, so "
+        "only one piece's would count. Pass it as a value, to get it for the whole batch: BatchLoss(fn, ..., value). "
+        "The batch's number of samples is abreast.position().batch_size."
+    )
