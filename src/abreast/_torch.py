@@ -303,3 +303,25 @@ def unregister_fsdp_module(module: torch.nn.Module) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
     return tensor._base is not None
+
+
+def remove_gradient_hooks(tensor: Tensor) -> None:
+    """Only the handles that registering returned can do this in public."""
+    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+        if hooks:
+            hooks.clear()
+
+
+def intercepting_operators(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which `handle(operator, args, kwargs)` runs in place of each of torch's operators."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handle(func, args, kwargs or {})
+
+    return Intercepting()
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]

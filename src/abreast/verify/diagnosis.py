@@ -1,63 +1,332 @@
-"""The likely cause of a difference, from where two runs diverged and what the probes found."""
+"""Finding every cause of a difference. Each one that is found is set aside, so that it cannot hide the next."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
+from abreast import _torch
+from abreast.batchnorm import _Synced
+from abreast.state import TrainState
+from abreast.verify import compare
+from abreast.verify.compare import Difference, Records, Tolerance
+from abreast.verify.draws import PATTERNS
+from abreast.verify.lab import Lab, failure
+from abreast.verify.loading import loads_pieces
+from abreast.verify.traces import BATCH, LOSS, Site, differs
+from abreast.verify.trial import PieceRecord, Record, Setup
+from abreast.verify.verdict import NEED_FIXED_PIECES, RANDOM, Cause
 
-from abreast.verify.probes import Findings
-from abreast.verify.traces import BATCH, LOSS, Site, Trace, differs, first_difference
-from abreast.verify.verdict import CAUSES
-
-
-class Cause(NamedTuple):
-    name: str
-    site: Site = LOSS
-    detail: str = ""
-
-    def explained(self) -> str:
-        place = place_of(self.site)
-        return CAUSES[self.name].format(Place=place[0].upper() + place[1:], detail=self.detail)
-
-
-def place_of(site: Site) -> str:
-    layer = f"layer {site.layer!r}" if site.layer else "the model"
-    places = {"batch": "the dataset or collate function", "input": f"the code before {layer}", "loss": "the loss"}
-    return places.get(site.side, layer)
+MOST_MUTED = 4
+WEIGHTINGS = ("sum", "weight")
+"""The causes that are proved by an exact fit. Any other could also be noise that was not set aside."""
 
 
-def causes(one: Sequence[Trace], several: Sequence[Trace], found: Findings, tolerance: float) -> list[Cause]:
-    """The first is what acts earliest in the step."""
-    if found.loading:
-        return [Cause(found.loading, BATCH)]
-    order = {site: k for k, site in enumerate([*one[0], LOSS])}
-    same_pieces = len(one) == len(several)
-    suspects = [Cause("private generator", found.unrepeatable)] if found.unrepeatable else []
-    if not same_pieces:
-        batchnorms = (site for site in order if site.side == "output" and site.layer in found.batchnorms)
-        if site := next(batchnorms, None):
-            suspects.append(Cause("batchnorm", site))
-        if found.random and found.random != found.unrepeatable:
-            suspects.append(Cause("dropout", found.random))
-    suspects.sort(key=lambda cause: order.get(cause.site, 0))
-    site = first_difference(one, several, tolerance)
-    if site and (not suspects or order[site] < order.get(suspects[0].site, 0)):
-        suspects.insert(0, Cause("process" if same_pieces else "layer", site))
-    if suspects or same_pieces or found.mixture is None:
-        return suspects or [Cause("process")]
-
-    needed, given, misfit = found.mixture
-    slack = 100 * tolerance
-    if misfit < slack and abs(needed.sum() - 1) < slack:
-        if np.allclose(needed, given, rtol=0, atol=tolerance):
-            return [Cause("process")]
-        return [Cause("weight", detail=f"they get the shares {_shares(given)} and need {_shares(needed)}")]
-    if misfit < slack and np.allclose(needed, 1, rtol=0, atol=slack):
-        return [Cause("sum")]
-    return [Cause("padding" if differs(one, several, BATCH, tolerance) is None else "loss")]
+@dataclass
+class Findings:
+    several: list[Record]
+    """The user's own run on several processes."""
+    from_one: list[Difference]
+    from_plain: list[Difference] = field(default_factory=list)
+    from_resumed: list[Difference] = field(default_factory=list)
+    from_strategy: list[Difference] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    undecided: str = ""
+    """Why the run could not be compared with a plain loop."""
+    remedies: dict[str, Any] = field(default_factory=dict)
+    """Those that were tried and worked."""
 
 
-def _shares(values: np.ndarray) -> str:
-    return " : ".join(f"{abs(value):.3f}" for value in values[:8]) + " : ..." * (len(values) > 8)
+def pieces_in(records: Records) -> Iterator[PieceRecord]:
+    return (piece for record in records for piece in record.pieces.values())
+
+
+def check_resume(lab: Lab, setup: Setup, unbroken: Records, tolerance: Tolerance) -> tuple[list[Difference], str]:
+    """How a resumed run differs from the unbroken one, or the error that it ends in."""
+    resumed = lab.resumed(setup)
+    if error := next((record.error for record in resumed if record.error), ""):
+        return [], error
+    return compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance), ""
+
+
+class Diagnosis:
+    """Runs on every worker. `one` and `plain` are the caller's records, and `quiet` is the setup of `plain`."""
+
+    def __init__(self, lab: Lab, parts: dict[str, Any], one: Records, plain: list[Record], quiet: Setup) -> None:
+        self.lab, self.one, self.plain, self.quiet = lab, one, plain, quiet
+        self.tolerance: Tolerance = parts["tolerance"]
+        self.real, self.fixed = Setup(quiet.micro_batch_size), quiet.micro_batch_size is not None
+        self.loads_pieces = loads_pieces(parts["data"])
+        self.state = TrainState(parts["options"])
+        self.state.attach(parts["model"], parts["optimizer"], parts["scheduler"])
+        self.cut: Callable[[Setup], list[Record]] = lab.together
+        self.undecided = ""
+
+    def findings(self) -> Findings:
+        several = self.several = self.lab.as_it_is(self.real)
+        found = Findings(several, self._differences(self.one, several))
+        if found.from_one and found.from_one[0].kind == "size":
+            found.from_plain, found.causes = found.from_one, [Cause("sharded")]
+            return found
+        found.from_resumed, resume_error = check_resume(self.lab, self.real, several, self.tolerance)
+        if reason := failure(self.plain):
+            self.undecided = f"The plain loop failed on an uncut batch. ({reason})"
+        elif self._differences(self.plain, several):  # else nothing is random, and all is well
+            if reason := failure(self.lab.together(self.quiet)):
+                self.undecided = f"The run failed once its randomness was set aside. ({reason})"
+            else:
+                found.from_plain = self._differences(self.plain, self.lab.together(self.quiet))
+        if self.fixed and found.from_one and not found.from_plain and not self.undecided:
+            found.from_plain = self._differences(self.plain, self.lab.alone(self.quiet))
+
+        if found.from_one or found.from_plain or found.from_resumed or resume_error:
+            found.causes = causes = self._causes(found)
+            names = {cause.name for cause in causes}
+            if resume_error or (found.from_resumed and not names & {"state", "private generator"}):
+                what = resume_error or f"{found.from_resumed[0].name or 'the loss'!r} differs"
+                causes.append(Cause("resume", detail=what))
+            if names <= {*RANDOM, "resume"} or not self._cut_matters:
+                found.from_plain = []  # only the stand-ins for the random numbers differed
+            found.remedies = self._remedies(causes)
+        found.undecided = self.undecided
+        return found
+
+    def _differences(self, ones: Records, others: Records) -> list[Difference]:
+        return compare.differences(ones, others, self.tolerance)
+
+    def _gap(self, setup: Setup) -> list[Difference]:
+        return self._differences(self.lab.plain(setup), self.cut(setup))
+
+    def _works(self, setup: Setup) -> bool:
+        plain, cut = self.lab.plain(setup), self.cut(setup)
+        return not failure(plain) and not failure(cut) and [r.size for r in plain] == [r.size for r in cut]
+
+    def _varies(self, setup: Setup, vary: str) -> Cause | None:
+        """The first place in the plain loop that changes with `vary`, as a cause that has no name yet."""
+        base = setup._replace(draws="same", traced=True)
+        found = compare.first_site(self.lab.plain(base), self.lab.plain(base._replace(vary=vary)), self.tolerance)
+        return found and Cause("", *found)
+
+    # The causes
+
+    def _causes(self, found: Findings) -> list[Cause]:
+        setup, unrepeatable = self._find_state(self.quiet)
+        causes, inexact = list(unrepeatable), bool(found.from_plain)
+        repeatable = not any(cause.name == "private generator" for cause in causes)
+        if repeatable and (
+            self._differences(self.one, self.lab.alone(self.real))
+            or (inexact and self._differences(self.plain, self.lab.plain(self.quiet)))
+        ):
+            causes.append(Cause("workers"))
+            found.from_plain = found.from_plain or found.from_one
+        self._cut_matters = bool(causes)
+
+        random = self._find_randomness(setup)
+        if "collate" in random and self._works(whole := setup._replace(collate_whole=True)):
+            setup = whole
+        if found.from_one and not self.fixed:
+            causes += random.values()
+        if inexact:
+            of_cut = self._find_cut_causes(setup)
+            self._cut_matters |= bool(of_cut)
+            causes += of_cut
+        explains = {cause.name for cause in causes} - (set(NEED_FIXED_PIECES) | set(WEIGHTINGS) if self.fixed else set())
+        if found.from_one and not explains:
+            causes.append(self._of_processes(self.several))
+        elif inexact and not self._cut_matters and not self.undecided and not self._noise_explains(setup):
+            self._cut_matters = True
+            causes.append(self._of_processes(self.several))
+        return causes
+
+    def _noise_explains(self, setup: Setup) -> bool:
+        return setup.collate_whole or any(piece.drew for piece in pieces_in(self.plain))
+
+    def _find_state(self, setup: Setup) -> tuple[Setup, list[Cause]]:
+        """What gives another result when it runs again with the same seeds."""
+        causes = []
+        if in_data := self.loads_pieces and self._varies(setup, "loading twice"):
+            causes.append(in_data._replace(name="private generator"))
+        if in_step := self._varies(setup, "step twice"):
+            reset = setup._replace(reset_attributes=True)
+            if (left := self._varies(reset, "step twice")) != in_step:
+                setup = reset
+                causes.append(in_step._replace(name="state"))
+            if left:
+                causes.append(left._replace(name="private generator"))
+        return setup._replace(reset_generators=any(cause.name != "state" for cause in causes)), causes
+
+    def _find_randomness(self, setup: Setup) -> dict[str, Cause]:
+        sources = {"samples": "augmentation", "collate": "collate"} if self.loads_pieces else {}
+        # What changes even with the same seeds says nothing about them.
+        unseeded = [self._varies(setup, vary) for vary in ("loading twice", "step twice") if setup.reset_generators]
+        found = {name: self._varies(setup, vary) for vary, name in {**sources, "step": "dropout"}.items()}
+        return {name: cause._replace(name=name) for name, cause in found.items() if cause and cause not in unseeded}
+
+    def _find_cut_causes(self, setup: Setup) -> list[Cause]:
+        causes = []
+        layers = {name: layer for name, layer in self.state.module.named_modules() if _is_batchnorm(layer)}
+        if layers and not failure(traced := self.lab.plain(setup._replace(traced=True))):
+            frozen = setup._replace(batchnorm="frozen")
+            rounds = any(record.count > 1 for record in self.one)
+            if site := self._first_batchnorm(traced, layers, self.lab.plain(frozen._replace(traced=True))):
+                if not isinstance(layers[site[0].layer], _Synced):
+                    causes.append(Cause("batchnorm", *site))
+                elif rounds:
+                    causes.append(Cause("process", *site, variant="rounds"))
+                setup = frozen
+        named = self.state.named_parameters()
+        if hooked := [name for name, parameter in named.items() if any(_torch.gradient_hooks(parameter))]:
+            once = self.cut(setup._replace(hooks="once"))
+            if not failure(once) and (changed := self._differences(once, self.cut(setup))):
+                name = next((each.name for each in changed if each.name in hooked), hooked[0])
+                causes.append(Cause("hook", detail=repr(name), variant="parameter"))
+            setup = setup._replace(hooks="removed")
+
+        # With the same pieces, one process and several can differ only through the processes themselves.
+        same = setup._replace(micro_batch_size=setup.micro_batch_size or self._piece_size())
+        together, alone = self.lab.together(same), self.lab.alone(same)
+        communicates = any(piece.communicated for piece in pieces_in(together))
+        if communicates and self.fixed and any(record.count > 1 for record in alone):
+            if self._gap(setup) or self._differences(alone, together):
+                return [*causes, self._of_processes(together)]
+        elif not communicates and not failure(alone) and self._differences(alone, together):
+            if not (setup.reset_attributes or setup.reset_generators):
+                causes.append(self._of_processes(together))
+            setup, self.cut = same, self.lab.alone
+        return causes + self._blame(setup) if self._works(setup) else causes
+
+    def _first_batchnorm(
+        self, traced: Records, layers: dict[str, Any], frozen: Records
+    ) -> tuple[Site, tuple[int, int, int]] | None:
+        """The first one that uses a batch's statistics, which is where freezing them all first makes a difference."""
+        found = compare.first_site(traced, frozen, self.tolerance)
+        return found if found and found[0].layer in layers else None
+
+    def _of_processes(self, records: Records) -> Cause:
+        rounds = self.fixed and any(piece.communicated for piece in pieces_in(records))
+        return Cause("process", variant="rounds" if rounds else "")
+
+    def _piece_size(self) -> int:
+        return -(-self.one[0].size // self.lab.world.size)
+
+    def _blame(self, setup: Setup) -> list[Cause]:
+        """What is left in the step's own arithmetic."""
+        causes = self._examine(setup)
+        proved = [cause for cause in causes if cause.name in WEIGHTINGS]
+        if setup.draws in PATTERNS and any(piece.drew for piece in pieces_in(self.lab.plain(setup))):
+            for pattern in PATTERNS[PATTERNS.index(setup.draws) + 1 :]:
+                if not _all_proved(causes) and self._works(simpler := setup._replace(draws=pattern)):
+                    setup, causes = simpler, self._examine(simpler)
+            causes += [cause for cause in proved if cause.name not in (each.name for each in causes)]
+        if _all_proved(causes):
+            return causes
+
+        gap = self._gap(setup)
+        still = setup._replace(still_from=gap[0].step, traced=True)
+        plain, cut = self.lab.plain(still), self.cut(still)
+        if self.loads_pieces and not setup.collate_whole and self._works(whole := setup._replace(collate_whole=True)):
+            if self._differences(self.cut(whole), self.cut(setup)):
+                task = next(iter(plain[gap[0].step].pieces))[0]
+                traces = (each[gap[0].step].traces_of(task) for each in (plain, cut))
+                padded = differs(*traces, BATCH, self.tolerance.activations) is None
+                rest = self._blame(whole)
+                if not padded or _all_proved(rest):
+                    return [Cause("padding" if padded else "collate", BATCH, (gap[0].step, 0, 0)), *rest]
+        if noise := self._noise(setup, gap[0].step):
+            if summed := [Cause("sum") for pair in _by_task(plain, cut) if compare.roughly_summed(*pair[1:])][:1]:
+                return summed
+            if gap[0].size < 5 * noise:
+                self.undecided = "Some of the run's randomness or state could not be set aside."
+                return proved
+        return self._blame_layers(setup, still, causes)
+
+    def _blame_layers(self, setup: Setup, still: Setup, causes: list[Cause]) -> list[Cause]:
+        if not any(cause.name == "loss" for cause in causes):
+            return causes
+        first = None
+        for _ in range(MOST_MUTED):
+            plain, cut = self.lab.plain(still), self.cut(still)
+            found = self._mixing_site(plain, cut)
+            if found is None or found[0] in still.muted:
+                break
+            first = first or Cause("layer", *found)
+            still = still._replace(muted=(*still.muted, found[0]))
+        if first is None:
+            return causes if self.loads_pieces or not self._batches_differ(plain, cut) else [Cause("batches", BATCH)]
+        behind = [cause for cause in self._weightings(plain, cut) if cause.name in WEIGHTINGS]
+        return [first, *behind, *(cause for cause in causes if cause.name in WEIGHTINGS)]
+
+    def _mixing_site(self, plain: Records, cut: Records) -> tuple[Site, tuple[int, int, int]] | None:
+        if self._batches_differ(plain, cut) and not self.loads_pieces:
+            return None
+        return compare.first_site(plain, cut, self.tolerance, skip=(BATCH, LOSS))
+
+    def _batches_differ(self, plain: Records, cut: Records) -> bool:
+        found = compare.first_site(plain, cut, self.tolerance)
+        return found is not None and found[0] == BATCH
+
+    def _examine(self, setup: Setup) -> list[Cause]:
+        """Keeps the weights as they are at the first step that differs, and looks at each piece's own gradient."""
+        if not (gap := self._gap(setup)):
+            return []
+        still = setup._replace(still_from=gap[0].step, traced=True)
+        plain, cut = self.lab.plain(still), self.cut(still)
+        causes = self._weightings(plain, cut)
+        if gap[0].kind in ("gradient", "loss"):
+            task = gap[0].optimizer if gap[0].optimizer in self.state.config.steps else ""
+            if any(piece.batch_loss for piece in plain[min(gap[0].step, len(plain) - 1)].pieces_of(task)):
+                causes.append(Cause("loss", task=task, variant="values"))
+        # A later task's buffers follow the update of an earlier one.
+        if len(self.state.tasks) == 1 or gap[0].kind == "buffer":
+            buffers = [each.name for each in gap if each.kind == "buffer"]
+            causes += [Cause("buffer", detail=repr(name)) for name in buffers[:1]]
+        return causes or [Cause("process")]
+
+    def _weightings(self, plain: Records, cut: Records) -> list[Cause]:
+        found: dict[str, Cause] = {}
+        for task, whole, pieces in _by_task(plain, cut):
+            name, detail = compare.weighting(whole, pieces, self.tolerance)
+            if name and found.setdefault(task, Cause(name, detail=detail, task=task)).name != name:
+                found[task] = Cause("loss", task=task)  # one of its terms happened to be right on some batch
+        return list(found.values())
+
+    def _noise(self, setup: Setup, step: int) -> float:
+        """How much the plain loop's result still changes with what should have been set aside."""
+        plain = self.lab.plain(setup)
+        kinds = ["step", "step twice", *(("collate", "loading twice") if self.loads_pieces else ())]
+        varied = [self.lab.plain(setup._replace(vary=vary)) for vary in kinds if (vary, True) != ("collate", setup.collate_whole)]
+        sizes = [compare.largest(plain, each, self.tolerance, step + 1) for each in varied if not failure(each)]
+        return max((size for size in sizes if size > self.tolerance.gradients), default=0.0)
+
+    # The remedies
+
+    def _remedies(self, causes: list[Cause]) -> dict[str, Any]:
+        """Tries those that need no change to the user's code. Beside other causes, they would only hide those."""
+        names, remedies, lab = {cause.name for cause in causes}, {}, self.lab
+        if not names or not names <= set(NEED_FIXED_PIECES):
+            return {}
+        if not self.fixed:
+            fixed = Setup(self._piece_size())
+            if not failure(lab.together(fixed)) and not self._differences(lab.alone(fixed), lab.together(fixed)):
+                remedies["micro_batch_size"] = fixed.micro_batch_size
+        if "batchnorm" in names:
+            synced = Setup(batchnorm="synced")
+            if not failure(lab.together(synced)) and not self._differences(lab.alone(Setup()), lab.together(synced)):
+                remedies["sync_batchnorm"] = True
+        return remedies
+
+
+def _is_batchnorm(layer: object) -> bool:
+    return isinstance(layer, _torch.BatchNorm)
+
+
+def _all_proved(causes: list[Cause]) -> bool:
+    return all(cause.name in WEIGHTINGS for cause in causes)
+
+
+def _by_task(plain: Records, cut: Records) -> Iterator[tuple[str, PieceRecord, list[PieceRecord]]]:
+    for whole, record in zip(plain, cut, strict=False):
+        for (task, _), piece in whole.pieces.items():
+            if pieces := record.pieces_of(task):
+                yield task, piece, pieces

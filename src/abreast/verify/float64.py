@@ -17,17 +17,16 @@ _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
 
 @contextmanager
-def in_float64() -> Iterator[None]:
+def float64_by_default() -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Widening():
-            yield
+        yield
     finally:
         torch.set_default_dtype(before)
 
 
-class _Widening(TorchFunctionMode):
+class Widening(TorchFunctionMode):
     """The model and the batch are cast already. This casts what the step brings along, such as class weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,7 +17,7 @@ MOST_VALUES = 2039  # a prime, so that rows or columns which sum to zero do not 
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
     tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
@@ -54,10 +54,11 @@ class Checksum(NamedTuple):
 Trace = dict[Site, list[Checksum]]
 
 
-def checksums(values: Any, samples: int) -> list[Checksum]:
+def checksums(values: Any, samples: int, integers: bool = False) -> list[Checksum]:
+    """Integers are left out unless asked for, since indices into a piece rightly depend on the cut."""
     found = []
     for tensor in tensors(values):
-        if not tensor.is_nested and tensor.numel():
+        if not tensor.is_nested and tensor.numel() and (integers or tensor.is_floating_point()):
             rows = _plain(tensor).nan_to_num(0, 0, 0).reshape(samples if tensor.shape[:1] == (samples,) else 1, -1)
             rows = rows.where(rows.abs() < 1e30, 0)  # what masks are filled with would drown all else
             found.append(Checksum(tensor.numel(), torch.stack([rows.abs().sum(1), rows.sum(1)], 1).cpu().numpy()))
@@ -67,7 +68,7 @@ def checksums(values: Any, samples: int) -> list[Checksum]:
 @contextmanager
 def tracing(module: nn.Module, batch: Any, samples: int) -> Iterator[Trace]:
     """What goes into and comes out of each layer, in the order in which that happens."""
-    trace = {BATCH: checksums(batch, samples)}
+    trace = {BATCH: checksums(batch, samples, integers=True)}
     calls: dict[tuple[str, str], int] = {}
 
     def note(name: str, side: str, layer: nn.Module, *values: Any) -> None:
@@ -98,7 +99,3 @@ def differs(ones: Sequence[Trace], others: Sequence[Trace], site: Site, toleranc
         if np.abs(one - other).max() > tolerance * one[:, 0].max():
             return True
     return verdict
-
-
-def first_difference(ones: Sequence[Trace], others: Sequence[Trace], tolerance: float) -> Site | None:
-    return next((site for site in ones[0] if differs(ones, others, site, tolerance)), None) if ones else None

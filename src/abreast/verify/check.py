@@ -1,0 +1,231 @@
+"""The calling process's part: the references, the launches, and the verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from abreast import comm
+from abreast.building import UserObjects
+from abreast.data.checks import check_data
+from abreast.errors import SetupError, check_count
+from abreast.launcher import Plan, plan_for, run_workers
+from abreast.launcher.serialization import serialize
+from abreast.state import TrainState
+from abreast.strategies import resolve
+from abreast.strategies.needs import Needs
+from abreast.update.planning import timeout_of
+from abreast.verify import compare
+from abreast.verify.compare import TOLERANCES, Difference, Tolerance
+from abreast.verify.diagnosis import Diagnosis, Findings, check_resume
+from abreast.verify.draws import PATTERNS
+from abreast.verify.lab import Lab, failure
+from abreast.verify.loops import run_engine
+from abreast.verify.traces import LOSS
+from abreast.verify.trial import Record, Setup, Trial, headline, trial_settings
+from abreast.verify.verdict import NEED_FIXED_PIECES, TOLERATED, Cause, Verdict, advice, paragraphs, place_of
+
+LEFT_OUT: dict[str, Any] = {
+    **dict.fromkeys(("eval_step", "metrics", "average", "run_dir", "nodes")),
+    **{"strategy": "ddp", "callbacks": (), "restarts": 0, "compile": False, "execution": "eager", "max_skips": 1 << 30},
+}
+
+
+def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, steps: int, devices: Any) -> Verdict:
+    """Everything runs on copies, so nothing of the caller's changes. `plan` is the Trainer's."""
+    check_count("steps", steps)
+    config = state.config
+    if given.optimizer is None or not config.steps:
+        raise SetupError("`verify` needs an optimizer and a step: Trainer(model, optimizer, step).")
+    check_data(data)
+    several = _plan_several(plan, devices)
+    real = Setup(None if config.auto_size else state.micro_batch_size)
+
+    def parts_in(width: int) -> dict[str, Any]:
+        options = dataclasses.replace(config, **LEFT_OUT, seed=state.seed, precision="fp64" if width == 8 else "fp32")
+        # The user's objects come first and by name, so that one which cannot be sent is named in the error.
+        users = {**given._asdict(), "step": config.steps, "stateful": config.stateful, "data": data}
+        return {**users, "options": options, "steps": steps, "tolerance": TOLERANCES[width]}
+
+    notes, parts = [], parts_in(8)
+    try:
+        references = _references(parts, real, several.devices[0])
+    except Exception as error:  # if float64 is not the reason, it comes again
+        notes.append(f"It failed in float64, so it ran in the model's own precision. ({headline(error)})")
+    if notes:
+        widths = [p.element_size() for p in state.module.parameters() if p.is_floating_point()]
+        parts = parts_in(min(4, max(2, min(widths, default=4))))
+        references = _references(parts, real, several.devices[0])
+    one = references[0]
+    if not any(record.gradients for record in one):
+        raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
+
+    launch = {"timeout": timeout_of(config), "keep_shared": ["data"]}
+    found, *_ = run_workers(several, _diagnose, {**parts, "references": references}, **launch)  # type: ignore[arg-type]
+    name = config.strategy if isinstance(config.strategy, str) else type(config.strategy).__name__
+    if plan.needs.device_kind or plan.needs.transport not in ("auto", "shm", "torch"):
+        notes.append(f'It ran the strategy "ddp", so it says nothing about {plan.strategy!r}.')
+    elif name not in ("auto", "ddp") or not isinstance(config.strategy, str):
+        if _check_strategy(parts, config.strategy, repr(name), several, real, one, found):
+            notes.append(f'The strategy {name!r} gives the same as "ddp".')
+    if all(record.count == 1 for record in found.several):
+        notes.append("No batch was cut into several pieces, so only one process had work.")
+    return _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
+
+
+def _plan_several(plan: Plan, devices: Any) -> Plan:
+    if devices is None:
+        own = plan.starts and plan.device_kind in ("cpu", "cuda", "xpu")
+        devices = list(plan.devices) if own and len(plan.devices) > 1 else [torch.device("cpu")] * 2
+    several = None if plan.cluster and plan.cluster.size > 1 else plan_for(devices, Needs())
+    if several is None or several.cluster:
+        raise SetupError("`verify` starts its own processes. Run it with plain python, outside any launcher.")
+    if several.workers != "processes":
+        raise SetupError(f"`verify` compares one process with several, so devices={devices!r} will not do. Try 2.")
+    return several
+
+
+def _settings(parts: dict[str, Any], device: torch.device) -> Any:
+    return trial_settings(parts["options"].precision == "fp64", device)
+
+
+def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> tuple[list[Record], list[Record], Setup]:
+    """The Engine on one process, the plain loop, and the latter's setup.
+
+    They run in this process, as the user's own loop would, so that what fails to reach the workers shows.
+    """
+    lab = Lab(parts, comm.alone(device))
+    if not lab.originals.complete:  # says what cannot be sent, before any of it is used up
+        serialize(parts).close()
+    with _settings(parts, device):
+        one = lab.as_it_is(real)
+        for draws in (*PATTERNS, "same"):
+            if not failure(plain := lab.plain(quiet := real._replace(draws=draws))):
+                break
+    return one, plain, quiet
+
+
+def _diagnose(parts: dict[str, Any]) -> Findings | None:
+    world, references = comm.current(), parts.pop("references")
+    assert world is not None
+    with _settings(parts, world.device):
+        found = Diagnosis(Lab(parts, world), parts, *references).findings()
+    return found if world.is_main else None
+
+
+# The Trainer's own strategy
+
+
+def _check_strategy(
+    parts: dict[str, Any], given: object, name: str, several: Plan, real: Setup, one: list[Record], found: Findings
+) -> bool:
+    """Whether it gives what "ddp" does. If not, that is added to `found`."""
+    strategy, tolerance, device = resolve(given), parts["tolerance"], several.devices[0]
+    plan = plan_for(list(several.devices), strategy.needs)
+    parts = {**parts, "strategy": strategy, "setup": real}
+    launch: dict[str, Any] = {"timeout": timeout_of(parts["options"]), "keep_shared": ["data"]}
+    if threads := plan.workers == "threads":  # rank 0 trains the objects that it is given
+        with _settings(parts, device), Lab(parts, comm.alone(device)).originals.copy() as copies:
+            (records, unresumed, error), *_ = run_workers(plan, _run_in_thread, copies, **launch)
+    else:
+        (records, unresumed, error), *_ = run_workers(plan, _run_in_process, parts, **launch)
+    if (unresumed or error) and not found.from_resumed and all(cause.name != "resume" for cause in found.causes):
+        found.from_resumed = unresumed
+        found.causes.append(Cause("resume", detail=error or f"under {name}, {unresumed[0].name or 'the loss'} differs"))
+    if strategy.model_parallel_size != 1 and found.from_one:  # it cuts batches otherwise, which is known to matter
+        return False
+    if gap := compare.differences(found.several, records, tolerance):
+        if not any(cause.name == "private generator" for cause in found.causes):
+            found.from_strategy = gap
+            found.causes.append(Cause("strategy", detail=name, variant="threads" * threads))
+    return not gap
+
+
+def _run_in_process(parts: dict[str, Any]) -> tuple[list[Record], list[Difference], str]:
+    world = comm.current()
+    assert world is not None
+    with _settings(parts, world.device):
+        lab = Lab(parts, world, parts["strategy"])
+        records = lab.as_it_is(parts["setup"])
+        return records, *check_resume(lab, parts["setup"], records, parts["tolerance"])
+
+
+def _run_in_thread(parts: dict[str, Any]) -> tuple[list[Record], list[Difference], str]:
+    world = comm.current()
+    assert world is not None
+    return run_engine(Trial(parts, parts["setup"], world), parts["strategy"]), [], ""
+
+
+# The verdict
+
+
+def _verdict(
+    found: Findings, one: list[Record], count: int, fixed: bool, tolerance: Tolerance, notes: list[str]
+) -> Verdict:
+    # What fixed pieces cannot mend comes first, and otherwise what acts earliest in the step.
+    causes = sorted(found.causes, key=lambda cause: (cause.name in NEED_FIXED_PIECES, cause.when or (math.inf,)))
+    causes = list({cause.explained(): cause for cause in causes}.values())
+    names = tuple(dict.fromkeys(cause.name for cause in causes))
+    agree = not found.from_one and not found.from_strategy
+    equals_plain = False if found.from_plain or found.from_strategy else None if found.undecided else True
+    remedies = advice(set(names), found.remedies, fixed)
+    if equals_plain is None:
+        notes = [f"Whether the run equals a plain loop is not known. {found.undecided}", *notes]
+    elif equals_plain:
+        notes = ["The run equals a plain loop over uncut batches, apart from any random numbers.", *notes]
+    unequal = ["The run does not equal a plain loop over uncut batches."] if equals_plain is False else []
+
+    if agree and set(names) <= set(TOLERATED):
+        steps, largest = len(one), compare.largest(one, found.several, tolerance)
+        apart = f"differ by {largest:.0e} at most" if largest else "are identical"
+        head = f"The results agree: {steps} step{'s' * (steps > 1)} on 1 process and on {count} {apart}."
+        because = [f"Because: {cause.explained()}" for cause in causes]
+        report = paragraphs(head, *unequal, *because, *remedies, *notes)
+        return Verdict(True, count, steps, largest, report=report, equals_plain=equals_plain, causes=names)
+
+    head, gap, sides = next(
+        (each for each in _comparisons(found, count) if each[1]), ("The run cannot be resumed.", [], ("", ""))
+    )
+    site = causes[0].site
+    report = paragraphs(
+        head,
+        *([_seen(gap[0], f", starting in {place_of(site)}" * (site != LOSS), sides)] if gap else []),
+        *(unequal if not agree else []),
+        *(f"{'Also' if k else 'Likely cause'}: {cause.explained()}" for k, cause in enumerate(causes)),
+        *remedies,
+        *notes,
+    )
+    step, largest = (gap[0].step + 1, max(each.size for each in gap)) if gap else (None, math.inf)
+    layer = site.layer or (gap[0].name.rpartition(".")[0] if gap else None) or None
+    return Verdict(agree, count, step or len(one), largest, step, layer, names[0], report, equals_plain, names)
+
+
+def _comparisons(found: Findings, count: int) -> list[tuple[str, list[Difference], tuple[str, str]]]:
+    """For each, the report's first line if it fails, its differences, and its two sides."""
+    agreeing = f"1 process and {count} agree, but"
+    return [
+        (f"The results differ between 1 process and {count}.", found.from_one, ("on 1 process", f"on {count}")),
+        ("The results differ between the strategies.", found.from_strategy, ('under "ddp"', "under the Trainer's")),
+        (
+            f"{agreeing} the run does not equal a plain loop over uncut batches.",
+            found.from_plain,
+            ("in the plain loop", "in the run"),
+        ),
+        (f"{agreeing} a resumed run differs from an unbroken one.", found.from_resumed, ("unbroken", "resumed")),
+    ]
+
+
+def _seen(difference: Difference, start: str, sides: tuple[str, str]) -> str:
+    name, by = repr(difference.name), f"differs by {difference.size:.2g} (relative)"
+    one, other = difference.values
+    seen = {
+        "size": f": the batch has {one} samples {sides[0]} and {other} {sides[1]}",
+        "gradient": f"{start}: the gradient of {name} {by}",
+        "loss": f"{start}: the loss is {one:.7g} {sides[0]} and {other:.7g} {sides[1]}",
+        "buffer": f": the buffer {name} {by}",
+        "weight": f": the updated {name} {by}",
+    }
+    return f"First in step {difference.step + 1}{seen[difference.kind]}."

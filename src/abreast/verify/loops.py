@@ -1,0 +1,145 @@
+"""The two loops that are compared: a plain one over uncut batches, and the Engine's."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from abreast import comm
+from abreast.data.feed import Feed
+from abreast.data.pieces import Batch
+from abreast.data.transfer import to_device
+from abreast.engine import Engine
+from abreast.optim.gradients import gradients_of, parameters_of
+from abreast.optim.schedules import OnMetric, PerEpoch
+from abreast.output import BUILDING, TRAINING, Position, checked_loss, here
+from abreast.precision import cast_floats
+from abreast.rng import seed_all
+from abreast.strategies import Strategy
+from abreast.tasks import Task
+from abreast.update.gather import uncut
+from abreast.verify.trial import Record, Trial, keeping_buffers
+
+
+def run_engine(
+    trial: Trial, strategy: Strategy, saved: dict[str, Any] | None = None, resume: bool = False
+) -> list[Record]:
+    """Fills `saved` with what a checkpoint would hold halfway, or with `resume` goes on from it."""
+    state, stateful = trial.state, trial.state.config.stateful or {}
+    state.same_on_all_ranks, state.needed_afterwards = not comm.shares_process(trial.world), False
+    with comm.using(trial.world), closing(Engine.from_state(state, strategy, trial.world)) as engine:
+        if saved and resume:
+            engine.load_state_dict(saved["engine"])
+            for name, value in stateful.items():
+                value.load_state_dict(saved["objects"][name])
+        while True:
+            for batch in engine.batches(trial.data):
+                with trial.recording(batch.size, batch.count) as record:
+                    note = partial(trial.note_gradients, gradients=engine.gradients)
+                    record.loss = engine.update(batch, on_gradients=note).loss
+                trial.note_weights(engine.weights())
+                if engine.step == trial.steps:
+                    return trial.records
+                if saved is not None and not resume and engine.step == trial.steps // 2:
+                    objects = {name: value.state_dict() for name, value in stateful.items()}
+                    saved.update(copy.deepcopy({"engine": engine.state_dict(), "objects": objects}))
+
+
+def run_plain(trial: Trial) -> list[Record]:
+    """The loop that the user would write. Of abreast it takes only the order of the batches."""
+    state = trial.state
+    state.model.train_if_wholly_in_eval_mode()
+    with comm.using(trial.world), closing(_batches(trial)) as batches:  # type: ignore[type-var]
+        for batch in batches:
+            with trial.recording(batch.size, 1) as record:
+                losses = [_update(trial, task, batch) for task in state.tasks if (state.step + 1) % task.every == 0]
+            record.loss = sum(losses) if losses else math.nan
+            trial.note_weights(state.model.weights())
+            state.step += 1
+            if state.step == trial.steps:
+                break
+    return trial.records
+
+
+def _batches(trial: Trial) -> Iterator[Batch]:
+    state, world, dtype = trial.state, trial.world, trial.state.config.formats.stored
+
+    def move(batch: Any) -> Any:
+        batch = batch if world.device.type == "cpu" else to_device(batch, world.device)
+        return cast_floats(batch, dtype) if dtype else batch
+
+    with closing(Feed(trial.data, world, seed=state.seed, training=True, move=move)) as feed:
+        while True:
+            yield from feed.batches(state.epoch, micro_batch_size=lambda: None)
+            state.epoch += 1
+            for schedule in state.schedules.values():
+                if isinstance(schedule, PerEpoch):
+                    schedule.scheduler.step()
+
+
+def _update(trial: Trial, task: Task, batch: Batch) -> float:
+    state = trial.state
+    parameters = [p for optimizer in task.optimizers.values() for p in parameters_of(optimizer)]
+    if any(map(is_lazy, (*state.module.parameters(), *state.module.buffers()))):
+        with state.model.evaluating(), torch.no_grad():
+            _loss(trial, task, batch, (BUILDING, 0))
+
+    def closure(keep_buffers: bool = True) -> Tensor:
+        with torch.enable_grad(), keeping_buffers(state.module) if keep_buffers else nullcontext():
+            return _loss(trial, task, batch, (TRAINING, state.step))
+
+    # Every pass starts from the same buffers, and they move once: in the last pass, or not at all on a skipped batch.
+    with ExitStack() as first_pass:
+        first_pass.enter_context(keeping_buffers(state.module))
+        loss = closure(keep_buffers=False)
+        if not all(value.isfinite().all() for value in (loss, *gradients_of(parameters))):
+            return float(loss)
+        moved = [(tensor, tensor.detach().clone()) for tensor in state.module.buffers()]
+        if not (task.sam or task.needs_closure):
+            first_pass.pop_all()
+            moved = []
+    if task.sam:
+        with task.sam.perturbed():
+            closure()
+
+    named = state.named_parameters()
+    for name in task.optimizers:
+        trial.note_gradients(name, lambda: {k: p.grad for k, p in named.items() if p.grad is not None})
+    for owner, clip in task.clips.items():
+        clip([p for p in (parameters_of(task.optimizers[owner]) if owner else parameters) if p.grad is not None])
+    for optimizer in [task.sam.optimizer] if task.sam else task.optimizers.values():
+        optimizer.step(closure) if task.needs_closure else optimizer.step()  # type: ignore[arg-type]
+    for tensor, value in moved:
+        tensor.data = value
+    for name in task.optimizers.keys() & state.schedules.keys():
+        if not isinstance(schedule := state.schedules[name], (PerEpoch, OnMetric)):
+            schedule.step()
+    return float(loss)
+
+
+def _loss(trial: Trial, task: Task, batch: Batch, seed_path: tuple[int, ...]) -> Tensor:
+    """Clears the gradients, and runs the step and its backward pass. The loss is NaN for a batch that is left out."""
+    state, own_backward = trial.state, trial.state.config.backward
+    for parameter in state.named_parameters().values():
+        parameter.grad = None
+    assert task.step is not None
+    seed_all(state.seed, *seed_path, device=trial.world.device)
+    here.position = Position(state.step, state.epoch, True, 0, 0, batch.size).in_batch(batch.size)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # or backward would not see the position
+            output = uncut(task.step(state.model.given, batch.pieces[0].load()))
+            if output is None or not torch.is_grad_enabled() or (output.weight is not None and not output.weight):
+                return torch.tensor(math.nan)
+            loss = checked_loss(output)
+            own_backward(loss, task.name, True) if own_backward else loss.backward()
+            return loss.detach()
+    finally:
+        here.position = None
