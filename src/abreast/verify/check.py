@@ -20,7 +20,8 @@ from abreast.strategies.needs import Needs
 from abreast.update.planning import timeout_of
 from abreast.verify import compare
 from abreast.verify.compare import TOLERANCES, Difference, Tolerance
-from abreast.verify.diagnosis import Diagnosis, Findings, check_resume
+from abreast.verify.copies import Originals
+from abreast.verify.diagnosis import UNREPEATABLE, Diagnosis, Findings, check_resume
 from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, failure
 from abreast.verify.loops import run_engine
@@ -69,8 +70,7 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
     if plan.needs.device_kind or plan.needs.transport not in ("auto", "shm", "torch"):
         notes.append(f'It ran the strategy "ddp", so it says nothing about {plan.strategy!r}.')
     elif name not in ("auto", "ddp") or not isinstance(config.strategy, str):
-        if _check_strategy(parts, config.strategy, repr(name), several, real, one, found):
-            notes.append(f'The strategy {name!r} gives the same as "ddp".')
+        notes += _check_strategy(parts, config.strategy, repr(name), several, real, found)
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
     return _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
@@ -120,28 +120,30 @@ def _diagnose(parts: dict[str, Any]) -> Findings | None:
 
 
 def _check_strategy(
-    parts: dict[str, Any], given: object, name: str, several: Plan, real: Setup, one: list[Record], found: Findings
-) -> bool:
-    """Whether it gives what "ddp" does. If not, that is added to `found`."""
+    parts: dict[str, Any], given: object, name: str, several: Plan, real: Setup, found: Findings
+) -> list[str]:
+    """Adds to `found` how it differs from "ddp", or returns a note."""
     strategy, tolerance, device = resolve(given), parts["tolerance"], several.devices[0]
     plan = plan_for(list(several.devices), strategy.needs)
     parts = {**parts, "strategy": strategy, "setup": real}
     launch: dict[str, Any] = {"timeout": timeout_of(parts["options"]), "keep_shared": ["data"]}
     if threads := plan.workers == "threads":  # rank 0 trains the objects that it is given
-        with _settings(parts, device), Lab(parts, comm.alone(device)).originals.copy() as copies:
-            (records, unresumed, error), *_ = run_workers(plan, _run_in_thread, copies, **launch)
+        with _settings(parts, device), Originals(parts, device, expendable=False).copy() as copies:
+            (records, unresumed, detail), *_ = run_workers(plan, _run_in_thread, copies, **launch)
     else:
-        (records, unresumed, error), *_ = run_workers(plan, _run_in_process, parts, **launch)
-    if (unresumed or error) and not found.from_resumed and all(cause.name != "resume" for cause in found.causes):
+        (records, unresumed, detail), *_ = run_workers(plan, _run_in_process, parts, **launch)
+    if detail and not found.from_resumed and all(cause.name != "resume" for cause in found.causes):
         found.from_resumed = unresumed
-        found.causes.append(Cause("resume", detail=error or f"under {name}, {unresumed[0].name or 'the loss'} differs"))
-    if strategy.model_parallel_size != 1 and found.from_one:  # it cuts batches otherwise, which is known to matter
-        return False
-    if gap := compare.differences(found.several, records, tolerance):
-        if not any(cause.name == "private generator" for cause in found.causes):
-            found.from_strategy = gap
-            found.causes.append(Cause("strategy", detail=name, variant="threads" * threads))
-    return not gap
+        found.causes.append(Cause("resume", detail=f"under {name}, {detail}"))
+    if not (gap := compare.differences(found.several, records, tolerance)):
+        return [f'The strategy {name} gives the same as "ddp".']
+    # With several ranks to a replica there are fewer pieces, which matters if the process count does.
+    other_pieces = strategy.model_parallel_size != 1 and found.from_one
+    if other_pieces or any(cause.name in UNREPEATABLE for cause in found.causes):
+        return [f"The strategy {name} can be judged only once that is mended."]
+    found.from_strategy = gap
+    found.causes.append(Cause("strategy", detail=name, variant="threads" * threads))
+    return []
 
 
 def _run_in_process(parts: dict[str, Any]) -> tuple[list[Record], list[Difference], str]:

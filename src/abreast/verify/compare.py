@@ -99,7 +99,7 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     come the shares, in words.
     """
     if whole.vector is None or not whole.weight:
-        return "", ""
+        return "loss" if not whole.weight and any(piece.weight for piece in pieces) else "", ""
     target, slack = whole.vector, 10 * tolerance.gradients
     columns = np.stack([np.zeros_like(target) if piece.vector is None else piece.vector for piece in pieces], 1)
     weights = np.array([piece.weight for piece in pieces])

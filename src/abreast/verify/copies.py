@@ -22,12 +22,13 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast.data.transfer import copy_batch
 from abreast.launcher.serialization import reducers
 from abreast.launcher.serialization.diagnosis import names_used
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-LARGE = 1 << 24
-"""The bytes from which a tensor or an array of the data is shared, and not copied."""
+COPIED_DATA = 1 << 24
+"""How many bytes of the data each copy gets for itself. All copies share the rest."""
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -47,22 +48,25 @@ def _kept(*arguments: Any) -> Any:
 
 
 class Originals:
-    """Pickles `parts` once, and makes any number of copies of them."""
+    """Pickles `parts` once, and makes any number of copies of them.
 
-    def __init__(self, parts: Mapping[str, Any], device: torch.device) -> None:
+    If the parts are `expendable`, as a worker's are, the data that the copies share is the original.
+    """
+
+    def __init__(self, parts: Mapping[str, Any], device: torch.device, expendable: bool) -> None:
         stream, self._device = io.BytesIO(), device
-        pickler = self._pickler = _Pickler(stream)
+        pickler = self._pickler = _Pickler(stream, expendable)
         self._keys = sorted(parts, key=lambda key: key != "data")
         for key in self._keys:
-            pickler.sharing = key == "data"
+            pickler.in_data = key == "data"
             pickler.dump(parts[key])
-        pickler.sharing = False
+        pickler.in_data = False
         for owner, name in pickler.variables:  # the list grows meanwhile
             pickler.dump(_get(owner, name))
         pickler.dump(pickler.generators)
         self._pickled = stream.getvalue()
         self.complete = pickler.complete
-        """False if some object cannot be pickled, so that the copies share it."""
+        """False if some of the data cannot be pickled, so that the copies share it."""
 
     @contextmanager
     def copy(self) -> Iterator[dict[str, Any]]:
@@ -88,29 +92,32 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream, protocol=5, buffer_callback=self._take)
-        self.sharing, self.complete = False, True
+    def __init__(self, stream: io.BytesIO, expendable: bool) -> None:
+        super().__init__(stream, protocol=5)
+        self.in_data, self.complete = False, True
+        self._expendable, self._room = expendable, COPIED_DATA
         self.kept: list[Any] = []
-        self.buffers: list[pickle.PickleBuffer] = []
         self.generators: list[Any] = []
         self.variables: list[tuple[Any, str]] = []
         """The globals, closure cells and class attributes of the user's code, each as its owner and its name."""
         self._seen: dict[Any, int] = {}
 
-    def _take(self, buffer: pickle.PickleBuffer) -> bool:
-        if shared := self.sharing and buffer.raw().nbytes >= LARGE:
-            self.buffers.append(buffer)
-        return not shared
-
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _kept or type(obj) is type and obj.__module__ in ("builtins", "torch"):
+        kind = type(obj)
+        if obj is _kept:
             return NotImplemented
-        if type(obj) in (torch.storage.TypedStorage, torch.UntypedStorage):
-            typed = type(obj) is torch.storage.TypedStorage
-            storage = _torch.untyped_storage(obj) if typed else obj
-            shared = self.sharing and storage.nbytes() >= LARGE
-            return _kept, (self._keep(storage), obj.dtype if typed else torch.uint8, shared)
+        if kind is torch.storage.TypedStorage:
+            return _kept, (self._keep(_torch.untyped_storage(obj)), obj.dtype)
+        if kind is torch.UntypedStorage:
+            return _kept, (self._keep(obj), torch.uint8)
+        if self.in_data and (kind is np.ndarray or (kind is Tensor and obj.layout == torch.strided)):
+            size = obj.nbytes if kind is np.ndarray else obj.untyped_storage().nbytes()
+            self._room -= max(size, 1 << 14)  # many small ones are as slow to copy
+            if self._room < 0:
+                return _kept, (self._keep(obj if self._expendable else copy_batch(obj)),)
+        # The first is a sentinel. A copy of the second would close what the original still uses.
+        if kind is object or (hasattr(kind, "__del__") and not isinstance(obj, (Tensor, nn.Module, Iterator))):
+            return _kept, (self._keep(obj),)
         if isinstance(obj, (type, types.FunctionType, types.ModuleType)):
             self._follow(obj)
             return _kept, (self._keep(obj),)
@@ -125,7 +132,7 @@ class _Pickler(pickle.Pickler):
         except Exception:
             if isinstance(obj, (Tensor, nn.Module)):
                 raise
-            self.complete = self.complete and not self.sharing
+            self.complete = self.complete and not self.in_data
             reduced = ""
         return (_kept, (self._keep(obj),)) if isinstance(reduced, str) else reduced
 
@@ -177,7 +184,7 @@ class _Pickler(pickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, pickler: _Pickler, device: torch.device) -> None:
-        super().__init__(io.BytesIO(pickled), buffers=pickler.buffers)
+        super().__init__(io.BytesIO(pickled))
         self._kept = _Kept(pickler.kept, device)
 
     def find_class(self, module: str, name: str) -> Any:
@@ -191,13 +198,11 @@ class _Kept:
         self._objects, self._device = objects, device
         self._storages: dict[int, Any] = {}
 
-    def __call__(self, index: int, dtype: torch.dtype | None = None, shared: bool = False) -> Any:
+    def __call__(self, index: int, dtype: torch.dtype | None = None) -> Any:
         value = self._objects[index]
         if dtype is None:
             return value
         if index not in self._storages:
-            if value.device.type not in (self._device.type, "cpu", "meta"):
-                self._storages[index] = value.cpu()
-            else:
-                self._storages[index] = value if shared else value.clone()
+            stays = value.device.type in (self._device.type, "cpu", "meta")
+            self._storages[index] = value.clone() if stays else value.cpu()
         return torch.storage.TypedStorage(wrap_storage=self._storages[index], dtype=dtype, _internal=True)

@@ -16,9 +16,12 @@ from abreast.verify.lab import Lab, failure
 from abreast.verify.loading import loads_pieces
 from abreast.verify.traces import BATCH, LOSS, Site, differs
 from abreast.verify.trial import PieceRecord, Record, Setup
-from abreast.verify.verdict import NEED_FIXED_PIECES, RANDOM, Cause
+from abreast.verify.verdict import NEED_FIXED_PIECES, Cause
 
 MOST_MUTED = 4
+UNREPEATABLE = ("state", "private generator")
+OF_PROCESSES = (*UNREPEATABLE, "workers", "process", "batches")
+"""The causes that make one process and several differ even on the same pieces."""
 WEIGHTINGS = ("sum", "weight")
 """The causes that are proved by an exact fit. Any other could also be noise that was not set aside."""
 
@@ -43,11 +46,13 @@ def pieces_in(records: Records) -> Iterator[PieceRecord]:
 
 
 def check_resume(lab: Lab, setup: Setup, unbroken: Records, tolerance: Tolerance) -> tuple[list[Difference], str]:
-    """How a resumed run differs from the unbroken one, or the error that it ends in."""
+    """How a resumed run differs from the unbroken one, and that or its error in words, if there is either."""
     resumed = lab.resumed(setup)
     if error := next((record.error for record in resumed if record.error), ""):
-        return [], error
-    return compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance), ""
+        return [], f"it fails ({error})"
+    gap = compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance)
+    name = next((each.name for each in gap if each.kind == "buffer"), "")
+    return gap, "" if not gap else f"the buffer {name!r} differs" if name else "its weights differ"
 
 
 class Diagnosis:
@@ -69,28 +74,31 @@ class Diagnosis:
         if found.from_one and found.from_one[0].kind == "size":
             found.from_plain, found.causes = found.from_one, [Cause("sharded")]
             return found
-        found.from_resumed, resume_error = check_resume(self.lab, self.real, several, self.tolerance)
-        if reason := failure(self.plain):
-            self.undecided = f"The plain loop failed on an uncut batch. ({reason})"
-        elif self._differences(self.plain, several):  # else nothing is random, and all is well
-            if reason := failure(self.lab.together(self.quiet)):
-                self.undecided = f"The run failed once its randomness was set aside. ({reason})"
-            else:
-                found.from_plain = self._differences(self.plain, self.lab.together(self.quiet))
-        if self.fixed and found.from_one and not found.from_plain and not self.undecided:
-            found.from_plain = self._differences(self.plain, self.lab.alone(self.quiet))
-
-        if found.from_one or found.from_plain or found.from_resumed or resume_error:
-            found.causes = causes = self._causes(found)
-            names = {cause.name for cause in causes}
-            if resume_error or (found.from_resumed and not names & {"state", "private generator"}):
-                what = resume_error or f"{found.from_resumed[0].name or 'the loss'!r} differs"
-                causes.append(Cause("resume", detail=what))
-            if names <= {*RANDOM, "resume"} or not self._cut_matters:
-                found.from_plain = []  # only the stand-ins for the random numbers differed
-            found.remedies = self._remedies(causes)
+        found.from_resumed, unresumed = check_resume(self.lab, self.real, several, self.tolerance)
+        suspected = self._from_plain(bool(found.from_one))
+        if found.from_one or suspected or unresumed:
+            exact, found.causes = self._causes(bool(found.from_one), bool(suspected))
+            found.from_plain = [] if exact else suspected or found.from_one
+            if unresumed and not any(cause.name in UNREPEATABLE for cause in found.causes):
+                found.causes.append(Cause("resume", detail=unresumed))
+            found.remedies = self._remedies(found.causes)
         found.undecided = self.undecided
         return found
+
+    def _from_plain(self, disagree: bool) -> list[Difference]:
+        """These differences may still be noise that `quiet` did not set aside."""
+        if reason := failure(self.plain):
+            self.undecided = f"The plain loop failed on an uncut batch. ({reason})"
+            return []
+        runs = []
+        if self._differences(self.plain, self.several):  # else nothing is random, and that run has answered
+            runs.append(self.lab.together(self.quiet))
+        if self.fixed and disagree:  # one process cuts its batches too
+            runs.append(self.lab.alone(self.quiet))
+        if reason := next(filter(None, map(failure, runs)), ""):
+            self.undecided = f"The run failed once its randomness was set aside. ({reason})"
+            return []
+        return next(filter(None, (self._differences(self.plain, run) for run in runs)), [])
 
     def _differences(self, ones: Records, others: Records) -> list[Difference]:
         return compare.differences(ones, others, self.tolerance)
@@ -110,37 +118,27 @@ class Diagnosis:
 
     # The causes
 
-    def _causes(self, found: Findings) -> list[Cause]:
-        setup, unrepeatable = self._find_state(self.quiet)
-        causes, inexact = list(unrepeatable), bool(found.from_plain)
-        repeatable = not any(cause.name == "private generator" for cause in causes)
-        if repeatable and (
-            self._differences(self.one, self.lab.alone(self.real))
-            or (inexact and self._differences(self.plain, self.lab.plain(self.quiet)))
-        ):
-            causes.append(Cause("workers"))
-            found.from_plain = found.from_plain or found.from_one
-        self._cut_matters = bool(causes)
+    def _causes(self, disagree: bool, suspected: bool) -> tuple[bool, list[Cause]]:
+        """Whether the run equals the plain loop after all, and the causes."""
+        setup, causes = self._find_state(self.quiet)
+        exact = not (suspected and causes)
+        here_and_there = [(self.one, self.lab.alone(self.real))]
+        here_and_there += [(self.plain, self.lab.plain(self.quiet))] if suspected else []
+        if not setup.reset_generators and any(self._differences(*pair) for pair in here_and_there):
+            exact, causes = False, [*causes, Cause("workers")]
 
         random = self._find_randomness(setup)
         if "collate" in random and self._works(whole := setup._replace(collate_whole=True)):
             setup = whole
-        if found.from_one and not self.fixed:
+        if suspected and (of_cut := self._find_cut_causes(setup)):
+            exact, causes = False, causes + of_cut
+        if disagree and not self.fixed:
             causes += random.values()
-        if inexact:
-            of_cut = self._find_cut_causes(setup)
-            self._cut_matters |= bool(of_cut)
-            causes += of_cut
-        explains = {cause.name for cause in causes} - (set(NEED_FIXED_PIECES) | set(WEIGHTINGS) if self.fixed else set())
-        if found.from_one and not explains:
-            causes.append(self._of_processes(self.several))
-        elif inexact and not self._cut_matters and not self.undecided and not self._noise_explains(setup):
-            self._cut_matters = True
-            causes.append(self._of_processes(self.several))
-        return causes
 
-    def _noise_explains(self, setup: Setup) -> bool:
-        return setup.collate_whole or any(piece.drew for piece in pieces_in(self.plain))
+        unexplained = suspected and exact and not (random or self.undecided)
+        if unexplained or (disagree and not any(not self.fixed or cause.name in OF_PROCESSES for cause in causes)):
+            causes.append(self._of_processes(self.several))
+        return exact and not unexplained, causes
 
     def _find_state(self, setup: Setup) -> tuple[Setup, list[Cause]]:
         """What gives another result when it runs again with the same seeds."""
@@ -165,7 +163,7 @@ class Diagnosis:
 
     def _find_cut_causes(self, setup: Setup) -> list[Cause]:
         causes = []
-        layers = {name: layer for name, layer in self.state.module.named_modules() if _is_batchnorm(layer)}
+        layers = {name: each for name, each in self.state.module.named_modules() if isinstance(each, _torch.BatchNorm)}
         if layers and not failure(traced := self.lab.plain(setup._replace(traced=True))):
             frozen = setup._replace(batchnorm="frozen")
             rounds = any(record.count > 1 for record in self.one)
@@ -194,7 +192,10 @@ class Diagnosis:
             if not (setup.reset_attributes or setup.reset_generators):
                 causes.append(self._of_processes(together))
             setup, self.cut = same, self.lab.alone
-        return causes + self._blame(setup) if self._works(setup) else causes
+        if self._works(setup):
+            return causes + self._blame(setup)
+        self.undecided = "The run failed once the causes that were found had been set aside."
+        return causes
 
     def _first_batchnorm(
         self, traced: Records, layers: dict[str, Any], frozen: Records
@@ -225,14 +226,15 @@ class Diagnosis:
         gap = self._gap(setup)
         still = setup._replace(still_from=gap[0].step, traced=True)
         plain, cut = self.lab.plain(still), self.cut(still)
-        if self.loads_pieces and not setup.collate_whole and self._works(whole := setup._replace(collate_whole=True)):
-            if self._differences(self.cut(whole), self.cut(setup)):
-                task = next(iter(plain[gap[0].step].pieces))[0]
-                traces = (each[gap[0].step].traces_of(task) for each in (plain, cut))
-                padded = differs(*traces, BATCH, self.tolerance.activations) is None
-                rest = self._blame(whole)
-                if not padded or _all_proved(rest):
-                    return [Cause("padding" if padded else "collate", BATCH, (gap[0].step, 0, 0)), *rest]
+        if len(plain) <= gap[0].step or len(cut) <= gap[0].step:  # the step cannot be looked into
+            return causes
+        whole = setup._replace(collate_whole=True)
+        if self.loads_pieces and self._works(whole) and self._differences(self.cut(whole), self.cut(setup)):
+            task = next(iter(plain[gap[0].step].pieces), ("", 0))[0]
+            ones, others = (each[gap[0].step].traces_of(task) for each in (plain, cut))
+            padded, rest = differs(ones, others, BATCH, self.tolerance.activations) is None, self._blame(whole)
+            if not padded or _all_proved(rest):
+                return [Cause("padding" if padded else "collate", BATCH, (gap[0].step, 0, 0)), *rest]
         if noise := self._noise(setup, gap[0].step):
             if summed := [Cause("sum") for pair in _by_task(plain, cut) if compare.roughly_summed(*pair[1:])][:1]:
                 return summed
@@ -295,7 +297,11 @@ class Diagnosis:
         """How much the plain loop's result still changes with what should have been set aside."""
         plain = self.lab.plain(setup)
         kinds = ["step", "step twice", *(("collate", "loading twice") if self.loads_pieces else ())]
-        varied = [self.lab.plain(setup._replace(vary=vary)) for vary in kinds if (vary, True) != ("collate", setup.collate_whole)]
+        varied = [
+            self.lab.plain(setup._replace(vary=vary))
+            for vary in kinds
+            if (vary, True) != ("collate", setup.collate_whole)
+        ]
         sizes = [compare.largest(plain, each, self.tolerance, step + 1) for each in varied if not failure(each)]
         return max((size for size in sizes if size > self.tolerance.gradients), default=0.0)
 
@@ -315,10 +321,6 @@ class Diagnosis:
             if not failure(lab.together(synced)) and not self._differences(lab.alone(Setup()), lab.together(synced)):
                 remedies["sync_batchnorm"] = True
         return remedies
-
-
-def _is_batchnorm(layer: object) -> bool:
-    return isinstance(layer, _torch.BatchNorm)
 
 
 def _all_proved(causes: list[Cause]) -> bool:

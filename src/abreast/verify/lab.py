@@ -28,7 +28,7 @@ class Lab:
     """`plain`, `alone` and `together` take a Setup. An error ends up in their records, since a setup may not suit."""
 
     def __init__(self, parts: Mapping[str, Any], world: World, strategy: Strategy | None = None) -> None:
-        self.world, self.originals = world, Originals(parts, world.device)
+        self.world, self.originals = world, Originals(parts, world.device, expendable=world.size > 1)
         self._engine = partial(run_engine, strategy=strategy or resolve("ddp"))
         self.plain = cache(lambda setup: self._on_main(run_plain, setup._replace(micro_batch_size=None)))
         self.alone = cache(partial(self._on_main, self._engine))

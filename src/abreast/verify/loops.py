@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Generator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from abreast.rng import seed_all
 from abreast.strategies import Strategy
 from abreast.tasks import Task
 from abreast.update.gather import uncut
-from abreast.verify.trial import Record, Trial, keeping_buffers
+from abreast.verify.trial import Record, Trial, save_buffers
 
 
 def run_engine(
@@ -57,7 +57,7 @@ def run_plain(trial: Trial) -> list[Record]:
     """The loop that the user would write. Of abreast it takes only the order of the batches."""
     state = trial.state
     state.model.train_if_wholly_in_eval_mode()
-    with comm.using(trial.world), closing(_batches(trial)) as batches:  # type: ignore[type-var]
+    with comm.using(trial.world), closing(_batches(trial)) as batches:
         for batch in batches:
             with trial.recording(batch.size, 1) as record:
                 losses = [_update(trial, task, batch) for task in state.tasks if (state.step + 1) % task.every == 0]
@@ -69,7 +69,7 @@ def run_plain(trial: Trial) -> list[Record]:
     return trial.records
 
 
-def _batches(trial: Trial) -> Iterator[Batch]:
+def _batches(trial: Trial) -> Generator[Batch, None, None]:
     state, world, dtype = trial.state, trial.world, trial.state.config.formats.stored
 
     def move(batch: Any) -> Any:
@@ -92,20 +92,18 @@ def _update(trial: Trial, task: Task, batch: Batch) -> float:
         with state.model.evaluating(), torch.no_grad():
             _loss(trial, task, batch, (BUILDING, 0))
 
-    def closure(keep_buffers: bool = True) -> Tensor:
-        with torch.enable_grad(), keeping_buffers(state.module) if keep_buffers else nullcontext():
+    restore = save_buffers(state.module)
+
+    def closure() -> Tensor:
+        restore()  # SAM and L-BFGS run the step again, and buffers move only once
+        with torch.enable_grad():
             return _loss(trial, task, batch, (TRAINING, state.step))
 
-    # Every pass starts from the same buffers, and they move once: in the last pass, or not at all on a skipped batch.
-    with ExitStack() as first_pass:
-        first_pass.enter_context(keeping_buffers(state.module))
-        loss = closure(keep_buffers=False)
-        if not all(value.isfinite().all() for value in (loss, *gradients_of(parameters))):
-            return float(loss)
-        moved = [(tensor, tensor.detach().clone()) for tensor in state.module.buffers()]
-        if not (task.sam or task.needs_closure):
-            first_pass.pop_all()
-            moved = []
+    loss = closure()
+    if not all(value.isfinite().all() for value in (loss, *gradients_of(parameters))):
+        restore()
+        return float(loss)
+    move_once = save_buffers(state.module) if task.sam or task.needs_closure else lambda: None
     if task.sam:
         with task.sam.perturbed():
             closure()
@@ -117,8 +115,7 @@ def _update(trial: Trial, task: Task, batch: Batch) -> float:
         clip([p for p in (parameters_of(task.optimizers[owner]) if owner else parameters) if p.grad is not None])
     for optimizer in [task.sam.optimizer] if task.sam else task.optimizers.values():
         optimizer.step(closure) if task.needs_closure else optimizer.step()  # type: ignore[arg-type]
-    for tensor, value in moved:
-        tensor.data = value
+    move_once()
     for name in task.optimizers.keys() & state.schedules.keys():
         if not isinstance(schedule := state.schedules[name], (PerEpoch, OnMetric)):
             schedule.step()

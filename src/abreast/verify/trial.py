@@ -7,7 +7,7 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -218,24 +218,25 @@ class Trial:
             with self._widening():
                 return self._functions[name](model, batch)
         still = setup.still_from is not None and at.step >= setup.still_from
+        restore = save_buffers(module) if still or setup.vary == "step twice" else lambda: None
         if setup.vary == "step twice":
-            with keeping_buffers(module):
-                self._call(name, model, copy_batch(batch))
-        with keeping_buffers(module) if still else nullcontext():
-            with tracing(module, batch, at.size) if setup.traced else nullcontext({}) as trace:
-                output = self._call(name, model, batch)
-            tape = self.world.member.tape
-            piece = PieceRecord(trace, drew=self._draws.count > 0, communicated=tape is not None and tape.used)
-            if output is not None and isinstance(output.loss, BatchLoss):
-                piece.batch_loss = True
-                if setup.traced:
-                    trace[LOSS] = checksums(output.loss.values, at.size)
-                loss = BatchLoss(partial(self._batch_loss, output.loss.fn), *output.loss.values)
-                output = dataclasses.replace(output, loss=loss)
-            elif output is not None and setup.traced:
-                trace[LOSS] = checksums(checked_loss(output), at.size)
-                piece.weight = float(at.size if output.weight is None else output.weight)
-                piece.vector = self._own_gradient(name, checked_loss(output)) if still else None
+            self._call(name, model, copy_batch(batch))
+            restore()
+        with tracing(module, batch, at.size) if setup.traced else nullcontext(Trace()) as trace:
+            output = self._call(name, model, batch)
+        tape = self.world.member.tape
+        piece = PieceRecord(trace, drew=self._draws.count > 0, communicated=tape is not None and tape.used)
+        if output is not None and isinstance(output.loss, BatchLoss):
+            piece.batch_loss = True
+            if setup.traced:
+                trace[LOSS] = checksums(output.loss.values, at.size)
+            output = dataclasses.replace(output, loss=BatchLoss(self._wrapped(output.loss.fn), *output.loss.values))
+        elif output is not None and setup.traced:
+            trace[LOSS] = checksums(checked_loss(output), at.size)
+            piece.weight = float(at.size if output.weight is None else output.weight)
+            piece.vector = self._own_gradient(name, checked_loss(output)) if still else None
+        if still:
+            restore()
         if not at.filler:
             self.records[-1].pieces.setdefault((name, at.offset), piece)  # SAM's second pass is not the first
         return None if still else output
@@ -253,13 +254,18 @@ class Trial:
         with self._generators(), self._widening():
             return as_output(self._functions[name](model, batch))
 
-    def _batch_loss(self, fn: Callable[..., Any], *values: Any) -> Any:
+    def _wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The function of a BatchLoss, run as the step is. In a partial, the Engine still sees what it holds."""
+        return partial(_call_in, self._batch_loss_context, fn)
+
+    @contextmanager
+    def _batch_loss_context(self) -> Iterator[None]:
         self._in_batch_loss, self._draws.count = True, 0
         if self.setup.draws != "real":
             seed_all(0, TRAINING, self.state.step, device=self.world.device)
         try:
             with self._widening():
-                return fn(*values)
+                yield
         finally:
             self._in_batch_loss = False
 
@@ -284,6 +290,11 @@ class Trial:
         return tree.map_tensors(constant, values)
 
 
+def _call_in(context: Callable[[], AbstractContextManager[Any]], fn: Callable[..., Any], *values: Any) -> Any:
+    with context():
+        return fn(*values)
+
+
 def _has_shape(buffer: Tensor, shape: torch.Size | None) -> bool:
     return not is_lazy(buffer) and buffer.shape == shape
 
@@ -298,17 +309,19 @@ def _freeze(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         layer.running_mean, layer.running_var = (inputs[0].new_full(inputs[0].shape[1:2], k) for k in (0, 1))
 
 
-@contextmanager
-def keeping_buffers(module: nn.Module) -> Iterator[None]:
-    """Afterwards the buffers and the frozen parameters are as they were."""
+def save_buffers(module: nn.Module) -> Callable[[], None]:
+    """Returns a function that restores the buffers and the frozen parameters."""
     slots = [(own := _torch.own_buffers(layer), dict(own)) for layer in module.modules()]
     tensors = chain(module.buffers(), (p for p in module.parameters() if not p.requires_grad))
     values = [(tensor, tensor.detach().clone()) for tensor in tensors if not is_lazy(tensor)]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for live, before in slots:
             live.update(before)
         for tensor, value in values:
-            with suppress(RuntimeError):  # it was resized
+            if tensor.shape == value.shape:
                 overwrite(tensor.data, value)
+            else:
+                tensor.data = value.clone()
+
+    return restore

@@ -104,8 +104,8 @@ def advice(names: set[str], remedies: Mapping[str, Any], fixed: bool) -> list[st
     if names - set(NEED_FIXED_PIECES):
         return ["Mend the first cause, and then verify again."]
     return [
-        "Pieces of a fixed size were tried, and did not help. If the step gathers, use abreast.BatchLoss instead; if it "
-        "has sync_batchnorm, use plain BatchNorm. Then verify again."
+        "Pieces of a fixed size were tried, and did not help. If the step gathers, use abreast.BatchLoss instead; if "
+        "it has sync_batchnorm, use plain BatchNorm. Then verify again."
     ]
 
 
