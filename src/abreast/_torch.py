@@ -303,3 +303,11 @@ def unregister_fsdp_module(module: torch.nn.Module) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
     return tensor._base is not None
+
+
+def sparse_rows(node: Any) -> Tensor | None:
+    """The rows to which an embedding's autograd node gives a sparse gradient. Only running it would show them."""
+    if not (type(node).__name__.startswith("Embedding") and getattr(node, "_saved_sparse", False)):
+        return None
+    rows, padding = node._saved_indices.flatten(), node._saved_padding_idx
+    return rows[rows != padding] if padding < 2**63 else rows  # torch keeps -1, for none, as an unsigned number

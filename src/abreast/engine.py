@@ -39,6 +39,7 @@ from abreast.tasks import Step, Task
 from abreast.update import checks, evaluation, reporting
 from abreast.update.batch_loss import StepRecords
 from abreast.update.deferred import DeferredSteps
+from abreast.update.discarded import zero_loss
 from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
 from abreast.update.runner import ModelRunner
@@ -331,6 +332,8 @@ class Engine:
 
             own_backward = self.state.config.backward if contributes and scaled_loss is not None else None
             piece_loss = PieceLoss(scaled_loss, contributes, piece.filler and not contributes, anchor, overlap)
+            if scaled_loss is not None and scaled_loss.grad_fn and not (contributes or piece.filler):  # its weight is 0
+                piece_loss = PieceLoss(zero_loss(scaled_loss, anchor is not None), True, False, anchor, False)
             with masking, self._strategy.backward(piece_loss) as loss:
                 try:
                     if loss is not None and own_backward:
