@@ -1,7 +1,7 @@
 """Two encoders learn to match the top of a handwritten digit with its bottom, as CLIP matches pictures with text.
 
-Every sample of the batch is a negative for every other, whichever process holds it, and the gradient is that of one
-device: `all_gather` is differentiable.
+Every sample of the batch is a negative for every other, whichever piece holds it. `BatchLoss` gives the loss the whole
+batch, so the gradient is that of one device with any number of processes and any `micro_batch_size`.
 """
 
 import torch
@@ -23,21 +23,20 @@ class Matcher(nn.Module):
         self.top, self.bottom = (nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 32)) for _ in range(2))
         self.log_scale = nn.Parameter(torch.tensor(2.0))  # a learned temperature
 
+    def loss(self, tops, bottoms):
+        logits = F.normalize(tops) @ F.normalize(bottoms).T * self.log_scale.exp()
+        partners = torch.arange(len(tops), device=logits.device)
+        return abreast.Output(F.cross_entropy(logits, partners), preds=logits.argmax(1), target=partners)
+
 
 def step(model, batch):
-    tops, bottoms = batch
-    all_bottoms = abreast.world().all_gather(F.normalize(model.bottom(bottoms)))
-    logits = F.normalize(model.top(tops)) @ all_bottoms.T * model.log_scale.exp()
-    # This process holds a piece of the batch, and its own bottoms start at the piece's offset.
-    partners = abreast.position().offset + torch.arange(len(tops), device=logits.device)
-    return abreast.Output(F.cross_entropy(logits, partners), preds=logits.argmax(1), target=partners)
+    return abreast.BatchLoss(model.loss, model.top(batch[0]), model.bottom(batch[1]))
 
 
 model = Matcher()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-trainer = abreast.Trainer(
-    model, optimizer, step, devices=["cpu", "cpu"], metrics={"matched": abreast.metrics.Accuracy()}
-)
+metrics = {"matched": abreast.metrics.Accuracy()}
+trainer = abreast.Trainer(model, optimizer, step, devices=["cpu", "cpu"], micro_batch_size=32, metrics=metrics)
 history = trainer.fit(DataLoader(train, 128, shuffle=True), DataLoader(held_out, 32), epochs=20)
 print(f"Held-out tops that find their own bottom among 32: {history[-1]['val_matched']:.1%} (chance is 3.1%)")
 assert history[-1]["val_matched"] > 0.4

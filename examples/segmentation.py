@@ -24,7 +24,7 @@ def step(model, batch):
     images, masks = batch
     logits = model(images)
     chances, truth = logits.softmax(1), F.one_hot(masks, len(CLASSES)).movedim(-1, 1)
-    # Dice per picture keeps the loss a mean over samples. Over the whole batch it would need a micro_batch_size.
+    # Dice per picture keeps the loss a mean over samples. Over the whole batch it would need a BatchLoss.
     dice = (2 * (chances * truth).sum((2, 3)) + 1) / ((chances + truth).sum((2, 3)) + 1)
     return abreast.Output(F.cross_entropy(logits, masks) + 1 - dice.mean(), preds=logits, target=masks)
 

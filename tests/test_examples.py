@@ -46,6 +46,10 @@ def test_contrastive_learning():
     assert found["model"].log_scale > 2.1
 
 
+def test_detection():
+    assert run_here("detection.py")["last"]["val_counted"] > 0.8
+
+
 def test_segmentation():
     assert run_here("segmentation.py")["last"]["val_iou"] > 0.8
 

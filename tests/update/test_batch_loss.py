@@ -501,10 +501,6 @@ def test_mistakes_are_refused_on_every_rank(folder):
         y = batch[1]
         return BatchLoss(lambda out: out.sum() * y.sum(), model["body"](batch[0]))
 
-    def own_count(model, batch):
-        count = len(batch[1])
-        return BatchLoss(lambda out: out.sum() / count, model["body"](batch[0]))
-
     def mixed(model, batch):
         return dice(BatchLoss if abreast.position().piece else call, model, batch)
 
@@ -515,7 +511,6 @@ def test_mistakes_are_refused_on_every_rank(folder):
     for step, error, words in (
         (padded, DataError, r"value 1\['logits'\].*shape \(3, 1\), shape \(3, 2\), shape \(2, 3\)"),
         (own_target, SetupError, "uses `y` from the step"),
-        (own_count, SetupError, "uses `count` from the step"),
         (mixed, SetupError, "an ordinary loss for others"),
         (twice, ValueError, r"Both.*logs\['a'\]"),
         (lambda model, batch: BatchLoss(lambda x: x.sum().item(), batch[0]), TypeError, "gave a float"),
@@ -526,6 +521,15 @@ def test_mistakes_are_refused_on_every_rank(folder):
         with pytest.raises(error, match=words):
             engine.update(next(engine.batches(loader())))
         assert_same_weights(model, network(), 0)
+
+
+def test_a_number_from_the_piece_is_warned_about():
+    def step(model, batch):
+        count = len(batch[1])
+        return BatchLoss(lambda out: out.sum() / count, model["body"](batch[0]))
+
+    with pytest.warns(AbreastWarning, match="uses `count` from the step"):
+        fit(network(), step=step, layout=(1, 3), data=loader(), steps=1)
 
 
 def test_a_step_that_cannot_be_repeated_is_warned_about():

@@ -143,6 +143,8 @@ class WholeBatch:
             pieces = gather(self._group, own, [[share.values for share in report.shares] for report in self._reports])
         joined = join([pieces[k] for k in sorted(range(len(shares)), key=lambda k: shares[k].offset)])
         fn, differing = self._function, closures.differing([share.fingerprints for share in shares])
+        if fn is not None and differing and (warning := closures.warning_for(fn, differing)):
+            self._runner.world.warn(warning)
 
         def call(model: Any, data: None) -> Any:
             if fn is None:

@@ -10,9 +10,9 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from abreast import tree
@@ -21,6 +21,11 @@ from abreast.errors import SetupError
 DEPTH, WIDTH = 3, 64
 """How far containers and functions inside functions are searched."""
 Fingerprints = dict[str, tuple[float, ...]]
+DIFFERS = (
+    "The function of a BatchLoss uses `{}` from the step, which differs between the pieces of a batch, so only one "
+    "piece's counts. Pass it as a value, to get it for the whole batch: BatchLoss(fn, ..., value). The batch's number "
+    "of samples is abreast.position().batch_size."
+)
 
 
 def referenced(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor | float]]:
@@ -70,15 +75,18 @@ def _same(ones: Sequence[float], others: Sequence[float]) -> bool:
     return len(ones) == len(others) and all(math.isclose(a, b, rel_tol=1e-6) or (a != a and b != b) for a, b in pairs)
 
 
+def warning_for(fn: Callable[..., Any], names: set[str]) -> str | None:
+    """For a number among `names`. Whether the loss depends on it cannot be seen, as it can for a tensor."""
+    numbers = [name for name, value in referenced(fn) if name in names and not isinstance(value, Tensor)]
+    return DIFFERS.format(numbers[0]) if numbers else None
+
+
 class RefusingUse(TorchFunctionMode):
     """Refuses a computation with those of `fn`'s variables that are in `names`. A look at a tensor's device is none."""
 
     def __init__(self, fn: Callable[..., Any], names: set[str]) -> None:
         super().__init__()
-        held = {name: value for name, value in referenced(fn) if name in names and not isinstance(value, nn.Parameter)}
-        if numbers := [name for name, value in held.items() if not isinstance(value, Tensor)]:
-            _refuse(numbers[0])
-        self._names = {id(value): name for name, value in held.items()}
+        self._names = {id(value): name for name, value in referenced(fn) if name in names}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -87,13 +95,5 @@ class RefusingUse(TorchFunctionMode):
         if not (only_looks or name.startswith("new") or name.endswith("_like")):
             for tensor in tree.tensors(args[:1] if name in ("to", "type_as") else (args, kwargs)):
                 if id(tensor) in self._names:
-                    _refuse(self._names[id(tensor)])
+                    raise SetupError(DIFFERS.format(self._names[id(tensor)]))
         return result
-
-
-def _refuse(name: str) -> NoReturn:
-    raise SetupError(
-        f"The function of a BatchLoss uses `{name}` from the step, which differs between the pieces of a batch, so "
-        "only one piece's would count. Pass it as a value, to get it for the whole batch: BatchLoss(fn, ..., value). "
-        "The batch's number of samples is abreast.position().batch_size."
-    )
