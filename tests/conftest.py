@@ -1,3 +1,4 @@
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,12 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 # Tests give loader workers local classes and functions, which Python 3.14's default start method cannot pickle.
 if sys.platform == "linux":
     multiprocessing.set_start_method("fork", force=True)
+
+# Tests run more ranks than there are cores. gloo's thread spins if it preempts the one that holds its lock, and under
+# this policy, which child processes inherit, a thread that wakes preempts no other.
+if sys.platform == "linux":
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 torch.set_num_threads(1)
 settings.register_profile(
