@@ -325,3 +325,11 @@ def intercepting_operators(handle: Callable[[Any, tuple[Any, ...], dict[str, Any
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def sparse_rows(node: Any) -> Tensor | None:
+    """The rows to which an embedding's autograd node gives a sparse gradient. Only running it would show them."""
+    if not (type(node).__name__.startswith("Embedding") and getattr(node, "_saved_sparse", False)):
+        return None
+    rows, padding = node._saved_indices.flatten(), node._saved_padding_idx
+    return rows[rows != padding] if padding < 2**63 else rows  # torch keeps -1, for none, as an unsigned number

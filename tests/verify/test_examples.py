@@ -15,7 +15,7 @@ SCRIPTS = sorted(path for path in EXAMPLES.rglob("*.py") if "Trainer(" in path.r
 def small_gpt2(folder):
     """The arguments of the language model's example."""
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
-    words = "Zoe rows home to the far bank".split()
+    words = ["Zoe", "rows", "home", "to", "the", "far", "bank"]
     lines = [" ".join(words[: 2 + k * k % 6]) for k in range(24)]
     (folder / "text.txt").write_text("\n".join(lines))
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: k for k, w in enumerate(["end", *words])}, "end"))
