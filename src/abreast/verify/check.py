@@ -21,7 +21,7 @@ from abreast.update.planning import timeout_of
 from abreast.verify import compare
 from abreast.verify.compare import TOLERANCES, Difference, Tolerance
 from abreast.verify.copies import Originals
-from abreast.verify.diagnosis import UNREPEATABLE, Diagnosis, Findings, check_resume
+from abreast.verify.diagnosis import UNREPEATABLE, Diagnosis, Findings, References, check_resume, pieces_in
 from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, failure
 from abreast.verify.loops import run_engine
@@ -60,7 +60,7 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
         widths = [p.element_size() for p in state.module.parameters() if p.is_floating_point()]
         parts = parts_in(min(4, max(2, min(widths, default=4))))
         references = _references(parts, real, several.devices[0])
-    one = references[0]
+    one = references.one
     if not any(record.gradients for record in one):
         raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
 
@@ -70,7 +70,7 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
     if plan.needs.device_kind or plan.needs.transport not in ("auto", "shm", "torch"):
         notes.append(f'It ran the strategy "ddp", so it says nothing about {plan.strategy!r}.')
     elif name not in ("auto", "ddp") or not isinstance(config.strategy, str):
-        notes += _check_strategy(parts, config.strategy, repr(name), several, real, found)
+        notes += _check_strategy(parts, config.strategy, repr(name), several, references, found)
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
     return _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
@@ -92,11 +92,8 @@ def _settings(parts: dict[str, Any], device: torch.device) -> Any:
     return trial_settings(parts["options"].precision == "fp64", device)
 
 
-def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> tuple[list[Record], list[Record], Setup]:
-    """The Engine on one process, the plain loop, and the latter's setup.
-
-    They run in this process, as the user's own loop would, so that what fails to reach the workers shows.
-    """
+def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> References:
+    """They run in this process, as the user's own loop would, so that what fails to reach the workers shows."""
     lab = Lab(parts, comm.alone(device))
     if not lab.originals.complete:  # says what cannot be sent, before any of it is used up
         serialize(parts).close()
@@ -105,14 +102,14 @@ def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> tup
         for draws in (*PATTERNS, "same"):
             if not failure(plain := lab.plain(quiet := real._replace(draws=draws))):
                 break
-    return one, plain, quiet
+    return References(one, plain, quiet)
 
 
 def _diagnose(parts: dict[str, Any]) -> Findings | None:
     world, references = comm.current(), parts.pop("references")
     assert world is not None
     with _settings(parts, world.device):
-        found = Diagnosis(Lab(parts, world), parts, *references).findings()
+        found = Diagnosis(Lab(parts, world), parts, references).findings()
     return found if world.is_main else None
 
 
@@ -120,12 +117,12 @@ def _diagnose(parts: dict[str, Any]) -> Findings | None:
 
 
 def _check_strategy(
-    parts: dict[str, Any], given: object, name: str, several: Plan, real: Setup, found: Findings
+    parts: dict[str, Any], given: object, name: str, several: Plan, references: References, found: Findings
 ) -> list[str]:
     """Adds to `found` how it differs from "ddp", or returns a note."""
     strategy, tolerance, device = resolve(given), parts["tolerance"], several.devices[0]
     plan = plan_for(list(several.devices), strategy.needs)
-    parts = {**parts, "strategy": strategy, "setup": real}
+    parts = {**parts, "strategy": strategy, "setup": Setup(references.quiet.micro_batch_size)}
     launch: dict[str, Any] = {"timeout": timeout_of(parts["options"]), "keep_shared": ["data"]}
     if threads := plan.workers == "threads":  # rank 0 trains the objects that it is given
         with _settings(parts, device), Originals(parts, device, expendable=False).copy() as copies:
@@ -135,7 +132,9 @@ def _check_strategy(
     if detail and not found.from_resumed and all(cause.name != "resume" for cause in found.causes):
         found.from_resumed = unresumed
         found.causes.append(Cause("resume", detail=f"under {name}, {detail}"))
-    if not (gap := compare.differences(found.several, records, tolerance)):
+    # Threads race for the host's generators, and a few steps may go well by chance.
+    racing = threads and any(piece.drew_on_host for piece in pieces_in(references.plain))
+    if not (gap := compare.differences(found.several, records, tolerance)) and not racing:
         return [f'The strategy {name} gives the same as "ddp".']
     # With several ranks to a replica there are fewer pieces, which matters if the process count does.
     other_pieces = strategy.model_parallel_size != 1 and found.from_one
@@ -171,8 +170,8 @@ def _verdict(
     causes = sorted(found.causes, key=lambda cause: (cause.name in NEED_FIXED_PIECES, cause.when or (math.inf,)))
     causes = list({cause.explained(): cause for cause in causes}.values())
     names = tuple(dict.fromkeys(cause.name for cause in causes))
-    agree = not found.from_one and not found.from_strategy
-    equals_plain = False if found.from_plain or found.from_strategy else None if found.undecided else True
+    agree = not found.from_one and "strategy" not in names
+    equals_plain = False if found.from_plain or "strategy" in names else None if found.undecided else True
     remedies = advice(set(names), found.remedies, fixed)
     if equals_plain is None:
         notes = [f"Whether the run equals a plain loop is not known. {found.undecided}", *notes]
@@ -188,9 +187,8 @@ def _verdict(
         report = paragraphs(head, *unequal, *because, *remedies, *notes)
         return Verdict(True, count, steps, largest, report=report, equals_plain=equals_plain, causes=names)
 
-    head, gap, sides = next(
-        (each for each in _comparisons(found, count) if each[1]), ("The run cannot be resumed.", [], ("", ""))
-    )
+    unseen = "The run cannot be resumed." if agree else "The run cannot be repeated."
+    head, gap, sides = next((each for each in _comparisons(found, count) if each[1]), (unseen, [], ("", "")))
     site = causes[0].site
     report = paragraphs(
         head,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast import _torch
 from abreast.batchnorm import _Synced
@@ -12,7 +12,7 @@ from abreast.state import TrainState
 from abreast.verify import compare
 from abreast.verify.compare import Difference, Records, Tolerance
 from abreast.verify.draws import PATTERNS
-from abreast.verify.lab import Lab, failure
+from abreast.verify.lab import Lab, error_in, failure
 from abreast.verify.loading import loads_pieces
 from abreast.verify.traces import BATCH, LOSS, Site, differs
 from abreast.verify.trial import PieceRecord, Record, Setup
@@ -24,6 +24,16 @@ OF_PROCESSES = (*UNREPEATABLE, "workers", "process", "batches")
 """The causes that make one process and several differ even on the same pieces."""
 WEIGHTINGS = ("sum", "weight")
 """The causes that are proved by an exact fit. Any other could also be noise that was not set aside."""
+
+
+class References(NamedTuple):
+    """The calling process's trials."""
+
+    one: list[Record]
+    """The user's own run on one process."""
+    plain: list[Record]
+    quiet: Setup
+    """The setup of `plain`, which sets randomness aside."""
 
 
 @dataclass
@@ -48,7 +58,7 @@ def pieces_in(records: Records) -> Iterator[PieceRecord]:
 def check_resume(lab: Lab, setup: Setup, unbroken: Records, tolerance: Tolerance) -> tuple[list[Difference], str]:
     """How a resumed run differs from the unbroken one, and that or its error in words, if there is either."""
     resumed = lab.resumed(setup)
-    if error := next((record.error for record in resumed if record.error), ""):
+    if error := error_in(resumed):
         return [], f"it fails ({error})"
     gap = compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance)
     name = next((each.name for each in gap if each.kind == "buffer"), "")
@@ -56,12 +66,12 @@ def check_resume(lab: Lab, setup: Setup, unbroken: Records, tolerance: Tolerance
 
 
 class Diagnosis:
-    """Runs on every worker. `one` and `plain` are the caller's records, and `quiet` is the setup of `plain`."""
+    """Runs on every worker."""
 
-    def __init__(self, lab: Lab, parts: dict[str, Any], one: Records, plain: list[Record], quiet: Setup) -> None:
-        self.lab, self.one, self.plain, self.quiet = lab, one, plain, quiet
+    def __init__(self, lab: Lab, parts: dict[str, Any], references: References) -> None:
+        self.lab, (self.one, self.plain, self.quiet) = lab, references
         self.tolerance: Tolerance = parts["tolerance"]
-        self.real, self.fixed = Setup(quiet.micro_batch_size), quiet.micro_batch_size is not None
+        self.real, self.fixed = Setup(self.quiet.micro_batch_size), self.quiet.micro_batch_size is not None
         self.loads_pieces = loads_pieces(parts["data"])
         self.state = TrainState(parts["options"])
         self.state.attach(parts["model"], parts["optimizer"], parts["scheduler"])
@@ -95,7 +105,7 @@ class Diagnosis:
             runs.append(self.lab.together(self.quiet))
         if self.fixed and disagree:  # one process cuts its batches too
             runs.append(self.lab.alone(self.quiet))
-        if reason := next(filter(None, map(failure, runs)), ""):
+        if reason := next(filter(None, map(error_in, runs)), ""):
             self.undecided = f"The run failed once its randomness was set aside. ({reason})"
             return []
         return next(filter(None, (self._differences(self.plain, run) for run in runs)), [])
@@ -108,7 +118,7 @@ class Diagnosis:
 
     def _works(self, setup: Setup) -> bool:
         plain, cut = self.lab.plain(setup), self.cut(setup)
-        return not failure(plain) and not failure(cut) and [r.size for r in plain] == [r.size for r in cut]
+        return not failure(plain) and not error_in(cut) and [r.size for r in plain] == [r.size for r in cut]
 
     def _varies(self, setup: Setup, vary: str) -> Cause | None:
         """The first place in the plain loop that changes with `vary`, as a cause that has no name yet."""
@@ -188,7 +198,7 @@ class Diagnosis:
         if communicates and self.fixed and any(record.count > 1 for record in alone):
             if self._gap(setup) or self._differences(alone, together):
                 return [*causes, self._of_processes(together)]
-        elif not communicates and not failure(alone) and self._differences(alone, together):
+        elif not communicates and not error_in(alone) and self._differences(alone, together):
             if not (setup.reset_attributes or setup.reset_generators):
                 causes.append(self._of_processes(together))
             setup, self.cut = same, self.lab.alone

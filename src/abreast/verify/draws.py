@@ -33,6 +33,8 @@ class Draws:
         self._pattern, self._rows = pattern, rows
         self.count = 0
         """The draws since the step was called."""
+        self.on_host = False
+        """Whether any draw used one of the host's global generators."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -47,10 +49,10 @@ class Draws:
             undo.enter_context(_torch.intercepting_operators(self._operator))
             yield
 
-    def _replaces(self) -> bool:
+    def _replaces(self, on_host: bool = True) -> bool:
         if self._rows() is None:
             return False
-        self.count += 1
+        self.count, self.on_host = self.count + 1, self.on_host or on_host
         if self.count > MOST_DRAWS:  # a loop that draws until it gets another number would never end
             raise RuntimeError(f"The step drew random numbers more than {MOST_DRAWS} times.")
         return True
@@ -68,14 +70,17 @@ class Draws:
 
     def _operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind, names = _described(operator)
-        if not kind or not self._replaces():
+        if not kind or self._rows() is None:
             return operator(*args, **kwargs)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if kind == "fused dropout":
             rate = next(name for name in ("dropout_p", "dropout", "p") if name in names)
-            args = tuple(0.0 if name == rate else value for name, value in zip(names, args, strict=False))
-            return operator(*args, **{**kwargs, **({rate: 0.0} if rate in kwargs else {})})
+            if given.get(rate) and self._replaces(args[0].is_cpu):
+                args = tuple(0.0 if name == rate else value for name, value in zip(names, args, strict=False))
+                kwargs = {name: 0.0 if name == rate else value for name, value in kwargs.items()}
+            return operator(*args, **kwargs)
         result = operator(*args, **kwargs)
+        self._replaces(result.is_cpu and given.get("generator") is None)
         if kind == "bernoulli":
             given["p"] = given.get("p", 0.5) if "p" in names else given["self"]
         if kind == "randperm":

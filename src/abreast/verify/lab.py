@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -17,11 +17,13 @@ from abreast.verify.trial import Record, Setup, Trial, headline
 Loop = Callable[[Trial], list[Record]]
 
 
-def failure(records: list[Record]) -> str:
-    """Why a trial gave nothing to compare, or ""."""
-    if error := next((record.error for record in records if record.error), ""):
-        return error
-    return "" if any(record.gradients for record in records) else "Every step was skipped."
+def error_in(records: Sequence[Record]) -> str:
+    return next((record.error for record in records if record.error), "")
+
+
+def failure(records: Sequence[Record]) -> str:
+    """Why a trial cannot serve as a reference, or ""."""
+    return error_in(records) or ("" if any(record.gradients for record in records) else "Every step was skipped.")
 
 
 class Lab:

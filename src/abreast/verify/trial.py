@@ -67,6 +67,7 @@ class PieceRecord:
     """The loss and then the gradient, in a still step."""
     batch_loss: bool = False
     drew: bool = False
+    drew_on_host: bool = False
     communicated: bool = False
 
 
@@ -225,7 +226,8 @@ class Trial:
         with tracing(module, batch, at.size) if setup.traced else nullcontext(Trace()) as trace:
             output = self._call(name, model, batch)
         tape = self.world.member.tape
-        piece = PieceRecord(trace, drew=self._draws.count > 0, communicated=tape is not None and tape.used)
+        piece = PieceRecord(trace, drew=self._draws.count > 0, drew_on_host=self._draws.on_host)
+        piece.communicated = tape is not None and tape.used
         if output is not None and isinstance(output.loss, BatchLoss):
             piece.batch_loss = True
             if setup.traced:
