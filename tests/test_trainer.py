@@ -118,8 +118,8 @@ def test_position_tells_the_step_where_it_is():
 
     trainer_of(make_model(), watching, micro_batch_size=3).fit(make_loader(5, 5), make_loader(2, 2), epochs=2)
     assert seen == [
-        *[(0, 0, True, 0, 0, 3), (0, 0, True, 1, 3, 2), (1, 1, False, 0, 0, 2)],
-        *[(1, 1, True, 0, 0, 3), (1, 1, True, 1, 3, 2), (2, 2, False, 0, 0, 2)],
+        *[(0, 0, True, 0, 0, 3), (0, 0, True, 1, 3, 2), (1, 0, False, 0, 0, 2)],
+        *[(1, 1, True, 0, 0, 3), (1, 1, True, 1, 3, 2), (2, 1, False, 0, 0, 2)],
     ]
     with pytest.raises(RuntimeError, match="inside a step"):
         abreast.position()
@@ -331,3 +331,99 @@ def test_a_resume_restores_what_a_callback_froze_and_says_what_it_overrules(tmp_
     model, (message,) = script("broken", 8, make_loader())
     assert_same_weights(model, script("whole", 8, make_loader())[0], 0)
     assert "frozen layers replace" in message
+
+
+def test_validation_runs_in_the_epoch_of_its_row_wherever_the_run_is_paused(tmp_path):
+    def telling(model, batch):
+        return abreast.Output(loss_of(model, batch), logs={"seen": abreast.position().epoch})
+
+    for steps in (4, 5, 7, 12):
+        trainer = trainer_of(make_model(), telling, run_dir=tmp_path)
+        history = trainer.fit(make_loader(), make_loader(), steps=steps, validate_every=3, resume=True)
+        assert history["val_seen"] == history["epoch"]
+    assert history["epoch"] == [0, 0, 1, 1, 1, 2]
+
+
+def test_the_validation_that_ends_a_run_in_mid_epoch_has_its_events_but_uses_no_patience():
+    class Halving(abreast.callbacks.Callback):
+        """Validates other weights than it trains, as a schedule-free optimizer does."""
+
+        def on_validation_start(self, run):
+            run.model[2].weight.data /= 2
+
+        def on_validation_end(self, run):
+            run.model[2].weight.data *= 2
+            seen.append((run.logs["step"], run.status))
+
+    seen, model, expected = [], make_model(), trained(1, ([*make_loader()] * 2)[:7])
+    stopper = abreast.callbacks.EarlyStopping("step", mode="min", patience=1)
+    trainer = trainer_of(model, callbacks=[Halving(), stopper])
+    row = trainer.fit(make_loader(), make_loader(), steps=7)[-1]
+    assert seen == [(5, "running"), (7, "finished")]
+    assert_same_weights(model, expected)
+    expected[2].weight.data /= 2
+    assert row["val_loss"] == pytest.approx(loss_of(expected, make_loader().dataset.tensors).item(), abs=1e-12)
+    assert trainer.fit(make_loader(), make_loader(), epochs=3)["step"] == [5, 10]
+
+
+def test_eval_steps_named_after_the_loaders_each_run_on_their_own():
+    def on_tensors(model, x):
+        return abreast.Output(model(x).square().mean(), model(x), torch.zeros(len(x), dtype=torch.int64))
+
+    model, (x, y) = make_model(), make_loader().dataset.tensors
+    options = {"eval_step": {"bare": on_tensors, "pairs": step}, "metrics": {"accuracy": abreast.metrics.Accuracy()}}
+    trainer, loaders = trainer_of(model, **options), {"pairs": make_loader(), "bare": [x[:30], x[30:]]}
+    with pytest.raises(abreast.errors.SetupError, match="none for 'third'"):
+        trainer.fit(make_loader(), {**loaders, "third": make_loader()})
+    (row,) = trainer.fit(make_loader(), loaders, trial_batches=1)
+    guesses = model(x).argmax(1)
+    assert [row[name] for name in ("pairs_loss", "bare_loss", "pairs_accuracy", "bare_accuracy")] == pytest.approx(
+        [
+            loss_of(model, (x, y)).item(),
+            model(x).square().mean().item(),
+            *((guesses == t).sum().item() / 37 for t in (y, 0)),
+        ]
+    )
+
+
+def test_eval_steps_named_after_the_optimizers_all_run_on_each_loader():
+    model, steps = make_model(), {"a": lambda *_: torch.tensor(1.0), "b": lambda *_: torch.tensor(2.0)}
+    optimizers = {"a": make_sgd(model[0]), "b": make_sgd(model[2])}
+    trainer = abreast.Trainer(model, optimizers, dict.fromkeys("ab", step), eval_step=steps, progress=False)
+    (row,) = trainer.fit(make_loader(), {"a": make_loader(), "val": make_loader()})
+    assert [row[f"{name}_{key}"] for name in ("a", "val") for key in ("a/loss", "b/loss", "loss")] == [1, 2, 3] * 2
+
+
+def noise(model, batch):
+    return torch.rand(len(batch[0]), dtype=torch.float64)
+
+
+def test_predict_draws_new_numbers_at_each_step_and_validation_the_same():
+    def three_steps():
+        model, loader, drawn = make_model(), make_loader(24), []
+        options = {"eval_step": lambda *arguments: noise(*arguments).mean(), "micro_batch_size": 4, "seed": 0}
+        engine = abreast.Engine(model, make_sgd(model), loss_of, **options)
+        for batch in engine.batches(loader):
+            engine.update(batch)
+            seeded = [engine.predict(loader, noise, seed=seed) for seed in (5, 6)]
+            drawn.append((engine.predict(loader, noise), *seeded, engine.evaluate(loader)["loss"]))
+        return drawn
+
+    fresh, five, six, losses = zip(*three_steps(), strict=True)
+    assert len(torch.cat([*fresh, five[0], six[0]]).unique()) == 5 * 24
+    assert torch.equal(five[0], five[2])
+    assert len(set(losses)) == 1
+    torch.testing.assert_close([drawn[0] for drawn in three_steps()], list(fresh), rtol=0, atol=0)
+
+
+@DEVICES
+def test_the_seed_of_predict_decides_the_functions_and_the_loaders_numbers(devices):
+    def draw(seed, /, **options):
+        loader = make_loader(collate_fn=lambda samples: [torch.rand(len(samples))])
+        trainer = abreast.Trainer(make_model(), micro_batch_size=4, **options)
+        return trainer.predict(loader, lambda *given: torch.stack([given[1][0], noise(*given)], 1), seed=seed)
+
+    assert torch.equal(draw(1, devices=devices, seed=8), draw(1, seed=9))
+    assert draw(1).ne(draw(2)).all()
+    with pytest.raises(ValueError, match="seed"):
+        draw(-1)

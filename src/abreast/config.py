@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ class Config:
     """The Trainer's arguments, which its docstring describes. The Engine lacks those that have defaults here."""
 
     step: Step | Mapping[str, Step] | None
-    eval_step: Step | None
+    eval_step: Step | Mapping[str, Step] | None
     devices: int | str | torch.device | Sequence[int | str | torch.device]
     strategy: object
     precision: str | Precision
@@ -104,6 +104,17 @@ class Config:
     @cached_property
     def eval_steps(self) -> dict[str, Step]:
         return named_steps(self.eval_step, "eval_step") or self.steps
+
+    def eval_steps_are_by_loader(self, loaders: Collection[str], optimizers: Collection[str]) -> bool:
+        """Whether `eval_step` is a dict with a step for each of these validation loaders."""
+        names = self.eval_steps.keys() if isinstance(self.eval_step, Mapping) and self.eval_step else set()
+        if names.isdisjoint(loaders) or names <= {*optimizers, *self.steps}:
+            return False
+        if missing := [name for name in loaders if name not in names]:
+            raise SetupError(
+                f"`eval_step` has steps for the validation loaders {list(names)}, but none for {missing[0]!r}. Add one."
+            )
+        return True
 
     @cached_property
     def formats(self) -> Formats:

@@ -110,6 +110,11 @@ def require(package: str, extra: str, user: str) -> None:
         raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
 
 
+def set_apart(name: str) -> str:
+    """What a value from `Output.logs` is called where one of ours has its name."""
+    return f"{name} (logged)"
+
+
 def headline(names: Collection[str]) -> list[str]:
     """The names shown by default: all except families of four or more sub-names, such as per-class values."""
     family = Counter(name.partition("/")[0] for name in names if "/" in name)

@@ -21,6 +21,7 @@ from abreast.comm import World
 from abreast.data.wrappers import Data
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
+from abreast.history import set_apart
 from abreast.launcher import attempt, catching_signals
 from abreast.optim.schedules import OnMetric, rates_of
 from abreast.output import CALLBACKS
@@ -59,6 +60,10 @@ class Call:
     resume: bool = False
     validate_every: int | None = None
     trial_batches: int = 0
+    steps_by_loader: bool = False
+    """Whether the keys of `eval_step` are the names of the validation loaders."""
+    seed: int | None = None
+    """That of `predict`."""
     plan: str = ""
     """The start-up line."""
     listening: bool = False
@@ -74,7 +79,8 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         if call.stage != "fit":
             state = copy.copy(state)
             if state.config.formats.stored:
-                stack.enter_context(uncast_afterwards(state.module, state.optimizers.values()))
+                modules = [state.module, *state.step_modules(call.fn)]
+                stack.enter_context(uncast_afterwards(modules, state.optimizers.values()))
         engine = Engine.from_state(state, strategy, world)
         stack.callback(engine.close)
         listening = call.listening if world.size == 1 else world.broadcast_object(call.listening)
@@ -83,10 +89,10 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         loop.fire("setup", call.stage)
         if call.stage == "fit":
             loop.fit()
+        elif call.stage == "evaluate":
+            call.outcome.value = engine.evaluate(call.data)
         else:
-            call.outcome.value = (
-                engine.evaluate(call.data) if call.stage == "evaluate" else engine.predict(call.data, call.fn)
-            )
+            call.outcome.value = engine.predict(call.data, call.fn, seed=call.seed)
 
 
 class Loop:
@@ -125,6 +131,7 @@ class Loop:
         with catching_signals() as signals:
             flags.received_signal = lambda: signals.received
             resumed = self._resume()
+            self.state.modes_restored = resumed is not None and self.state.step > 0
             self.length = self.engine.length(call.data)
             with self._keeping_position():
                 if self._reached():
@@ -172,6 +179,8 @@ class Loop:
         if resumed is not None:
             self.run.emit("event", name="resume", message=resumed)
         self.records.flush()
+        if state.step == 0:
+            state.model.call_train_overrides()  # now, so that the modes which callbacks set have the last word
         self.fire("on_fit_start")
         if self.checkpoints:
             self.checkpoints.open(self._moment(), state.model.ties())
@@ -179,8 +188,8 @@ class Loop:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
         self.flags.exchange()
-        for data in call.val.values() if call.trial_batches and not self.flags.stop else ():
-            self.engine.evaluate(data, batches=call.trial_batches)
+        for name in call.val if call.trial_batches and not self.flags.stop else ():
+            self._validate(name, call.trial_batches)
 
     def _epoch(self) -> None:
         state, flags, every = self.state, self.flags, self.call.validate_every
@@ -212,20 +221,27 @@ class Loop:
                 self._save_if_due("step")
             if flags.signal or (flags.stop and not last) or self._reached():
                 return
-        self.records.closing_epoch = True
-        self._add_row("epoch")
-        self._save_if_due("epoch")
-        self.records.closing_epoch = False
+        state.closing_epoch = True
+        try:
+            self._add_row("epoch")
+            self._save_if_due("epoch")
+        finally:
+            state.closing_epoch = False
 
     def _finish(self) -> None:
         run, flags, state = self.run, self.flags, self.state
         run.status = "interrupted" if flags.signal else "finished" if self._reached() else "stopped"
         if state.batch and not self._has_row() and not flags.signal:
-            # A run that goes on drops this row, and no callback or scheduler hears of it, so where a run was paused
-            # does not change its result.
-            self._measure(validate=run.status == "finished")
+            # A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run
+            # was paused does not change its result.
+            finished = run.status == "finished"
+            if finished and self.call.val:
+                self.fire("on_validation_start")
+            self._measure(validate=finished)
             state.provisional = True
             run.emit("validation", values=self._values())
+            if finished and self.call.val:
+                self.fire("on_validation_end")
         if flags.signal:
             run.emit("event", name="stop", message=f"Interrupted by {signal.Signals(flags.signal).name}.")
         elif run.status == "stopped":
@@ -265,15 +281,20 @@ class Loop:
 
     def _measure(self, validate: bool) -> None:
         engine = self.engine
-        row = {"epoch": engine.epoch - self.records.closing_epoch, "step": engine.step, **engine.epoch_values()}
+        row = {"epoch": self.state.current_epoch, "step": engine.step, **engine.epoch_values()}
         if validate and self.call.val:
             self.records.flush()
             began = perf_counter()
-            for name, data in self.call.val.items():
-                row.update({f"{name}_{key}": value for key, value in engine.evaluate(data).items()})
+            for name in self.call.val:
+                values = {f"{name}_{key}": value for key, value in self._validate(name).items()}
+                row.update({set_apart(column): row[column] for column in values if column in row}, **values)
             engine.timer.seconds["validation"] += perf_counter() - began
         self.state.history.append(row)
         self.run.logs, self.new_row = row, row if validate else {}
+
+    def _validate(self, name: str, batches: int | None = None) -> dict[str, float]:
+        step = self.state.config.eval_steps[name] if self.call.steps_by_loader else None
+        return self.engine.evaluate(self.call.val[name], batches=batches, step=step)
 
     def _values(self) -> dict[str, float]:
         return {name: value for name, value in self.run.logs.items() if name not in ("epoch", "step")}

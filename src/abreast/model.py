@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,10 @@ from torch.nn.parameter import is_lazy
 
 from abreast._torch import metadata, own_modules, set_metadata
 from abreast.errors import SetupError
+from abreast.optim.gradients import is_dtensor
+
+Modes = Mapping[nn.Module, bool]
+"""Whether each layer is in train mode."""
 
 
 def _inner_name(module: nn.Module) -> str | None:
@@ -30,6 +35,7 @@ class Model:
     def __init__(self, given: Any) -> None:
         self.given = given
         """What the step gets."""
+        self._overrides_called = False
         if isinstance(given, nn.Module):
             self.roots = list(given.children()) if isinstance(given, nn.ModuleDict) else [given]
             self.module = unwrapped(given)
@@ -84,28 +90,110 @@ class Model:
         set_metadata(renamed, metadata(live))
         self.module.load_state_dict(renamed)
 
-    def train_if_wholly_in_eval_mode(self) -> None:
-        if not any(layer.training for root in self.roots for layer in unwrapped(root).modules()):
-            self.module.train()
-            for root in self.roots if len(self.roots) > 1 else ():
-                if {parameter.requires_grad for parameter in root.parameters()} == {False}:
-                    root.eval()  # a frozen teacher, say
+    # Train and eval mode. A layer may do work when its mode is set, such as merging an adapter into its weight. So
+    # modes are set through the layer's own method, and weights are loaded in the modes in which they were saved.
 
-    def modes(self) -> list[bool]:
-        return [layer.training for layer in self.module.modules()]
+    def modes(self) -> Modes:
+        return {layer: layer.training for layer in self.module.modules()}
 
-    def set_modes(self, modes: list[bool]) -> None:
-        # `train` runs first, because some layers do work in it, such as unmerging an adapter.
-        if modes != self.modes():
-            self.module.train(modes[0])
-            for layer, mode in zip(self.module.modules(), modes, strict=False):
+    def in_eval_mode(self) -> list[str]:
+        """The layers in eval mode, by the prefix of their plain keys."""
+        return [name for name, layer in self.layers() if not layer.training]
+
+    def modes_with(self, in_eval_mode: Collection[str]) -> Modes:
+        """The modes that a result of `in_eval_mode` stands for."""
+        names = set(in_eval_mode)
+        return {layer: name not in names for name, layer in self.layers()}
+
+    def set_modes(self, modes: Modes) -> None:
+        roots = {self.module, *map(unwrapped, self.roots)}
+        for layer, mode in modes.items():  # parents come first, since their methods also set their children
+            if layer.training != mode and _has_own_switch(layer):
+                layer.eval() if layer in roots and not mode else layer.train(mode)
+        for layer, mode in modes.items():
+            if layer.training != mode:
                 layer.training = mode
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def keeping_modes(self) -> Iterator[None]:
         modes = self.modes()
-        self.module.eval()
         try:
             yield
         finally:
             self.set_modes(modes)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.keeping_modes():
+            for root in [self.module] if isinstance(self.given, nn.Module) else self.roots:
+                with _explaining_shards(root):
+                    root.eval()
+            yield
+
+    def train_if_wholly_in_eval_mode(self) -> bool:
+        """Returns whether it was. In a dict of models, one with no trainable parameters stays in eval mode."""
+        if any(layer.training for root in self.roots for layer in unwrapped(root).modules()):
+            return False
+        frozen = [root for root in self.roots if {p.requires_grad for p in root.parameters()} == {False}]
+        if len(self.roots) > 1 and frozen:  # a teacher, say
+            self.module.training = True
+            for root in self.roots:
+                if root not in frozen:
+                    root.train()
+        else:
+            self.module.train()
+        return True
+
+    def call_train_overrides(self) -> None:
+        """The first time, does what `model.train()` would, except that a layer in eval mode stays so."""
+        if self._overrides_called:
+            return
+        self._overrides_called = True
+        before, reached = self.modes(), set[nn.Module]()
+        for layer, training in before.items():
+            if training and layer not in reached and _has_own_switch(layer):
+                reached.update(layer.modules())
+                with suppress(NotImplementedError):  # a module from torch.export has no modes
+                    layer.train(True)
+        if reached:
+            self.set_modes({layer: mode and before.get(layer, True) for layer, mode in self.modes().items()})
+
+    def frozen_norms_in_train_mode(self, trained: Collection[int]) -> list[str]:
+        """The layers that update running statistics although no parameter of theirs has its id in `trained`."""
+        found = []
+
+        def visit(prefix: str, layer: nn.Module, frozen: bool) -> None:
+            if ids := list(map(id, layer.parameters())):  # a layer with no parameters goes with its parent
+                frozen = not any(identity in trained for identity in ids)
+            if frozen and layer.training and getattr(layer, "track_running_stats", False):
+                found.append(self.plain_key(prefix).rstrip("."))
+            for name, child in layer.named_children():
+                visit(f"{prefix}{name}.", child, frozen)
+
+        visit("", self.module, False)
+        return found
+
+
+@contextmanager
+def _explaining_shards(root: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(map(is_dtensor, root.parameters())):
+            raise
+        raise SetupError(
+            f"A layer's `eval()` or `train(False)` could not compute with its sharded weights: {error} If it merges an "
+            'adapter, turn that off (in loralib, merge_weights=False), or use strategy="ddp".'
+        ) from error
+
+
+def _has_own_switch(layer: nn.Module) -> bool:
+    """Whether it overrides `train` or `eval`. A `train` that needs arguments is another method of the same name."""
+    if all(getattr(getattr(layer, name), "__func__", None) is getattr(nn.Module, name) for name in ("train", "eval")):
+        return False
+    try:
+        parameters = inspect.signature(layer.train).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return needed in ([], ["mode"])

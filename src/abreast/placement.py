@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +15,9 @@ from abreast._torch import can_assign_data, casting_optimizer_state, own_buffers
 from abreast.errors import SetupError
 from abreast.model import Model
 from abreast.optim.gradients import parameters_of
-from abreast.precision import Formats, cast_layers
+from abreast.optim.state import follow_complex_parameters
+from abreast.precision import Formats, cast_layers, dtype_for
+from abreast.references import modules_used_by
 
 CPU = torch.device("cpu")
 
@@ -52,14 +52,17 @@ def place(
         if moved and optimizer.state:
             with casting_optimizer_state():
                 optimizer.load_state_dict(optimizer.state_dict())
+            follow_complex_parameters(optimizer)
 
 
 @contextmanager
-def uncast_afterwards(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+def uncast_afterwards(modules: Sequence[nn.Module], optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Undoes a cast by `place` with the tensors from before it, so that nothing stays rounded."""
-    parameters = {parameter: parameter.data for parameter in module.parameters() if not is_lazy(parameter)}
-    buffers = [(own_buffers(layer), dict(own_buffers(layer))) for layer in module.modules()]
     states = [(optimizer, dict(optimizer.state)) for optimizer in optimizers]
+    tensors = [parameter for optimizer, _ in states for parameter in parameters_of(optimizer)]
+    tensors += [parameter for module in modules for parameter in module.parameters()]
+    parameters = {parameter: parameter.data for parameter in tensors if not is_lazy(parameter)}
+    buffers = [(own_buffers(layer), dict(own_buffers(layer))) for module in modules for layer in module.modules()]
     try:
         yield
     finally:
@@ -72,36 +75,98 @@ def uncast_afterwards(module: nn.Module, optimizers: Iterable[Optimizer]) -> Ite
             optimizer.state.update(state)
 
 
+class BorrowedModules:
+    """Modules that a step uses but that are not trained, such as a teacher. `give_back` undoes their move and cast."""
+
+    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        self._model, self._optimizers = model, list(optimizers)
+        self._before: dict[nn.Module, dict[str, Tensor]] = {}
+        self._functions: set[object] = set()
+
+    def note(self, modules: Sequence[nn.Module]) -> None:
+        """Call it before they are placed."""
+        if not modules:
+            return
+        layers, owned = set(self._model.modules()), {*self._model.parameters(), *self._model.buffers()}
+        trained = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)} - owned
+        for module in modules:
+            if trained.isdisjoint(module.parameters()):  # else it stays with the model and the optimizer's state
+                for layer in set(module.modules()) - layers - self._before.keys():
+                    tensors = {**own_parameters(layer), **own_buffers(layer)}
+                    self._before[layer] = {
+                        name: tensor.data if isinstance(tensor, nn.Parameter) else tensor
+                        for name, tensor in tensors.items()
+                        if tensor is not None and tensor not in owned and not (is_lazy(tensor) or tensor.is_meta)
+                    }
+
+    def bring(self, function: Callable[..., Any], device: torch.device, formats: Formats) -> None:
+        """Places the modules of a function that was given after the set-up."""
+        key = getattr(function, "func", function)  # a loop may make its lambda or partial anew for each batch
+        key = getattr(key, "__code__", None) or id(key)
+        if key not in self._functions:
+            self._functions.add(key)
+            layers = set(self._model.modules())
+            if modules := [module for module in modules_used_by(function) if module not in layers]:
+                self.note(modules)
+                place([self._model, *modules], [], device, formats)
+
+    @torch.no_grad()
+    def give_back(self) -> None:
+        before, self._before, self._functions = self._before, {}, set()
+        restored: dict[Tensor, Tensor] = {}  # so that a buffer which layers share stays shared
+        for layer, tensors in before.items():
+            for name, original in tensors.items():
+                now = own_parameters(layer).get(name, own_buffers(layer).get(name))
+                if now is None or (now.dtype, now.device) == (original.dtype, original.device):
+                    continue
+                if now not in restored:
+                    restored[now] = _as_before(now.data, original)
+                if isinstance(now, nn.Parameter):
+                    _assign(now, restored[now])
+                else:
+                    own_buffers(layer)[name] = restored[now]
+
+
+def _as_before(now: Tensor, original: Tensor) -> Tensor:
+    """`now` in the dtype and on the device of `original`, whose values stay unrounded where nothing changed them."""
+    now = now.to(original.device)
+    if now.shape != original.shape or now.layout != torch.strided:
+        return now.to(original.dtype)
+    same = now == original.to(now.dtype)
+    return original if same.all() else torch.where(same, original, now.to(original.dtype))
+
+
 def _differs(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> bool:
-    recast = dtype is not None and tensor.is_floating_point() and tensor.dtype != dtype
-    return recast or (device is not None and tensor.device != device)
+    return dtype_for(tensor, dtype) != tensor.dtype or (device is not None and tensor.device != device)
 
 
 def _converted(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
-    return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+    return tensor.to(device=device, dtype=dtype_for(tensor, dtype))
 
 
 @torch.no_grad()
 def _move_parameter(
     parameter: Tensor, device: torch.device | None, dtype: torch.dtype | None, moved: dict[Tensor, Tensor]
 ) -> None:
-    if not _differs(parameter, device, dtype):
-        return
-    value = _converted(parameter.data, device, dtype)
+    if _differs(parameter, device, dtype):
+        _assign(parameter, _converted(parameter.data, device, dtype))
+        moved[parameter] = parameter
+
+
+def _assign(parameter: Tensor, value: Tensor) -> None:
     parameter.grad = None
     if can_assign_data(parameter, value):
         parameter.data = value
     else:
         swap_in(parameter, value)
-    moved[parameter] = parameter
 
 
 def _refuse_float64(modules: Sequence[nn.Module], formats: Formats) -> None:
     named = (pair for module in modules for pair in (*module.named_parameters(), *module.named_buffers()))
-    wide = [name for name, tensor in named if tensor.dtype is torch.float64 and not formats.stored]
+    wide = [name for name, tensor in named if dtype_for(tensor, formats.stored) in (torch.float64, torch.complex128)]
     if wide or formats.stored is torch.float64:
         raise SetupError(
-            f"MPS has no float64, which {repr(wide[0]) if wide else 'this precision'} needs. "
+            f"MPS has no float64, which {'this precision' if formats.stored else repr(wide[0])} needs. "
             'Use float32, or devices="cpu".'
         )
 
@@ -138,25 +203,3 @@ def make_room(model: Model, weights: Mapping[str, Any]) -> None:
             value = weights.get(prefix + name)
             if isinstance(value, Tensor) and (buffer is None or (not is_lazy(buffer) and buffer.shape != value.shape)):
                 own_buffers(layer)[name] = torch.empty_like(value, device=CPU if buffer is None else buffer.device)
-
-
-def modules_used_by(function: Any, depth: int = 3) -> list[nn.Module]:
-    """The modules that a step refers to by name, such as a loss with class weights."""
-    if isinstance(function, nn.Module):
-        return [function]
-    if depth == 0:
-        return []
-    reached: Iterable[Any] = ()
-    if isinstance(function, functools.partial):
-        reached = [function.func, *function.args, *function.keywords.values()]
-    elif inspect.ismethod(function):
-        reached = [function.__func__, function.__self__, *getattr(function.__self__, "__dict__", {}).values()]
-    elif inspect.isfunction(function):
-        reached = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        reached += [function.__globals__.get(name) for name in function.__code__.co_names]
-        reached += [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
-    elif isinstance(function, Mapping):
-        reached = [value for value in function.values() if callable(value)]
-    elif callable(function) and not isinstance(function, type):
-        reached = getattr(function, "__dict__", {}).values()
-    return [module for value in reached for module in modules_used_by(value, depth - 1)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -105,6 +105,22 @@ class LossScale:
         self.good_steps = 0
         self.weight_per_sample = 1.0
         """Under fp16, the last step's. It keeps the gradient near its final size before the total weight is known."""
+        self._task: str | None = None
+        self._by_task: dict[str, float] = {}
+
+    def turn_to(self, task: str, turn: int) -> None:
+        """Makes `weight_per_sample` that of this task, since one loss may count tokens and the next samples."""
+        key = task or str(turn)  # a hand-written loop's losses are told apart by their order in the batch
+        if key != self._task:
+            if known := self.weights_by_task():
+                self.weight_per_sample = known.get(key, 1.0)
+            self._task, self._by_task = key, known
+
+    def weights_by_task(self) -> dict[str, float]:
+        return self._by_task | ({} if self._task is None else {self._task: self.weight_per_sample})
+
+    def load_weights(self, last: float, by_task: Mapping[str, float]) -> None:
+        self.weight_per_sample, self._task, self._by_task = last, None, dict(by_task)
 
     def follow_weight(self, weight_per_sample: float, grad_norm: float) -> bool:
         """Takes a step's weight. Returns whether fp16 may have left its range only because that was unexpected."""
@@ -128,10 +144,19 @@ class LossScale:
             self.value, self.good_steps = state["value"], state["good_steps"]
 
 
+def dtype_for(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """What a cast to `dtype` makes of `tensor`. A complex one stops at complex64, since half ones lack kernels."""
+    if dtype is not None and tensor.is_floating_point():
+        return dtype
+    if dtype is None or tensor.dtype not in (torch.complex64, torch.complex128):
+        return tensor.dtype
+    return torch.complex128 if dtype == torch.float64 else torch.complex64
+
+
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
     # The common cases are spelled out, because torch.compile must trace them in the hooks below.
     if isinstance(tree, Tensor):
-        return tree.to(dtype) if tree.is_floating_point() else tree
+        return tree.to(dtype_for(tree, dtype)) if tree.is_floating_point() or tree.is_complex() else tree
     if tree is None or isinstance(tree, (int, float, str)):
         return tree
     if type(tree) is tuple:

@@ -12,6 +12,7 @@ from abreast.checkpoint.manager import CheckpointManager
 from abreast.comm import World
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, check_count, unknown_name
+from abreast.history import set_apart
 from abreast.state import TrainState
 from abreast.stats import Result
 
@@ -33,7 +34,8 @@ class Run:
         logs: Its newest row, or an empty dict.
         result: The last batch's `Result`, or None before the first.
         validation_names: The names of the validation loaders, with which their columns in the history start.
-        status: "running", and from `on_fit_end` on "finished", "stopped" or "interrupted".
+        status: "running", and from `on_fit_end` on "finished", "stopped" or "interrupted". It is "finished" already
+            in the validation that ends a run in mid-epoch.
     """
 
     def __init__(
@@ -153,15 +155,13 @@ class RecordBuffer:
 
     def __init__(self, state: TrainState, deliver: Deliver | None) -> None:
         self._state, self._deliver, self.active = state, deliver, deliver is not None
-        self.closing_epoch = False
-        """Whether the records belong to the epoch that was just counted as finished."""
         self._records: list[dict[str, Any]] = []
         self._unfilled: list[tuple[dict[str, float], Result]] = []
         self._delivered_at = 0.0
 
     def add(self, kind: str, **values: Any) -> None:
         if self.active:
-            now, epoch = time.time(), self._state.epoch - self.closing_epoch
+            now, epoch = time.time(), self._state.current_epoch
             self._records.append({"kind": kind, "step": self._state.step, "epoch": epoch, "time": now, **values})
             if kind != "start" and abs(now - self._delivered_at) > SECONDS_BETWEEN_DELIVERIES:
                 self.flush()
@@ -178,7 +178,11 @@ class RecordBuffer:
         if self._deliver is not None and self._records:
             unfilled, self._unfilled = self._unfilled, []
             for values, result in unfilled:
-                values.update(result.logs, loss=result.loss)
+                logs = result.logs
+                # With no reads, the result has the true rates. Otherwise a name in both is one that the step logged.
+                if self._state.config.execution == "eager" and not values.keys().isdisjoint(logs):
+                    logs = {set_apart(name) if name in values else name: value for name, value in logs.items()}
+                values.update(logs, loss=result.loss)
             records, self._records = self._records, []
             self._deliver(records)
             self._delivered_at = time.time() if records[-1]["kind"] != "start" else 0.0

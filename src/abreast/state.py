@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,10 +21,11 @@ from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
 from abreast.optim.wrappers import layers_of
-from abreast.placement import make_room, modules_used_by, overwrite, place
+from abreast.placement import make_room, overwrite, place
 from abreast.precision import LossScale
+from abreast.references import modules_used_by
 from abreast.stats import Means
-from abreast.tasks import check_optimizers, make_tasks, named_optimizers, named_schedules
+from abreast.tasks import Step, check_optimizers, make_tasks, named_optimizers, named_schedules
 
 _REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
 
@@ -50,6 +52,8 @@ class TrainState:
 
         self.step = self.epoch = self.batch = 0
         """How many batches, epochs and batches of this epoch are finished."""
+        self.closing_epoch = False
+        """Whether the epoch that was just counted as finished is being validated and reported."""
         self.data_fingerprint: dict[str, Any] | None = None
         """None until the first training data is opened."""
         self.stream_position: dict[str, Any] = {}
@@ -58,6 +62,8 @@ class TrainState:
 
         self.means = Means()
         """This epoch's losses and logs."""
+        self.log_owners: dict[str, list[str]] = {}
+        """With several steps, for each name in `Output.logs`, the steps that have logged it."""
         self.metric_states: dict[str, Any] | None = None
         self.last_epoch: dict[str, float] = {}
         self.history = History()
@@ -65,6 +71,9 @@ class TrainState:
         """Whether the history's last row is from an unfinished epoch, and is dropped if the run goes on."""
         self.at_goal = False
         """Whether the last `fit` returned without passing its total of steps or epochs."""
+
+        self.modes_restored = False
+        """Whether this `fit` took the layers' modes from a checkpoint, so that they are the ones to train in."""
 
         self.attached = False
         self._model_state: dict[str, Any] = {}
@@ -81,6 +90,9 @@ class TrainState:
         self.schedules = named_schedules(scheduler, self.optimizers)
         self.tasks = make_tasks(self.optimizers, self.config.steps, self.config.clip, self.config.every)
         check_optimizers(self.optimizers, self.tasks, self.module, self.config.formats.stored)
+        formats, dtypes = self.config.formats, {p.dtype for p in self.named_parameters().values()}
+        self.uses_fp16 = formats.uses_fp16 or (formats.stored is None and torch.float16 in dtypes)
+        """Whether some gradients are computed in fp16, whose range is small."""
         if self._model_state:
             self._take_model_state(self._model_state)
         self.attached, self._model_state = True, {}
@@ -89,6 +101,11 @@ class TrainState:
     def module(self) -> nn.Module:
         """The model as one module."""
         return self.model.module
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch that a validation, a row of the history or a record made now belongs to."""
+        return self.epoch - self.closing_epoch
 
     def named_parameters(self) -> dict[str, Tensor]:
         """The model's parameters, and those that only an optimizer holds."""
@@ -101,10 +118,54 @@ class TrainState:
                     named[f"optimizer/{name}/{index}"] = parameter
         return named
 
-    def step_modules(self) -> list[nn.Module]:
-        """The modules that the step functions refer to by name, such as a loss with class weights."""
-        steps = [*self.config.steps.values(), *self.config.eval_steps.values()]
-        return [module for step in steps for module in modules_used_by(step)]
+    def with_outsiders(self, parameters: list[Tensor]) -> list[Tensor]:
+        """The model's `parameters`, and then those that only an optimizer holds."""
+        held = (parameter for optimizer in self.optimizers.values() for parameter in parameters_of(optimizer))
+        return list({id(parameter): parameter for parameter in (*parameters, *held)}.values())
+
+    def step_modules(self, *others: Step | None) -> list[nn.Module]:
+        """The modules that the step functions and `others` refer to by name, such as a loss with class weights."""
+        return modules_used_by(*self.config.steps.values(), *self.config.eval_steps.values(), *others)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Inside, `seed` stands in for the run's."""
+        before, self.seed = self.seed, int(seed)
+        try:
+            yield
+        finally:
+            self.seed = before
+
+    # Train and eval mode
+
+    def start_training(self, warn: Callable[[str], object]) -> None:
+        """Stands in for the `model.train()` with which a plain loop starts."""
+        if self.modes_restored:
+            return
+        if not self.model.train_if_wholly_in_eval_mode():
+            if self.step == 0:  # later, the modes may be a callback's choice
+                self.model.call_train_overrides()
+            return
+        held = [parameter for optimizer in self.optimizers.values() for parameter in parameters_of(optimizer)]
+        trained = {id(parameter) for parameter in held or self.module.parameters() if parameter.requires_grad}
+        if frozen := self.model.frozen_norms_in_train_mode(trained):
+            warn(
+                f"The whole model was in eval mode, so it was put in train mode. The frozen layer {frozen[0]!r} now "
+                "normalises by the batch and updates its running statistics. To keep them, call model.train() before "
+                "training, and then .eval() on the frozen part. To have them updated, call only model.train()."
+            )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the model is in eval mode, and has the averaged weights if those are the ones to evaluate."""
+        with ExitStack() as stack:
+            if (average := self.config.average) and average.evaluate and average.averages:
+                # The average is of the weights as they are in train mode, which `eval` may then edit.
+                stack.enter_context(self.model.keeping_modes())
+                self.model.train_if_wholly_in_eval_mode()
+                stack.enter_context(average.applied(self.named_parameters()))
+            stack.enter_context(self.model.evaluating())
+            yield
 
     # Saving
 
@@ -127,6 +188,8 @@ class TrainState:
             "update": {
                 "loss_scale": self.loss_scale.state_dict(),
                 "weight_per_sample": self.loss_scale.weight_per_sample,
+                "weight_per_sample by task": self.loss_scale.weights_by_task(),
+                "log_owners": {name: list(owners) for name, owners in self.log_owners.items()},
                 "skips": dict(self.skips),
                 "means": Means(self.means.sums).sums,
                 "metrics": self.metric_states,
@@ -163,7 +226,7 @@ class TrainState:
                 for name, schedule in self.schedules.items()
             },
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-            "in eval mode": [name for name, layer in self.model.layers() if not layer.training],
+            "in eval mode": self.model.in_eval_mode(),
             "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
             "average": average.weights() if average else {},
         }
@@ -186,6 +249,7 @@ class TrainState:
     def load_state_dict(self, saved: Mapping[str, Any], shard: Shard) -> None:
         """Resumes from a checkpoint. One that does not fit this run is refused before anything is changed."""
         self._check_fits(saved)
+        self._load_modes(saved)
         self.model.load_weights(saved["weights"], shard)
         self.load_training_state(saved, shard)
         self._load_progress(saved)
@@ -207,7 +271,9 @@ class TrainState:
         self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
         self.data_fingerprint, self.stream_position = cursor["data"], cursor["stream"]
         self.loss_scale.load_state_dict(update["loss_scale"])
-        self.loss_scale.weight_per_sample = update["weight_per_sample"] if self.config.formats.uses_fp16 else 1.0
+        if not self.attached or self.uses_fp16:
+            self.loss_scale.load_weights(update["weight_per_sample"], update.get("weight_per_sample by task", {}))
+        self.log_owners = {name: list(owners) for name, owners in update.get("log_owners", {}).items()}
         self.skips, self.means, self.metric_states = dict(update["skips"]), Means(update["means"]), update["metrics"]
         self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
         if "history" in saved:
@@ -219,16 +285,20 @@ class TrainState:
             for name, value in (self.config.stateful or {}).items():
                 value.load_state_dict(saved["objects"][name])
 
+    def _load_modes(self, saved: Mapping[str, Any]) -> None:
+        """It comes before the weights and `requires_grad`, since a layer's `train` may change those."""
+        self.model.set_modes(self.model.modes_with(saved["in eval mode"]))
+
     @torch.no_grad()
     def load_training_state(self, saved: Mapping[str, Any], shard: Shard = _unsharded) -> None:
+        self._load_modes(saved)
         parameters = self.named_parameters()
         for name, value in saved["outsiders"].items():
             parameters[name].copy_(shard(value, parameters[name]))
-        frozen, in_eval_mode = set(saved["frozen"]), set(saved["in eval mode"])
+        frozen = set(saved["frozen"])
         for name, parameter in parameters.items():
             if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
-        self.model.set_modes([name not in in_eval_mode for name, _ in self.model.layers()])
         # Schedulers come first, because loading one may set its optimizer's rates.
         for name, schedule in self.schedules.items():
             bare(schedule).load_state_dict(dict(saved["schedulers"][name]["state"]))
@@ -245,6 +315,7 @@ class TrainState:
         make_room(self.model, weights)
         if formats.stored:
             place([self.module], self.optimizers.values(), None, formats.afterwards)
+        self._load_modes(saved)
         known = self.model.weights()
         self.model.load_weights({key: weights.get(key, value) for key, value in known.items()}, _unsharded)
         if changed := sorted(weights.keys() ^ known.keys()):

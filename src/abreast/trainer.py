@@ -73,7 +73,8 @@ class Trainer:
         callbacks: Callbacks, which run on every rank, and loggers, which stay in this process.
         run_dir: The folder for checkpoints and the log.
         progress: Whether to show the start-up line, the progress display and the summary.
-        eval_step: The step for validation, `evaluate` and `predict`, if not `step`.
+        eval_step: The step for validation, `evaluate` and `predict`, if not `step`. It may be a dict with the keys
+            of the optimizers, or with the names of the validation loaders.
         every: For a dict of steps, once in how many batches each runs.
         average: An `abreast.optim.EMA`, which keeps a moving average of the weights.
         backward: A function of (loss, optimizer name, last piece) that replaces `loss.backward()`.
@@ -107,7 +108,7 @@ class Trainer:
         callbacks: Iterable[Callback | Logger] = (),
         run_dir: str | os.PathLike[str] | None = None,
         progress: bool = True,
-        eval_step: Step | None = None,
+        eval_step: Step | Mapping[str, Step] | None = None,
         every: Mapping[str, int] | None = None,
         average: EMA | None = None,
         backward: Backward | None = None,
@@ -185,6 +186,8 @@ class Trainer:
         epochs = 1 if epochs is None and steps is None else epochs
         call = Call("fit", train, None, loaders, epochs, steps, resume, validate_every, trial_batches)
         self._check_fit(call)
+        optimizers = self._state.optimizers if self._state.attached else ()
+        call.steps_by_loader = self._config.eval_steps_are_by_loader(loaders, optimizers)
         plan, strategy = self._plan()
         world = self._join(plan)
         is_main = plan.is_main if world is None else world.is_main
@@ -216,19 +219,23 @@ class Trainer:
             raise SetupError(NEEDS_STEP)
         return self._infer(Call("evaluate", data))
 
-    def predict(self, data: Data, fn: Step | None = None) -> Any:
+    def predict(self, data: Data, fn: Step | None = None, *, seed: int | None = None) -> Any:
         """Runs a function on every sample, without gradients.
 
         Args:
             data: A DataLoader, or any iterable of batches.
             fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
+            seed: Decides the random numbers of `fn` and of the loader. By default `fn` gets new ones after each
+                training step.
 
         Returns:
             The results, concatenated in the data's order, on the CPU.
         """
         if not callable(fn) and (fn is not None or not self._config.eval_steps):
             raise SetupError(NEEDS_FUNCTION)
-        return self._infer(Call("predict", data, fn))
+        if seed is not None:
+            check_count("seed", seed, least=0)
+        return self._infer(Call("predict", data, fn, seed=seed))
 
     def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
         """Runs a few steps on copies, on one process and on several under "ddp", and compares them.

@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast.callbacks.base import Callback
 from abreast.callbacks.loggers.files import locate
 from abreast.errors import check_count, unknown_name
+from abreast.optim.gradients import as_real, widened
 
 if TYPE_CHECKING:
     from abreast.run import Run
@@ -95,8 +96,7 @@ class Gradients(Callback):
 def _real(gradient: Tensor) -> Tensor:
     """The stored values as real numbers of at least 32 bits: the rows that a sparse gradient leaves out stay out."""
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return widened(as_real(values))
 
 
 def _norm(gradient: Tensor) -> Tensor:
@@ -116,4 +116,5 @@ def _histogram(gradient: Tensor) -> dict[str, Any]:
 
 
 def _copy(gradient: Tensor) -> Tensor:
-    return gradient.to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    whole = gradient.to_dense().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return whole if whole.dtype is torch.complex64 else as_real(whole)  # safetensors has no other complex dtype

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from abreast.callbacks.base import Callback
 from abreast.callbacks.monitor import Monitor
 from abreast.errors import check_count
+from abreast.model import Model
 
 if TYPE_CHECKING:
     from abreast.run import Run
@@ -72,7 +73,8 @@ class EarlyStopping(Callback):
             run.stop(self._reason())
 
     def on_validation_end(self, run: Run) -> None:
-        self._judge(run)
+        if run.status == "running":  # else this row is dropped if the run goes on, and must not use up patience
+            self._judge(run)
 
     def on_epoch_end(self, run: Run) -> None:
         self._judge(run)
@@ -88,7 +90,7 @@ class EarlyStopping(Callback):
         if self._monitor.beats(value, state["best"]):
             state |= {"best": value, "best_step": run.step, "weights": None, "average": None}
             if self._restore_best:
-                state["weights"] = _copies(run.engine.weights())
+                state["weights"], state["in eval mode"] = _copies(run.engine.weights()), Model(run.model).in_eval_mode()
                 state["average"] = _copies(run.engine.weights(average=True))  # what a validation measures, if any
         if state["waited"] >= self._patience:
             run.stop(self._reason())
@@ -118,7 +120,11 @@ class EarlyStopping(Callback):
         if state["weights"] is None:
             run.world.warn(f"The weights of step {self.best_step} cannot be restored: restore_best was off back then.")
             return False
-        run.engine.load_weights(state["weights"])
+        model = Model(run.model)
+        with model.keeping_modes():
+            if (in_eval_mode := state.get("in eval mode")) is not None:  # a layer's weights may depend on its mode
+                model.set_modes(model.modes_with(in_eval_mode))
+            run.engine.load_weights(state["weights"])
         run.engine.load_weights(state["average"], average=True)
         return True
 

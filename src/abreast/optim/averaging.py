@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from abreast.optim.gradients import widened
+
 
 class EMA:
     """Averages the parameters after every step, as torch's AveragedModel does. Buffers are the model's own.
@@ -30,18 +32,14 @@ class EMA:
 
     @torch.no_grad()
     def update(self, parameters: Mapping[str, Tensor]) -> None:
-        if not self.averages:  # half precision would round a small update away
-            self.averages = {
-                name: parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
-                for name, parameter in parameters.items()
-                if parameter.is_floating_point()
-            }
-            return
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for name, average in self.averages.items():
-            averages, latest = by_dtype.setdefault(average.dtype, ([], []))
-            averages.append(average)
-            latest.append(parameters[name].detach().to(average.dtype))
+        for name, parameter in parameters.items():
+            if (average := self.averages.get(name)) is not None:
+                averages, latest = by_dtype.setdefault(average.dtype, ([], []))
+                averages.append(average)
+                latest.append(parameter.detach().to(average.dtype))
+            elif parameter.is_floating_point() or parameter.is_complex():
+                self.averages[name] = widened(parameter.detach()).clone()  # half precision would round updates away
         for averages, latest in by_dtype.values():
             get_ema_multi_avg_fn(self.decay)(averages, latest, None)
 

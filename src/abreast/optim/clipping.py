@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast._torch import local_tensor
-from abreast.optim.gradients import check_number, gradients_of, is_dtensor, multiply, total_norm
+from abreast.optim.gradients import as_real, check_number, gradients_of, is_dtensor, multiply, total_norm, widened
 
 Clip = Callable[[Sequence[Tensor]], object]
 EPSILON = 1e-6  # the one in torch.nn.utils.clip_grad_norm_
@@ -47,7 +47,8 @@ def _with_shards_measured(gradients: list[Tensor], order: float) -> list[Tensor]
         groups.setdefault((gradient.device_mesh, gradient.placements), []).append(gradient)
     for (mesh, placements), group in groups.items():
         own = total_norm([local_tensor(gradient) for gradient in group], order).view(1)
-        own = own.to(torch.float64 if any(gradient.dtype is torch.float64 for gradient in group) else torch.float32)
+        double = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in group)
+        own = own.to(torch.float64 if double else torch.float32)
         rows = [type(placement)(0) if placement.is_shard() else placement for placement in placements]
         plain.append(type(group[0]).from_local(own, mesh, rows).full_tensor())
     return plain
@@ -55,7 +56,7 @@ def _with_shards_measured(gradients: list[Tensor], order: float) -> list[Tensor]
 
 @dataclass(frozen=True)
 class ClipValue:
-    """Clamps every gradient value.
+    """Clamps every gradient value, and each part of a complex one.
 
     Args:
         limit: The largest size of a value.
@@ -68,7 +69,8 @@ class ClipValue:
 
     def __call__(self, parameters: Sequence[Tensor]) -> None:
         for gradient in gradients_of(parameters):
-            gradient.clamp_(-self.limit, self.limit)
+            limit = min(self.limit, torch.finfo(gradient.dtype).max)  # fp16 cannot hold a large one
+            as_real(local_tensor(gradient) if is_dtensor(gradient) else gradient).clamp_(-limit, limit)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def clip_gradients(clip: Clip, parameters: list[Tensor], norm: float | None = No
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:
-    wide = tensor.float() if tensor.element_size() < 4 else tensor
+    wide = widened(tensor)
     if wide.ndim <= 1:
         return torch.linalg.vector_norm(wide)
     return torch.linalg.vector_norm(wide, dim=tuple(range(1, wide.ndim)), keepdim=True)

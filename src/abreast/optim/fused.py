@@ -6,13 +6,15 @@ slower, and makes each new worker import torch's compiler. The functional `adam`
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from abreast import _torch
+from abreast.optim.gradients import as_real
 
 Group = dict[str, Any]
 KINDS = (Adam, AdamW, SGD)
@@ -37,9 +39,12 @@ def try_step(optimizer: Optimizer) -> bool:
 def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
     """A step that the device leaves out where `skip` is 1, with each group's rate from the device too."""
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if parameters:
-            gradients = [_laid_out(parameter.grad.to_dense(), parameter) for parameter in parameters]
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}  # a call of a kernel takes only one
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                by_dtype.setdefault(parameter.dtype, []).append(parameter)
+        for parameters in by_dtype.values():
+            gradients = [_laid_out(cast(Tensor, parameter.grad).to_dense(), parameter) for parameter in parameters]
             with torch.no_grad():
                 apply = _sgd if type(optimizer) is SGD else _adam
                 apply(optimizer.state, {**group, "lr": rate}, parameters, gradients, skip)
@@ -124,6 +129,11 @@ def _laid_out(value: Tensor, parameter: Tensor) -> Tensor:
     return value if value.stride() == parameter.stride() else torch.empty_like(parameter).copy_(value)
 
 
+def _real(*lists: list[Tensor]) -> Sequence[list[Tensor]]:
+    """The kernels take no complex numbers. The first list is the parameters, which have one dtype."""
+    return [list(map(as_real, tensors)) for tensors in lists] if lists[0][0].is_complex() else lists
+
+
 def _adam(
     states: Any, group: Group, parameters: list[Tensor], gradients: list[Tensor], skip: Tensor | None = None
 ) -> None:
@@ -149,10 +159,7 @@ def _adam(
     kernel = _torch.fused_adamw if group["decoupled_weight_decay"] else _torch.fused_adam
     beta1, beta2 = group["betas"]
     kernel(
-        parameters,
-        gradients,
-        means,
-        squares,
+        *_real(parameters, gradients, means, squares),
         [],
         steps,
         lr=group["lr"],
@@ -184,4 +191,4 @@ def _sgd(
             state["momentum_buffer"] = momenta[-1]
     options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
     for first, tensors in calls.items():
-        _torch.fused_sgd(*tensors, **options, is_first_step=first and skip is None, found_inf=skip)
+        _torch.fused_sgd(*_real(*tensors), **options, is_first_step=first and skip is None, found_inf=skip)

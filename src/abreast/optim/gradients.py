@@ -32,13 +32,27 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
         if gradient.is_sparse:
             parameter.grad = gradient = gradient.coalesce()
             gradient = sparse_values(gradient)
+        elif gradient.is_conj():  # backward through `.conj()` leaves a lazy view, which torch's list kernels refuse
+            parameter.grad = gradient = gradient.resolve_conj()
         found.append(gradient)
     return found
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in at least single precision."""
+    if tensor.dtype is torch.complex32:
+        return tensor.to(torch.complex64)
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, as torch's optimizers treat it. It is a view, unless `is_conj`."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
     """The norm of all the values together, in at least float32, without waiting for the device."""
-    wide = [tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors if tensor.numel()]
+    wide = [widened(tensor) for tensor in tensors if tensor.numel()]
     if not wide:
         return torch.zeros((), device=tensors[0].device if tensors else None)
     return torch.linalg.vector_norm(torch.stack(foreach_norm(wide, order)), order)

@@ -52,6 +52,15 @@ def load_optimizer(
                 moment = value.is_floating_point() and value.shape == held[index].shape
                 if not (moment and is_torchs(optimizer)):
                     optimizer.state[held[index]][name] = value.to(loaded.device)
+    follow_complex_parameters(optimizer)
+
+
+def follow_complex_parameters(optimizer: Optimizer) -> None:
+    """Gives a complex parameter's moments its dtype, which torch's `load_state_dict` does only for real ones."""
+    for parameter, state in optimizer.state.items() if is_torchs(optimizer) else ():
+        for name, value in state.items() if isinstance(parameter, Tensor) and parameter.is_complex() else ():
+            if isinstance(value, Tensor) and value.is_complex():
+                state[name] = value.to(parameter.dtype)
 
 
 def _copy(value: Any, parameter: Tensor, shard: Shard) -> Any:

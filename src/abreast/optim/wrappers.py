@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast._torch import foreach_mul
-from abreast.optim.gradients import check_number, parameters_of, total_norm
+from abreast.optim.gradients import check_number, parameters_of, total_norm, widened
 
 
 class Wrapper(Optimizer):
@@ -111,7 +111,8 @@ class SAM(Wrapper):
 
     def _slope(self, parameter: Tensor) -> Tensor:
         assert parameter.grad is not None
-        gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+        # In fp16, rho over the norm of a small gradient would overflow.
+        gradient = widened(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
         return gradient * parameter.abs() if self.adaptive else gradient
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
 
 from abreast import tree
 from abreast.errors import NonFiniteError
+from abreast.history import set_apart
 from abreast.optim.gradients import gradients_of
 from abreast.output import Output
 from abreast.runtime import Number, Runtime
 from abreast.state import TrainState
-from abreast.stats import Result, StepStats, total_loss
+from abreast.stats import Means, Result, StepStats, total_loss
 from abreast.tasks import Task
 from abreast.update.runner import ModelRunner
 from abreast.update.work import Work
@@ -38,7 +40,7 @@ def count_piece(work: Work, output: Output, weight: Number, size: int, stats: St
 
 
 def _count_bad(values: object) -> tuple[int, int]:
-    floats = [tensor for tensor in tree.tensors(values) if tensor.is_floating_point()]
+    floats = [tensor for tensor in tree.tensors(values) if tensor.is_floating_point() or tensor.is_complex()]
     return sum(int((~tensor.isfinite()).sum()) for tensor in floats), sum(tensor.numel() for tensor in floats)
 
 
@@ -51,10 +53,16 @@ def fill_result(result: Result, task: Task, stats: StepStats, stepped: bool, sta
     """Adds one task's values to the batch's result and, if it stepped, to the epoch's means."""
     prefix, scale = f"{task.name}/" if task.name else "", state.loss_scale
     for name, (total, weight) in stats.means.sums.items():
-        key = prefix + name if name == "loss" else name
-        if weight and key != "loss":
-            result.logs[key] = total / weight
-        if weight and stepped:
+        if not weight:
+            continue
+        if name == "loss":
+            key = shown = prefix + name
+        else:
+            key = _log_key(name, task.name, result, state) if task.name else name
+            shown = set_apart(key) if key in result.logs or _is_ours(key, state) else key  # rates may be there
+        if key != "loss":
+            result.logs[shown] = total / weight
+        if stepped:
             state.means.add(key, total, weight)
     if stats.weight:
         result.loss = total_loss(result.logs, state.config.steps) if task.name else stats.loss
@@ -64,6 +72,41 @@ def fill_result(result: Result, task: Task, stats: StepStats, stepped: bool, sta
         result.logs["loss_scale"] = scale.value
     result.skipped |= not stepped
     result.votes = tuple(stats.votes)
+
+
+def _is_ours(key: str, state: TrainState) -> bool:
+    if key == "loss_scale":
+        return state.loss_scale.dynamic or state.loss_scale.value != 1
+    owner, _, name = key.rpartition("/")
+    return name == "grad_norm" and any(task.clips and task.name == owner for task in state.tasks)
+
+
+def _log_key(name: str, task: str, result: Result, state: TrainState) -> str:
+    """The column for what one of several steps has logged. A name gets the step's in front once two have used it."""
+    owners = state.log_owners.setdefault(name, [])
+    if task not in owners:
+        before = _column(name, owners[0], 1, state.config.steps) if len(owners) == 1 else None
+        owners.append(task)
+        for values in (state.means.sums, result.logs):
+            if before in values:
+                values[f"{owners[0]}/{name}"] = values.pop(before)
+    return _column(name, task, len(owners), state.config.steps)
+
+
+def _column(name: str, step: str, owners: int, steps: Collection[str]) -> str:
+    if owners > 1:
+        return f"{step}/{name}"
+    return set_apart(name) if name.endswith("/loss") and name.removesuffix("/loss") in steps else name
+
+
+def join_steps(by_step: Mapping[str, Means]) -> Means:
+    """Each evaluation step's loss and logs, under the names that they have in training."""
+    owners, joined = Counter(name for means in by_step.values() for name in means.sums), Means()
+    for step, means in by_step.items():
+        for name, (total, weight) in means.sums.items():
+            key = f"{step}/loss" if name == "loss" else _column(name, step, owners[name], by_step)
+            joined.add(key if step else name, total, weight)
+    return joined
 
 
 def report_skip(work: Work, stats: StepStats, runner: ModelRunner, forward_backward: ForwardBackward | None) -> None:
