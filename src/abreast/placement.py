@@ -111,20 +111,30 @@ class BorrowedModules:
                 place([self._model, *modules], [], device, formats)
 
     @torch.no_grad()
-    def give_back(self) -> None:
-        before, self._before, self._functions = self._before, {}, set()
+    def give_back(self, trained: bool) -> None:
+        """After training they stay like the model, with which they may be used again, unless that has rounded them."""
+        changed = [
+            (layer, name, now, original)
+            for layer, tensors in self._before.items()
+            for name, original in tensors.items()
+            if (now := own_parameters(layer).get(name, own_buffers(layer).get(name))) is not None
+            and (now.dtype, now.device) != (original.dtype, original.device)
+        ]
+        self._before, self._functions = {}, set()
+        if trained and not any(_rounds(original.dtype, now.dtype) for *_, now, original in changed):
+            return
         restored: dict[Tensor, Tensor] = {}  # so that a buffer which layers share stays shared
-        for layer, tensors in before.items():
-            for name, original in tensors.items():
-                now = own_parameters(layer).get(name, own_buffers(layer).get(name))
-                if now is None or (now.dtype, now.device) == (original.dtype, original.device):
-                    continue
-                if now not in restored:
-                    restored[now] = _as_before(now.data, original)
-                if isinstance(now, nn.Parameter):
-                    _assign(now, restored[now])
-                else:
-                    own_buffers(layer)[name] = restored[now]
+        for layer, name, now, original in changed:
+            if now not in restored:
+                restored[now] = _as_before(now.data, original)
+            if isinstance(now, nn.Parameter):
+                _assign(now, restored[now])
+            else:
+                own_buffers(layer)[name] = restored[now]
+
+
+def _rounds(source: torch.dtype, target: torch.dtype) -> bool:
+    return source != target and target.itemsize <= source.itemsize
 
 
 def _as_before(now: Tensor, original: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ def test_each_way_to_step_and_the_average_cover_every_parameter(feature, dtypes)
 @together
 def test_they_do_so_on_several_ranks(folder):
     for strategy in ("ddp", "torch-ddp", "fsdp"):
-        for feature in FEATURES:
+        for feature in FEATURES if strategy == "fsdp" else ["norm"]:  # the others step as one process does
             check(feature, WIDE, ("auto", None), strategy=strategy)
         check("1-norm", ALL, ("auto", None), strategy=strategy)
 
@@ -192,7 +192,7 @@ def test_a_resume_restores_every_dtype_bit_for_bit(tmp_path):
 
 @together
 def test_so_does_one_from_shards(folder):
-    check_resume(folder, strategy="fsdp")
+    check_resume(folder, strategy="fsdp", clip=ClipValue(1e5))
 
 
 def test_gradients_of_every_dtype_are_recorded(tmp_path):

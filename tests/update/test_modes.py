@@ -231,5 +231,5 @@ def test_an_eval_method_that_cannot_work_on_shards_is_explained(folder):
             return super().train(mode)
 
     trainer = abreast.Trainer(make_model(AddsPlainTensor(8, 8)), step=loss_of, strategy="fsdp")
-    with pytest.raises(SetupError, match="sharded weights.*merge_weights=False"):
+    with pytest.raises(SetupError, match=r"sharded weights.*merge_weights=False"):
         trainer.evaluate(make_loader())

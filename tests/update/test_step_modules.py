@@ -54,13 +54,14 @@ STEPS = [in_a_comprehension, in_a_lambda, in_a_list, in_an_attribute, through_he
 
 
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: getattr(step, "__name__", "in_a_method"))
-def test_a_loss_module_is_cast_with_the_model_however_it_is_named_and_is_left_as_found(step):
-    model, expected, weight = make_model(), make_model(), CRITERION.weight
+def test_a_loss_module_is_cast_with_the_model_however_it_is_named(step):
+    model, expected, weight = make_model(), make_model(), CRITERION.float().weight
     wide = copy.deepcopy(CRITERION).double()
     plain_loop(expected, make_sgd(expected), make_loader(), 2, lambda model, batch: wide(model(batch[0]), batch[1]))
+    abreast.Trainer(model, step=step, precision="fp64").evaluate(make_loader())
+    assert CRITERION.weight is weight
     fit(model, step=step, precision="fp64")
     assert_same_weights(model, expected)
-    assert CRITERION.weight is weight
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict", "engine"])
@@ -99,7 +100,7 @@ def test_what_training_wrote_to_a_teacher_is_kept():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_the_modules_of_a_step_and_of_predict_visit_the_accelerator_and_go_back(strategy):
+def test_modules_go_back_from_the_accelerator_after_evaluation_and_stay_after_training(strategy):
     device = accelerator.ACCELERATOR
     if device.type == "mps" and strategy == "fsdp":
         pytest.skip("refused on MPS")
@@ -110,11 +111,13 @@ def test_the_modules_of_a_step_and_of_predict_visit_the_accelerator_and_go_back(
         return sum(F.mse_loss(model(x), teacher(x)) for x in batch[:1])
 
     trainer = accelerator.trainer_on(device, model, make_sgd(model), step, strategy=strategy)
-    trainer.fit(data)
+    trainer.evaluate(data)
     preds = trainer.predict(data, lambda _, batch: judge(batch[0]))
     torch.testing.assert_close(preds, judge(data.dataset.tensors[0]))
     assert {value.device.type for value in teacher.state_dict().values()} == {"cpu"}
     assert_same_weights(teacher, before, 0)
+    trainer.fit(data)
+    assert teacher[0].weight.device == device
 
 
 def with_temperature(dtype=torch.float64):

@@ -158,8 +158,12 @@ def _adam(
         _torch.foreach_add(steps, 1)
     kernel = _torch.fused_adamw if group["decoupled_weight_decay"] else _torch.fused_adam
     beta1, beta2 = group["betas"]
+    parameters, gradients, means, squares = _real(parameters, gradients, means, squares)
     kernel(
-        *_real(parameters, gradients, means, squares),
+        parameters,
+        gradients,
+        means,
+        squares,
         [],
         steps,
         lr=group["lr"],

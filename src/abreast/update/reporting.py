@@ -25,7 +25,7 @@ ForwardBackward = Callable[[Work], StepStats]
 
 def count_piece(work: Work, output: Output, weight: Number, size: int, stats: StepStats, runtime: Runtime) -> None:
     """Adds a piece's loss, logs and weight to this rank's stats."""
-    assert output.loss is not None
+    assert isinstance(output.loss, Tensor)
     stats.means.add_output(output, weight, runtime)
     stats.samples += size
     stats.differentiable += output.loss.requires_grad
@@ -85,11 +85,13 @@ def _log_key(name: str, task: str, result: Result, state: TrainState) -> str:
     """The column for what one of several steps has logged. A name gets the step's in front once two have used it."""
     owners = state.log_owners.setdefault(name, [])
     if task not in owners:
-        before = _column(name, owners[0], 1, state.config.steps) if len(owners) == 1 else None
         owners.append(task)
-        for values in (state.means.sums, result.logs):
-            if before in values:
-                values[f"{owners[0]}/{name}"] = values.pop(before)
+        if len(owners) == 2:  # the first step's values so far get the new name too
+            old, new = (_column(name, owners[0], count, state.config.steps) for count in (1, 2))
+            if old in state.means.sums:
+                state.means.sums[new] = state.means.sums.pop(old)
+            if old in result.logs:
+                result.logs[new] = result.logs.pop(old)
     return _column(name, task, len(owners), state.config.steps)
 
 
