@@ -78,7 +78,7 @@ class Engine:
         clip: Clipping | None = None,
         seed: int | None = None,
         metrics: Mapping[str, Any] | None = None,
-        eval_step: Step | None = None,
+        eval_step: Step | Mapping[str, Step] | None = None,
         every: Mapping[str, int] | None = None,
         average: EMA | None = None,
         backward: Backward | None = None,
@@ -401,7 +401,7 @@ class Engine:
         if stats.unread_zeros:  # to spare a host sync, a piece was counted before its weight was known to be 0
             work.read_weights = True
             return True
-        if self.state.config.formats.uses_fp16 and stats.weight:
+        if self.state.uses_fp16 and stats.weight:
             misjudged = self.state.loss_scale.follow_weight(stats.weight / work.batch.size, stats.grad_norm)
             if misjudged and stats.expected_weight is not None and not work.rescaled:
                 work.rescaled = True
@@ -461,7 +461,10 @@ class Engine:
         number, turn = self._data.take_turn()
         # Of several steps, only the first feeds the metrics, so that each sample counts once.
         feeds_metrics = bool(self._metrics) and turn == 0 and task.name in ("", self.state.tasks[0].name)
-        parameters = [p for optimizer in task.optimizers.values() for p in parameters_of(optimizer)] or self._parameters
+        parameters = [p for optimizer in task.optimizers.values() for p in parameters_of(optimizer)]
+        parameters = parameters or self.state.with_outsiders(self._parameters)
+        self.state.loss_scale.turn_to(task.name, turn)
+        self._runner.bring(step)
         work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
         work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
         if self._runner.lazy:
@@ -501,7 +504,7 @@ class Engine:
         When they run out, the epoch ends. After a `break`, the next call goes on from there.
         """
         if self._outside_modules is None:  # training starts
-            self.state.model.train_if_wholly_in_eval_mode()
+            self.state.start_training(self.world.warn)
             checks.check_before_training(self.state, self._mesh)
             self._outside_modules = checks.OutsideModules(self.state, self.world)
         self.length(data)
@@ -553,31 +556,33 @@ class Engine:
 
     # Evaluation
 
-    def evaluate(self, data: Data, *, batches: int | None = None) -> dict[str, float]:
+    def evaluate(self, data: Data, *, batches: int | None = None, step: Step | None = None) -> dict[str, float]:
         """Runs the evaluation step over a loader, without gradients.
 
         Args:
             data: The loader.
             batches: Tries only so many batches, and leaves out the metrics.
+            step: A step function in place of the Engine's.
 
         Returns:
             The loss, logs and metrics by name, with each sample counted once.
         """
         with self._rng():
-            return evaluation.evaluate(self._runner, data, batches)
+            return evaluation.evaluate(self._runner, data, batches, step)
 
-    def predict(self, data: Data, fn: Step | None = None) -> Any:
+    def predict(self, data: Data, fn: Step | None = None, *, seed: int | None = None) -> Any:
         """Runs a function over a loader, without gradients.
 
         Args:
             data: The loader.
             fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
+            seed: As for `Trainer.predict`.
 
         Returns:
             The results for every sample, concatenated in the data's order, on the CPU.
         """
         with self._rng():
-            return evaluation.predict(self._runner, data, fn)
+            return evaluation.predict(self._runner, data, fn, seed)
 
     # State
 

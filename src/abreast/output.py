@@ -77,7 +77,7 @@ class Position(_PositionTuple):
 
     Attributes:
         step: How many training batches the run had finished before this one.
-        epoch: How many epochs it had finished.
+        epoch: How many epochs it had finished. In validation it is the epoch of the history's row.
         training: False in validation, `evaluate` and `predict`.
         piece: The piece's number in its batch.
         offset: Where the piece's first sample stands in the batch.

@@ -58,9 +58,9 @@ class Means:
         for name, (total, weight) in sums.items():
             self.add(name, total, weight)
 
-    def add_output(self, output: Output, weight: Number, runtime: Runtime, key: str = "loss") -> None:
+    def add_output(self, output: Output, weight: Number, runtime: Runtime) -> None:
         """Adds a piece's loss and logs. A weight still on the device may turn out to be 0, and the loss NaN."""
-        self._add_values({key: checked_loss(output)}, weight, runtime)
+        self._add_values({"loss": checked_loss(output)}, weight, runtime)
         self.add_logs(output.logs, weight, runtime)
 
     def add_logs(self, logs: object, weight: Number, runtime: Runtime) -> None:

@@ -12,7 +12,7 @@ from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -127,6 +127,12 @@ class EncodedSnapshot:
             layout, shape = str(tensor.layout).removeprefix("torch."), list(tensor.shape)
             node = _tag("sparse", layout=layout, shape=shape, items=self._items(_sparse_parts(tensor), path))
             return node | {"coalesced": tensor.is_coalesced()} if tensor.is_sparse else node
+        if (
+            tensor.dtype not in DTYPES
+            and is_sharded(tensor)
+            and all(p.is_replicate() for p in cast(Any, tensor).placements)
+        ):
+            tensor = cast(Any, tensor).to_local()  # every rank has all of it
         node = _tag("tensor", name=self._add_tensor(tensor, path))
         if tensor.dtype not in DTYPES:
             if is_sharded(tensor):

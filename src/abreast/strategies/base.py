@@ -168,11 +168,11 @@ def refuse_meta(state: TrainState) -> None:
 def broadcast_state(state: TrainState, world: World) -> None:
     """Gives every rank the weights, optimizers, schedulers and seed of rank 0."""
     if world.size > 1 and not state.same_on_all_ranks:
-        broadcast_tensors(state, world)
         saved = to_device(state.training_state(), CPU) if world.is_main else {}
         state.seed, saved = world.broadcast_object((state.seed, saved))
         if not world.is_main:
             state.load_training_state(saved)
+        broadcast_tensors(state, world)  # after the modes, since a layer's `train` may edit its weights
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from abreast._torch import BatchNorm, Dropout, local_tensor
 from abreast.comm import World
 from abreast.data.pieces import Batch
 from abreast.errors import AbreastError, SetupError
-from abreast.optim.gradients import is_dtensor, parameters_of
+from abreast.optim.gradients import as_real, is_dtensor, parameters_of, widened
 from abreast.runtime import Runtime
 from abreast.state import TrainState
 from abreast.stats import StepStats
@@ -140,11 +140,12 @@ def check_replicas_agree(state: TrainState, world: World, runtime: Runtime) -> N
     if world.size == 1:
         return
     named = state.named_parameters()
-    named = {name: p for name, p in named.items() if not nn.parameter.is_lazy(p) and p.is_floating_point()}
+    named = {name: p for name, p in named.items() if not nn.parameter.is_lazy(p)}
+    named = {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
     if not named:
         return
     shards = [local_tensor(parameter) if is_dtensor(parameter) else parameter for parameter in named.values()]
-    wide = [shard.float() if shard.element_size() < 4 else shard for shard in shards]
+    wide = [widened(as_real(shard)) for shard in shards]
     checksums = torch.stack([torch.stack([value.sum(), value.norm()]).to(runtime.sum_dtype) for value in wide])
     main, *others = world.all_gather(checksums, stack=True).tolist()
     for rank, theirs in enumerate(others, 1):

@@ -73,7 +73,7 @@ class DeviceLossScale:
     """The device's copy of the `LossScale`. The host makes the same changes to its own when it catches up."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._host, self._fp16 = runner.state.loss_scale, runner.formats.uses_fp16
+        self._host, self._fp16 = runner.state.loss_scale, runner.state.uses_fp16
         values = [self._host.value, float(self._host.good_steps), self._host.weight_per_sample]
         self._values = torch.tensor(values, dtype=runner.runtime.sum_dtype, device="cpu").to(runner.world.device)
 
@@ -203,7 +203,7 @@ class DeferredSteps:
                     f"In step {work.step + 1}, a gradient was sparse or there was none on any rank, or a new name "
                     'was logged. Only a host that reads each step can follow that: use execution="eager".'
                 )
-            if self._runner.formats.uses_fp16 and stats.weight:
+            if self._runner.state.uses_fp16 and stats.weight:
                 self._runner.state.loss_scale.weight_per_sample = stats.weight / result.size
             result.logs = rates_of(work.task.optimizers)
             for staged in stats.outputs if stats.usable else ():

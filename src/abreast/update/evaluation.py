@@ -14,14 +14,16 @@ from abreast import comm
 from abreast.data.concatenate import join, to_host
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
-from abreast.errors import SetupError
+from abreast.errors import SetupError, check_count
 from abreast.metrics.collection import MetricCollection
 from abreast.output import EVALUATION, BatchLoss, Output, Position, as_output, here
+from abreast.rng import derive
 from abreast.state import TrainState
 from abreast.stats import Means, weight_of, with_metrics
 from abreast.tasks import Step
 from abreast.update.batch_loss import StepRecords, WholeBatch
 from abreast.update.gather import has_predictions
+from abreast.update.reporting import join_steps
 from abreast.update.runner import ModelRunner
 
 T = TypeVar("T")
@@ -33,13 +35,15 @@ NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eva
 NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
 
 
-def evaluate(runner: ModelRunner, data: Data, limit: int | None) -> dict[str, float]:
+def evaluate(runner: ModelRunner, data: Data, limit: int | None, step: Step | None) -> dict[str, float]:
     config, runtime, group = runner.state.config, runner.runtime, runner.mesh.data
-    if not config.eval_steps:
+    if not (steps := config.eval_steps if step is None else {"": step}):
         raise SetupError(NEEDS_STEP)
-    metrics, total, first = MetricCollection(config.metrics), Means(), _first_step(runner.state)
+    runner.bring(step)
+    metrics, first = MetricCollection(config.metrics), _first_step(runner.state) if step is None else ""
+    totals = {name: Means() for name in steps}
 
-    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> Means:
+    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> tuple[str, Means]:
         means = Means()
         if (output := as_output(result)) is not None:
             weight = weight_of(output, size, runtime, runtime.reads_are_free)
@@ -47,24 +51,28 @@ def evaluate(runner: ModelRunner, data: Data, limit: int | None) -> dict[str, fl
             if counts and isinstance(output.loss, BatchLoss):
                 means.add_logs(output.logs, weight, runtime)
             elif counts:
-                means.add_output(output, weight, runtime, f"{name}/loss" if name else "loss")
+                means.add_output(output, weight, runtime)
             if metrics and name == first and predicts:
                 metrics.stage(output, place, size)
-        return means
+        return name, means
 
-    with closing(_batches(runner, data, config.eval_steps, keep, metrics.discard, limit)) as batches:
+    with closing(_batches(runner, data, steps, keep, metrics.discard, limit)) as batches:
         for kept in batches:
             metrics.commit()
-            for means in kept:
-                total.add_all(means.sums)
+            for name, means in kept:
+                totals[name].add_all(means.sums)
     values = metrics.compute(group) if metrics and limit is None else {}
-    return with_metrics(total.all_reduced(group, runtime), config.eval_steps, values)
+    total = join_steps({name: means.all_reduced(group, runtime) for name, means in totals.items()})
+    return with_metrics(total, steps, values)
 
 
-def predict(runner: ModelRunner, data: Data, function: Step | None) -> Any:
+def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | None) -> Any:
     chosen, group = function or runner.state.config.eval_steps.get(_first_step(runner.state)), runner.mesh.data
     if chosen is None:
         raise SetupError(NEEDS_FUNCTION)
+    if seed is not None:
+        check_count("seed", seed, least=0)
+    runner.bring(function)
 
     def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> tuple[Any, Any, int]:
         result = result if predicts else None
@@ -77,7 +85,7 @@ def predict(runner: ModelRunner, data: Data, function: Step | None) -> Any:
                 )
         return place, to_host(result), size
 
-    with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None)) as batches:
+    with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None, seed, fresh=seed is None)) as batches:
         parts = [part for kept in batches for part in kept if part[1] is not None]
     if group.size > 1:
         parts = [part for ranks_parts in group.all_gather_object(parts) for part in ranks_parts]
@@ -98,20 +106,27 @@ def _batches(
     keep: Keep[T],
     discard: Callable[[], object],
     limit: int | None,
+    seed: int | None = None,
+    fresh: bool = False,
 ) -> Generator[list[T], None, None]:
-    """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again."""
-    state, average, records = runner.state, runner.state.config.average, StepRecords()
+    """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again.
+
+    `seed` stands in for the run's. With `fresh`, the steps' random numbers also depend on how far training has come.
+    """
+    state, records = runner.state, StepRecords()
     with ExitStack() as stack:
-        if not getattr(data, "persistent_workers", False):
+        if seed is not None:
+            stack.enter_context(state.seeded(seed))
+        if seed is not None or not getattr(data, "persistent_workers", False):
             feed = stack.enter_context(closing(runner.feed(data, training=False)))
         else:
             if id(data) not in runner.feeds:
                 runner.feeds[id(data)] = data, runner.feed(data, training=False)
             feed = runner.feeds[id(data)][1]
-        stack.enter_context(state.model.evaluating())
+        if fresh and state.step:
+            stack.enter_context(state.seeded(derive(state.seed, EVALUATION, state.step)))
+        stack.enter_context(state.evaluating())
         stack.enter_context(torch.no_grad())
-        if average and average.evaluate:
-            stack.enter_context(average.applied(state.named_parameters()))
         for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
             while (kept := _attempt(runner, batch, steps, keep, records)) is None:
                 discard()
@@ -129,7 +144,9 @@ def _attempt(
     plain: set[str] = set()
     try:
         for piece in batch.pieces:
-            position = Position(state.step, state.epoch, False, piece.number, piece.offset, piece.size, piece.filler)
+            position = Position(
+                state.step, state.current_epoch, False, piece.number, piece.offset, piece.size, piece.filler
+            )
             position.in_batch(batch.size)
             for turn, (name, function) in enumerate(steps.items()):
                 if runner.lazy:

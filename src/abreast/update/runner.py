@@ -19,7 +19,7 @@ from abreast.errors import DataError, SetupError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
-from abreast.placement import place
+from abreast.placement import BorrowedModules, place
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
 from abreast.rng import seed_all
 from abreast.state import TrainState
@@ -44,6 +44,9 @@ class ModelRunner:
         self.lazy = any(map(is_lazy, (*state.module.parameters(), *state.module.buffers())))
         self.mesh = Mesh(world, strategy.model_parallel_size)
         self.strategy = copy.copy(strategy)  # the user's object only holds the options
+        self._borrowed, self._first_step = BorrowedModules(state.module, state.optimizers.values()), state.step
+        self._places = (self.formats.stored or world.device.type != "cpu") and not comm.shares_process(world)
+        self._borrowed.note(state.step_modules() if self._places else [])
         shapes = _shapes(state)
         self.strategy.setup(state, self.mesh)
         if not hasattr(self.strategy, "runtime"):
@@ -75,6 +78,11 @@ class ModelRunner:
 
         return call
 
+    def bring(self, function: Step | None) -> None:
+        """Moves and casts the modules that a function uses, as the set-up did for the run's own steps."""
+        if function is not None and self._places:
+            self._borrowed.bring(function, self.world.device, self.formats)
+
     def close(self) -> None:
         state = self.state
         while self.feeds:
@@ -87,7 +95,8 @@ class ModelRunner:
         for root in self._compiled:
             _torch.set_compiled_call(root, None)
         self.strategy.close()
-        for parameter in state.module.parameters():
+        self._borrowed.give_back(trained=state.step != self._first_step)
+        for parameter in state.named_parameters().values():
             parameter.grad = None
         for optimizer in state.optimizers.values():
             fused.counters_to_host(layers_of(optimizer)[-1])
