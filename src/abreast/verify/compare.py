@@ -96,7 +96,7 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     """How the pieces' losses and gradients make up the whole batch's: "", "sum", "weight", "hook" or "loss".
 
     A mean over samples or tokens is some weighted mean of its pieces. A loss that mixes samples is none. With "weight"
-    come the shares, in words.
+    come the shares, in words. If only one piece has a loss, the answer is "weight or sum".
     """
     if whole.vector is None or not whole.weight:
         return "loss" if not whole.weight and any(piece.weight for piece in pieces) else "", ""
@@ -112,7 +112,9 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     if fits(given, tolerance.gradients) and all(piece.vector is not None or not piece.weight for piece in pieces):
         return "", ""
     if fits(np.ones(len(pieces))):
-        return "sum", ""
+        if np.count_nonzero(used := columns.any(0)) > 1:
+            return "sum", ""
+        return "weight or sum", f"they get the shares {_shares(given)} and need {_shares(used * 1.0)}"
     needed = np.linalg.lstsq(np.vstack([columns, np.ones(len(pieces))]), np.append(target, 1), rcond=None)[0]
     determined = np.count_nonzero(target) >= len(pieces)
     if determined and fits(needed) and abs(needed.sum() - 1) < slack and needed.min() > -slack:

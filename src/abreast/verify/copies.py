@@ -128,13 +128,13 @@ class _Pickler(pickle.Pickler):
         elif isinstance(obj, types.MethodType):  # pickle would look it up by name
             return types.MethodType, (obj.__func__, obj.__self__)
         try:
-            reduced = obj.__reduce_ex__(5)
+            default = obj.__reduce_ex__(5)
         except Exception:
             if isinstance(obj, (Tensor, nn.Module)):
                 raise
             self.complete = self.complete and not self.in_data
-            reduced = ""
-        return (_kept, (self._keep(obj),)) if isinstance(reduced, str) else reduced
+            return _kept, (self._keep(obj),)
+        return (_kept, (self._keep(obj),)) if isinstance(default, str) else default
 
     def _keep(self, obj: Any) -> int:
         if id(obj) not in self._seen:

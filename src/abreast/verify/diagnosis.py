@@ -145,7 +145,8 @@ class Diagnosis:
         if disagree and not self.fixed:
             causes += random.values()
 
-        unexplained = suspected and exact and not (random or self.undecided)
+        drew = random or any(piece.drew for piece in pieces_in(self.plain))
+        unexplained = suspected and exact and not (drew or self.undecided)
         if unexplained or (disagree and not any(not self.fixed or cause.name in OF_PROCESSES for cause in causes)):
             causes.append(self._of_processes(self.several))
         return exact and not unexplained, causes
@@ -166,9 +167,10 @@ class Diagnosis:
 
     def _find_randomness(self, setup: Setup) -> dict[str, Cause]:
         sources = {"samples": "augmentation", "collate": "collate"} if self.loads_pieces else {}
+        sources = {**sources, "step": "dropout"} if not self.fixed else {k: k for k in sources if k == "collate"}
         # What changes even with the same seeds says nothing about them.
         unseeded = [self._varies(setup, vary) for vary in ("loading twice", "step twice") if setup.reset_generators]
-        found = {name: self._varies(setup, vary) for vary, name in {**sources, "step": "dropout"}.items()}
+        found = {name: self._varies(setup, vary) for vary, name in sources.items()}
         return {name: cause._replace(name=name) for name, cause in found.items() if cause and cause not in unseeded}
 
     def _find_cut_causes(self, setup: Setup) -> list[Cause]:
@@ -296,12 +298,18 @@ class Diagnosis:
         return causes or [Cause("process")]
 
     def _weightings(self, plain: Records, cut: Records) -> list[Cause]:
-        found: dict[str, Cause] = {}
+        found: dict[str, dict[str, str]] = {}
         for task, whole, pieces in _by_task(plain, cut):
             name, detail = compare.weighting(whole, pieces, self.tolerance)
-            if name and found.setdefault(task, Cause(name, detail=detail, task=task)).name != name:
-                found[task] = Cause("loss", task=task)  # one of its terms happened to be right on some batch
-        return list(found.values())
+            if name:
+                found.setdefault(task, {}).setdefault(name, detail)
+        causes = []
+        for task, answers in found.items():
+            unsure = answers.pop("weight or sum", "")
+            (name, detail), *others = (answers or {"weight": unsure}).items()
+            # Answers differ where one term of the loss happened to be right on some batch.
+            causes.append(Cause("loss", task=task) if others else Cause(name, detail=detail, task=task))
+        return causes
 
     def _noise(self, setup: Setup, step: int) -> float:
         """How much the plain loop's result still changes with what should have been set aside."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from abreast.tree import map_leaves, tensors
+from abreast.tree import map_leaves
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
@@ -33,11 +33,19 @@ class Widening(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func in _CASTS:
             func = Tensor.double
-        elif name != "view" and "out" not in kwargs and any(t.dtype == torch.float64 for t in tensors((args, kwargs))):
+        elif name != "view" and "out" not in kwargs and _mixed((*args, *kwargs.values())):
             in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             rest, kwargs = map_leaves(_widened, (args[in_place:], kwargs))
             args = (*args[:in_place], *rest)
         return func(*args, **kwargs)
+
+
+def _mixed(values: tuple[Any, ...]) -> bool:
+    """Whether a float64 tensor meets a narrower one, or a narrower dtype."""
+    found = [each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,))]
+    dtypes = {each.dtype for each in found if isinstance(each, Tensor)}
+    named = (each for each in found if isinstance(each, torch.dtype))
+    return torch.float64 in dtypes and not dtypes.union(named).isdisjoint(_NARROW)
 
 
 def _widened(value: Any) -> Any:

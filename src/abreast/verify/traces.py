@@ -59,10 +59,15 @@ def checksums(values: Any, samples: int, integers: bool = False) -> list[Checksu
     found = []
     for tensor in tensors(values):
         if not tensor.is_nested and tensor.numel() and (integers or tensor.is_floating_point()):
-            rows = _plain(tensor).nan_to_num(0, 0, 0).reshape(samples if tensor.shape[:1] == (samples,) else 1, -1)
-            rows = rows.where(rows.abs() < 1e30, 0)  # what masks are filled with would drown all else
-            found.append(Checksum(tensor.numel(), torch.stack([rows.abs().sum(1), rows.sum(1)], 1).cpu().numpy()))
+            found.append(Checksum(tensor.numel(), _row_sums(tensor, samples if tensor.shape[:1] == (samples,) else 1)))
     return found
+
+
+def _row_sums(tensor: Tensor, count: int) -> np.ndarray:
+    """In NumPy, since a trial looks at each of torch's operators, which makes them slow."""
+    rows = np.array(_plain(tensor).numpy(force=True)).reshape(count, -1)
+    rows[~(np.abs(rows) < 1e30)] = 0  # what masks are filled with would drown all else
+    return np.stack([np.abs(rows).sum(1), rows.sum(1)], 1)
 
 
 @contextmanager
