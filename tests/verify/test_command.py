@@ -45,6 +45,12 @@ def test_a_script_with_dropout_fails_and_writes_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["tráin me.py"]
 
 
+def test_a_summed_loss_fails_though_the_processes_agree(tmp_path, capsys):
+    text = SCRIPT.replace("loss_of(m, batch)", "len(batch[0]) * loss_of(m, batch), micro_batch_size=4")
+    assert main(["verify", write(tmp_path, text), "--rate", "0.5"]) == 1
+    assert "1 process and 2 agree, but" in capsys.readouterr().out
+
+
 def test_a_sound_script_passes(tmp_path, capsys):
     fit = abreast.Trainer.fit
     assert main(["verify", "--steps", "7", "--devices", "3", write(tmp_path, SCRIPT), "--rate", "0"]) == 0

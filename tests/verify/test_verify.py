@@ -138,6 +138,11 @@ def clamping_inside(model, batch):
     return F.cross_entropy(logits, batch[1])
 
 
+def masked_and_unmasked(model, batch):
+    logits, hidden = model(batch[0]), torch.rand(len(batch[0]), 3) < 0.5
+    return logits[hidden].square().mean() + F.cross_entropy(logits, batch[1])
+
+
 def means_as_values(model, batch):
     return abreast.BatchLoss(torch.mean, loss_of(model, batch))
 
@@ -163,6 +168,7 @@ FAULTS = {
     "rank": (lambda: verify(step=by_rank), "process", "0", "rank or size"),
     "hook in the step": (lambda: verify(step=clamping_inside), "hook", "0", "clip="),
     "means as values": (lambda: verify(step=means_as_values, micro_batch_size=3), "loss", "0", "a row for each sample"),
+    "random mask": (lambda: verify(step=masked_and_unmasked, micro_batch_size=4), "loss", "0", "normalisers"),
     "float32 only": (lambda: verify(OnlyFloat32(), step=class_weighted), "weight", "0", "own precision"),
 }
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
     parser.epilog = (
         "The script runs until its first fit, and no further. No weights and no run folder are written. "
-        "Exit codes: 0 the results agree, 1 they differ, 2 they could not be compared."
+        "Exit codes: 0 the verdict is true, 1 it is false, 2 the script could not be verified."
     )
 
 

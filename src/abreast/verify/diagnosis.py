@@ -227,11 +227,12 @@ class Diagnosis:
         """What is left in the step's own arithmetic."""
         causes = self._examine(setup)
         proved = [cause for cause in causes if cause.name in WEIGHTINGS]
-        if setup.draws in PATTERNS and any(piece.drew for piece in pieces_in(self.lab.plain(setup))):
-            for pattern in PATTERNS[PATTERNS.index(setup.draws) + 1 :]:
-                if not _all_proved(causes) and self._works(simpler := setup._replace(draws=pattern)):
-                    setup, causes = simpler, self._examine(simpler)
-            causes += [cause for cause in proved if cause.name not in (each.name for each in causes)]
+        for pattern in PATTERNS[PATTERNS.index(setup.draws) + 1 :] if setup.draws in PATTERNS else ():
+            if _all_proved(causes) or self._draws_line_up(setup):
+                break
+            if self._works(simpler := setup._replace(draws=pattern)):
+                setup, causes = simpler, self._examine(simpler)
+        causes += [cause for cause in proved if cause.name not in (each.name for each in causes)]
         if _all_proved(causes):
             return causes
 
@@ -254,6 +255,11 @@ class Diagnosis:
                 self.undecided = "Some of the run's randomness or state could not be set aside."
                 return proved
         return self._blame_layers(setup, still, causes)
+
+    def _draws_line_up(self, setup: Setup) -> bool:
+        """Whether each sample surely got the same stand-ins in its piece as in the whole batch."""
+        tasks = _by_task(self.lab.plain(setup), self.cut(setup))
+        return all(piece.layouts == whole.layouts for _, whole, pieces in tasks for piece in pieces)
 
     def _blame_layers(self, setup: Setup, still: Setup, causes: list[Cause]) -> list[Cause]:
         if not any(cause.name == "loss" for cause in causes):

@@ -33,6 +33,8 @@ class Draws:
         self._pattern, self._rows = pattern, rows
         self.count = 0
         """The draws since the step was called."""
+        self.layouts: list[tuple[bool, int]] = []
+        """For each stand-in since then: whether it went by sample, and otherwise the length of its last axis."""
         self.on_host = False
         """Whether any draw used one of the host's global generators."""
 
@@ -49,6 +51,9 @@ class Draws:
             undo.enter_context(_torch.intercepting_operators(self._operator))
             yield
 
+    def restart(self) -> None:
+        self.count, self.layouts = 0, []
+
     def _replaces(self, on_host: bool = True) -> bool:
         if self._rows() is None:
             return False
@@ -61,7 +66,9 @@ class Draws:
         """Values between 0 and 1."""
         rows, wide = self._rows(), {"dtype": torch.float64, "device": device}
         row = column = torch.zeros((), **wide)  # type: ignore[call-overload]
-        if self._pattern == "by sample" and rows is not None and tuple(shape[:1]) == (len(rows),):
+        by_sample = self._pattern == "by sample" and rows is not None and tuple(shape[:1]) == (len(rows),)
+        self.layouts.append((by_sample, 0 if by_sample or len(shape) < 2 else shape[-1]))
+        if by_sample and rows is not None:
             row = torch.arange(rows.start, rows.stop).to(row).view(-1, *[1] * (len(shape) - 1))
         if self._pattern != "flat" and len(shape) > 1:
             column = torch.arange(shape[-1]).to(column)
@@ -83,6 +90,8 @@ class Draws:
         self._replaces(result.is_cpu and given.get("generator") is None)
         if kind == "bernoulli":
             given["p"] = given.get("p", 0.5) if "p" in names else given["self"]
+            if not isinstance(given["p"], Tensor) and given["p"] >= 0.5:  # dropout, which is simply left out
+                return result.fill_(1)
         if kind == "randperm":
             return result.copy_(torch.arange(len(result)))
         if kind == "multinomial":
@@ -118,11 +127,6 @@ class Draws:
         return (getattr(random.Random(1), name) if self._replaces() else real)(*args, **kwargs)
 
 
-def _bernoulli(uniform: Tensor, given: dict[str, Any]) -> Tensor:
-    keeps_most = not isinstance(given["p"], Tensor) and given["p"] >= 0.5  # dropout, which is simply left out
-    return torch.ones_like(uniform) if keeps_most else uniform < given["p"]
-
-
 def _dirichlet(uniform: Tensor, given: dict[str, Any]) -> Tensor:
     shares = given["self"] * (0.5 + uniform)
     return shares / shares.sum(-1, keepdim=True)
@@ -138,7 +142,7 @@ _SHAPED: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
     "poisson": lambda u, given: (given["self"] * (0.5 + u)).round(),
     "standard_gamma": lambda u, given: given["self"] * (0.5 + u),
     "sample_dirichlet": _dirichlet,
-    "bernoulli": _bernoulli,
+    "bernoulli": lambda u, given: u < given["p"],
 }
 
 

@@ -56,7 +56,7 @@ def run_engine(
 def run_plain(trial: Trial) -> list[Record]:
     """The loop that the user would write. Of abreast it takes only the order of the batches."""
     state = trial.state
-    state.model.train_if_wholly_in_eval_mode()
+    state.start_training(trial.world.warn)
     with comm.using(trial.world), closing(_batches(trial)) as batches:
         for batch in batches:
             with trial.recording(batch.size, 1) as record:

@@ -64,10 +64,13 @@ def checksums(values: Any, samples: int, integers: bool = False) -> list[Checksu
 
 
 def _row_sums(tensor: Tensor, count: int) -> np.ndarray:
-    """In NumPy, since a trial looks at each of torch's operators, which makes them slow."""
-    rows = np.array(_plain(tensor).numpy(force=True)).reshape(count, -1)
-    rows[~(np.abs(rows) < 1e30)] = 0  # what masks are filled with would drown all else
-    return np.stack([np.abs(rows).sum(1), rows.sum(1)], 1)
+    rows: Any = _plain(tensor).reshape(count, -1)
+    rows = (
+        rows.numpy(force=True) if rows.is_cpu else rows
+    )  # a trial looks at each of torch's operators, which makes them slow
+    library: Any = np if isinstance(rows, np.ndarray) else torch
+    rows = library.where(abs(rows) < 1e30, rows, 0)  # what masks are filled with would drown all else
+    return np.array([abs(rows).sum(1).tolist(), rows.sum(1).tolist()]).T
 
 
 @contextmanager

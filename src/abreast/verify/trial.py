@@ -26,7 +26,8 @@ from abreast.data.transfer import copy_batch
 from abreast.errors import AbreastWarning
 from abreast.optim.gradients import parameters_of
 from abreast.output import TRAINING, BatchLoss, Output, as_output, checked_loss, here, position
-from abreast.placement import modules_used_by, overwrite, place
+from abreast.placement import overwrite, place
+from abreast.references import modules_used_by
 from abreast.rng import own_generators_seeded, preserved, seed_all
 from abreast.state import TrainState
 from abreast.verify import loading
@@ -68,6 +69,8 @@ class PieceRecord:
     batch_loss: bool = False
     drew: bool = False
     drew_on_host: bool = False
+    layouts: list[tuple[bool, int]] = field(default_factory=list)
+    """Of the stand-ins for its random numbers."""
     communicated: bool = False
 
 
@@ -133,7 +136,7 @@ class Trial:
         state.attach(parts["model"], parts["optimizer"], parts["scheduler"])
         self._wide = state.config.precision == "fp64"
         if not comm.shares_process(world):  # the Engine would look for these in `_step`
-            used = [module for function in self._functions.values() for module in modules_used_by(function)]
+            used = modules_used_by(*self._functions.values())
             place([state.module, *used], state.optimizers.values(), world.device, state.config.formats)
 
         self.records: list[Record] = []
@@ -227,7 +230,7 @@ class Trial:
             output = self._call(name, model, batch)
         tape = self.world.member.tape
         piece = PieceRecord(trace, drew=self._draws.count > 0, drew_on_host=self._draws.on_host)
-        piece.communicated = tape is not None and tape.used
+        piece.layouts, piece.communicated = self._draws.layouts, tape is not None and tape.used
         if output is not None and isinstance(output.loss, BatchLoss):
             piece.batch_loss = True
             if setup.traced:
@@ -244,7 +247,8 @@ class Trial:
         return None if still else output
 
     def _call(self, name: str, model: Any, batch: Any) -> Output | None:
-        setup, self._draws.count = self.setup, 0
+        setup = self.setup
+        self._draws.restart()
         if setup.draws != "real":
             seed_all(0, TRAINING, position().step, int(setup.vary == "step"), device=self.world.device)
         if setup.reset_attributes:
@@ -262,7 +266,8 @@ class Trial:
 
     @contextmanager
     def _batch_loss_context(self) -> Iterator[None]:
-        self._in_batch_loss, self._draws.count = True, 0
+        self._in_batch_loss = True
+        self._draws.restart()
         if self.setup.draws != "real":
             seed_all(0, TRAINING, self.state.step, device=self.world.device)
         try:
