@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any
 
 from torch import Tensor
@@ -28,15 +30,84 @@ def children(node: Any) -> list[Any] | None:
     return None
 
 
+def attributes(node: Any) -> dict[str, Any]:
+    """An object's attributes, those in `__slots__` included."""
+    own = getattr(node, "__dict__", None)
+    found = dict(own) if isinstance(own, dict) else {}
+    for kind in type(node).__mro__:
+        for name, slot in vars(kind).items() if vars(kind).get("__slots__") else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # it is not set
+                    found[name] = slot.__get__(node)
+    return found
+
+
+def extras(node: Any) -> dict[str, Any]:
+    """The attributes that a container keeps beside its children."""
+    if type(node) in (list, tuple, dict) or not (found := attributes(node)):
+        return {}
+    values = children(node) or []
+    if not isinstance(node, (list, tuple, Mapping)):
+        fields = {field.name for field in dataclasses.fields(node)}
+        found = {name: value for name, value in found.items() if name not in fields}
+    own = {id(value) for value in values if type(value) not in SCALAR_TYPES}
+    return {name: value for name, value in found.items() if id(value) not in own and not _stores(value, node, values)}
+
+
+def _stores(attribute: Any, node: Any, values: list[Any]) -> bool:
+    """Whether this attribute is where a custom mapping keeps its values or its keys."""
+    if not isinstance(node, Mapping) or not isinstance(attribute, (list, tuple, dict)) or len(attribute) != len(values):
+        return False
+    inner = children(attribute) or []
+    return any(all(a is b for a, b in zip(inner, own, strict=True)) for own in (values, node))
+
+
 def rebuild(node: Any, values: Sequence[Any]) -> Any:
-    """A container of the same type as `node` that holds `values` in place of its children."""
+    """A container like `node`, with its attributes, that holds `values` in place of its children."""
     kind = type(node)
     if kind is list or kind is tuple:
         return kind(values)
+    if kind is dict:
+        return dict(zip(node, values, strict=True))
+    clone = _construct(node, values)
+    if type(clone) is not kind or not (before := attributes(node)):
+        return clone
+    if getattr(node, "__dict__", None) is node:  # its items are its attributes
+        clone.__dict__ = clone
+        return clone
+    old, made, beside = children(node) or [], attributes(clone), extras(node)
+    replaced = {id(a): b for a, b in zip(old, values, strict=False) if type(a) not in SCALAR_TYPES}
+    for name, value in before.items():
+        if id(value) in replaced and made.get(name, value) is value:  # a second name for a child
+            object.__setattr__(clone, name, replaced[id(value)])
+        elif name in beside and made.get(name, beside) is not value and not _is_derived(node, name, made):
+            object.__setattr__(clone, name, value)
+    return clone
+
+
+def _is_derived(node: Any, name: str, made: dict[str, Any]) -> bool:
+    """Whether the constructor, which gave the attributes `made`, computes this one from the children."""
+    if made.get(name) is None or children(made[name]) == []:
+        return False
+    if type(made[name]) not in SCALAR_TYPES:
+        return True
+    value = getattr(node, name)
+    return type(value) in SCALAR_TYPES and getattr(_construct(node, children(node) or []), name, None) == value
+
+
+def _construct(node: Any, values: Sequence[Any]) -> Any:
+    kind = type(node)
     if isinstance(node, tuple) and hasattr(node, "_make"):
         return node._make(values)
     if isinstance(node, (list, tuple)):
-        return kind(values)
+        with suppress(TypeError):
+            if len(clone := kind(values)) == len(values):
+                return clone
+        if isinstance(node, tuple):  # its constructor takes other arguments
+            return tuple.__new__(kind, values)
+        clone = list.__new__(kind)
+        list.extend(clone, values)
+        return clone
     if isinstance(node, Mapping):
         return _rebuild_mapping(node, dict(zip(node, values, strict=True)))
     clone = copy.copy(node)
@@ -100,11 +171,15 @@ def map_batch(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any
         return function(batch)
     if (values := children(batch)) is not None:
         return rebuild(batch, _map_values(function, values, is_leaf, _depth))
-    attributes = getattr(batch, "__dict__", None)
-    if not isinstance(attributes, dict) or not any(isinstance(value, Tensor) for value in attributes.values()):
+    found = attributes(batch)
+    if not any(isinstance(value, Tensor) for value in found.values()):
         return batch
-    clone = copy.copy(batch)
-    vars(clone).update(map_batch(function, dict(attributes), is_leaf, _depth))
+    clone, own = copy.copy(batch), getattr(batch, "__dict__", ())
+    for name, value in map_batch(function, found, is_leaf, _depth).items():
+        if name in own:
+            vars(clone)[name] = value
+        else:
+            object.__setattr__(clone, name, value)
     return clone
 
 

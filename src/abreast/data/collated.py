@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from abreast.data.fingerprint import digest_values
 from abreast.data.wrappers import Batches
 from abreast.errors import DataError
-from abreast.tree import check_batch_depth, children, rebuild
+from abreast.tree import attributes, check_batch_depth, children, extras, rebuild
 
 Path = tuple[int, ...]
 Cut = Callable[[int, int], Any]
@@ -31,7 +32,10 @@ _ADVICE = (
 class Cutter:
     """Infers the batch dimension of one source's batches. A nested list may hold either samples or fields."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._shared: dict[tuple[Any, ...], str | None] = {}
+        """For the attributes of earlier batches' containers: a digest, or None if they had a row per sample."""
         self._holds_samples: dict[Path, bool] = {}  # for the lists of earlier batches
 
     def measure(self, batch: Any) -> tuple[int, Cut]:
@@ -105,9 +109,60 @@ class Cutter:
             samples = self._items_are_samples(node, path, size)
             if samples is None:
                 raise _uncuttable(batch, f"the {size} items of {_describe(node)} could be samples or fields")
-            if samples:
+            if samples and type(node) in (list, tuple):
                 return node[start:stop]
-        return rebuild(node, [self._cut(batch, v, (*path, k), size, start, stop) for k, v in enumerate(values)])
+            if samples:
+                return self._with_extras(batch, node, rebuild(node, values[start:stop]), path, size, start, stop)
+        piece = rebuild(node, [self._cut(batch, v, (*path, k), size, start, stop) for k, v in enumerate(values)])
+        return self._with_extras(batch, node, piece, path, size, start, stop)
+
+    def _with_extras(self, batch: Any, node: Any, piece: Any, path: tuple[Any, ...], size: int, *span: int) -> Any:
+        """Cuts what the container `node` keeps in attributes, such as a BatchEncoding's encodings."""
+        for name, value in extras(node).items():
+            if type(piece) is not type(node):
+                raise _uncuttable(batch, f"a {type(node).__name__} cannot be made again with its attribute {name!r}")
+            if getattr(piece, name, None) is value:  # else the constructor has computed it for the piece
+                object.__setattr__(piece, name, self._cut_extra(batch, value, (*path, name), name, size, *span))
+        return piece
+
+    def _cut_extra(self, batch: Any, value: Any, path: tuple[Any, ...], name: str, size: int, *span: int) -> Any:
+        """A value with a row per sample is cut. Any other goes to every piece, if it is the same in every batch."""
+        check_batch_depth(len(path))
+        if isinstance(value, (*_SHARED_TYPES, bool)) or callable(value):
+            return value
+        is_array = isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
+        values = None if is_array else children(value)
+        if values is not None and not is_sequence(value):
+            parts = [self._cut_extra(batch, v, (*path, k), name, size, *span) for k, v in enumerate(values[:64])]
+            return value if all(map(operator.is_, parts, values)) else rebuild(value, parts + values[64:])
+        digest, known = digest_values(value), path in self._shared
+        if known and self._shared[path] == digest:
+            return value
+        if (is_array or values is not None) and len(value) == size:
+            self._shared[path] = None
+            return value[slice(*span)]
+        if _is_number(value):
+            if known or value == size:
+                self._warn(
+                    f"Every piece of a batch gets the whole batch's attribute {name!r}. If that number counts or sums "
+                    f"over the samples, the result is wrong. {_ADVICE}"
+                )
+        elif known or _may_follow_samples(value, size):
+            raise _uncuttable(batch, f"its attribute {name!r}, {_describe(value)}, may hold data of single samples")
+        self._shared[path] = digest
+        return value
+
+
+def _may_follow_samples(value: Any, size: int) -> bool:
+    """Whether a value with no row per sample looks like offsets, is time-major, or holds something with such rows."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return size in value.shape[:2] or value.shape[:1] == (size + 1,)
+    inner = children(value) or list(attributes(value).values())
+    return any(isinstance(item, (Tensor, np.ndarray, list)) and _rows(item) == size for item in inner[:64])
+
+
+def _rows(value: Any) -> int | None:
+    return len(value) if getattr(value, "ndim", 1) else None
 
 
 def _flat_size(batch: Any) -> int | None:

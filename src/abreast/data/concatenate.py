@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast.data.collated import alike, is_sequence
 from abreast.errors import DataError
-from abreast.tree import children, map_tensors, rebuild
+from abreast.tree import children, extras, map_tensors, rebuild
 
 _ADVICE = "Return a tensor whose first axis is the samples, or a list with one item per sample."
 
@@ -39,7 +39,12 @@ def join(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
         raise DataError(f"predict got results of different structure for different pieces. {_ADVICE}")
     if isinstance(first, Mapping):
         columns = [[part[key] for key in first] for part in parts]
-    return rebuild(first, [join(column, sizes) for column in zip(*columns, strict=True)])
+    whole = rebuild(first, [join(column, sizes) for column in zip(*columns, strict=True)])
+    for name, value in extras(first).items() if sizes is not None and type(whole) is type(first) else ():
+        values = [getattr(part, name, None) for part in parts]
+        if getattr(whole, name, None) is value and [_length(each) for each in values] == list(sizes or ()):
+            object.__setattr__(whole, name, join(values, sizes))  # an attribute with a row per sample
+    return whole
 
 
 def _layout(part: Any) -> object:

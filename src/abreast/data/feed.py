@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from abreast.comm import World, shares_process, taking_turns
+from abreast.comm import World, current, shares_process, taking_turns
 from abreast.data import checks
 from abreast.data.checks import check_data
 from abreast.data.collated import Cutter, measure_declared
 from abreast.data.fingerprint import IF_SHARDED, check_same_data, check_same_on_ranks, loader_fingerprint
 from abreast.data.indexed import IndexedSource
+from abreast.data.one_process import knows_world_size
 from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Piece
 from abreast.data.prefetch import CudaPrefetcher, ReadAhead
 from abreast.data.samplers import copy_with, distributed_sampler
@@ -51,28 +53,45 @@ class Feed:
         self._declared_sharded = world.size > 1 and sharded
         if not self._declared_sharded:
             check_data(data)
-        if self._sharded and training:
-            world.warn(
-                f"The data is already sharded ({'Sharded' if sharded else 'by a DistributedSampler'}), so the global "
-                f"batch is the union of {world.size} ranks' batches, and the result depends on the number of processes."
-            )
 
         seed = seed if training else derive(seed, EVALUATION)
         deliver = copy_batch if move is None else partial(_copy_and_move, move, world.device.type)
         self._prefetcher = CudaPrefetcher(world.device, deliver) if world.device.type == "cuda" and move else None
         config = SourceConfig(
             world,
-            DataRank(0, 1) if self._sharded else DataRank(world.rank, world.size),
+            DataRank(world.rank, world.size),
             training,
             sampler_seed=seed,
-            seed=derive(seed, RANK, world.rank) if self._sharded else seed,
-            measure=Cutter().measure if declared is None else partial(measure_declared, declared),
+            seed=seed,
+            measure=Cutter(world.warn).measure if declared is None else partial(measure_declared, declared),
             deliver=identity if self._prefetcher else deliver,
             move=None if self._prefetcher else move,
         )
-        self._source = _make_source(data, config, collated=declared is not None, distributed=distributed)
+        make_source = partial(_make_source, data, collated=declared is not None, distributed=distributed)
+        how, begun = "Sharded" if sharded else "by a DistributedSampler", None
+        if not sharded and distributed is None and _is_stream(data) and max(world.size, (current() or world).size) > 1:
+            # A stream that asks for its rank as it is read is told that it is alone. One that was told earlier may
+            # have taken its share already.
+            if shares_process(world) or not any(world.all_gather_object(knows_world_size(data, world.size))):
+                config.hide_ranks = True
+            elif world.size > 1:
+                probe: Any = make_source(config)
+                self._sharded = self._declared_sharded = len(set(world.all_gather_object(probe.peek(0)))) > 1
+                how, begun = "the stream takes its rank's share", getattr(probe, "begun", None)
+        if self._sharded:
+            config = replace(config, data_rank=DataRank(0, 1), seed=derive(seed, RANK, world.rank))
+        if self._sharded and training:
+            world.warn(
+                f"The data is already sharded ({how}), so the global batch is the union of {world.size} ranks' "
+                "batches, and the result depends on the number of processes."
+            )
+        self._source = make_source(config)
+        if isinstance(self._source, StreamSource):
+            self._source.begun = begun
         self._merger = ShardMerger(world, deliver) if self._sharded else None
         self._data, self._world = data, world
+        self.may_change = False
+        """Whether the user's code runs between two steps, where it may change the data."""
         self._stages: list[Pass] = []
         self._position: tuple[int, int] | None = None
         self._saved: Mapping[str, Any] = {}
@@ -90,11 +109,12 @@ class Feed:
         if self._passes and not self._declared_sharded:
             self.length = source.length()
         state, digest = self._saved_at(epoch, start)
+        source.saved_digest = digest if start else None
         stages = self._stages = [source.batches(epoch, start, micro_batch_size, state)]
         if self._prefetcher is not None:
             stages.append(self._prefetcher.batches(stages[-1]))
         if self.reads_ahead:
-            self._ahead = ReadAhead(stages[-1], self._data, world, micro_batch_size)
+            self._ahead = ReadAhead(stages[-1], self._data, world, micro_batch_size, self.may_change)
             stages.append(self._ahead.batches())
         if self._merger is not None:
             stages.append(pad_with_empty(stages[-1]))
@@ -102,7 +122,7 @@ class Feed:
             stages.append(in_turns(stages[-1], world))
         if self._merger is not None:
             stages.append(self._merger.batches(stages[-1], start))
-        return self._checked(stages, epoch, start, digest if start else None)
+        return self._checked(stages, epoch, start, digest if start and not source.goes_on else None)
 
     def read_ahead(self) -> None:
         """Loads the next batch now, unless it is loaded already."""
@@ -173,8 +193,26 @@ class Feed:
         if self._declared_sharded:
             return {}
         if isinstance(self._data, DataLoader):
-            return loader_fingerprint(self._data)
+            with self._source.view:
+                return loader_fingerprint(self._data)
         return {"number of batches": self.length}
+
+    def contents(self) -> list[str]:
+        return self._source.contents()
+
+    def is_other_stream(self, epoch: int, position: Mapping[str, Any], replaced: bool) -> bool:
+        """Whether this rank's stream is not the one of which `state_dict` returned `position`."""
+        shards = self._world.size if self._sharded else 1
+        if not position or (len(position["shards"]), position["workers"]) != (shards, self._stream_workers()):
+            return False
+        if shares_process(self._world) and not self._world.is_main:  # the threads may share one stream
+            return False
+        _, digest = position["shards"][self._world.rank if self._sharded else 0]
+        return self._source.is_other_stream(epoch, digest, replaced)
+
+    def note_resume(self) -> None:
+        """Says, before the first pass, that the run goes on from a checkpoint."""
+        self._source.config.resumed = True
 
     def check_ranks_agree(self) -> None:
         if self._world.size > 1 and not self._declared_sharded:
@@ -213,6 +251,10 @@ class Feed:
     def close(self) -> None:
         _close(self._stages)
         self._source.close()
+
+
+def _is_stream(data: Any) -> bool:
+    return type(data) not in (list, tuple) and (not checks.is_open_loader(data) or checks.reads_stream(data))
 
 
 def _close(stages: list[Pass]) -> None:

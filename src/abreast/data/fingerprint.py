@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler, Subset, SubsetRandomSampler
 
 from abreast.data.checks import length_of
+from abreast.data.references import reachable
 from abreast.errors import DataError
 from abreast.tree import children
 
@@ -44,6 +45,23 @@ def _subsample(node: Any, depth: int) -> Any:
 
 def _strided(values: Any, count: int) -> Any:
     return values[:: max(1, len(values) // count)]
+
+
+def digest_contents(data: Any) -> list[str]:
+    """Digests of a list's items, or of the tensors, arrays and lists in which a dataset keeps its samples."""
+    if isinstance(data, (list, tuple)):
+        return [digest_values(item) for item in _strided(data, 4)]
+    found, lengths = [], {length_of(data)}
+    for _, value in reachable(data, code=False):
+        if isinstance(value, Dataset):
+            lengths.add(length_of(value))
+        elif isinstance(value, (Tensor, np.ndarray, list)) and getattr(value, "ndim", True) and len(value) in lengths:
+            # A list with gaps is a cache, which fills by itself.
+            if not isinstance(value, list) or all(item is not None for item in _strided(value, 16)):
+                found.append(digest_values(value))
+            if len(found) == 8:
+                break
+    return found
 
 
 def digest_indices(groups: Sequence[Any]) -> str:

@@ -16,19 +16,33 @@ def shallow_copy(stream: Any) -> Any:
     return clone
 
 
-def _stages(stream: Any) -> set[str]:
-    stages = [stream] if is_hugging_face(stream) else []
+def _stages(outermost: Any) -> list[Any]:
+    """A stream or one of its stages, and all the stages that feed it."""
+    stages = [outermost]
     for stage in stages:
         stages += [getattr(stage, name) for name in ("_ex_iterable", "ex_iterable") if hasattr(stage, name)]
         stages += getattr(stage, "ex_iterables", [])
-    return {type(stage).__name__ for stage in stages}
+    return stages
+
+
+def _has(outermost: Any, *words: str) -> bool:
+    return any(word in type(stage).__name__ for stage in _stages(outermost) for word in words)
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
     """Its state leaves out what is in the buffer, so loading it would drop those samples."""
-    return "BufferShuffledExamplesIterable" in _stages(stream)
+    return is_hugging_face(stream) and _has(stream, "BufferShuffled")
 
 
-def is_unshuffled(stream: Any) -> bool:
-    """Its `set_epoch` would shuffle the shards, although the user asked for nothing random."""
-    return is_hugging_face(stream) and not any("Shuffled" in name or "Random" in name for name in _stages(stream))
+def must_stay_in_its_epoch(stream: Any) -> bool:
+    """Whether `set_epoch` would shuffle the shards of an unshuffled stream, or change which samples it has."""
+    if not is_hugging_face(stream):
+        return False
+    return not _has(stream, "Shuffled", "Random") or any(map(_selects_by_changing_order, _stages(stream)))
+
+
+def _selects_by_changing_order(stage: Any) -> bool:
+    name = type(stage).__name__
+    if name.startswith(("Take", "Skip")):  # these fix the order of the shards, but not that of a shuffle before them
+        return _has(stage, "Shuffled", "Random")
+    return name.startswith("Filtered") and getattr(stage, "with_indices", False)

@@ -12,19 +12,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from abreast.comm import shares_process
 from abreast.data.checks import length_of
-from abreast.data.fingerprint import digest_indices, digest_values
-from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Span, assign_spans, make_batch
+from abreast.data.collating import Collated, Collator
+from abreast.data.fingerprint import digest_contents, digest_indices, digest_values
+from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Span, make_batch
 from abreast.data.samplers import as_indices, iterate_seeded, order_as_tensor, replay_earlier_epochs, set_epoch
 from abreast.data.source import Source, SourceConfig
-from abreast.data.threads import once_per_process
+from abreast.data.threads import call_once_per_process, once_per_process
 from abreast.data.workers import WorkerPool
 from abreast.rng import LOADING, WORKER, derive, seed_all
 
-Task = tuple[int, int, list[tuple[int, Any]]]
-"""The epoch, the batch's index, and the number and dataset indices of each piece to load."""
-Preloaded = tuple[Sequence[Span], list[Any]]
-"""The spans that the loader workers were asked for, and the pieces that they returned."""
+Task = tuple[int, int, Any, int | None]
+"""The epoch, the batch's index, its dataset indices, and the micro-batch size."""
+Preloaded = tuple[int | None, list[Collated]]
+"""The micro-batch size that the loader workers were given, and the pieces that they returned."""
 
 
 class IndexedSource(Source):
@@ -32,23 +34,27 @@ class IndexedSource(Source):
         """Without `by_index`, each of the sampler's items is loaded whole, and then cut as a collated batch."""
         super().__init__(data, config)
         self._sampler, self._by_index = sampler, by_index
-        self._fetcher = DatasetFetcher(data, config)
+        self._fetcher = DatasetFetcher(data, config, by_index)
 
     def length(self) -> int | None:
         return length_of(self._sampler)
 
+    def contents(self) -> list[str]:
+        return digest_contents(self.data.dataset)
+
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         rank = self.config.data_rank
         if self.config.training:
-            set_epoch(self._sampler, epoch)
+            call_once_per_process(self.config, self.data.dataset, partial(self._set_epoch, epoch))
+        self._fetcher.begin(self.data, self.config, epoch)
         order = order_as_tensor(self._sampler, self.config.sampler_seed, epoch)
         fast = TensorFetcher.of(self.data, self.config.move) if self._by_index else None
         if fast is not None and self.config.world.size > 1:
-            self.first_values = digest_values(fast.tensors)
+            self.first_values = digest_values(fast.dataset.tensors)
         if fast is not None and order is not None:
-            rows, total, step = fast.rows(order), len(order), self._sampler.batch_size
-            for index, first in enumerate(range(start * step, total, step), start):
-                yield make_batch(index, min(step, total - first), partial(fast.fetch, rows, first), rank, micro())
+            rows = fast.rows(order)
+            for index, first, size in self._runs(len(order), start):
+                yield make_batch(index, size, partial(fast.fetch, rows, first), rank, micro())
             return
         with closing(self._indices(order, epoch, start)) as batches:
             if self.data.num_workers:
@@ -60,12 +66,26 @@ class IndexedSource(Source):
                 else:
                     yield self._batch(epoch, index, indices, micro())
 
+    def _set_epoch(self, epoch: int) -> None:
+        """The dataset comes first: its length, which the sampler asks for, may depend on the epoch."""
+        set_epoch(self.data.dataset, epoch, self.config.sampler_seed)
+        set_epoch(self._sampler, epoch, self.config.sampler_seed, told=self.data.dataset)
+
+    def _runs(self, total: int, start: int) -> Iterator[tuple[int, int, int]]:
+        """Each batch's index, and its first place and size in an order of `total` samples."""
+        sampler = self._sampler
+        index, step, first = start, sampler.batch_size, start * sampler.batch_size
+        while first < total:
+            yield index, first, min(step, total - first)
+            index, first = index + 1, first + step
+            if not sampler.drop_last:  # only then does a BatchSampler follow a change of its size
+                step = sampler.batch_size
+
     def _indices(self, order: Tensor | None, epoch: int, start: int) -> Generator[tuple[int, Any], None, None]:
         """Each batch's index and its dataset indices, from batch `start` on."""
         if order is not None:
-            step = self._sampler.batch_size
-            for index, first in enumerate(range(start * step, len(order), step), start):
-                yield index, order[first : first + step].tolist()
+            for index, first, size in self._runs(len(order), start):
+                yield index, order[first : first + size].tolist()
             return
         batches = once_per_process(self.config, self._sampler, partial(self._sample, epoch))
         for index, indices in enumerate(batches):
@@ -84,46 +104,35 @@ class IndexedSource(Source):
         # Each batch is copied, since a sampler may refill one list.
         return (indices.tolist() if hasattr(indices, "tolist") else list(indices) for indices in items)
 
-    def _task(self, epoch: int, index: int, indices: Any, spans: Sequence[Span]) -> Task:
-        return epoch, index, [(k, indices[a:b]) for k, a, b in spans] if self._by_index else [(0, indices)]
-
     def _batch(self, epoch: int, index: int, indices: Any, micro: int | None, early: Preloaded | None = None) -> Batch:
-        def load(spans: Sequence[Span]) -> list[Any]:
-            if early is not None and early[0] == spans:
+        def load(micro: int | None) -> list[Collated]:
+            if early is not None and (early[0] == micro or not self._by_index):
                 return early[1]
-            task = self._task(epoch, index, indices, spans)
             if not self.data.num_workers:
-                return self._fetcher[task]
+                return self._fetcher[epoch, index, indices, micro]
             # The micro-batch size fell after the workers got this batch. The dataset may work only inside a worker.
             with closing(WorkerPool(self.data, self._fetcher, count=1)) as pool:
-                return next(pool.start(self._worker_seed(epoch), [task]))
-
-        def fetch(spans: Sequence[Span]) -> list[Load]:
-            return [partial(self.config.deliver, piece) for piece in load(spans)]
+                return next(pool.start(self._worker_seed(epoch), [(epoch, index, indices, micro)]))
 
         if self._by_index:
-            return make_batch(index, len(indices), fetch, self.config.data_rank, micro)
-        batch = self._from_collated(index, load(())[0], micro)
-        batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as `fetch` does
+            return self._from_pieces(index, len(indices), load, micro)
+        batch = self._from_collated(index, self._unpack(load(micro)[0]), micro)
+        batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
         return batch
 
     def _from_workers(self, epoch: int, batches: Iterator[tuple[int, Any]], micro: MicroBatchSize) -> Iterator[Batch]:
-        pending: deque[tuple[int, Any, Sequence[Span]]] = deque()
+        pending: deque[Task] = deque()
 
         def tasks() -> Iterator[Task]:
             for index, indices in batches:
-                is_cut = self._by_index and indices
-                spans = assign_spans(len(indices), micro(), self.config.data_rank)[1] if is_cut else ()
-                pending.append((index, indices, spans))
-                yield self._task(epoch, index, indices, spans)
+                pending.append((epoch, index, indices, micro()))
+                yield pending[-1]
 
-        if self.config.training:
-            set_epoch(self.data.dataset, epoch)
         workers = self._workers = self._workers or WorkerPool(self.data, self._fetcher)
         try:
             for loaded in workers.start(self._worker_seed(epoch), tasks()):
-                index, indices, spans = pending.popleft()
-                yield self._batch(epoch, index, indices, micro(), (spans, loaded))
+                _, index, indices, cut_for = pending.popleft()
+                yield self._batch(epoch, index, indices, micro(), (cut_for, loaded))
         finally:
             workers.end_pass()
 
@@ -134,26 +143,36 @@ class IndexedSource(Source):
 class DatasetFetcher:
     """Seeds, loads and collates the pieces of a task, in this process or in a loader worker."""
 
-    def __init__(self, loader: DataLoader[Any], config: SourceConfig) -> None:
+    def __init__(self, loader: DataLoader[Any], config: SourceConfig, by_index: bool) -> None:
         self.dataset: Any = loader.dataset
-        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
-        self._seed, self._training = config.seed, config.training
+        self._batched, self._by_index, self._rank = loader.batch_sampler is not None, by_index, config.data_rank
+        self._seed, self._sampler_seed, self._training = config.seed, config.sampler_seed, config.training
         self._device = None if loader.num_workers else config.world.device  # a forked worker cannot use it
         self._epoch: int | None = None
+        self._collator = Collator(loader.collate_fn, self.dataset, config.watched())
 
-    def __getitem__(self, task: Task) -> list[Any]:
-        epoch, index, pieces = task
+    def begin(self, loader: DataLoader[Any], config: SourceConfig, epoch: int) -> None:
+        """Starts a pass in the main process, whose dataset has been told the epoch."""
+        in_threads = config.data_rank.world_size > 1 and shares_process(config.world)  # each draws from one generator
+        self._epoch = epoch
+        self._collator.begin(loader.collate_fn, config.watched(restarted=in_threads))
+
+    def __getitem__(self, task: Task) -> list[Collated]:
+        epoch, index, indices, micro = task
         if epoch != self._epoch and self._training:  # a persistent worker has its own copy of the dataset
             self._epoch = epoch
-            set_epoch(self.dataset, epoch)
-        loaded = []
-        for number, indices in pieces:
-            seed_all(self._seed, LOADING, epoch, index, number, device=self._device)
-            try:
-                loaded.append(self._collate(self._samples(indices)))
-            except StopIteration as error:  # a loader would take it for the epoch's end
-                raise RuntimeError("The dataset or the collate function raised StopIteration.") from error
-        return loaded
+            set_epoch(self.dataset, epoch, self._sampler_seed)
+        seed = partial(seed_all, self._seed, LOADING, epoch, index, device=self._device)
+        try:
+            if not self._by_index:
+                return [self._collator.whole(partial(self._samples, indices), seed)]
+            if not indices:
+                return []
+            return self._collator.pieces(
+                lambda a, b: self._samples(indices[a:b]), seed, len(indices), micro, self._rank
+            )
+        except StopIteration as error:  # a loader would take it for the epoch's end
+            raise RuntimeError("The dataset or the collate function raised StopIteration.") from error
 
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset
@@ -166,8 +185,8 @@ class DatasetFetcher:
 class TensorFetcher:
     """The fast path for a TensorDataset: a piece is one `index_select` per tensor, not a Python call per sample."""
 
-    def __init__(self, tensors: Sequence[Tensor], subsets: list[Tensor], move: Callable[[Any], Any] | None) -> None:
-        self.tensors, self._subsets, self._move = tensors, subsets, move
+    def __init__(self, dataset: TensorDataset, subsets: list[Tensor], move: Callable[[Any], Any] | None) -> None:
+        self.dataset, self._subsets, self._move = dataset, subsets, move
 
     @classmethod
     def of(cls, loader: DataLoader[Any], move: Callable[[Any], Any] | None) -> TensorFetcher | None:
@@ -185,13 +204,13 @@ class TensorFetcher:
             if tensor.device != device or tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
                 return None  # index_select lacks these types
         subsets = [indices for indices in map(as_indices, nested) if indices is not None]
-        return cls(dataset.tensors, subsets, move) if len(subsets) == len(nested) else None
+        return cls(dataset, subsets, move) if len(subsets) == len(nested) else None
 
     def rows(self, order: Tensor) -> Tensor:
         """Maps indices of the outermost Subset to rows of the tensors."""
         for indices in self._subsets:
             order = indices[order]
-        first = self.tensors[0]
+        first = self.dataset.tensors[0]
         if len(order) and order.numpy().min() < 0:
             order = torch.where(order < 0, order + len(first), order)
         return order if first.is_cpu else order.to(first.device)
@@ -200,5 +219,5 @@ class TensorFetcher:
         return [partial(self._select, rows[first + start : first + stop]) for _, start, stop in spans]
 
     def _select(self, rows: Tensor) -> Any:
-        piece = [tensor.index_select(0, rows) for tensor in self.tensors]
+        piece = [tensor.index_select(0, rows) for tensor in self.dataset.tensors]
         return piece if self._move is None else self._move(piece)

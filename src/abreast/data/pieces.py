@@ -35,6 +35,7 @@ class Piece:
     number: int
     offset: int
     size: int
+    """Its samples, less those that the collate function dropped."""
     filler: bool
     """Whether this repeats a real piece, only so that an idle rank takes part in the collectives."""
     load: Load
@@ -64,10 +65,17 @@ def assign_spans(size: int, micro_batch_size: int | None, data_rank: DataRank) -
     A rank that has none of its own loads piece 0 as its filler.
     """
     count = min(size, data_rank.world_size) if micro_batch_size is None else -(-size // micro_batch_size)
-    short, longer = divmod(size, count)
     own = range(data_rank.rank, count, data_rank.world_size)
-    spans = (Span(k, k * short + min(k, longer), (k + 1) * short + min(k + 1, longer)) for k in own or [0])
-    return count, tuple(spans), len(own)
+    return count, tuple(_span(size, count, k) for k in own or [0]), len(own)
+
+
+def all_spans(size: int, count: int) -> list[Span]:
+    return [_span(size, count, k) for k in range(count)]
+
+
+def _span(size: int, count: int, k: int) -> Span:
+    short, longer = divmod(size, count)
+    return Span(k, k * short + min(k, longer), (k + 1) * short + min(k + 1, longer))
 
 
 def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, micro_batch_size: int | None) -> Batch:

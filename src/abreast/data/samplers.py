@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     RandomSampler,
     Sampler,
@@ -24,7 +26,7 @@ from torch.utils.data import (
 )
 
 from abreast.comm import World
-from abreast.data.hugging_face import is_unshuffled
+from abreast.data.hugging_face import is_hugging_face, must_stay_in_its_epoch
 from abreast.errors import DataError
 from abreast.rng import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 
@@ -43,15 +45,40 @@ def samplers_in(holder: Any) -> list[Any]:
     return found
 
 
-def set_epoch(holder: Any, epoch: int) -> None:
-    """Calls `set_epoch` on a loader, sampler or dataset, and on those inside it."""
-    for _ in range(8):
-        for target in samplers_in(holder):
-            if callable(getattr(type(target), "set_epoch", None)) and not is_unshuffled(target):
-                target.set_epoch(epoch)
-        holder = getattr(holder, "__dict__", {}).get("dataset")
-        if holder is None:
-            return
+def set_epoch(holder: Any, epoch: int, seed: int, told: Any = None) -> None:
+    """Calls `set_epoch` on a loader, sampler or dataset and on those inside it, but for the dataset `told`."""
+    if targets := epoch_takers(holder, told):
+        seed_all(seed, ORDER, epoch, -1 if told is None else -2)  # they may shuffle, and must do so alike on all ranks
+    for target in targets:
+        target.set_epoch(epoch)
+
+
+def epoch_takers(holder: Any, told: Any = None) -> list[Any]:
+    """The innermost come first, so that a wrapper which tells its parts another number has the last word."""
+    found, seen = [holder], {id(holder), id(told)}
+    for outer in found:
+        for inner in (*samplers_in(outer), *_datasets_in(outer)):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return [target for target in reversed(found) if _takes_epoch(target) and not must_stay_in_its_epoch(target)]
+
+
+def _takes_epoch(target: Any) -> bool:
+    return callable(getattr(type(target), "set_epoch", None))
+
+
+def _datasets_in(holder: Any) -> list[Any]:
+    """torch's containers keep theirs as `dataset` or `datasets`. A wrapper with no `set_epoch` may use any name."""
+    found: list[Any] = []
+    for name, value in getattr(holder, "__dict__", {}).items():
+        values = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        if name in ("dataset", "datasets"):
+            found += [value] if name == "dataset" else values
+        elif not _takes_epoch(holder) and not isinstance(holder, Sampler):
+            # The wrapper may split a Hugging Face stream by position.
+            found += takewhile(lambda inner: isinstance(inner, Dataset) and not is_hugging_face(inner), values)
+    return found
 
 
 def iterate_seeded(sampler: Any, seed: int, epoch: int, device: torch.device) -> Generator[Any, None, None]:

@@ -44,7 +44,7 @@ class ShardMerger:
         rank = self._world.rank
         sizes, counts = zip(*self._world.all_gather_object((own.size, own.count)), strict=True)
         number, offset = sum(counts[:rank]), sum(sizes[:rank])
-        pieces = [Piece(number + p.number, offset + p.offset, p.size, False, p.load) for p in own.pieces]
+        pieces = [Piece(number + p.number, offset + p.offset, p.size, p.filler, p.load) for p in own.pieces]
         if pieces:
             self._filler = pieces[0]
         if active := [k for k, size in enumerate(sizes) if size]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 from abreast.comm import World
 from abreast.data.checks import length_of
 from abreast.data.collated import Cut
-from abreast.data.fingerprint import digest_values
+from abreast.data.collating import Collated, Watched
+from abreast.data.fingerprint import digest_contents, digest_values
+from abreast.data.one_process import OneProcess
 from abreast.data.pieces import Batch, DataRank, Load, MicroBatchSize, Pass, Span, make_batch
 from abreast.data.workers import WorkerPool
 
@@ -29,6 +32,13 @@ class SourceConfig:
     """Copies a piece and moves it to the device, so that the step may edit it."""
     move: Callable[[Any], Any] | None
     """Only moves a piece, for one that is a copy already."""
+    resumed: bool = False
+    """Whether the run goes on from a checkpoint, which holds nothing of the data's own generators."""
+    hide_ranks: bool = False
+    """Whether a stream is read as if this process were the only one."""
+
+    def watched(self, restarted: bool = False) -> Watched:
+        return Watched(self.data_rank.world_size > 1, restarted or self.resumed)
 
 
 class Source:
@@ -37,17 +47,26 @@ class Source:
     first_indices: str | None = None
     first_values: str | None = None
     """Digests of the first batch of the latest pass, where that could differ between ranks."""
+    saved_digest: str | None = None
+    """Of the first batch of the epoch that the next pass continues. A pass that loads a state does not read it."""
+    goes_on = False
+    """Whether the next pass takes a one-shot iterator from where it stands, whoever read it so far."""
     _workers: WorkerPool | None = None
+    _single_rows = 0
+    """How many ready batches of one row have come, or -1 after a larger one."""
 
     def __init__(self, data: Any, config: SourceConfig) -> None:
         self.data, self.config = data, config
+        self.view: AbstractContextManager[None] = OneProcess(data) if config.hide_ranks else nullcontext()
+        """The context in which the data's own code runs."""
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         """One pass, from batch `start` on. `saved` is what `state` returned at this position, or None."""
         raise NotImplementedError
 
     def length(self) -> int | None:
-        return length_of(self.data)
+        with self.view:
+            return length_of(self.data)
 
     def state(self) -> Any:
         return None
@@ -56,6 +75,14 @@ class Source:
         """Saved in checkpoints, to detect that a replayed epoch differs from the original."""
         return self.first_indices if self.reads_ahead else self.first_values
 
+    def contents(self) -> list[str]:
+        """Digests of the data's parts, as far as they can be had without loading."""
+        return []
+
+    def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
+        """Whether this is not the stream that began `epoch` with `digest`. `replaced`: it is another loader."""
+        return False
+
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
@@ -63,7 +90,42 @@ class Source:
 
     def _from_collated(self, index: int, batch: Any, micro: int | None) -> Batch:
         size, cut = self.config.measure(batch)
+        if self._single_rows >= 0:
+            self._count_single_rows(size, micro)
         return make_batch(index, size, partial(self._slice, batch, size, cut), self.config.data_rank, micro)
+
+    def _count_single_rows(self, size: int, micro: int | None) -> None:
+        """A last batch may well have one sample, so only the first two count."""
+        self._single_rows = self._single_rows + 1 if size == 1 else -1
+        several = self.config.data_rank.world_size > 1
+        if self._single_rows == (1 if self.config.training and self.length() == 1 else 2) and (several or micro):
+            effect = "all processes but one are idle" if several else "micro_batch_size does nothing"
+            self.config.world.warn(
+                f"Each batch is one row, which cannot be cut, so {effect}. If the row packs several samples, let a "
+                "DataLoader with a batch_size collate them, or say how to cut it with abreast.data.Batches(data, "
+                "size=..., cut=...)."
+            )
+
+    def _from_pieces(
+        self, index: int, size: int, load: Callable[[int | None], Sequence[Collated]], micro: int | None
+    ) -> Batch:
+        """`load` collates this rank's pieces for a micro-batch size."""
+        loaded: list[Collated] = []
+
+        def fetch(spans: Sequence[Span]) -> list[Load]:
+            loaded.extend(load(micro))
+            return [partial(self.config.deliver, self._unpack(piece)) for piece in loaded]
+
+        batch = make_batch(index, size, fetch, self.config.data_rank, micro)
+        for piece, collated in zip(batch.pieces, [*loaded, loaded[0]], strict=False):  # a last filler repeats the first
+            piece.size, piece.filler = collated.size, piece.filler or collated.filler
+        batch.recut = partial(self._from_pieces, index, size, load)
+        return batch
+
+    def _unpack(self, piece: Collated) -> Any:
+        for text in piece.warnings:
+            self.config.world.warn(text)
+        return piece.data
 
     def _slice(self, batch: Any, size: int, cut: Cut, spans: Sequence[Span]) -> list[Load]:
         deliver = self.config.deliver
@@ -76,5 +138,15 @@ class ListSource(Source):
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         if self.config.world.size > 1 and self.data:
             self.first_values = digest_values(self.data[0])
-        for index in range(start, len(self.data)):
-            yield self._from_collated(index, self.data[index], micro())
+        index = start
+        while index < len(self.data):  # it may grow meanwhile
+            yield self._batch(index, micro())
+            index += 1
+
+    def _batch(self, index: int, micro: int | None) -> Batch:
+        batch = self._from_collated(index, self.data[index], micro)
+        batch.recut = partial(self._batch, index)
+        return batch
+
+    def contents(self) -> list[str]:
+        return digest_contents(self.data)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from abreast.data.checks import is_one_shot
+from abreast.data.collating import Collated, Collator
 from abreast.data.fingerprint import digest_values
 from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face, shallow_copy
-from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Span, assign_spans, make_batch
-from abreast.data.samplers import samplers_in, set_epoch
+from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, assign_spans
+from abreast.data.progress import progress_of, record_progress
+from abreast.data.randomness import PrivateGenerators, has_drawn, private_generator_warning
+from abreast.data.references import reachable
+from abreast.data.samplers import epoch_takers, samplers_in, set_epoch
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import once_per_process
 from abreast.data.workers import WorkerPool
@@ -38,12 +43,25 @@ class Stream(NamedTuple):
         device = None if loader.num_workers else config.world.device
         return cls(loader.dataset, config.seed, device, loader.collate_fn, loader.batch_size, loader.drop_last)
 
-    def collate(self, samples: list[Any], *seed_path: int) -> Any:
+    def collate(
+        self, collator: Collator, samples: list[Any], path: tuple[int, ...], cut: tuple[int | None, DataRank] | None
+    ) -> list[Collated]:
+        """This rank's pieces for `cut`, a micro-batch size and a rank, or without it the whole batch."""
+
+        def seed(number: int) -> None:
+            seed_all(self.seed, LOADING, *path, number, device=self.device)
+
         if self.collate_fn is None:
-            return samples[0]
-        if self.collate_fn is not default_collate:
-            seed_all(self.seed, LOADING, *seed_path, device=self.device)
-        return self.collate_fn(samples if self.batch_size else samples[0])
+            return [Collated(samples[0], 0)]
+        if self.collate_fn is default_collate and self.batch_size:  # it draws no random numbers, and drops nothing
+            spans = assign_spans(len(samples), *cut)[1] if cut else [Span(0, 0, len(samples))]
+            return [Collated(default_collate(samples[start:stop]), stop - start) for _, start, stop in spans]
+        if cut is None:
+            return [collator.whole(lambda: samples if self.batch_size else samples[0], seed)]
+        return collator.pieces(lambda start, stop: samples[start:stop], seed, len(samples), *cut)
+
+    def collator(self, config: SourceConfig) -> Collator:
+        return Collator(self.collate_fn or default_collate, None, config.watched())
 
 
 class StreamReader:
@@ -52,7 +70,10 @@ class StreamReader:
     digest: str | None = None
     """Of the epoch's first batch, if this reader read it."""
 
-    def __init__(self, stream: Stream, epoch: int, worker: int, state: dict[str, Any] | None) -> None:
+    def __init__(
+        self, stream: Stream, epoch: int, worker: int, state: dict[str, Any] | None, begun: Any = None
+    ) -> None:
+        """`begun` is an iterator over the stream that is open already."""
         self._batch_size = stream.batch_size or 1
         self._min_size = self._batch_size if stream.drop_last else 1
         self._seed = partial(seed_all, stream.seed, STREAM, epoch, worker, device=stream.device)
@@ -63,7 +84,9 @@ class StreamReader:
         if state and state["stream"] is not None:
             dataset.load_state_dict(copy.deepcopy(state["stream"]))
         self._seed()
-        self._iterator: Any = iter(dataset)
+        self._iterator: Any = begun
+        if begun is None:
+            self._iterator = iter(dataset)
         if state and state["iterator"] is not None:
             self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
         self._stateful = {
@@ -88,6 +111,11 @@ class StreamReader:
         self.count += 1
         return samples
 
+    def after_first_batch(self, samples: list[Any]) -> tuple[Iterator[Any], bool]:
+        """The stream's items from its start, and whether they are the same in any epoch and keep no state."""
+        stateless = not any(owner is not None for owner in self._stateful.values())
+        return chain(samples, self._iterator), stateless and not has_drawn(partial(self._seed, 0))
+
     def state(self) -> dict[str, Any] | None:
         """The position after the last batch, or None if the stream has to be replayed."""
         if not self._resumable:
@@ -100,6 +128,27 @@ def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def _unsaved_generators(dataset: Any) -> PrivateGenerators:
+    """Those that a resume leaves behind. A replay brings them back within an epoch, but not past earlier ones."""
+    looked_after = _is_stateful(dataset) or epoch_takers(dataset) or isinstance(dataset, DataLoader)
+    return PrivateGenerators(None if looked_after else dataset)
+
+
+def _holds_iterator(dataset: Any) -> bool:
+    return any(isinstance(value, Iterator) for _, value in reachable(dataset, code=False))
+
+
+def _is_other(
+    source: StreamSource | WorkerStreamSource, dataset: Any, epoch: int, digest: str | None, replaced: bool
+) -> bool:
+    known = progress_of(dataset)
+    if digest is None or (known is not None and known.digest == digest):
+        return False
+    if _is_stateful(dataset) and not is_hugging_face(dataset) and (known is not None or (epoch and not replaced)):
+        return replaced  # how it begins may depend on its state, so reading it would tell nothing
+    return source.peek(epoch) != digest
+
+
 class StreamSource(Source):
     """A stream that is read in this process."""
 
@@ -107,70 +156,98 @@ class StreamSource(Source):
 
     def __init__(self, data: Any, config: SourceConfig, stream: Stream, *, by_sample: bool) -> None:
         super().__init__(data, config)
-        self._stream, self._by_sample = stream, by_sample
+        self._stream, self._by_sample, self._collator = stream, by_sample, stream.collator(config)
         self._reader: StreamReader | None = None
+        self._passes = 0
+        self.begun: Iterator[Any] | None = None
+        """What `peek` opened, for the next pass."""
 
     def state(self) -> Any:
-        return None if self._reader is None else self._reader.state()
+        with self.view:
+            return None if self._reader is None else self._reader.state()
+
+    def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
+        dataset = self._stream.dataset
+        known = progress_of(dataset)
+        if known is not None and not is_one_shot(dataset) and known.digest != digest and _holds_iterator(dataset):
+            self.goes_on = not _is_stateful(dataset) and self.peek(epoch, keep=True) != known.digest
+        else:
+            self.goes_on = known is not None and is_one_shot(dataset)
+        return not self.goes_on and _is_other(self, dataset, epoch, digest, replaced)
+
+    def peek(self, epoch: int, keep: bool = False) -> str | None:
+        """The digest of the epoch's first batch. That batch is not lost, even if the stream cannot start again."""
+        dataset = self._stream.dataset
+        with self.view, self._seeded(epoch):
+            state = copy.deepcopy(dataset.state_dict()) if _is_stateful(dataset) else None
+            reader = StreamReader(self._stream._replace(drop_last=False), epoch, 0, None, self.begun)
+            items, is_plain = reader.after_first_batch(next(reader, []))
+            if state is not None and not is_hugging_face(dataset):
+                dataset.load_state_dict(state)
+        is_plain &= not epoch_takers(dataset) and not isinstance(dataset, DataLoader)
+        self.begun = items if keep or is_plain or is_one_shot(dataset) else None
+        return reader.digest
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
+        if self._stream.collate_fn is not None:  # it may have been replaced since the last epoch
+            self._stream = self._stream._replace(collate_fn=self.data.collate_fn)
+            self._collator.begin(self.data.collate_fn, self.config.watched())
         items = once_per_process(self.config, self._stream.dataset, partial(self._read, epoch, start, saved))
-        for index, (self._reader, samples) in enumerate(items, start):
+        for index in count(start):
+            with self.view:
+                item = next(items, None)
+            if item is None:
+                return
+            self._reader, samples = item
             self.first_values = self._reader.digest
+            collate = partial(self._stream.collate, self._collator, samples, (epoch, 0, index))
             if self._by_sample:
-                fetch = partial(self._fetch, samples, epoch, index)
-                yield make_batch(index, len(samples), fetch, self.config.data_rank, micro())
+                yield self._from_pieces(index, len(samples), partial(self._pieces, collate), micro())
             else:
-                yield self._from_collated(index, self._stream.collate(samples, epoch, 0, index, 0), micro())
+                yield self._from_collated(index, self._unpack(collate(None)[0]), micro())
+
+    def _pieces(self, collate: Callable[..., list[Collated]], micro: int | None) -> list[Collated]:
+        return collate((micro, self.config.data_rank))
+
+    def _seeded(self, epoch: int) -> AbstractContextManager[None]:
+        """Tells the stream its epoch, and seeds the samplers of a loader that has its own `__iter__`."""
+        dataset, seed = self._stream.dataset, self.config.sampler_seed
+        if self.config.training:
+            set_epoch(dataset, epoch, seed)
+        samplers = samplers_in(dataset) if isinstance(dataset, DataLoader) else ()
+        return own_generators_seeded(samplers, seed, OWN_GENERATOR, epoch)
 
     def _read(self, epoch: int, start: int, saved: Any) -> Iterator[tuple[StreamReader, list[Any]]]:
         dataset, open_at = self._stream.dataset, partial(StreamReader, self._stream, epoch, 0)
-        if self.config.training:
-            set_epoch(dataset, epoch)
-        samplers = samplers_in(dataset) if isinstance(dataset, DataLoader) else ()  # a loader with its own __iter__
-        with own_generators_seeded(samplers, self.config.sampler_seed, OWN_GENERATOR, epoch):
+        begun, goes_on, self.begun, self.goes_on = self.begun, self.goes_on, None, False
+        generators = _unsaved_generators(dataset if self.config.resumed and epoch and not self._passes else None)
+        states, self._passes = generators.states(), self._passes + 1
+        with self._seeded(epoch):
             between_epochs = saved is not None and start == 0
-            reader = open_at({**saved, "count": 0, "ended": False} if between_epochs else saved)
+            reader = open_at({**saved, "count": 0, "ended": False} if between_epochs else saved, begun)
             if between_epochs and not (first := list(islice(reader, 1))):  # the state says "at the end": start again
                 reader = open_at(None)
-            if saved is None and _one_shot.tracks(dataset):
-                reader.count = min(start, _one_shot.count)
+            if saved is not None and start:
+                reader.digest = self.saved_digest
+            known = progress_of(dataset) if saved is None and start else None
+            if known is not None and is_one_shot(dataset):
+                reader.count, reader.digest = start if goes_on else min(start, known.batches), known.digest
             for samples in chain(first if between_epochs else (), reader):
-                if self.config.training and isinstance(dataset, Iterator):
-                    _one_shot.record(dataset, reader.count)
+                if known is not None and reader.digest != known.digest and _holds_iterator(dataset):
+                    reader.count, reader.digest = start + 1, known.digest  # `__iter__` did not rewind it
+                known = None
+                if generators and reader.count == 1 and (name := generators.moved_since(states)):
+                    self.config.world.warn(private_generator_warning(name))
+                if self.config.training and (reader.count in (1, start + 1) or isinstance(dataset, Iterator)):
+                    record_progress(dataset, reader.count, reader.digest)
                 if reader.count > start:
                     yield reader, samples
-
-    def _fetch(self, samples: list[Any], epoch: int, index: int, spans: Sequence[Span]) -> list[Load]:
-        collate, deliver = self._stream.collate, self.config.deliver
-        return [partial(deliver, collate(samples[start:stop], epoch, 0, index, k)) for k, start, stop in spans]
-
-
-class _OneShotProgress:
-    """How far training has read the latest one-shot iterator, so that a second `fit` does not skip that far again."""
-
-    count = 0
-    _iterator: Callable[[], object] | None = None
-
-    def tracks(self, iterator: object) -> bool:
-        return self._iterator is not None and self._iterator() is iterator
-
-    def record(self, iterator: object, count: int) -> None:
-        self.count = count
-        if not self.tracks(iterator):
-            try:
-                self._iterator = weakref.ref(iterator)
-            except TypeError:
-                self._iterator = lambda: iterator
-
-
-_one_shot = _OneShotProgress()
 
 
 class _WorkerBatch(NamedTuple):
     worker: int
     size: int
-    pieces: list[Any]
+    pieces: list[Collated]
     state: dict[str, Any] | None
     digest: str | None
 
@@ -190,21 +267,27 @@ class _StreamFetcher(IterableDataset[Any]):
         self.dataset, self.micro, self.position = stream.dataset, micro, position
         self.epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # reaches persistent workers
         self._stream, self._by_sample = stream, by_sample
-        self._rank, self._training = config.data_rank, config.training
+        self._rank, self._training, self._sampler_seed = config.data_rank, config.training, config.sampler_seed
+        self._collator = stream.collator(config)
+        self.restarted = False
+        """Whether these workers replace persistent ones, whose generators had moved on."""
 
     def __iter__(self) -> Iterator[_WorkerBatch | None]:
         info: Any = get_worker_info()
         epoch, worker = int(self.epoch), info.id
         if self._training:
-            set_epoch(self.dataset, epoch)
+            set_epoch(self.dataset, epoch, self._sampler_seed)
         if worker < self.position.next_worker:
             yield None  # a loader always reads worker 0 first, so the workers that have had their turn skip one
+        generators = _unsaved_generators(self.dataset if self.restarted else None)
+        states, self.restarted = generators.states(), False
         reader = StreamReader(self._stream, epoch, worker, self.position.states[worker])
         for samples in reader:
-            size = len(samples)
-            spans = assign_spans(size, self.micro, self._rank)[1] if self._by_sample else [Span(0, 0, size)]
-            pieces = [self._stream.collate(samples[a:b], epoch, worker, reader.count - 1, k) for k, a, b in spans]
-            yield _WorkerBatch(worker, size, pieces, reader.state() if self._training else None, reader.digest)
+            cut = (self.micro, self._rank) if self._by_sample else None
+            pieces = self._stream.collate(self._collator, samples, (epoch, worker, reader.count - 1), cut)
+            if generators and reader.count == 1 and (name := generators.moved_since(states)):
+                pieces[0] = pieces[0]._replace(warnings=(private_generator_warning(name),))
+            yield _WorkerBatch(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
 
 
 class WorkerStreamSource(Source):
@@ -218,10 +301,20 @@ class WorkerStreamSource(Source):
         self._by_sample = by_sample
         self._origin = self._position = _Position(0, 0, [None] * data.num_workers)
 
+    def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
+        return _is_other(self, self.data.dataset, epoch, digest, replaced)
+
+    def peek(self, epoch: int) -> str | None:
+        """The digest of the epoch's first batch, from workers that are then ended."""
+        with closing(self):
+            self._seek(epoch, self._origin, 1, None)
+        return self.first_values
+
     def state(self) -> Any:
         return [self._position.next_worker, list(self._position.states)] if any(self._position.states) else None
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
+        self.first_values = self.saved_digest
         try:
             self._seek(epoch, _Position(start, *saved) if saved is not None and start else self._origin, start, micro())
             while True:
@@ -231,7 +324,7 @@ class WorkerStreamSource(Source):
                 if self._by_sample:
                     yield self._batch(epoch, before, loaded, self._fetcher.micro, micro())
                 else:
-                    yield self._from_collated(before.batches, loaded.pieces[0], micro())
+                    yield self._from_collated(before.batches, self._unpack(loaded.pieces[0]), micro())
         finally:
             if self._workers is not None:
                 self._workers.end_pass()
@@ -239,25 +332,27 @@ class WorkerStreamSource(Source):
     def _batch(self, epoch: int, at: _Position, loaded: _WorkerBatch, cut_for: int | None, micro: int | None) -> Batch:
         """`loaded` was read at the position `at`, and cut by the workers for the micro-batch size `cut_for`."""
 
-        def fetch(spans: Sequence[Span]) -> list[Load]:
+        def load(micro: int | None) -> list[Collated]:
             current: Any = loaded
-            if spans != assign_spans(loaded.size, cut_for, self.config.data_rank)[1]:
+            rank = self.config.data_rank
+            if assign_spans(loaded.size, micro, rank)[1] != assign_spans(loaded.size, cut_for, rank)[1]:
                 # The micro-batch size fell, and the uncollated samples stayed in the worker: read them again.
                 self._seek(epoch, at if any(at.states) else self._origin, at.batches, micro)
                 current = self._next()
-            return [partial(self.config.deliver, piece) for piece in current.pieces]
+            return current.pieces
 
-        batch = make_batch(at.batches, loaded.size, fetch, self.config.data_rank, micro)
-        batch.recut = partial(self._batch, epoch, at, loaded, cut_for)
-        return batch
+        return self._from_pieces(at.batches, loaded.size, load, micro)
 
     def _seek(self, epoch: int, position: _Position, start: int, micro: int | None) -> None:
         """Starts the workers at `position`, and reads on until batch `start` comes next."""
-        if self._workers is None or position is not self._fetcher.position or micro != self._fetcher.micro:
+        kept = self._workers is not None and self.data.persistent_workers
+        if not kept or position is not self._fetcher.position or micro != self._fetcher.micro:
             self.close()
             stream = Stream.of(self.data, self.config)
             self._fetcher = _StreamFetcher(stream, self.config, self._by_sample, micro, position)
-            self._workers = WorkerPool(self.data, self._fetcher)
+            self._fetcher.restarted = self.config.resumed and epoch > 0 and self.data.persistent_workers
+            self._workers = WorkerPool(self.data, self._fetcher, hide_ranks=self.config.hide_ranks)
+        assert self._workers is not None
         self._fetcher.epoch.fill_(epoch)
         self._position, self._results = position, self._workers.start(derive(self.config.seed, WORKER, epoch))
         while self._position.batches < start and self._next() is not None:
@@ -268,6 +363,8 @@ class WorkerStreamSource(Source):
         if loaded is not None:
             if not self._position.batches:
                 self.first_values = loaded.digest
+                if self.config.training:
+                    record_progress(self.data.dataset, 1, loaded.digest)
             states = [loaded.state if k == loaded.worker else state for k, state in enumerate(self._position.states)]
             self._position = _Position(self._position.batches + 1, (loaded.worker + 1) % len(states), states)
         return loaded

@@ -32,6 +32,11 @@ def in_turns(batches: Iterator[Batch], world: World) -> Pass:
         yield batch
 
 
+def call_once_per_process(config: SourceConfig, target: object, function: Callable[[], object]) -> None:
+    """Calls `function`, unless another thread has just done so for the same `target`."""
+    once_per_process(config, target, lambda: iter([function()]))
+
+
 def once_per_process(config: SourceConfig, iterable: object, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     """A pass over an `iterable` that may be stateful: the first thread calls `begin`, and all see every item."""
     if config.data_rank.world_size == 1 or not shares_process(config.world):

@@ -10,12 +10,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from abreast import _torch
+from abreast.data.one_process import OneProcess
 
 
 class WorkerPool:
     """Reads `fetcher` in loader workers. It is a dataset whose items are whole batches; the user's is its `dataset`."""
 
-    def __init__(self, loader: DataLoader[Any], fetcher: Any, *, count: int | None = None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], fetcher: Any, *, count: int | None = None, hide_ranks: bool = False
+    ) -> None:
         self._sampler = _TaskSampler()
         self._generator = torch.Generator()
         self._running: Any = None
@@ -24,7 +27,7 @@ class WorkerPool:
             batch_size=None,
             sampler=None if isinstance(fetcher, IterableDataset) else self._sampler,
             collate_fn=identity,
-            worker_init_fn=partial(_init_worker, loader.worker_init_fn),
+            worker_init_fn=partial(_init_worker, loader.worker_init_fn, hide_ranks),
             generator=self._generator,
             num_workers=count or loader.num_workers,
             persistent_workers=loader.persistent_workers and count is None,
@@ -66,8 +69,10 @@ def identity(item: Any) -> Any:
     return item
 
 
-def _init_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+def _init_worker(worker_init_fn: Callable[[int], None] | None, hide_ranks: bool, worker: int) -> None:
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own dataset there
+    if hide_ranks:
+        OneProcess([info.dataset, worker_init_fn]).__enter__()  # for the worker's life
     if worker_init_fn is not None:
         worker_init_fn(worker)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from abreast.data.feed import Feed, check_same_data
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
-from abreast.errors import AbreastError
+from abreast.errors import DataError
 from abreast.update.runner import ModelRunner
+
+CONTENTS = "contents"
+"""The fingerprint's key for digests of the data: as it was opened, and as it was last read. A resume ignores them."""
+BETWEEN_STEPS = ("on_step_start", "on_gradients", "on_step_end", "on_validation_start", "on_validation_end")
 
 
 class TrainingData:
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, own_loop: bool = False) -> None:
         self._runner, self._state, self._timer = runner, runner.state, runner.timer
+        self._may_change = own_loop or any(map(_runs_between_steps, runner.state.config.callbacks or ()))
         self._data: Data | None = None
         self._feed: Feed | None = None
         self._batches: Iterator[Batch] | None = None
@@ -25,30 +31,65 @@ class TrainingData:
         state = self._state
         if self._current is not None:
             self.finish(self._current)  # the user's loop left without asking for the next one
+        reopened, position = self._feed is not None, state.stream_position
         if self._feed is not None:
             if data is self._data:
-                return False
-            state.stream_position = {}
+                return self._start_again_if_refilled(self._feed)
+            position, state.stream_position = self._feed.state_dict() if state.batch else {}, {}
         self.close()
         feed = self._runner.feed(data, training=True)
-        fingerprint, abandoned = feed.fingerprint(), False
+        feed.may_change = self._may_change
+        fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
+        saved = dict(state.data_fingerprint or {})
+        known = saved.pop(CONTENTS, [contents])[-1 if reopened else 0 :]
         try:
             if state.data_fingerprint is not None:
-                check_same_data(state.data_fingerprint, fingerprint)
-            if state.stream_position:
-                feed.load_state_dict(state.stream_position)
-        except AbreastError:
-            if state.resumed:  # between two calls the data may change, but not across a resume
+                check_same_data(saved, fingerprint)
+            if state.batch and not state.resumed:
+                is_new = contents not in known or feed.is_other_stream(state.epoch, position, reopened)
+                abandoned = self._main_ranks(is_new)
+            if position and not abandoned:
+                feed.load_state_dict(position)
+            if abandoned and not reopened:  # a plain loop too starts new data at its start after a `break`
+                self._warn_of_new_data()
+        except BaseException as error:
+            # Between two calls the data may change, but not across a resume.
+            if state.resumed or not isinstance(error, DataError):
                 feed.close()
                 raise
             if abandoned := state.batch > 0:
-                self._runner.world.warn(
-                    f"The data changed in the middle of epoch {state.epoch}, so the next epoch starts."
-                )
-                self.next_epoch()
+                self._warn_of_new_data()
+        if abandoned:
+            self.next_epoch()
+        if state.resumed and state.step and not state.config.stateful:  # which may hold the data's generators
+            feed.note_resume()
         self._feed, self._data = feed, data
-        state.data_fingerprint, state.stream_position, state.resumed = fingerprint, {}, False
+        state.data_fingerprint = {**fingerprint, CONTENTS: [contents, contents]}
+        state.stream_position, state.resumed = {}, False
         return abandoned
+
+    def _start_again_if_refilled(self, feed: Feed) -> bool:
+        """After a `break`, the same object may hold new samples, as a rollout buffer does."""
+        if not self._state.batch or self._batches is None:
+            return False
+        before, now = (self._state.data_fingerprint or {})[CONTENTS][-1], feed.contents()
+        # A part that changes alone, such as the samples' priorities, does not make it other data.
+        changed = sum(old != new for old, new in zip(before, now, strict=True)) if len(before) == len(now) else 0
+        if refilled := self._main_ranks(2 * changed > len(now)):
+            self.next_epoch()
+        return refilled
+
+    def _main_ranks(self, answer: bool) -> bool:
+        world = self._runner.world
+        return answer if world.size == 1 else world.broadcast_object(answer)
+
+    def _warn_of_new_data(self) -> None:
+        epoch = self._state.epoch
+        self._runner.world.warn(f"The data changed in the middle of epoch {epoch}, so the next epoch starts.")
+
+    def _note_contents(self) -> None:
+        if self._feed is not None and (fingerprint := self._state.data_fingerprint):
+            self._state.data_fingerprint = {**fingerprint, CONTENTS: [fingerprint[CONTENTS][0], self._feed.contents()]}
 
     @property
     def length(self) -> int | None:
@@ -56,17 +97,20 @@ class TrainingData:
 
     def next(self) -> Batch | None:
         state, began = self._state, self._timer.mark()
-        if self._batches is None:
+        if starts := self._batches is None:
             assert self._feed is not None
             self._batches = self._feed.batches(
                 state.epoch, start=state.batch, micro_batch_size=lambda: state.micro_batch_size
             )
         self._current = None
         try:
+            assert self._batches is not None
             self._current = next(self._batches, None)
         except BaseException:
             self._batches = None  # a generator that raised would look like the epoch's end
             raise
+        if starts:
+            self._note_contents()
         self._current_step, self._turns = state.step, 0
         self._timer.add("data", began)
         return self._current
@@ -101,8 +145,16 @@ class TrainingData:
         """Collective if `with_stream`. Without a stream's own position, a resume skips the batches that are done."""
         if self._feed is not None:
             self._state.stream_position = self._feed.state_dict() if with_stream else {}
+            if with_stream and self._state.batch:
+                self._note_contents()
 
     def close(self) -> None:
         if self._feed is not None:
             self._feed.close()
         self._feed = self._data = self._batches = self._current = None
+
+
+def _runs_between_steps(callback: Any) -> bool:
+    """Whether a callback has code of the user's that runs within an epoch."""
+    own = [vars(kind) for kind in type(callback).__mro__ if not kind.__module__.startswith("abreast.")]
+    return any(event in members for members in (vars(callback), *own) for event in BETWEEN_STEPS)

@@ -1,0 +1,225 @@
+"""Loading and collating the pieces of a batch, also with a collate function that drops samples."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from abreast.data.pieces import DataRank, Span, all_spans, assign_spans
+from abreast.data.randomness import AUGMENTATION, WATCHED_LOADS, PrivateGenerators, has_drawn, private_generator_warning
+from abreast.errors import DataError
+from abreast.tree import children
+
+Read = Callable[[int, int], Any]
+"""Returns a batch's samples from `start` to `stop`."""
+Seed = Callable[[int], None]
+"""Seeds the generators for the piece of that number."""
+
+_COLLATE_FIRST = (
+    "To collate each batch whole and cut it afterwards, pass "
+    "abreast.data.Batches(loader, size=lambda batch: ..., cut=lambda batch, start, stop: ...)."
+)
+MIXES_SAMPLES = (
+    "The collate function makes fewer rows than it gets samples, and not by dropping single ones. It gets one piece "
+    f"of a batch at a time, so the result may depend on the cut. {_COLLATE_FIRST}"
+)
+
+
+class Collated(NamedTuple):
+    """One piece, as it comes from a loader worker."""
+
+    data: Any
+    size: int
+    """How many samples the collate function kept."""
+    filler: bool = False
+    """Whether it kept none, so that this is another piece of the batch."""
+    warnings: tuple[str, ...] = ()
+
+
+class Watched(NamedTuple):
+    """The random numbers that would change this run's result."""
+
+    shared_out: bool = False
+    """Whether the ranks load different samples of a batch."""
+    restarted: bool = False
+    """Whether the data's own generators are not where a plain loop would have them, whatever the cut."""
+
+
+class Collator:
+    """Calls one loader's collate function, in this process or in a loader worker."""
+
+    def __init__(self, function: Callable[[Any], Any], dataset: Any, watched: Watched) -> None:
+        """`dataset` is None if its samples were read already."""
+        self._function, self._dataset, self._watched = function, dataset, watched
+        self._loads = 0
+        self._counting: list[tuple[int, int]] | None = None
+        """Which axes of which of a piece's parts have been seen to count its samples."""
+
+    def begin(self, function: Callable[[Any], Any], watched: Watched) -> None:
+        """Starts an epoch. The loader may have another function by now, or the dataset other transforms."""
+        self._function, self._watched, self._loads = function, watched, min(self._loads, WATCHED_LOADS - 1)
+
+    def whole(self, read: Callable[[], Any], seed: Seed) -> Collated:
+        """A batch that is cut after it is collated."""
+
+        def load() -> Collated:
+            seed(0)
+            return Collated(self._function(read()), 0)
+
+        return self._watching(load, Watched(restarted=self._watched.restarted), cut=False, seed=None)
+
+    def pieces(self, read: Read, seed: Seed, size: int, micro: int | None, rank: DataRank) -> list[Collated]:
+        """This rank's pieces of a batch of `size` samples."""
+        (count, spans, _), loaded = assign_spans(size, micro, rank), []
+        for span in spans:
+            load = partial(self._piece, read, seed, size, count, span)
+            if self._loads >= WATCHED_LOADS:
+                loaded.append(load())
+            else:
+                seeds = partial(seed, span.number) if micro is None and self._watched.shared_out else None
+                loaded.append(self._watching(load, self._watched, count > 1, seeds))
+        return loaded
+
+    def _watching(
+        self, load: Callable[[], Collated], watched: Watched, cut: bool, seed: Callable[[], None] | None
+    ) -> Collated:
+        self._loads += 1
+        # On one process the samples are read in a plain loop's order, but the collate function is called per piece.
+        holders = (self._function, self._dataset) if any(watched) else (self._function,) if cut else ()
+        if self._loads > WATCHED_LOADS or not holders:
+            return load()
+        generators = PrivateGenerators(*holders)
+        before = generators.states()
+        piece, warnings = load(), []
+        if seed is not None and has_drawn(seed):
+            warnings.append(AUGMENTATION)
+        if generators.moved_since(before):
+            self._loads, after = WATCHED_LOADS, generators.states()
+            with generators.preserved():
+                load()  # a generator that is seeded for each sample ends in the same state again
+                if name := generators.moved_since(after):
+                    warnings.append(private_generator_warning(name))
+        return piece._replace(warnings=(*piece.warnings, *warnings))
+
+    def _piece(self, read: Read, seed: Seed, size: int, count: int, span: Span) -> Collated:
+        seed(span.number)
+        samples, given = read(span.start, span.stop), span.stop - span.start
+        if self._function is default_collate and (not isinstance(samples, list) or len(samples) == given):
+            return Collated(default_collate(samples), given)
+        try:
+            piece, error = self._collate(samples, given, count > 1), None
+        except Exception as raised:
+            if count == 1 or not isinstance(samples, list):
+                raise
+            piece, error = Collated(None, 0), raised
+        if piece.size:
+            return piece
+        # Nothing is left of this piece. Another one is run in its place, so that the rank joins the collectives.
+        other, filler = self._first_with_samples(read, seed, [each for each in all_spans(size, count) if each != span])
+        if error is not None and not (filler.size and self._adds_nothing(read, span, other, filler.size)):
+            self._function(read(0, size))  # raises what a plain loop would
+            raise DataError(
+                f"The collate function raised {error!r} for {given} sample(s). Batches are cut into pieces for several "
+                f"processes or for micro_batch_size, and it gets one piece's samples at a time. {_COLLATE_FIRST}"
+            ) from error
+        seed(span.number)  # or the other seeds would pass for random numbers that were drawn
+        # If nothing is left of the whole batch, the step gets what it would get in a plain loop.
+        return filler._replace(filler=True) if filler.size else piece._replace(size=given)
+
+    def _first_with_samples(self, read: Read, seed: Seed, spans: list[Span]) -> tuple[Span, Collated]:
+        for span in spans:
+            seed(span.number)
+            with suppress(Exception):
+                if (piece := self._collate(read(span.start, span.stop), span.stop - span.start, cut=True)).size:
+                    return span, piece
+        return Span(0, 0, 0), Collated(None, 0)
+
+    def _adds_nothing(self, read: Read, span: Span, other: Span, kept: int) -> bool:
+        """Whether all of a span's samples are dropped when they are collated with another's, which has `kept`."""
+        try:
+            both = [*read(other.start, other.stop), *read(span.start, span.stop)]
+            return self._collate(both, len(both), cut=False).size == kept
+        except Exception:
+            return False
+
+    def _collate(self, samples: Any, given: int, cut: bool) -> Collated:
+        if not isinstance(samples, list):  # `__getitems__` has collated them
+            return Collated(self._function(samples), given)
+        data = self._function(list(samples))  # it may filter its list in place
+        shapes = _shapes(data)
+        if _is_empty(data, shapes):
+            return Collated(data, 0)
+        rows = {shape[0] for shape in shapes}
+        if len(samples) != given:  # `__getitems__` has dropped some, unless it returned a list of fields
+            if len(samples) > given or (len(samples) not in rows and shapes):
+                return Collated(data, given)
+            given = len(samples)
+        if rows == {given} or given == 1:
+            return Collated(data, given)
+        present = sum(not _is_missing(sample) for sample in samples)
+        if 0 < present < given and rows == {present}:
+            return Collated(data, present)
+        if present == given and self._shows(shapes, given):
+            return Collated(data, given)
+        kept = self._count_one_by_one(samples)
+        if not kept or not (kept == present or _axes_of(shapes, kept)):
+            kept = given
+        self._counting = _axes_of(shapes, kept)
+        mixes = cut and kept == given and not self._counting and len(rows) == 1 and 1 < min(rows) < given
+        return Collated(data, kept, warnings=(MIXES_SAMPLES,) if mixes else ())
+
+    def _shows(self, shapes: list[tuple[int, ...]], given: int) -> bool:
+        """Whether these shapes give no reason to think that samples were dropped."""
+        if self._counting == [] or (self._counting is None and all(shape[0] > given for shape in shapes)):
+            return True
+        known = self._counting
+        axes = [axis for axis in _axes_of(shapes, given) if (axis[1] == 0 if known is None else axis in known)]
+        self._counting = axes or known
+        return bool(axes)
+
+    def _count_one_by_one(self, samples: list[Any]) -> int:
+        """How many of the samples the collate function keeps when it gets each alone."""
+        function, kept = self._function, 0
+        with suppress(Exception):
+            function = copy.copy(function)  # it may count its calls
+        with PrivateGenerators(function).preserved():
+            for sample in samples:
+                with suppress(Exception):
+                    data = function([sample])
+                    kept += not _is_empty(data, _shapes(data))
+        return kept
+
+
+def _is_missing(sample: Any) -> bool:
+    return sample is None or (type(sample) in (tuple, list) and all(value is None for value in sample))
+
+
+def _shapes(data: Any, depth: int = 0) -> list[tuple[int, ...]]:
+    """The shapes of a collated piece's parts. A list inside it counts as one part, and so do its first items."""
+    if isinstance(data, (Tensor, np.ndarray)):
+        return [tuple(data.shape)] if data.ndim and not getattr(data, "is_nested", False) else []
+    values = children(data) if depth < 3 else None
+    if values is None:
+        return []
+    if not isinstance(data, (list, tuple)) or hasattr(data, "_fields"):
+        return [shape for value in values for shape in _shapes(value, depth + 1)]
+    inner = [shape for value in values[: 2 if depth else 16] for shape in _shapes(value, depth + 1)]
+    return [(len(values),), *inner] if depth or not inner else inner
+
+
+def _is_empty(data: Any, shapes: list[tuple[int, ...]]) -> bool:
+    if shapes and all(shape[0] == 0 for shape in shapes):
+        return True
+    values = children(data)
+    return data is None or (values is not None and all(value is None for value in values))
+
+
+def _axes_of(shapes: list[tuple[int, ...]], size: int) -> list[tuple[int, int]]:
+    return [(part, axis) for part, shape in enumerate(shapes) for axis, n in enumerate(shape[:2]) if n == size]

@@ -1,0 +1,98 @@
+"""Noticing random numbers in the loading that make the result depend on the processes, the cut or a resume."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.data.references import reachable
+
+WATCHED_LOADS = 4
+AUGMENTATION = (
+    "The dataset or the collate function draws random numbers, and batches are cut into one piece per process, so the "
+    "result depends on the process count. Set micro_batch_size to a number."
+)
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GLOBAL = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+
+
+class PrivateGenerators:
+    """The generators that these objects refer to, other than the global ones, which abreast seeds."""
+
+    def __init__(self, *holders: Any) -> None:
+        self._found = {
+            id(value): (name, value)
+            for name, value in reachable(*holders)
+            if isinstance(value, _KINDS)
+            and not isinstance(value, random.SystemRandom)
+            and not any(value is known for known in _GLOBAL)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def states(self) -> list[str]:
+        return [repr(_plain(_get_state(generator))) for _, generator in self._found.values()]
+
+    def moved_since(self, states: list[str]) -> str | None:
+        """The name of a generator that has been drawn from."""
+        pairs = zip(self._found.values(), states, self.states(), strict=True)
+        return next((name or type(value).__name__ for (name, value), old, new in pairs if old != new), None)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        saved = [(generator, _get_state(generator)) for _, generator in self._found.values()]
+        try:
+            yield
+        finally:
+            for generator, state in saved:
+                _set_state(generator, state)
+
+
+def private_generator_warning(name: str) -> str:
+    return (
+        f"The data draws from a generator of its own ({name}). abreast neither seeds nor saves it, so the result "
+        "depends on the processes, the pieces or where the run was resumed. Draw from the global generators of torch, "
+        "NumPy or Python, or make a generator for each sample from its index and the epoch."
+    )
+
+
+def has_drawn(seed: Callable[[], None]) -> bool:
+    """Whether a global generator has been used since `seed` was last called. It leaves them just seeded."""
+    after = _draws()
+    seed()
+    drawn = after != _draws()
+    seed()
+    return drawn
+
+
+def _draws() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_plain(value) for value in state.values()]
+    return state.tolist() if hasattr(state, "tolist") else state
