@@ -95,6 +95,27 @@ def test_a_collate_function_that_drops_samples_equals_the_plain_loop(name, micro
     check_dropping(name, micro_batch_size=micro)
 
 
+def check_dropping_with_a_batch_loss(**options):
+    def spread(logits):
+        return logits.std(0).sum() + logits.mean().square()
+
+    def step(model, batch):
+        return abreast.BatchLoss(spread, model(batch[0]))
+
+    model, expected, loader = make_model(), make_model(), DataLoader(samples()[:18], 6, collate_fn=naive)
+    abreast.Trainer(model, make_sgd(model), step, progress=False, **options).fit(loader)
+    plain_loop(expected, make_sgd(expected), loader, loss=lambda model, batch: spread(model(batch[0])))
+    assert_same_weights(model, expected)
+
+
+def test_a_batch_loss_gets_just_the_samples_that_are_left():
+    check_dropping_with_a_batch_loss(micro_batch_size=3)
+
+
+def test_dropping_needs_no_read_from_the_device():
+    check_dropping("naive", micro_batch_size=3, execution="no-read")
+
+
 def test_a_batch_of_which_nothing_is_left_is_treated_as_by_the_plain_loop():
     with pytest.raises(IndexError):
         pieces_of(DataLoader([None] * 4, 4, collate_fn=naive), micro=2)
@@ -204,9 +225,18 @@ def test_a_collate_functions_private_generator_is_reported_when_batches_are_cut(
             pieces_of(loader, micro=2)
 
 
+def seeded_globally(index):
+    np.random.seed(index)
+    return np.random.random()
+
+
 def test_generators_that_are_idle_or_seeded_for_each_sample_are_not_reported():
     generator = torch.Generator()
-    for draw in (lambda k: torch.rand((), generator=generator.manual_seed(k)), lambda k: generator is None):
+    for draw in (
+        lambda k: torch.rand((), generator=generator.manual_seed(k)),
+        lambda k: generator is None,
+        seeded_globally,
+    ):
         loader = DataLoader(Jittered(draw), 4)
         assert pieces_of(loader, 2) == pieces_of(loader, micro=2)
 

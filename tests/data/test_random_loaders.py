@@ -101,17 +101,17 @@ class Rotating(Sampler):
 
 
 class Buckets(Told):
-    """It has no length, and refills one list."""
+    """It has no length, and may refill one list, which torch's own workers would read too late."""
 
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, refills):
+        self.size, self.refills = size, refills
 
     def __iter__(self):
         batch = []
         for index in range(self.size):
             batch.append(index)
             if (index + self.epoch) % 5 in (1, 4) or index == self.size - 1:
-                yield batch
+                yield batch if self.refills else list(batch)
                 batch.clear()
 
 
@@ -130,6 +130,8 @@ COLLATES = {
     "drops": lambda samples: torch.tensor(some(samples)),
     "drops, or None": lambda samples: (torch.tensor(some(samples)),) if some(samples) else None,
     "drops from a list": some,
+    "ragged": lambda samples: [{"id": torch.full((3,), value)} for value in ids(samples)],
+    "ragged, drops": lambda samples: [{"id": torch.full((1 + value % 4,), value)} for value in some(samples)],
 }
 
 
@@ -138,6 +140,8 @@ def values(batch):
         return values(batch["ids"]) if "ids" in batch else (batch["a"][0] + batch["b"][0]).tolist()
     if batch is None or isinstance(batch, torch.Tensor):
         return [] if batch is None else batch.tolist()
+    if batch and isinstance(batch[0], dict):
+        return [int(sample["id"][0]) for sample in batch]
     return values(batch[0]) if batch and isinstance(batch[0], torch.Tensor) else list(batch)
 
 
@@ -168,7 +172,9 @@ def random_loader(seed, workers):
         return DataLoader(ChainDataset(told) if told[1:] else told[0], size, drop_last=drop_last, **options), told
     table = random_table(draw, told)
     count = len(table)
-    sampler = draw.choice([None, Shuffler(count), Rotating(count), draw.choices(range(count), k=count), Buckets(count)])
+    sampler = draw.choice(
+        [None, Shuffler(count), Rotating(count), draw.choices(range(count), k=count), Buckets(count, not workers)]
+    )
     if isinstance(sampler, Told):
         told.append(sampler)
     if isinstance(sampler, Buckets):

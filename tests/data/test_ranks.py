@@ -11,7 +11,7 @@ from torch.distributed import get_rank, get_world_size
 from torch.utils.data import DataLoader, IterableDataset
 
 import abreast
-from tests.data.test_collating import check_dropping
+from tests.data.test_collating import check_dropping, check_dropping_with_a_batch_loss
 from tests.reference import assert_same_weights, loss_of, make_data, make_model, make_sgd, plain_loop
 
 ASKING = {
@@ -64,6 +64,9 @@ def on_each_rank():
     check_sees_all(DataLoader(only_knows, 4), whole)
     for name in ("naive", "by value", "stream"):
         check_dropping(name, strategy="torch-ddp", micro_batch_size=2 if name == "stream" else None)
+    check_dropping("guarded", strategy="ddp")
+    for micro in (None, 2):
+        check_dropping_with_a_batch_loss(strategy="ddp", micro_batch_size=micro)
 
 
 def test_streams_that_take_their_ranks_share_and_dropped_pieces_equal_the_plain_loop():

@@ -12,8 +12,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from abreast.data.collated import alike
 from abreast.data.pieces import DataRank, Span, all_spans, assign_spans
-from abreast.data.randomness import AUGMENTATION, WATCHED_LOADS, PrivateGenerators, has_drawn, private_generator_warning
+from abreast.data.randomness import (
+    AUGMENTATION,
+    WATCHED_LOADS,
+    PrivateGenerators,
+    drawn_since,
+    next_draws,
+    private_generator_warning,
+)
 from abreast.errors import DataError
 from abreast.tree import children
 
@@ -69,46 +77,48 @@ class Collator:
     def whole(self, read: Callable[[], Any], seed: Seed) -> Collated:
         """A batch that is cut after it is collated."""
 
-        def load() -> Collated:
+        def load(seed: Seed) -> Collated:
             seed(0)
             return Collated(self._function(read()), 0)
 
-        return self._watching(load, Watched(restarted=self._watched.restarted), cut=False, seed=None)
+        if self._loads >= WATCHED_LOADS or not self._watched.restarted:
+            return load(seed)
+        return self._watching(load, seed, (self._function, self._dataset), None)
 
     def pieces(self, read: Read, seed: Seed, size: int, micro: int | None, rank: DataRank) -> list[Collated]:
         """This rank's pieces of a batch of `size` samples."""
         (count, spans, _), loaded = assign_spans(size, micro, rank), []
+        # On one process the samples are read in a plain loop's order, but the collate function is called per piece.
+        holders = (self._function, self._dataset) if any(self._watched) else (self._function,) if count > 1 else ()
         for span in spans:
-            load = partial(self._piece, read, seed, size, count, span)
-            if self._loads >= WATCHED_LOADS:
-                loaded.append(load())
+            if self._loads >= WATCHED_LOADS or not holders:
+                loaded.append(self._piece(read, size, count, span, seed))
             else:
-                seeds = partial(seed, span.number) if micro is None and self._watched.shared_out else None
-                loaded.append(self._watching(load, self._watched, count > 1, seeds))
+                number = span.number if micro is None and self._watched.shared_out else None
+                loaded.append(self._watching(partial(self._piece, read, size, count, span), seed, holders, number))
         return loaded
 
     def _watching(
-        self, load: Callable[[], Collated], watched: Watched, cut: bool, seed: Callable[[], None] | None
+        self, load: Callable[[Seed], Collated], seed: Seed, holders: tuple[Any, ...], number: int | None
     ) -> Collated:
+        """Loads, and warns of draws from the `holders`' generators, or with the piece's `number` from global ones."""
         self._loads += 1
-        # On one process the samples are read in a plain loop's order, but the collate function is called per piece.
-        holders = (self._function, self._dataset) if any(watched) else (self._function,) if cut else ()
-        if self._loads > WATCHED_LOADS or not holders:
-            return load()
         generators = PrivateGenerators(*holders)
         before = generators.states()
-        piece, warnings = load(), []
-        if seed is not None and has_drawn(seed):
-            warnings.append(AUGMENTATION)
-        if generators.moved_since(before):
-            self._loads, after = WATCHED_LOADS, generators.states()
-            with generators.preserved():
-                load()  # a generator that is seeded for each sample ends in the same state again
-                if name := generators.moved_since(after):
-                    warnings.append(private_generator_warning(name))
+        piece = load(seed)
+        drawn = {} if number is None else drawn_since(partial(seed, number))
+        if not drawn and not generators.moved_since(before):
+            return piece
+        # A generator that the dataset seeds for each sample does no harm. It ends in the same state after any start.
+        self._loads, after = WATCHED_LOADS, generators.states()
+        with generators.preserved():
+            load(lambda number: seed(-1 - number))
+            again, name = next_draws(), generators.moved_since(after)
+        warnings = [AUGMENTATION] if any(again[kind] != value for kind, value in drawn.items()) else []
+        warnings += [private_generator_warning(name)] if name else []
         return piece._replace(warnings=(*piece.warnings, *warnings))
 
-    def _piece(self, read: Read, seed: Seed, size: int, count: int, span: Span) -> Collated:
+    def _piece(self, read: Read, size: int, count: int, span: Span, seed: Seed) -> Collated:
         seed(span.number)
         samples, given = read(span.start, span.stop), span.stop - span.start
         if self._function is default_collate and (not isinstance(samples, list) or len(samples) == given):
@@ -150,7 +160,7 @@ class Collator:
             return False
 
     def _collate(self, samples: Any, given: int, cut: bool) -> Collated:
-        if not isinstance(samples, list):  # `__getitems__` has collated them
+        if type(samples) is not list:  # `__getitems__` has collated them
             return Collated(self._function(samples), given)
         data = self._function(list(samples))  # it may filter its list in place
         shapes = _shapes(data)
@@ -158,7 +168,7 @@ class Collator:
             return Collated(data, 0)
         rows = {shape[0] for shape in shapes}
         if len(samples) != given:  # `__getitems__` has dropped some, unless it returned a list of fields
-            if len(samples) > given or (len(samples) not in rows and shapes):
+            if len(samples) > given or rows != {len(samples)}:
                 return Collated(data, given)
             given = len(samples)
         if rows == {given} or given == 1:
@@ -177,12 +187,12 @@ class Collator:
 
     def _shows(self, shapes: list[tuple[int, ...]], given: int) -> bool:
         """Whether these shapes give no reason to think that samples were dropped."""
-        if self._counting == [] or (self._counting is None and all(shape[0] > given for shape in shapes)):
-            return True
-        known = self._counting
-        axes = [axis for axis in _axes_of(shapes, given) if (axis[1] == 0 if known is None else axis in known)]
-        self._counting = axes or known
-        return bool(axes)
+        axes = _axes_of(shapes, given)
+        if self._counting is not None:
+            return all(axis in axes for axis in self._counting)
+        if all(shape[0] >= given for shape in shapes):
+            self._counting = [axis for axis in axes if axis[1] == 0] or axes
+        return self._counting is not None
 
     def _count_one_by_one(self, samples: list[Any]) -> int:
         """How many of the samples the collate function keeps when it gets each alone."""
@@ -210,8 +220,9 @@ def _shapes(data: Any, depth: int = 0) -> list[tuple[int, ...]]:
         return []
     if not isinstance(data, (list, tuple)) or hasattr(data, "_fields"):
         return [shape for value in values for shape in _shapes(value, depth + 1)]
-    inner = [shape for value in values[: 2 if depth else 16] for shape in _shapes(value, depth + 1)]
-    return [(len(values),), *inner] if depth or not inner else inner
+    may_be_samples = depth > 0 or (type(data) is list and alike(data[:16]))
+    inner = [shape for value in values[: 2 if may_be_samples else 16] for shape in _shapes(value, depth + 1)]
+    return [(len(values),), *inner] if may_be_samples or not inner else inner
 
 
 def _is_empty(data: Any, shapes: list[tuple[int, ...]]) -> bool:

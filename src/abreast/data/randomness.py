@@ -62,16 +62,15 @@ def private_generator_warning(name: str) -> str:
     )
 
 
-def has_drawn(seed: Callable[[], None]) -> bool:
-    """Whether a global generator has been used since `seed` was last called. It leaves them just seeded."""
-    after = _draws()
+def drawn_since(seed: Callable[[], None]) -> dict[int, float]:
+    """Those of `next_draws` whose generator has been used since `seed` was last called."""
+    after = next_draws()
     seed()
-    drawn = after != _draws()
-    seed()
-    return drawn
+    return {kind: value for kind, (value, fresh) in enumerate(zip(after, next_draws(), strict=True)) if value != fresh}
 
 
-def _draws() -> tuple[float, ...]:
+def next_draws() -> tuple[float, ...]:
+    """A number from each global generator."""
     return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
 
 

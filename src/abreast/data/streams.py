@@ -18,7 +18,7 @@ from abreast.data.fingerprint import digest_values
 from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face, shallow_copy
 from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, assign_spans
 from abreast.data.progress import progress_of, record_progress
-from abreast.data.randomness import PrivateGenerators, has_drawn, private_generator_warning
+from abreast.data.randomness import PrivateGenerators, drawn_since, private_generator_warning
 from abreast.data.references import reachable
 from abreast.data.samplers import epoch_takers, samplers_in, set_epoch
 from abreast.data.source import Source, SourceConfig
@@ -114,7 +114,7 @@ class StreamReader:
     def after_first_batch(self, samples: list[Any]) -> tuple[Iterator[Any], bool]:
         """The stream's items from its start, and whether they are the same in any epoch and keep no state."""
         stateless = not any(owner is not None for owner in self._stateful.values())
-        return chain(samples, self._iterator), stateless and not has_drawn(partial(self._seed, 0))
+        return chain(samples, self._iterator), stateless and not drawn_since(partial(self._seed, 0))
 
     def state(self) -> dict[str, Any] | None:
         """The position after the last batch, or None if the stream has to be replayed."""
