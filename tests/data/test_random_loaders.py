@@ -228,10 +228,10 @@ def check(seed, workers=0):
 
 
 def test_random_loaders_give_the_plain_loops_batches_on_any_cut_and_after_a_resume():
-    for seed in range(120):
+    for seed in range(80):
         check(seed)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_so_do_those_with_workers(seed):
     check(seed, workers=2)

@@ -21,7 +21,9 @@ from tests.data.support import draws
 from tests.data.test_collated import Pair, Record
 from tests.reference import assert_same_weights, loss_of, make_data, make_loader, make_model, make_sgd, plain_loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:The data is already sharded")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:The data is already sharded", "ignore:Each batch is one row"
+)
 
 
 def trained(data, step=loss_of, make=make_model, epochs=2, **options):

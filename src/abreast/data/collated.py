@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast.data.fingerprint import digest_values
+from abreast.data.fingerprint import digest_values, rows_of
 from abreast.data.wrappers import Batches
 from abreast.errors import DataError
 from abreast.tree import attributes, check_batch_depth, children, extras, rebuild
@@ -40,7 +40,7 @@ class Cutter:
 
     def measure(self, batch: Any) -> tuple[int, Cut]:
         """The batch's number of samples, and a function that cuts out those from `start` to `stop`."""
-        size = _flat_size(batch)
+        size = flat_size(batch)
         if size is None:
             sizes = self._sizes(batch, ())
             if sizes is None or len(sizes) != 1:
@@ -158,14 +158,10 @@ def _may_follow_samples(value: Any, size: int) -> bool:
     if isinstance(value, (Tensor, np.ndarray)):
         return size in value.shape[:2] or value.shape[:1] == (size + 1,)
     inner = children(value) or list(attributes(value).values())
-    return any(isinstance(item, (Tensor, np.ndarray, list)) and _rows(item) == size for item in inner[:64])
+    return any(isinstance(item, (Tensor, np.ndarray, list)) and rows_of(item) == size for item in inner[:64])
 
 
-def _rows(value: Any) -> int | None:
-    return len(value) if getattr(value, "ndim", 1) else None
-
-
-def _flat_size(batch: Any) -> int | None:
+def flat_size(batch: Any) -> int | None:
     """The fast path for a tuple, list or dict of tensors of one length."""
     kind, size = type(batch), None
     if kind is tuple or kind is list or kind is dict:

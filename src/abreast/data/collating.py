@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from abreast.data.collated import alike
+from abreast.data.collated import alike, flat_size
 from abreast.data.pieces import DataRank, Span, all_spans, assign_spans
 from abreast.data.randomness import (
     AUGMENTATION,
@@ -87,11 +87,15 @@ class Collator:
 
     def pieces(self, read: Read, seed: Seed, size: int, micro: int | None, rank: DataRank) -> list[Collated]:
         """This rank's pieces of a batch of `size` samples."""
-        (count, spans, _), loaded = assign_spans(size, micro, rank), []
+        count, spans, _ = assign_spans(size, micro, rank)
+        if self._loads >= WATCHED_LOADS:
+            return [self._piece(read, size, count, span, seed) for span in spans]
         # On one process the samples are read in a plain loop's order, but the collate function is called per piece.
         holders = (self._function, self._dataset) if any(self._watched) else (self._function,) if count > 1 else ()
+        loaded = []
         for span in spans:
             if self._loads >= WATCHED_LOADS or not holders:
+                self._loads += 1
                 loaded.append(self._piece(read, size, count, span, seed))
             else:
                 number = span.number if micro is None and self._watched.shared_out else None
@@ -163,6 +167,10 @@ class Collator:
         if type(samples) is not list:  # `__getitems__` has collated them
             return Collated(self._function(samples), given)
         data = self._function(list(samples))  # it may filter its list in place
+        if flat_size(data) == given and not (
+            type(data) is list and _same_dtype(data)
+        ):  # the usual case, at little cost
+            return Collated(data, given)
         shapes = _shapes(data)
         if _is_empty(data, shapes):
             return Collated(data, 0)
@@ -205,6 +213,11 @@ class Collator:
                     data = function([sample])
                     kept += not _is_empty(data, _shapes(data))
         return kept
+
+
+def _same_dtype(tensors: list[Tensor]) -> bool:
+    """Whether they could be samples rather than fields."""
+    return tensors[0].dtype == tensors[-1].dtype
 
 
 def _is_missing(sample: Any) -> bool:

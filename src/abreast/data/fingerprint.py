@@ -55,13 +55,17 @@ def digest_contents(data: Any) -> list[str]:
     for _, value in reachable(data, code=False):
         if isinstance(value, Dataset):
             lengths.add(length_of(value))
-        elif isinstance(value, (Tensor, np.ndarray, list)) and getattr(value, "ndim", True) and len(value) in lengths:
+        elif isinstance(value, (Tensor, np.ndarray, list)) and rows_of(value) in lengths - {None}:
             # A list with gaps is a cache, which fills by itself.
             if not isinstance(value, list) or all(item is not None for item in _strided(value, 16)):
                 found.append(digest_values(value))
             if len(found) == 8:
                 break
     return found
+
+
+def rows_of(value: Any) -> int | None:
+    return length_of(value) if getattr(value, "ndim", 1) and not getattr(value, "is_nested", False) else None
 
 
 def digest_indices(groups: Sequence[Any]) -> str:

@@ -79,14 +79,18 @@ def _span(size: int, count: int, k: int) -> Span:
 
 
 def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, micro_batch_size: int | None) -> Batch:
-    if size < 1:
-        raise DataError(f"Batch {index} has no samples. Leave empty batches out.")
+    check_not_empty(index, size)
     count, spans, own = assign_spans(size, micro_batch_size, data_rank)
     loads = fetch(spans)
     pieces = [Piece(k, start, stop - start, not own, loads[i]) for i, (k, start, stop) in enumerate(spans)]
     if len(pieces) * data_rank.world_size < count:
         pieces.append(filler_for(pieces[0]))
     return Batch(index, size, count, pieces, partial(make_batch, index, size, fetch, data_rank))
+
+
+def check_not_empty(index: int, size: int) -> None:
+    if size < 1:
+        raise DataError(f"Batch {index} has no samples. Leave empty batches out.")
 
 
 def filler_for(piece: Piece) -> Piece:

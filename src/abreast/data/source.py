@@ -14,7 +14,19 @@ from abreast.data.collated import Cut
 from abreast.data.collating import Collated, Watched
 from abreast.data.fingerprint import digest_contents, digest_values
 from abreast.data.one_process import OneProcess
-from abreast.data.pieces import Batch, DataRank, Load, MicroBatchSize, Pass, Span, make_batch
+from abreast.data.pieces import (
+    Batch,
+    DataRank,
+    Load,
+    MicroBatchSize,
+    Pass,
+    Piece,
+    Span,
+    assign_spans,
+    check_not_empty,
+    filler_for,
+    make_batch,
+)
 from abreast.data.workers import WorkerPool
 
 
@@ -110,17 +122,15 @@ class Source:
         self, index: int, size: int, load: Callable[[int | None], Sequence[Collated]], micro: int | None
     ) -> Batch:
         """`load` collates this rank's pieces for a micro-batch size."""
-        loaded: list[Collated] = []
-
-        def fetch(spans: Sequence[Span]) -> list[Load]:
-            loaded.extend(load(micro))
-            return [partial(self.config.deliver, self._unpack(piece)) for piece in loaded]
-
-        batch = make_batch(index, size, fetch, self.config.data_rank, micro)
-        for piece, collated in zip(batch.pieces, [*loaded, loaded[0]], strict=False):  # a last filler repeats the first
-            piece.size, piece.filler = collated.size, piece.filler or collated.filler
-        batch.recut = partial(self._from_pieces, index, size, load)
-        return batch
+        check_not_empty(index, size)
+        rank, deliver, pieces = self.config.data_rank, self.config.deliver, []
+        count, spans, own = assign_spans(size, micro, rank)
+        for span, piece in zip(spans, load(micro), strict=True):
+            data = self._unpack(piece) if piece.warnings else piece.data
+            pieces.append(Piece(span.number, span.start, piece.size, piece.filler or not own, partial(deliver, data)))
+        if len(pieces) * rank.world_size < count:
+            pieces.append(filler_for(pieces[0]))
+        return Batch(index, size, count, pieces, partial(self._from_pieces, index, size, load))
 
     def _unpack(self, piece: Collated) -> Any:
         for text in piece.warnings:
