@@ -108,7 +108,7 @@ class Engine:
         self._strategy, self._mesh, self._runtime = runner.strategy, runner.mesh, runner.runtime
         self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
         self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
-        self._data = TrainingData(runner)
+        self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = Buffers(self.module, self._mesh.data, self._runtime)
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)

@@ -131,6 +131,8 @@ class GradientCache:
 
     def _cached(self, piece: Piece, loss: BatchLoss | None) -> Tensor | None:
         """A scalar whose backward pass gives the piece's values the gradient that they had in the batch's loss."""
+        if piece.filler:  # the collate function dropped all of its samples
+            return None
         share = next((share for share in self._whole.shares if share.offset == piece.offset), None)
         leaves, values = (tree.tensors(each.values) if each is not None else [] for each in (share, loss))
         if [leaf.shape for leaf in leaves] != [value.shape for value in values]:
