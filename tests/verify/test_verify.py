@@ -65,6 +65,10 @@ def mixing_collate(samples):
     return 0.7 * x + 0.3 * x.roll(1, 0), y
 
 
+def dropping_collate(samples):
+    return default_collate([(x, y) for x, y in samples if y != 1])
+
+
 class PrivateNoise(nn.Module):
     def __init__(self):
         super().__init__()
@@ -323,6 +327,7 @@ SOUND = {
     "closure": lambda: verify(
         model=synced(), optimizer=lambda model: torch.optim.LBFGS(model.parameters(), max_iter=3)
     ),
+    "dropped samples": lambda: verify(data=make_loader(collate_fn=dropping_collate), micro_batch_size=2),
     "gather": lambda: verify(nn.LazyLinear(8), step=partial(contrastive, gather=True)),
     "synced": lambda: verify(model=synced(), optimizer=adam),
 }

@@ -129,10 +129,13 @@ def _loss(trial: Trial, task: Task, batch: Batch, seed_path: tuple[int, ...]) ->
         parameter.grad = None
     assert task.step is not None
     seed_all(state.seed, *seed_path, device=trial.world.device)
-    here.position = Position(state.step, state.epoch, True, 0, 0, batch.size).in_batch(batch.size)
+    (whole,) = batch.pieces
+    if whole.filler:  # the collate function dropped every sample
+        return torch.tensor(math.nan)
+    here.position = Position(state.step, state.epoch, True, 0, 0, whole.size).in_batch(batch.size)
     try:
         with torch.autograd.set_multithreading_enabled(False):  # or backward would not see the position
-            output = uncut(task.step(state.model.given, batch.pieces[0].load()))
+            output = uncut(task.step(state.model.given, whole.load()))
             if output is None or not torch.is_grad_enabled() or (output.weight is not None and not output.weight):
                 return torch.tensor(math.nan)
             loss = checked_loss(output)
