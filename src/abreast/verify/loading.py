@@ -38,7 +38,7 @@ def seeded_by_sample(data: Any, vary: str, context: Context) -> Any:
 
 def collated_whole(data: Any) -> Any:
     """Each batch is collated as in a plain loop, and then cut."""
-    measure = Cutter().measure
+    measure = Cutter(lambda text: None).measure
     return Batches(data, size=lambda batch: measure(batch)[0], cut=lambda batch, *span: measure(batch)[1](*span))
 
 
