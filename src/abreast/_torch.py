@@ -47,6 +47,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_parameters", "_buffers", "_modules"),  # replacing a tensor, and keeping its ties
             *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"),  # casts that leave no trace
             *("_call_impl", "_compiled_call_impl"),  # compiling without a wrapper
+            "_non_persistent_buffers_set",  # telling a cache from state
         ],
         "<Optimizer>": ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"],
     },
@@ -303,3 +304,8 @@ def unregister_fsdp_module(module: torch.nn.Module) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
     return tensor._base is not None
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a buffer is in the `state_dict`, without making one."""
+    return name not in module._non_persistent_buffers_set

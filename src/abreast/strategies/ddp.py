@@ -24,8 +24,6 @@ from abreast.strategies.needs import Needs
 
 LABEL = "gradient exchange"
 WORTH_A_HOOK = 1 << 15
-# The usage code that a rank sends for each parameter. The sums over up to 4095 ranks can still be told apart.
-IN_BUCKET, LOOSE, SPARSE = 1.0, 2.0**12, 2.0**24
 
 
 class Bucket:
@@ -100,8 +98,8 @@ class DDP(Strategy):
         self.overlaps = self.hooked and comm.overlaps(self.group)
         megabytes = self.bucket_mb or (4 if self.runtime.reads_are_free else 25)
         self.bucket_bytes = megabytes * 2**20 if self.overlaps else math.inf
-        self.layouts: dict[tuple[int, ...], tuple[list[int], list[Bucket]]] = {}
-        """For each optimizer's parameters, by id: those that are trained, and their buckets."""
+        self.layouts: dict[tuple[int, ...], tuple[list[tuple[int, torch.Size]], list[Bucket]]] = {}
+        """For each optimizer's parameters, by id: those that are trained, with their shapes, and their buckets."""
         self.hooks: dict[int, RemovableHandle] = {}
         self.buckets: list[Bucket] = []
         self.awaiting: dict[int, Bucket] = {}
@@ -112,8 +110,8 @@ class DDP(Strategy):
         if self.group.size == 1:
             return
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        task, wanted = tuple(map(id, parameters)), list(map(id, trainable))
-        if self.layouts.get(task, (None,))[0] != wanted:  # the first pass, or layers were frozen, thawed or added
+        task, wanted = tuple(map(id, parameters)), [(id(parameter), parameter.shape) for parameter in trainable]
+        if self.layouts.get(task, (None,))[0] != wanted:  # the first pass, or layers were frozen, thawed or grown
             self.layouts = {old: layout for old, layout in self.layouts.items() if task[: len(old)] != old}
             self.buckets = []
             self.layouts[task] = wanted, self._lay_out(trainable)
@@ -169,13 +167,19 @@ class DDP(Strategy):
         self.sent.append(comm.sum_in_place(self.group, [bucket.flat], LABEL, async_op=True))
 
     def _sum(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Number]:
-        """The sums of `totals` and of each parameter's usage code, and the norm of the buckets."""
+        """The sums of `totals` and of some flags, and the norm of the buckets.
+
+        The flags say whether any gradient is outside the buckets, and for each parameter whether its own is inside.
+        Each has a number to itself, so that only its being 0 matters, on any number of ranks and in any precision.
+        """
         while self.overlaps and len(self.sent) < len(self.buckets) - 1:
             self._send_next()
         rest = self.buckets[len(self.sent) :]
         for bucket in rest:
             bucket.fill(self.taken)
-        vector = self.runtime.stack([*totals, *map(self._usage, parameters)])
+        # What is left is sparse, was thawed during the step, or was added to after it was taken.
+        loose, taken = any(parameter.grad is not None for parameter in parameters), self.taken
+        vector = self.runtime.stack([*totals, float(loose), *(float(id(p) in taken) for p in parameters)])
         comm.sum_in_place(self.group, [*(bucket.flat for bucket in rest), vector], LABEL)
         for handle in self.sent:
             handle.wait()
@@ -196,9 +200,8 @@ class DDP(Strategy):
         vector, total = self._sum(parameters, [*totals, 1.0])
         expected = [float(parameter.requires_grad) for parameter in parameters]
         self._set_gradients(parameters, expected)
-        ranks, usages = vector[len(totals)], vector[len(totals) + 1 :]
-        irregular = ((usages.sign() != self.runtime.stack(list(expected))) | (usages >= LOOSE)).any()
-        irregular |= ranks != self.group.size
+        ranks, flags = vector[len(totals)], vector[len(totals) + 1 :]
+        irregular = (flags.sign() != self.runtime.stack([0.0, *expected])).any() | (ranks != self.group.size)
         return vector[: len(totals)], torch.as_tensor(total), irregular
 
     def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
@@ -209,27 +212,29 @@ class DDP(Strategy):
             *sums, norm = self.runtime.fetch(torch.cat([vector, norm.to(vector).view(1)]))
         else:
             sums = self.runtime.fetch(vector)
-        if self._set_gradients(parameters, sums[len(totals) :]):
+        loose = self._sum_loose(parameters) if sums[len(totals)] else {}
+        self._set_gradients(parameters, sums[len(totals) + 1 :])
+        for parameter, gradient in loose.items():
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        if loose:
             (norm,) = self.runtime.read([self.runtime.norm(gradients_of(parameters))])
         return sums[: len(totals)], norm
 
-    def _usage(self, parameter: Tensor) -> float:
-        if parameter.grad is not None:  # sparse, thawed during the step, or added to after it was taken
-            return (SPARSE if parameter.grad.is_sparse else LOOSE) + (id(parameter) in self.taken)
-        return IN_BUCKET if id(parameter) in self.taken else 0.0
-
-    def _set_gradients(self, parameters: list[Tensor], usages: list[float]) -> bool:
-        """Sets `.grad` to the sums, and says whether any gradient had to travel outside the buckets."""
+    def _set_gradients(self, parameters: list[Tensor], users: list[float]) -> None:
+        """Sets `.grad` to the buckets' sums, or to None where no rank put a gradient in."""
         views = {key: view for bucket in self.buckets for key, view in bucket.view_of.items()}
-        for parameter, usage in zip(parameters, usages, strict=True):
-            summed = views.get(id(parameter)) if usage % LOOSE else None
-            if usage >= LOOSE:
-                loose = self._sum_loose(parameter, sparse=usage % SPARSE < LOOSE)
-                summed = loose if summed is None else summed.add_(loose)
-            parameter.grad = summed
-        return max(usages, default=0.0) >= LOOSE
+        for parameter, used in zip(parameters, users, strict=True):
+            parameter.grad = views.get(id(parameter)) if used else None
 
-    def _sum_loose(self, parameter: Tensor, sparse: bool) -> Tensor:
+    def _sum_loose(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+        """The sums of the gradients that are outside the buckets. One stays sparse if it is so on all ranks."""
+        own = {index: p.grad.is_sparse for index, p in enumerate(parameters) if p.grad is not None}
+        sparse: dict[int, bool] = {}
+        for theirs in self.group.all_gather_object(own):
+            sparse.update({index: is_sparse and sparse.get(index, True) for index, is_sparse in theirs.items()})
+        return {parameters[index]: self._sum_one(parameters[index], sparse[index]) for index in sorted(sparse)}
+
+    def _sum_one(self, parameter: Tensor, sparse: bool) -> Tensor:
         own = parameter.grad
         if not sparse:
             return self.group.all_reduce(torch.zeros_like(parameter) if own is None else own.detach().to_dense())

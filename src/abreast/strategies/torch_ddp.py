@@ -74,6 +74,7 @@ class Reducer:
             )
         self.wrapper = wrapper
         self.parameters: list[Tensor] = _reduced_by(wrapper)
+        self.shapes = [parameter.shape for parameter in self.parameters]
         self.primed = False
         self.found = wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync
         wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
@@ -229,6 +230,11 @@ class TorchDDP(DDP):
         self.due = [reducer for reducer in self.reducers if not wanted.isdisjoint(reducer.parameters)]
         self.due.sort(key=lambda reducer: sum(parameter.numel() for parameter in reducer.parameters))
         for reducer in self.reducers:
+            if reducer.shapes != [parameter.shape for parameter in reducer.parameters]:
+                raise SetupError(
+                    "A parameter has changed its shape, which DistributedDataParallel cannot follow. Use the strategy "
+                    '"ddp", or resize it between two calls of `fit`.'
+                )
             reducer.prime()
         self.used = set()
         super().prepare([parameter for parameter in parameters if parameter not in self.covered])

@@ -1,0 +1,11 @@
+"""Buffers follow the step: every piece starts from the same ones, and their results are merged afterwards.
+
+`snapshot` follows them through one pass, by the rules in `merging`. `resizing` handles those that appear or change
+their shape, `frozen` finds the frozen parameters that a step writes to, and `layout` lists what is followed.
+"""
+
+from abreast.buffers.following import Buffers
+from abreast.buffers.slots import Slot
+from abreast.buffers.snapshot import BufferSnapshot
+
+__all__ = ["BufferSnapshot", "Buffers", "Slot"]

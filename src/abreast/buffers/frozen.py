@@ -1,0 +1,181 @@
+"""Finding the frozen parameters that a step writes to, such as a momentum encoder's.
+
+A write through `.data` leaves no trace but the new value, so the first steps compare checksums. To take such a write
+back they also need the old value. That copy is on the host, and only of the likely parameters.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast._torch import local_tensor, own_parameters
+from abreast.buffers.slots import Copy, Slot, checksum, differing, flat, writable
+from abreast.comm import World
+from abreast.optim.gradients import is_dtensor, parameters_of
+
+CPU = torch.device("cpu")
+SMALL_BYTES, TWIN_BYTES = 16 << 20, 2 << 30
+"""How much the first steps copy to the host: of any frozen parameters, and of twins."""
+SAMPLED, SAMPLE = 8, 16
+"""Later steps look at so many twins, and so many elements of each."""
+REMEDY = "Write to it in a callback's on_step_end, which runs once per batch."
+
+
+class FrozenParameters:
+    """The parameters that need no gradient or that no optimizer holds, and which of them the step writes to."""
+
+    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], world: World) -> None:
+        self.module, self.optimizers, self.world = module, list(optimizers), world
+        self.written: set[str] = set()
+        """The paths of those that all ranks follow like buffers."""
+        self.pending: list[Slot] = []
+        """Those that only this rank knows to be written."""
+        self.settled: dict[Slot, int] = {}
+        """The checksums of the others, after the last step that was watched."""
+        self.written_between_steps: set[Slot] = set()
+        self.find()
+
+    def find(self) -> None:
+        named = _parameters(self.module)
+        self.slots = [slot for slot in self.still_frozen(named) if _is_plain(slot.get())]
+        frozen, alike = set(self.slots), Counter(map(_kind, self.slots))
+        trained = Counter(_kind(slot) for slot in named if slot not in frozen)
+        # Many frozen layers beside a few trained ones of their shape are the lower part of one network.
+        self.twins = [slot for slot in self.slots if alike[_kind(slot)] <= 4 * trained[_kind(slot)]]
+        """Those that are like a trained parameter, as in a momentum encoder but not in an adapter's base."""
+        self.pending = [slot for slot in self.pending if slot.path not in self.written]
+        largest = sorted(self._unfollowed(self.twins), key=lambda slot: -slot.get().numel())[: 4 * SAMPLED]
+        self.sampled = largest[:: -(-len(largest) // SAMPLED) or 1]
+
+    def still_frozen(self, slots: Sequence[Slot]) -> list[Slot]:
+        """Without those that have been thawed."""
+        slots = [slot for slot in slots if slot.get() is not None]
+        if not any(slot.get().requires_grad for slot in slots):
+            return slots
+        held = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
+        return [slot for slot in slots if not slot.get().requires_grad or (held and id(slot.get()) not in held)]
+
+    def _unfollowed(self, slots: Sequence[Slot]) -> list[Slot]:
+        pending = set(self.pending)
+        return [slot for slot in self.still_frozen(slots) if slot.path not in self.written and slot not in pending]
+
+    def watch(self) -> Watch | None:
+        slots = self._unfollowed(self.slots)
+        return Watch(slots, self._unfollowed(self.twins)) if slots else None
+
+    def sample(self) -> Sample | None:
+        slots = self.still_frozen(self.sampled) if self.sampled else []
+        return Sample(slots) if slots else None
+
+    def follow(self, slots: Iterable[Slot]) -> None:
+        self.pending = list(dict.fromkeys([*self.pending, *(slot for slot in slots if slot.path not in self.written)]))
+
+    def settle(self, first: Watch) -> None:
+        """After one of the first steps, with the watch from its start."""
+        self.written_between_steps |= {
+            slot for slot, then in self.settled.items() if first.sums.get(slot, then) != then
+        }
+        self.follow(first.written())
+        self.settled = first.sums
+
+    def warn_of_late_writes(self) -> None:
+        """For those that no sample covers. It reads them all once."""
+        slots = self._unfollowed(list(self.settled.keys() - self.written_between_steps - set(self.twins)))
+        pairs = zip(slots, checksums(slot.get() for slot in slots), strict=True)
+        if changed := [slot.path for slot, now in pairs if now != self.settled[slot]]:
+            self.world.warn(
+                f"The frozen parameter {min(changed)!r} changed, but not in the first steps. If the step wrote to it, "
+                f"then it did so once for each piece, and not once per batch. {REMEDY}"
+            )
+
+    def refusing_writes(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """For a step that sees gathered or half-precision copies, which are dropped when its piece is over."""
+
+        @functools.wraps(step)
+        def checked(model: Any, data: Any) -> Any:
+            frozen = {slot: slot.get() for slot in _parameters(self.module) if not slot.get().requires_grad}
+            frozen = {slot: tensor for slot, tensor in frozen.items() if is_dtensor(tensor) or _is_plain(tensor)}
+            before = dict(zip(frozen, checksums(frozen.values()), strict=True))
+            result = step(model, data)
+            slots = [slot for slot, tensor in frozen.items() if slot.get() is tensor]
+            pairs = zip(slots, checksums(slot.get() for slot in slots), strict=True)
+            if any(now != before[slot] for slot, now in pairs):
+                self.world.warn(
+                    'The step writes to a frozen parameter. Under "fsdp" and with master weights it sees only copies, '
+                    f"so the write is lost or made once for each piece. {REMEDY}"
+                )
+            return result
+
+        return checked
+
+
+def _parameters(module: nn.Module) -> list[Slot]:
+    slots: dict[int, Slot] = {}
+    for prefix, layer in module.named_modules():
+        for name, parameter in own_parameters(layer).items():
+            if parameter is not None and not nn.parameter.is_lazy(parameter):
+                slots.setdefault(id(parameter), Slot(layer, name, f"{prefix}.{name}" if prefix else name, True))
+    return list(slots.values())
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    """Not a shard, and not a quantised weight of its own class."""
+    return type(parameter) is nn.Parameter and parameter.numel() > 0 and writable(parameter)
+
+
+def _kind(slot: Slot) -> tuple[str, torch.Size]:
+    return slot.name, slot.get().shape
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    sums = [checksum(local_tensor(tensor) if is_dtensor(tensor) else tensor) for tensor in tensors]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def _smallest(slots: Iterable[Slot], budget: int) -> list[Slot]:
+    return [slot for slot in sorted(slots, key=lambda s: s.get().nbytes) if (budget := budget - slot.get().nbytes) >= 0]
+
+
+class Watch:
+    """Frozen parameters as one of the first passes found them."""
+
+    def __init__(self, slots: Sequence[Slot], twins: Sequence[Slot]) -> None:
+        self.sums = dict(zip(slots, checksums(slot.get() for slot in slots), strict=True))
+        self.twins = set(_smallest(twins, TWIN_BYTES))
+        others = _smallest((slot for slot in slots if slot not in self.twins), SMALL_BYTES)
+        self.copies = {slot: Copy([slot], CPU) for slot in (*self.twins, *others)}
+
+    def written(self) -> dict[Slot, Copy | None]:
+        """Those that have changed, each with its old value if that was kept. They are watched no longer.
+
+        One twin brings in all, since a momentum update leaves a parameter as it is until its original has moved.
+        """
+        now = checksums(slot.get() for slot in self.sums)
+        changed = {slot for (slot, before), after in zip(self.sums.items(), now, strict=True) if before != after}
+        found = [slot for slot in self.sums if slot in changed or (slot in self.twins and changed & self.twins)]
+        for slot in found:
+            del self.sums[slot]
+        return {slot: self.copies.pop(slot, None) for slot in found}
+
+
+class Sample:
+    """A few elements of a few twins, which show cheaply that a step has begun to write to them."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.start = self._take()
+
+    def _take(self) -> Tensor:
+        tensors = [slot.get().data for slot in self.slots]
+        return flat([each.view(-1)[-SAMPLE:] if each.is_contiguous() else each[(-1,) * each.ndim] for each in tensors])
+
+    def changed(self) -> Tensor:
+        now = self._take()
+        return differing(now, self.start).any() if now.shape == self.start.shape else now.new_ones((), dtype=torch.bool)

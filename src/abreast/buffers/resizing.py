@@ -1,0 +1,110 @@
+"""Buffers that a piece registers, fills in, removes or resizes. They travel as objects, since their shapes are news."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from abreast._torch import is_persistent, own_buffers
+from abreast.buffers.merging import Counted, rule_for
+from abreast.buffers.slots import Slot, writable
+
+
+class Resized(NamedTuple):
+    """What one piece left in a buffer."""
+
+    piece: int
+    samples: int
+    value: Tensor | None
+    persistent: bool
+    coupled: bool
+    """Whether attributes of its layer changed too, such as a cached length."""
+
+
+def _form(tensor: Tensor | None) -> tuple[torch.Size, bool] | None:
+    return None if tensor is None else (tensor.shape, tensor.is_floating_point())
+
+
+class LayerCopy:
+    """Which buffers a layer has, and its attributes, which may say so too."""
+
+    def __init__(self, layer: nn.Module, prefix: str, ignored: Sequence[str]) -> None:
+        self.layer, self.prefix, self.ignored = layer, prefix, ignored
+        self.buffers, self.attributes = dict(own_buffers(layer)), dict(vars(layer))
+        self.forms = {name: _form(buffer) for name, buffer in self.buffers.items() if name not in ignored}
+
+    def resized(self) -> list[str]:
+        live = own_buffers(self.layer)
+        names = [name for name, form in self.forms.items() if _form(live.get(name)) != form]
+        if live.keys() != self.buffers.keys():
+            names += [name for name in live if name not in self.buffers and name not in self.ignored]
+        return names
+
+    def slot(self, name: str) -> Slot:
+        return Slot(self.layer, name, self.prefix + name)
+
+    def record(self, name: str, piece: int, samples: int) -> Resized:
+        value, live = own_buffers(self.layer).get(name), vars(self.layer)
+        coupled = any(not _same(now, self.attributes.get(key)) for key, now in live.items())
+        value = None if value is None else value.detach().clone()
+        return Resized(piece, samples, value, is_persistent(self.layer, name), coupled)
+
+    def restore(self, names: Sequence[str]) -> None:
+        """Puts the tensors back, but not their values."""
+        live = own_buffers(self.layer)
+        for name in names:
+            if name in self.buffers:
+                live[name] = self.buffers[name]
+            else:
+                del live[name]
+        set_attributes(self.layer, self.attributes)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, (int, float, str)) and a == b)
+
+
+def set_attributes(layer: nn.Module, attributes: dict[str, Any]) -> None:
+    live = vars(layer)
+    for key in live.keys() - attributes.keys():
+        del live[key]
+    live.update(attributes)
+
+
+def install(slot: Slot, value: Tensor | None, persistent: bool) -> None:
+    old = slot.get()
+    if value is not None and writable(old) and old.dtype == value.dtype:
+        old.data = value  # the layer may keep other references to it
+    else:
+        vars(slot.owner).pop(slot.name, None)
+        slot.owner.register_buffer(slot.name, value, persistent)
+
+
+def merged(slot: Slot, records: Sequence[Resized], counted: Counted) -> tuple[Tensor | None, bool]:
+    """The pieces' values as one, on the CPU, and whether a plain loop may have left another.
+
+    The buffer takes the largest of their shapes. Its new elements count as having been 0 before.
+    """
+    values = [record.value for record in records if record.value is not None]
+    kinds = {(value.ndim, value.dtype) for value in values}
+    if len(values) < len(records) or len(kinds) > 1 or not all(map(writable, values)):
+        return records[0].value, len(records) > 1 and bool(values)
+    shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
+    start = values[0].new_zeros(shape)
+    if writable(old := slot.get()) and old.ndim == start.ndim:
+        _overlay(start, old.detach().cpu())
+    merge = rule_for(slot)(start.view(-1), [start.numel()], torch.float64)
+    for record, value in zip(records, values, strict=True):
+        merge.add(record.piece, record.samples, _overlay(start.clone(), value).view(-1))
+    writers = counted._replace(samples=sum(record.samples for record in records), pieces=len(records))
+    result = merge.result(writers._replace(first=records[0].piece))
+    return result.view(shape), merge.doubts is not None and bool(merge.doubts)
+
+
+def _overlay(base: Tensor, values: Tensor) -> Tensor:
+    corner = tuple(slice(min(sizes)) for sizes in zip(base.shape, values.shape, strict=True))
+    base[corner] = values[corner].to(base.dtype)
+    return base

@@ -1,0 +1,113 @@
+"""Where a buffer is kept, and flat copies of several."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from abreast._torch import foreach_copy, own_buffers, own_parameters
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDTH, _PRIME = 1021, 2**40 - 87
+
+
+class Slot(NamedTuple):
+    """Where a buffer or a frozen parameter is kept. A step may put another tensor there."""
+
+    owner: nn.Module
+    name: str
+    path: str
+    is_parameter: bool = False
+
+    def get(self) -> Any:
+        return (own_parameters if self.is_parameter else own_buffers)(self.owner).get(self.name)
+
+    def set(self, tensor: Tensor) -> None:
+        (own_parameters if self.is_parameter else own_buffers)(self.owner)[self.name] = tensor
+
+
+def writable(tensor: Any) -> bool:
+    """Whether it is a plain dense tensor with memory of its own for each element."""
+    if tensor is None or is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return False
+    return all(stride or size == 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def differing(a: Tensor, b: Tensor) -> Tensor:
+    """`a != b`, except that NaN equals NaN."""
+    return (a != b) & ((a == a) | (b == b)) if a.is_floating_point() or a.is_complex() else a != b
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """An integer below 2^40 that depends on each element's bits and place. It stays on the device."""
+    values = tensor.detach().reshape(-1)
+    values = torch.view_as_real(values).view(-1) if values.is_complex() else values
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    # In chunks, since the sums may widen their input first.
+    for chunk in values.view(_INTEGERS[values.element_size()]).split(_WIDTH << 12):
+        whole = len(chunk) - len(chunk) % _WIDTH
+        table = chunk[:whole].view(whole // _WIDTH, _WIDTH)
+        sums = torch.cat([table.sum(0), table.sum(1), chunk[whole:].long()]) if whole else chunk.long()
+        sums = sums % _PRIME + (sums >> 52)  # integer sums wrap around, which must not hide signs and exponents
+        total = (total * 31 + (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()) % _PRIME
+    return total
+
+
+class Copy:
+    """The tensors in some slots, and their values as one flat tensor."""
+
+    def __init__(self, slots: list[Slot], device: torch.device | None = None) -> None:
+        self.slots = slots
+        self.tensors: list[Tensor] = [slot.get() for slot in slots]
+        self.memory = [tensor.data for tensor in self.tensors]
+        """A step may point a tensor's `.data` elsewhere, even at another tensor's memory, or resize it."""
+        self.sizes = [tensor.numel() for tensor in self.memory]
+        values = [tensor.reshape(-1) for tensor in self.memory]
+        if device is not None:
+            self.start = torch.cat([value.to(device) for value in values])
+        else:
+            self.start = torch.cat(values) if values else torch.empty(0)
+
+    def now(self) -> Tensor:
+        return flat([slot.get() for slot in self.slots]).to(self.start.dtype)
+
+    def write(self, values: Tensor, only: Container[Slot] | None = None) -> None:
+        """Puts the original tensors back, with these values."""
+        if not self.slots:
+            return
+        targets, parts = [], []
+        for slot, tensor, memory, part in zip(
+            self.slots, self.tensors, self.memory, values.split(self.sizes), strict=True
+        ):
+            if only is None or slot in only:
+                slot.set(tensor)
+                if not _is_at(tensor, memory):
+                    tensor.data = memory
+                targets.append(tensor.data)  # not counted as a change, so a graph that saved the buffer stays usable
+                parts.append(part.view(memory.shape))
+        if targets:
+            foreach_copy(targets, parts)
+
+    def restore_unless(self, keep: Tensor, resized: Container[Slot]) -> None:
+        """Decides on the device, which cannot give the `resized` their old shapes."""
+        kept = [slot for slot in self.slots if slot not in resized]
+        if len(kept) == len(self.slots):
+            self.write(torch.where(keep, self.now(), self.start) if kept else self.start)
+        else:
+            starts = zip(self.slots, self.start.split(self.sizes), strict=True)
+            now = flat([start if slot in resized else slot.get() for slot, start in starts]).to(self.start.dtype)
+            self.write(torch.where(keep, now, self.start), kept)
+
+
+def _is_at(tensor: Tensor, memory: Tensor) -> bool:
+    if tensor.is_xla:
+        return tensor.shape == memory.shape
+    return tensor.data_ptr() == memory.data_ptr() and tensor.shape == memory.shape

@@ -1,0 +1,262 @@
+"""The buffers through one pass over a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import comm
+from abreast.buffers.frozen import REMEDY, Sample, Watch
+from abreast.buffers.layout import Layout
+from abreast.buffers.merging import LABEL, Counted, Merge, Writes, rule_for
+from abreast.buffers.resizing import LayerCopy, Resized, install, merged, set_attributes
+from abreast.buffers.slots import Copy, Slot, checksum, differing
+from abreast.errors import SetupError
+from abreast.runtime import Number, Runtime
+
+
+class Group:
+    """Some buffers as a pass found them, and what this rank's pieces made of them."""
+
+    def __init__(self, copy: Copy, runtime: Runtime, hashed: bool = False) -> None:
+        self.copy, self.runtime = copy, runtime
+        self.rule = rule_for(copy.slots[0]) if copy.slots else Writes
+        self.changed: Number = 0.0
+        self.moments: list[Number] = [0.0] * 4 if hashed else []
+        """The sums of the halves of the pieces' checksums, and of their squares. They show whether all pieces agree."""
+        self.latest: Tensor | None = None
+        self._waiting: tuple[int, int, Tensor] | None = None
+        self._merge: Merge | None = None
+
+    def collect(self, piece: int, samples: int) -> None:
+        copy = self.copy
+        if not copy.slots:
+            return
+        now = copy.now()
+        statistic = self.rule is not Writes
+        differs: Any
+        if self.runtime.reads_are_free:
+            differs = not torch.equal(now, copy.start) and (statistic or bool(differing(now, copy.start).any()))
+        else:
+            differs = (now != copy.start if statistic else differing(now, copy.start)).any()
+        if self.moments:
+            self.latest, total = now, checksum(now)
+            low, high = (total % 2**20).double(), (total >> 20).double()
+            self.moments = [a + b for a, b in zip(self.moments, (low, low * low, high, high * high), strict=True)]
+        if samples and (differs is not False or statistic):
+            self.changed = self.changed + differs
+            if self._waiting:
+                self.merge()
+            self._waiting = piece, samples, now  # merging costs memory, and is seldom needed for a rank's only piece
+        if differs is not False:
+            copy.write(copy.start)
+
+    def merge(self) -> Merge:
+        if self._merge is None:
+            self._merge = self.rule(self.copy.start, self.copy.sizes, self.runtime.sum_dtype)
+        if self._waiting:
+            self._merge.add(*self._waiting)
+            self._waiting = None
+        return self._merge
+
+
+class BufferSnapshot:
+    """The buffers as a pass found them, and what this rank's pieces made of them."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        layers: list[LayerCopy],
+        stale: bool,
+        watch: Watch | None,
+        sample: Sample | None,
+        watching: bool = False,
+    ) -> None:
+        self._layout, self._world, self._runtime = layout, layout.world, layout.runtime
+        self._layers, self._stale, self._watch, self._sample, self._watching = layers, stale, watch, sample, watching
+        # Sums of checksums are exact only in float64, and XLA cannot reinterpret bits.
+        hashes = (
+            self._world.size > 1 and self._runtime.sum_dtype == torch.float64 and self._runtime.device.type != "xla"
+        )
+        self._groups = {
+            key: Group(Copy(self._present(slots)), self._runtime, hashes and key in layout.changing)
+            for key, slots in layout.groups.items()
+        }
+        self._found = {slot: Group(Copy([slot]), self._runtime) for slot in self._present(layout.frozen.pending)}
+        """The frozen parameters that the other ranks may not know to be written."""
+        self._resized: dict[Slot, list[tuple[Resized, dict[str, Any]]]] = {}
+        """What this rank's pieces left, each with the layer's attributes."""
+        self._first_piece: int | None = None
+        self._collected = 0
+
+    def _present(self, slots: list[Slot]) -> list[Slot]:
+        if slots and slots[0].is_parameter:
+            return self._layout.frozen.still_frozen(slots)
+        return [slot for slot in slots if slot.get() is not None]
+
+    def _all_groups(self) -> tuple[Group, ...]:
+        return *self._groups.values(), *self._found.values()
+
+    def restore(self) -> None:
+        self._find_writes()
+        self._look_at_sample()
+        for layer in self._layers:
+            if names := layer.resized():
+                layer.restore(names)
+        for group in self._all_groups():
+            group.copy.write(group.copy.start)
+
+    def collect(self, piece: int, samples: int) -> None:
+        """Records the values that a piece left, if it has `samples` that count, and restores the snapshot."""
+        if samples and self._first_piece is None:
+            self._first_piece = piece
+        self._collected += 1
+        self._find_writes()
+        if self._collected == 2:
+            self._look_at_sample()
+        for layer in self._layers:
+            if names := layer.resized():
+                for name in names:
+                    entry = layer.record(name, piece, samples), dict(vars(layer.layer))
+                    self._resized.setdefault(layer.slot(name), []).append(entry)
+                layer.restore(names)
+                for group in self._groups.values():
+                    group.copy.write(group.copy.start, [layer.slot(name) for name in names])
+        for group in self._all_groups():
+            group.collect(piece, samples)
+
+    def _find_writes(self) -> None:
+        for slot, copy in self._watch.written().items() if self._watch else ():
+            self._layout.frozen.follow([slot])
+            if copy is None:
+                self._world.warn(
+                    "The step writes to frozen parameters that were too large to copy beforehand, so one write to them "
+                    f"could not be taken back, and counts twice. {REMEDY}"
+                )
+                copy = Copy([slot])
+            copy.start = copy.start.to(copy.memory[0].device)
+            self._found[slot] = Group(copy, self._runtime)
+
+    def _look_at_sample(self) -> None:
+        if self._sample:
+            self._layout.note_late_write(self._sample.changed())
+            if self._runtime.reads_are_free:
+                self._layout.report()
+
+    def flags(self) -> list[Number]:
+        """What the other ranks must know to merge. It is summed with the gradient."""
+        world, groups = self._world, self._groups.values()
+        firsts = [0.0] * world.size
+        firsts[world.rank] = 0.0 if self._first_piece is None else self._first_piece + 1.0
+        news = float(bool(self._resized or self._found))
+        counts = [float(self._stale), news, float(self._collected), float(not self._collected)]
+        return [*counts, *firsts, *(number for group in groups for number in (group.changed, *group.moments))]
+
+    def drop_resized(self, sums: Sequence[Number]) -> bool:
+        """If a buffer was resized between two steps on any rank, all look anew. The pass must then be done again."""
+        if sums[0]:
+            self._layout.agree()
+        return bool(sums[0])
+
+    def merge(self, sums: Sequence[Number], samples: Number, pieces: int) -> None:
+        world, numbers = self._world, iter(sums)
+        _, news, collected, idle = islice(numbers, 4)
+        firsts = list(islice(numbers, world.size))
+        first = min((int(first) for first in firsts if first), default=1)
+        counted = Counted(samples, pieces, first - 1, bool(firsts[world.rank] == first))
+        changed = []
+        for key, group in self._groups.items():
+            change, agreed = next(numbers), _all_equal(numbers, collected) if group.moments else False
+            if change and agreed and not idle and group.latest is not None:  # each rank has the result already
+                group.copy.write(group.latest)
+            elif change and group.copy.slots:
+                changed.append(group)
+                if isinstance(key, str) or group.copy.slots[0].is_parameter:
+                    self._layout.changing.add(key)
+        self._combine(changed, counted)
+        if news:
+            self._merge_news(counted)
+
+    def merge_all(self, samples: Number, pieces: int) -> None:
+        """`merge` for a host that does not know what changed."""
+        world, counted = self._world, Counted(samples, pieces, 0, self._world.is_main)
+        self._combine([group for group in self._groups.values() if group.copy.slots], counted)
+        if world.size == 1 or self._watching:
+            if any(world.all_gather_object(bool(self._resized or self._found or self._stale))):
+                self._merge_news(counted)
+        elif self._resized:
+            raise SetupError(
+                f"The step resized the buffer {next(iter(self._resized)).path!r} after its first steps. Only a host "
+                'that reads each step can tell the other ranks: use execution="eager", or give it its final shape.'
+            )
+        elif self._stale or self._found:
+            self._combine(list(self._found.values()), counted)
+            self._layout.scan()
+
+    def restore_unless(self, keep: Tensor) -> None:
+        self._find_writes()
+        resized = {layer.slot(name) for layer in self._layers for name in layer.resized()}
+        for group in self._all_groups():
+            group.copy.restore_unless(keep, resized)
+
+    def _combine(self, groups: list[Group], counted: Counted) -> None:
+        world, merges = self._world, [group.merge() for group in groups]
+        if world.size > 1 and (flats := [flat for merge in merges for flat in merge.exchange(world, counted)]):
+            comm.sum_in_place(world, flats, LABEL)
+        for group, merge in zip(groups, merges, strict=True):
+            group.copy.write(merge.result(counted))
+            if merge.doubts is not None:
+                self._layout.doubt(group.copy.slots, merge.doubts)
+                if self._watching or self._runtime.reads_are_free:
+                    self._layout.report()
+
+    def _merge_news(self, counted: Counted) -> None:
+        """Merges the parameters that were found to be written and the resized buffers, and follows them from now on."""
+        layout, own = self._layout, {}
+        for slot, entries in self._resized.items():
+            records = [record for record, _ in entries]
+            own[slot.path] = [each if each.value is None else each._replace(value=each.value.cpu()) for each in records]
+        ranks = self._world.all_gather_object((own, [slot.path for slot in self._found]))
+        written = {path for _, paths in ranks for path in paths}
+        slots = [slot for slot in layout.frozen.slots if slot.path in written]
+        for slot in slots:
+            if slot not in self._found:
+                self._found[slot] = Group(Copy([slot]), self._runtime)
+        self._combine([self._found[slot] for slot in slots], counted)
+        for path in sorted({path for resized, _ in ranks for path in resized}):
+            prefix, _, name = path.rpartition(".")
+            slot = Slot(layout.module.get_submodule(prefix), name, path)
+            self._merge_resized(slot, [resized.get(path, []) for resized, _ in ranks], counted)
+        layout.agree()
+
+    def _merge_resized(self, slot: Slot, ranks: list[list[Resized]], counted: Counted) -> None:
+        layout, entries = self._layout, self._resized.get(slot, [])
+        records = sorted((record for own in ranks for record in own if record.samples), key=lambda record: record.piece)
+        if not records:
+            return
+        value, doubtful = merged(slot, records, counted)
+        if doubtful:
+            layout.warn_of_clashes([slot])
+        shape = getattr(value, "shape", None)
+        everywhere = all(any(getattr(record.value, "shape", None) == shape for record in own) for own in ranks)
+        if everywhere or not any(record.coupled for record in records):
+            install(slot, None if value is None else value.to(self._runtime.device), records[0].persistent)
+            entries = [entry for entry in entries if getattr(entry[0].value, "shape", None) == shape]
+            if entries:
+                set_attributes(slot.owner, entries[0][1])
+            layout.note_resize(slot)
+            return
+        if entries:  # the layer's attributes describe the buffer, so it cannot take another rank's
+            record, attributes = max(entries, key=lambda entry: 0 if entry[0].value is None else entry[0].value.numel())
+            install(slot, record.value, record.persistent)
+            set_attributes(slot.owner, attributes)
+        layout.keep_apart({slot.path})
+
+
+def _all_equal(moments: Iterator[Number], count: Number) -> bool:
+    low, low_squares, high, high_squares, number = map(int, (*islice(moments, 4), count))
+    return low * low == number * low_squares and high * high == number * high_squares
