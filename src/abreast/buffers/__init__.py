@@ -4,8 +4,10 @@
 their shape, `frozen` finds the frozen parameters that a step writes to, and `layout` lists what is followed.
 """
 
+from abreast.buffers.evaluating import EvaluatedBuffers
 from abreast.buffers.following import Buffers
+from abreast.buffers.saving import BuiltShapes
 from abreast.buffers.slots import Slot
 from abreast.buffers.snapshot import BufferSnapshot
 
-__all__ = ["BufferSnapshot", "Buffers", "Slot"]
+__all__ = ["BufferSnapshot", "Buffers", "BuiltShapes", "EvaluatedBuffers", "Slot"]

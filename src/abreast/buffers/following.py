@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from abreast._torch import is_persistent, own_buffers
+from abreast.buffers.evaluating import EvaluatedBuffers
 from abreast.buffers.frozen import Watch
 from abreast.buffers.layout import Layout
 from abreast.buffers.resizing import LayerCopy
@@ -50,6 +51,9 @@ class Buffers:
     def slots(self) -> list[Slot]:
         layout = self._layout
         return [slot for group in (*layout.groups.values(), layout.frozen.pending) for slot in group]
+
+    def evaluated(self) -> EvaluatedBuffers:
+        return EvaluatedBuffers(self._layout)
 
     def watched(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         return self._layout.frozen.refusing_writes(step) if self._copied and self._watching else step
@@ -94,6 +98,8 @@ class Buffers:
         if self._first_watch:
             layout.frozen.settle(self._first_watch)
             self._first_watch = None
+            if self._world.size == 1 and layout.frozen.pending:
+                layout.agree()
         if pieces > 1 and any(layout.bare_tables):
             saved = [slot.path for slot in self._newcomers() if is_persistent(slot.owner, slot.name)]
             if saved:

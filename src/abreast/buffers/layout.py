@@ -62,8 +62,8 @@ class Layout:
         self.groups: dict[Hashable, list[Slot]] = {}
         for slot in (*slots, *(slot for slot in self.frozen.slots if slot.path in self.frozen.written)):
             # A large buffer, usually a constant, goes alone, so that it is sent only if it changed.
-            key = slot.path if slot.get().numel() > LARGE else (slot.get().dtype, rule_for(slot), slot.is_parameter)
-            self.groups.setdefault(key, []).append(slot)
+            kind = slot.get().dtype, rule_for(slot).__name__, slot.is_parameter
+            self.groups.setdefault(slot.path if slot.get().numel() > LARGE else kind, []).append(slot)
 
     def agree(self) -> None:
         """Collective. Looks at the model anew. A buffer that the ranks do not all have in one shape is a cache."""
@@ -78,6 +78,9 @@ class Layout:
         else:
             self.frozen.written.update(slot.path for slot in self.frozen.pending)
         self.scan()
+
+    def followed(self) -> set[Slot]:
+        return {slot for group in self.groups.values() for slot in group if not slot.is_parameter}
 
     def buffers(self) -> dict[str, Slot]:
         layers = ((f"{prefix}." if prefix else "", layer) for prefix, layer in self.module.named_modules())

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from abreast._torch import is_persistent, own_buffers
 from abreast.buffers.merging import Counted, rule_for
-from abreast.buffers.slots import Slot, writable
+from abreast.buffers.slots import Slot, differing, writable
 
 
 class Resized(NamedTuple):
@@ -34,7 +35,9 @@ class LayerCopy:
     def __init__(self, layer: nn.Module, prefix: str, ignored: Sequence[str]) -> None:
         self.layer, self.prefix, self.ignored = layer, prefix, ignored
         self.buffers, self.attributes = dict(own_buffers(layer)), dict(vars(layer))
-        self.forms = {name: _form(buffer) for name, buffer in self.buffers.items() if name not in ignored}
+        self.forms = {
+            name: _form(each) for name, each in self.buffers.items() if not (name in ignored or is_lazy(each))
+        }
 
     def resized(self) -> list[str]:
         live = own_buffers(self.layer)
@@ -83,10 +86,11 @@ def install(slot: Slot, value: Tensor | None, persistent: bool) -> None:
         slot.owner.register_buffer(slot.name, value, persistent)
 
 
-def merged(slot: Slot, records: Sequence[Resized], counted: Counted) -> tuple[Tensor | None, bool]:
+def merged(slot: Slot, old: Tensor | None, records: Sequence[Resized], counted: Counted) -> tuple[Tensor | None, bool]:
     """The pieces' values as one, on the CPU, and whether a plain loop may have left another.
 
-    The buffer takes the largest of their shapes. Its new elements count as having been 0 before.
+    `old` is the value before the batch. The slot holds what the pieces made of it that kept its shape. The result has
+    the largest of the new shapes, and its new elements count as having been 0 before.
     """
     values = [record.value for record in records if record.value is not None]
     kinds = {(value.ndim, value.dtype) for value in values}
@@ -94,13 +98,17 @@ def merged(slot: Slot, records: Sequence[Resized], counted: Counted) -> tuple[Te
         return records[0].value, len(records) > 1 and bool(values)
     shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
     start = values[0].new_zeros(shape)
-    if writable(old := slot.get()) and old.ndim == start.ndim:
-        _overlay(start, old.detach().cpu())
+    writes = [(record.piece, record.samples, value) for record, value in zip(records, values, strict=True)]
+    samples = sum(record.samples for record in records)
+    if old is not None and old.ndim == start.ndim:
+        _overlay(start, old.cpu())
+        if differing(old, slot.get()).any():
+            writes.append((counted.pieces, int(counted.samples) - samples, slot.get().detach().cpu()))
+            samples = int(counted.samples)
     merge = rule_for(slot)(start.view(-1), [start.numel()], torch.float64)
-    for record, value in zip(records, values, strict=True):
-        merge.add(record.piece, record.samples, _overlay(start.clone(), value).view(-1))
-    writers = counted._replace(samples=sum(record.samples for record in records), pieces=len(records))
-    result = merge.result(writers._replace(first=records[0].piece))
+    for piece, share, value in writes:
+        merge.add(piece, share, _overlay(start.clone(), value).view(-1))
+    result = merge.result(Counted(samples, len(writes), records[0].piece, True))
     return result.view(shape), merge.doubts is not None and bool(merge.doubts)
 
 

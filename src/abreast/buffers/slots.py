@@ -76,6 +76,10 @@ class Copy:
         else:
             self.start = torch.cat(values) if values else torch.empty(0)
 
+    def start_of(self, slot: Slot) -> Tensor:
+        index = self.slots.index(slot)
+        return self.start.split(self.sizes)[index].view(self.memory[index].shape)
+
     def now(self) -> Tensor:
         return flat([slot.get() for slot in self.slots]).to(self.start.dtype)
 
@@ -108,6 +112,6 @@ class Copy:
 
 
 def _is_at(tensor: Tensor, memory: Tensor) -> bool:
-    if tensor.is_xla:
+    if not tensor.is_cpu and tensor.device.type == "xla":
         return tensor.shape == memory.shape
     return tensor.data_ptr() == memory.data_ptr() and tensor.shape == memory.shape

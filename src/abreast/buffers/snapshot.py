@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast import comm
+from abreast._torch import is_persistent
 from abreast.buffers.frozen import REMEDY, Sample, Watch
 from abreast.buffers.layout import Layout
 from abreast.buffers.merging import LABEL, Counted, Merge, Writes, rule_for
@@ -90,6 +91,8 @@ class BufferSnapshot:
         """The frozen parameters that the other ranks may not know to be written."""
         self._resized: dict[Slot, list[tuple[Resized, dict[str, Any]]]] = {}
         """What this rank's pieces left, each with the layer's attributes."""
+        self._uncopied: set[Slot] = set()
+        """Those of them whose old value is lost."""
         self._first_piece: int | None = None
         self._collected = 0
 
@@ -101,8 +104,14 @@ class BufferSnapshot:
     def _all_groups(self) -> tuple[Group, ...]:
         return *self._groups.values(), *self._found.values()
 
+    def slots(self) -> list[Slot]:
+        """All that it follows, with the frozen parameters that the running piece has written to."""
+        self._find_writes()
+        return [slot for group in self._all_groups() for slot in group.copy.slots]
+
     def restore(self) -> None:
         self._find_writes()
+        self._warn_if_uncopied()
         self._look_at_sample()
         for layer in self._layers:
             if names := layer.resized():
@@ -115,6 +124,8 @@ class BufferSnapshot:
         if samples and self._first_piece is None:
             self._first_piece = piece
         self._collected += 1
+        if self._collected > 1:
+            self._warn_if_uncopied()
         self._find_writes()
         if self._collected == 2:
             self._look_at_sample()
@@ -126,20 +137,26 @@ class BufferSnapshot:
                 layer.restore(names)
                 for group in self._groups.values():
                     group.copy.write(group.copy.start, [layer.slot(name) for name in names])
-        for group in self._all_groups():
+        for group in self._groups.values():
             group.collect(piece, samples)
+        for slot, group in self._found.items():
+            group.collect(piece, 0 if slot in self._uncopied else samples)
 
     def _find_writes(self) -> None:
         for slot, copy in self._watch.written().items() if self._watch else ():
             self._layout.frozen.follow([slot])
-            if copy is None:
-                self._world.warn(
-                    "The step writes to frozen parameters that were too large to copy beforehand, so one write to them "
-                    f"could not be taken back, and counts twice. {REMEDY}"
-                )
+            if copy is None:  # the first write stays, and the later pieces' are taken back
                 copy = Copy([slot])
+                self._uncopied.add(slot)
             copy.start = copy.start.to(copy.memory[0].device)
             self._found[slot] = Group(copy, self._runtime)
+
+    def _warn_if_uncopied(self) -> None:
+        if self._uncopied:
+            self._world.warn(
+                "The step writes to frozen parameters that were too large to copy beforehand. In one batch, the first "
+                f"write could not be taken back before the next piece or pass. {REMEDY}"
+            )
 
     def _look_at_sample(self) -> None:
         if self._sample:
@@ -157,20 +174,27 @@ class BufferSnapshot:
         return [*counts, *firsts, *(number for group in groups for number in (group.changed, *group.moments))]
 
     def drop_resized(self, sums: Sequence[Number]) -> bool:
-        """If a buffer was resized between two steps on any rank, all look anew. The pass must then be done again."""
-        if sums[0]:
-            self._layout.agree()
-        return bool(sums[0])
+        """If a buffer was resized between two steps on any rank, all look anew.
 
-    def merge(self, sums: Sequence[Number], samples: Number, pieces: int) -> None:
+        Returns whether that changed which buffers are followed. The pass must then be done again.
+        """
+        if not sums[0]:
+            return False
+        before = self._layout.followed()
+        self._layout.agree()
+        return self._layout.followed() != before
+
+    def merge(self, sums: Sequence[Number], samples: Number, pieces: int) -> bool:
+        """Takes the sums of all ranks' `flags`, and returns whether any piece changed anything."""
         world, numbers = self._world, iter(sums)
         _, news, collected, idle = islice(numbers, 4)
         firsts = list(islice(numbers, world.size))
         first = min((int(first) for first in firsts if first), default=1)
         counted = Counted(samples, pieces, first - 1, bool(firsts[world.rank] == first))
-        changed = []
+        changed, written = [], bool(news)
         for key, group in self._groups.items():
             change, agreed = next(numbers), _all_equal(numbers, collected) if group.moments else False
+            written |= bool(change)
             if change and agreed and not idle and group.latest is not None:  # each rank has the result already
                 group.copy.write(group.latest)
             elif change and group.copy.slots:
@@ -180,6 +204,7 @@ class BufferSnapshot:
         self._combine(changed, counted)
         if news:
             self._merge_news(counted)
+        return written
 
     def merge_all(self, samples: Number, pieces: int) -> None:
         """`merge` for a host that does not know what changed."""
@@ -200,6 +225,9 @@ class BufferSnapshot:
     def restore_unless(self, keep: Tensor) -> None:
         self._find_writes()
         resized = {layer.slot(name) for layer in self._layers for name in layer.resized()}
+        if any(is_persistent(slot.owner, slot.name) for slot in resized) and not keep:  # a host sync, but a rare one
+            self.restore()
+            return
         for group in self._all_groups():
             group.copy.restore_unless(keep, resized)
 
@@ -238,7 +266,8 @@ class BufferSnapshot:
         records = sorted((record for own in ranks for record in own if record.samples), key=lambda record: record.piece)
         if not records:
             return
-        value, doubtful = merged(slot, records, counted)
+        starts = (group.copy.start_of(slot) for group in self._groups.values() if slot in group.copy.slots)
+        value, doubtful = merged(slot, next(starts, None), records, counted)
         if doubtful:
             layout.warn_of_clashes([slot])
         shape = getattr(value, "shape", None)

@@ -1,0 +1,38 @@
+"""Buffers that a step writes to in evaluation too, as observers and momentum encoders do."""
+
+from __future__ import annotations
+
+from abreast.buffers.layout import Layout
+from abreast.buffers.resizing import LayerCopy
+from abreast.buffers.snapshot import BufferSnapshot
+
+
+class EvaluatedBuffers:
+    """Merges them as in training. Most models write nothing, so it stops after a cut batch that changed nothing."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._snapshot: BufferSnapshot | None = None
+        self._following = bool(layout.layers or layout.frozen.written)
+        self._changed = False
+
+    def begin(self, pieces: int) -> None:
+        """Before a batch of so many `pieces`. If the last one was not merged, it is taken back."""
+        layout = self._layout
+        if self._snapshot:
+            self._snapshot.restore()
+        if self._following and (pieces > 1 or layout.world.size > 1):
+            if not self._changed:
+                layout.agree()
+            self._snapshot = BufferSnapshot(layout, [LayerCopy(*layer) for layer in layout.layers], False, None, None)
+
+    def collect(self, piece: int, samples: int) -> None:
+        if self._snapshot:
+            self._snapshot.collect(piece, samples)
+
+    def merge(self, samples: int, pieces: int) -> None:
+        snapshot, self._snapshot, runtime = self._snapshot, None, self._layout.runtime
+        if snapshot:
+            sums = runtime.fetch(self._layout.world.all_reduce(runtime.stack(snapshot.flags())))
+            self._changed |= snapshot.merge(sums, samples, pieces)
+            self._following = self._changed
