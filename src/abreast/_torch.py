@@ -142,6 +142,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a buffer is in the `state_dict`, without making one."""
+    return name not in module._non_persistent_buffers_set
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     """The live dict. It takes any name, where `add_module` refuses those of attributes, such as "train"."""
     return module._modules
@@ -304,8 +309,3 @@ def unregister_fsdp_module(module: torch.nn.Module) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd treats the tensor as a view, on which FSDP2's hook does not survive an in-place operation."""
     return tensor._base is not None
-
-
-def is_persistent(module: nn.Module, name: str) -> bool:
-    """Whether a buffer is in the `state_dict`, without making one."""
-    return name not in module._non_persistent_buffers_set
