@@ -147,7 +147,7 @@ class Moco(nn.Module):
         self.register_buffer("steps", torch.tensor(0))
 
     def forward(self, x):
-        if self.steps >= self.start:
+        if not self.start or self.steps >= self.start:
             for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
                 self.update(key, query)
         self.steps += 1

@@ -240,6 +240,31 @@ def test_writes_that_begin_late_get_a_warning_whose_remedy_is_exact():
     assert texts == []
 
 
+def test_layers_that_the_step_freezes_by_turns_are_trained_as_ever():
+    def step(model, batch):
+        model.turn += 1
+        model[0].requires_grad_(bool(model.turn % 2))
+        return classify(model, batch)
+
+    def build():
+        model = with_buffers(turn=torch.tensor(0))
+        model[0].requires_grad_(False)
+        return model
+
+    assert_exact(build, step, 3, rho=0.05, epochs=3)
+
+
+def test_a_batch_loss_leaves_the_masters_of_buffers_unrounded():
+    def step(model, batch):
+        model.bank[batch[2]] = 1
+        return abreast.BatchLoss(F.cross_entropy, model(batch[0].float()), batch[1])
+
+    model = with_buffers(bank=torch.full((21,), 0.1), constant=torch.tensor(0.1)).float()
+    trainer_of(model, step, 3, precision="bf16-master").fit(make_batches(), epochs=1)
+    assert_same_weights({"": model.constant}, {"": torch.tensor(0.1)}, 0)
+    assert model.bank.dtype == torch.float32 and model.bank[:20].tolist() == [1] * 20
+
+
 def adapted():
     """A frozen base with a trained adapter."""
     model = make_model(nn.Linear(8, 8))

@@ -33,7 +33,7 @@ class Buffers:
         copied: bool = False,
     ) -> None:
         """`execution` is None where nothing is trained. `copied` says that a step sees copies of the parameters."""
-        self._layout, self._world, self._copied = Layout(module, optimizers, world, runtime), world, copied
+        self._layout, self._world, self._copied = Layout(module, optimizers, world, runtime, copied), world, copied
         # A CUDA graph is captured in the fourth step, and XLA would compile the watched steps apart.
         self._watched_steps = 0 if runtime.device.type == "xla" or not execution else 5 if execution == "eager" else 3
         self._first_watch: Watch | None = None
@@ -71,7 +71,7 @@ class Buffers:
         if not watching:
             return BufferSnapshot(layout, layers, stale, None, frozen.sample())
         layers += [LayerCopy(layer, prefix, ()) for layer, prefix in layout.bare]
-        watch = None if self._copied else frozen.watch()
+        watch = frozen.watch()
         self._first_watch = self._first_watch or watch
         return BufferSnapshot(layout, layers, stale, watch, None, watching=True)
 

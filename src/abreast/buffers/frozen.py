@@ -31,8 +31,12 @@ REMEDY = "Write to it in a callback's on_step_end, which runs once per batch."
 class FrozenParameters:
     """The parameters that need no gradient or that no optimizer holds, and which of them the step writes to."""
 
-    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], world: World) -> None:
+    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], world: World, copied: bool) -> None:
+        """`copied` says that a step sees only copies of them, so that there is nothing to follow."""
         self.module, self.optimizers, self.world = module, list(optimizers), world
+        self.copied = copied
+        self.thawed: set[Slot] = set()
+        """Those that were trainable at some time in the first steps. A GAN's steps may freeze its parts by turns."""
         self.written: set[str] = set()
         """The paths of those that all ranks follow like buffers."""
         self.pending: list[Slot] = []
@@ -43,20 +47,21 @@ class FrozenParameters:
         self.find()
 
     def find(self) -> None:
-        named = _parameters(self.module)
+        self.all = named = [] if self.copied else _parameters(self.module)
         self.slots = [slot for slot in self.still_frozen(named) if _is_plain(slot.get())]
         frozen, alike = set(self.slots), Counter(map(_kind, self.slots))
         trained = Counter(_kind(slot) for slot in named if slot not in frozen)
         # Many frozen layers beside a few trained ones of their shape are the lower part of one network.
         self.twins = [slot for slot in self.slots if alike[_kind(slot)] <= 4 * trained[_kind(slot)]]
         """Those that are like a trained parameter, as in a momentum encoder but not in an adapter's base."""
+        self.settled = {slot: total for slot, total in self.settled.items() if slot in frozen}
         self.pending = [slot for slot in self.pending if slot.path not in self.written]
         largest = sorted(self._unfollowed(self.twins), key=lambda slot: -slot.get().numel())[: 4 * SAMPLED]
         self.sampled = largest[:: -(-len(largest) // SAMPLED) or 1]
 
     def still_frozen(self, slots: Sequence[Slot]) -> list[Slot]:
         """Without those that have been thawed."""
-        slots = [slot for slot in slots if slot.get() is not None]
+        slots = [slot for slot in slots if slot.get() is not None and slot not in self.thawed]
         if not any(slot.get().requires_grad for slot in slots):
             return slots
         held = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
@@ -66,7 +71,11 @@ class FrozenParameters:
         pending = set(self.pending)
         return [slot for slot in self.still_frozen(slots) if slot.path not in self.written and slot not in pending]
 
+    def _note_thawed(self) -> None:
+        self.thawed |= set(self.all) - set(self.still_frozen(self.all))
+
     def watch(self) -> Watch | None:
+        self._note_thawed()
         slots = self._unfollowed(self.slots)
         return Watch(slots, self._unfollowed(self.twins)) if slots else None
 
@@ -74,20 +83,28 @@ class FrozenParameters:
         slots = self.still_frozen(self.sampled) if self.sampled else []
         return Sample(slots) if slots else None
 
-    def follow(self, slots: Iterable[Slot]) -> None:
-        self.pending = list(dict.fromkeys([*self.pending, *(slot for slot in slots if slot.path not in self.written)]))
+    def find_written(self, watch: Watch) -> dict[Slot, Copy | None]:
+        """Those that have changed since the `watch` began, with their old values. This rank now follows them."""
+        self._note_thawed()
+        found = watch.written(self.thawed)
+        self.pending += self._unfollowed(list(found))
+        return found
 
     def settle(self, first: Watch) -> None:
         """After one of the first steps, with the watch from its start."""
         self.written_between_steps |= {
             slot for slot, then in self.settled.items() if first.sums.get(slot, then) != then
         }
-        self.follow(first.written())
+        self.find_written(first)
         self.settled = first.sums
 
     def warn_of_late_writes(self) -> None:
         """For those that no sample covers. It reads them all once."""
         slots = self._unfollowed(list(self.settled.keys() - self.written_between_steps - set(self.twins)))
+        # A layer's own `train` may edit its weights, as when it merges an adapter.
+        editors = [layer for layer in self.module.modules() if type(layer).train is not nn.Module.train]
+        edited = {id(parameter) for layer in editors for parameter in layer.parameters()}
+        slots = [slot for slot in slots if id(slot.get()) not in edited]
         pairs = zip(slots, checksums(slot.get() for slot in slots), strict=True)
         if changed := [slot.path for slot, now in pairs if now != self.settled[slot]]:
             self.world.warn(
@@ -152,11 +169,12 @@ class Watch:
         others = _smallest((slot for slot in slots if slot not in self.twins), SMALL_BYTES)
         self.copies = {slot: Copy([slot], CPU) for slot in (*self.twins, *others)}
 
-    def written(self) -> dict[Slot, Copy | None]:
+    def written(self, thawed: set[Slot]) -> dict[Slot, Copy | None]:
         """Those that have changed, each with its old value if that was kept. They are watched no longer.
 
         One twin brings in all, since a momentum update leaves a parameter as it is until its original has moved.
         """
+        self.sums = {slot: total for slot, total in self.sums.items() if slot not in thawed}
         now = checksums(slot.get() for slot in self.sums)
         changed = {slot for (slot, before), after in zip(self.sums.items(), now, strict=True) if before != after}
         found = [slot for slot in self.sums if slot in changed or (slot in self.twins and changed & self.twins)]

@@ -25,9 +25,11 @@ OFTEN = 8
 class Layout:
     """The model's buffers, in groups that are copied and compared as one flat tensor. The same on all ranks."""
 
-    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], world: World, runtime: Runtime) -> None:
+    def __init__(
+        self, module: nn.Module, optimizers: Iterable[Optimizer], world: World, runtime: Runtime, copied: bool
+    ) -> None:
         self.module, self.world, self.runtime = module, world, runtime
-        self.frozen = FrozenParameters(module, optimizers, world)
+        self.frozen = FrozenParameters(module, optimizers, world, copied)
         self.caches: set[str] = set()
         """Buffers that each rank keeps for itself."""
         self.changing: set[Hashable] = set()

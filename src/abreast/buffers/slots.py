@@ -93,10 +93,15 @@ class Copy:
         ):
             if only is None or slot in only:
                 slot.set(tensor)
-                if not _is_at(tensor, memory):
+                part = part.view(memory.shape)
+                if tensor.dtype is not memory.dtype and tensor.shape == memory.shape:
+                    # One of the two is a half copy of a master, which keeps its precision where nothing has changed.
+                    part = torch.where(tensor.data.to(memory.dtype) == part.to(memory.dtype), tensor.data, part)
+                elif _has_moved(tensor, memory):
                     tensor.data = memory
-                targets.append(tensor.data)  # not counted as a change, so a graph that saved the buffer stays usable
-                parts.append(part.view(memory.shape))
+                # A write through `.data` is not counted as a change, so a graph that saved the buffer stays usable.
+                targets.append(memory if tensor.is_cpu and tensor.dtype is memory.dtype else tensor.data)
+                parts.append(part)
         if targets:
             foreach_copy(targets, parts)
 
@@ -111,7 +116,7 @@ class Copy:
             self.write(torch.where(keep, now, self.start), kept)
 
 
-def _is_at(tensor: Tensor, memory: Tensor) -> bool:
-    if not tensor.is_cpu and tensor.device.type == "xla":
-        return tensor.shape == memory.shape
-    return tensor.data_ptr() == memory.data_ptr() and tensor.shape == memory.shape
+def _has_moved(tensor: Tensor, memory: Tensor) -> bool:
+    if tensor.shape != memory.shape:
+        return True
+    return (tensor.is_cpu or tensor.device.type != "xla") and tensor.data_ptr() != memory.data_ptr()

@@ -143,8 +143,7 @@ class BufferSnapshot:
             group.collect(piece, 0 if slot in self._uncopied else samples)
 
     def _find_writes(self) -> None:
-        for slot, copy in self._watch.written().items() if self._watch else ():
-            self._layout.frozen.follow([slot])
+        for slot, copy in self._layout.frozen.find_written(self._watch).items() if self._watch else ():
             if copy is None:  # the first write stays, and the later pieces' are taken back
                 copy = Copy([slot])
                 self._uncopied.add(slot)
