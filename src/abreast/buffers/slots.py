@@ -50,14 +50,14 @@ def checksum(tensor: Tensor) -> Tensor:
     """An integer below 2^40 that depends on each element's bits and place. It stays on the device."""
     values = tensor.detach().reshape(-1)
     values = torch.view_as_real(values).view(-1) if values.is_complex() else values
-    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    total, prime, top = (torch.full((), number, device=values.device) for number in (0, _PRIME, 52))
     # In chunks, since the sums may widen their input first.
     for chunk in values.view(_INTEGERS[values.element_size()]).split(_WIDTH << 12):
         whole = len(chunk) - len(chunk) % _WIDTH
         table = chunk[:whole].view(whole // _WIDTH, _WIDTH)
         sums = torch.cat([table.sum(0), table.sum(1), chunk[whole:].long()]) if whole else chunk.long()
-        sums = sums % _PRIME + (sums >> 52)  # integer sums wrap around, which must not hide signs and exponents
-        total = (total * 31 + (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()) % _PRIME
+        sums = sums % prime + (sums >> top)  # integer sums wrap around, which must not hide signs and exponents
+        total = (total * 31 + (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()) % prime
     return total
 
 

@@ -45,8 +45,9 @@ class Group:
         else:
             differs = (now != copy.start if statistic else differing(now, copy.start)).any()
         if self.moments:
-            self.latest, total = now, checksum(now)
-            low, high = (total % 2**20).double(), (total >> 20).double()
+            self.latest, total = now, checksum(now).double()
+            high = (total / 2**20).floor()
+            low = total - high * 2**20
             self.moments = [a + b for a, b in zip(self.moments, (low, low * low, high, high * high), strict=True)]
         if samples and (differs is not False or statistic):
             self.changed = self.changed + differs
