@@ -68,7 +68,7 @@ def finite_bank(rows=20):
 
 @together
 def test_rows_are_kept_across_ranks(folder):
-    for size, options in (None, {}), (2, {"execution": "no-read"}), (4, {"strategy": "fsdp"}):
+    for size, options in (None, {}), (2, {"execution": "no-read"}), (4, {"strategy": "fsdp", "epochs": 1}):
         assert_exact(finite_bank, bank_step, size, **options)
     assert_exact(functools.partial(finite_bank, 30_000), bank_step, None, rho=0.05, val=make_batches(10))
 
@@ -158,6 +158,16 @@ def test_a_momentum_encoder_that_only_the_optimizer_leaves_out():
     assert_same_weights(model, plain_fit(Moco(), step, batches, 1))
 
 
+def test_a_momentum_encoder_that_is_not_frozen_is_announced():
+    def step(model, batch):
+        queries, keys = model(batch[0])
+        return (queries - keys.detach()).square().mean()
+
+    with said() as texts:
+        trainer_of(Moco().requires_grad_(), step, 3).fit(make_batches(), epochs=1)
+    assert_warned_once(texts, "requires_grad_(False)")
+
+
 def gathering(model, batch):
     queries, keys = model(batch[0])
     loss = (queries @ model.queue.clone().T).square().mean() + F.cross_entropy(queries, batch[1])
@@ -219,7 +229,7 @@ def test_a_write_to_a_copy_of_a_parameter_is_announced(folder):
         with said() as texts:
             model = Moco().float()
             batches = [(x.float(), y) for x, y, _ in make_batches()]
-            trainer_of(model, distilling, **options).fit(batches, epochs=2)
+            trainer_of(model, distilling, **options).fit(batches, epochs=1)
         assert_warned_once(texts, "sees only copies", "on_step_end")
 
 

@@ -98,6 +98,20 @@ class FrozenParameters:
         self.find_written(first)
         self.settled = first.sums
 
+    def idle(self) -> dict[Slot, int]:
+        """The checksums of the trainable parameters that a piece has left with no gradient."""
+        slots = [slot for slot in self.all if slot in self.thawed and _is_plain(slot.get()) and slot.get().grad is None]
+        return dict(zip(slots, checksums(slot.get() for slot in slots), strict=True))
+
+    def warn_if_written(self, idle: dict[Slot, int]) -> None:
+        """One piece after `idle`. An optimizer might yet step them, so they cannot be treated as buffers."""
+        pairs = zip(idle, checksums(slot.get() for slot in idle), strict=True)
+        if any(now != idle[slot] and getattr(slot.owner, "max_norm", None) is None for slot, now in pairs):
+            self.world.warn(
+                "The step writes to trainable parameters that get no gradient, and does so once for each piece. If "
+                "they are a momentum encoder's, freeze them with requires_grad_(False), and they move once per batch."
+            )
+
     def warn_of_late_writes(self) -> None:
         """For those that no sample covers. It reads them all once."""
         slots = self._unfollowed(list(self.settled.keys() - self.written_between_steps - set(self.twins)))

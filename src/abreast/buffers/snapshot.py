@@ -94,6 +94,7 @@ class BufferSnapshot:
         """What this rank's pieces left, each with the layer's attributes."""
         self._uncopied: set[Slot] = set()
         """Those of them whose old value is lost."""
+        self._idle: dict[Slot, int] = {}
         self._first_piece: int | None = None
         self._collected = 0
 
@@ -128,7 +129,10 @@ class BufferSnapshot:
         if self._collected > 1:
             self._warn_if_uncopied()
         self._find_writes()
-        if self._collected == 2:
+        if self._collected == 1 and self._watching and samples:
+            self._idle = self._layout.frozen.idle()
+        elif self._collected == 2:
+            self._layout.frozen.warn_if_written(self._idle)
             self._look_at_sample()
         for layer in self._layers:
             if names := layer.resized():
