@@ -312,6 +312,19 @@ def test_a_write_that_cannot_be_taken_back_is_announced(monkeypatch):
     assert_warned_once(texts, "too large to copy")
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize("length", [3, 9001])
+def test_a_checksum_sees_each_element_and_its_place(dtype, length):
+    values = torch.zeros(length + 1, dtype=dtype)[1:]
+    sums = [int(frozen.checksum(values))]
+    assert sums[0] == frozen.checksum(values.clone())
+    for place in 0, 1, length // 2 + 1, length - 3:
+        values[place] = 1
+        sums.append(int(frozen.checksum(values)))
+        values[place] = 0
+    assert len(set(sums)) == 1 + len({0, 1, length // 2 + 1, length - 3})
+
+
 # Hidden state
 
 

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 
 from abreast._torch import foreach_copy, own_buffers, own_parameters
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDTH, _PRIME = 1021, 2**40 - 87
 
 
@@ -48,17 +47,17 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """An integer below 2^40 that depends on each element's bits and place. It stays on the device."""
-    values = tensor.detach().reshape(-1)
-    values = torch.view_as_real(values).view(-1) if values.is_complex() else values
-    total, prime, top = (torch.full((), number, device=values.device) for number in (0, _PRIME, 52))
-    # In chunks, since the sums may widen their input first.
-    for chunk in values.view(_INTEGERS[values.element_size()]).split(_WIDTH << 12):
-        whole = len(chunk) - len(chunk) % _WIDTH
-        table = chunk[:whole].view(whole // _WIDTH, _WIDTH)
-        sums = torch.cat([table.sum(0), table.sum(1), chunk[whole:].long()]) if whole else chunk.long()
-        sums = sums % prime + (sums >> top)  # integer sums wrap around, which must not hide signs and exponents
-        total = (total * 31 + (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()) % prime
-    return total
+    values = tensor.detach().resolve_conj().reshape(-1)
+    if values.stride(0) != 1 or values.storage_offset() * values.element_size() % 8:
+        values = values.clone(memory_format=torch.contiguous_format)
+    # Summing 64-bit words is one pass over the memory. Narrower ones would first be widened, into a copy.
+    data = values.view(torch.uint8)
+    rows = len(data) // (8 * _WIDTH)
+    words, rest = data[: len(data) // 8 * 8].view(torch.int64), data[len(data) // 8 * 8 :].long()
+    table = words[: rows * _WIDTH].view(rows, _WIDTH)
+    sums = torch.cat([*((table.sum(0), table.sum(1)) if rows else ()), words[rows * _WIDTH :], rest])
+    prime = torch.full((), _PRIME, device=sums.device)
+    return (sums % prime * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum() % prime
 
 
 class Copy:
