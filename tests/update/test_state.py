@@ -318,11 +318,11 @@ def test_a_checksum_sees_each_element_and_its_place(dtype, length):
     values = torch.zeros(length + 1, dtype=dtype)[1:]
     sums = [int(frozen.checksum(values))]
     assert sums[0] == frozen.checksum(values.clone())
-    for place in 0, 1, length // 2 + 1, length - 3:
+    for place in (places := range(0, length, 1 if length < 9 else 30)):
         values[place] = 1
         sums.append(int(frozen.checksum(values)))
         values[place] = 0
-    assert len(set(sums)) == 1 + len({0, 1, length // 2 + 1, length - 3})
+    assert len(set(sums)) == 1 + len(places)
 
 
 # Hidden state

@@ -32,8 +32,8 @@ class Layout:
         self.frozen = FrozenParameters(module, optimizers, world, copied)
         self.caches: set[str] = set()
         """Buffers that each rank keeps for itself."""
-        self.changing: set[Hashable] = set()
-        """The keys of the groups that have changed before."""
+        self.unanimous: dict[Hashable, bool] = {}
+        """For each large group that has changed, whether no checksums have shown its pieces to disagree."""
         self.steps = 0
         """How many batches this process has trained on."""
         self._resizes: Counter[str] = Counter()

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast._torch import foreach_copy, own_buffers, own_parameters
 
-_WIDTH, _PRIME = 1021, 2**40 - 87
+_WIDTH, _PRIME, _SCATTER = 1021, 2**40 - 87, 0x5851F42D4C957F2D
 
 
 class Slot(NamedTuple):
@@ -57,7 +57,9 @@ def checksum(tensor: Tensor) -> Tensor:
     table = words[: rows * _WIDTH].view(rows, _WIDTH)
     sums = torch.cat([*((table.sum(0), table.sum(1)) if rows else ()), words[rows * _WIDTH :], rest])
     prime = torch.full((), _PRIME, device=sums.device)
-    return (sums % prime * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum() % prime
+    # The products wrap around, which scatters the weights. Regular ones would let two changes cancel.
+    weights = torch.arange(1, len(sums) + 1, device=sums.device).square() * _SCATTER % prime
+    return (sums % prime * weights).sum() % prime
 
 
 class Copy:

@@ -85,7 +85,7 @@ class BufferSnapshot:
             self._world.size > 1 and self._runtime.sum_dtype == torch.float64 and self._runtime.device.type != "xla"
         )
         self._groups = {
-            key: Group(Copy(self._present(slots)), self._runtime, hashes and key in layout.changing)
+            key: Group(Copy(self._present(slots)), self._runtime, hashes and layout.unanimous.get(key, False))
             for key, slots in layout.groups.items()
         }
         self._found = {slot: Group(Copy([slot]), self._runtime) for slot in self._present(layout.frozen.pending)}
@@ -204,7 +204,7 @@ class BufferSnapshot:
             elif change and group.copy.slots:
                 changed.append(group)
                 if isinstance(key, str) or group.copy.slots[0].is_parameter:
-                    self._layout.changing.add(key)
+                    self._layout.unanimous[key] = self._layout.unanimous.get(key, True) and not group.moments
         self._combine(changed, counted)
         if news:
             self._merge_news(counted)
