@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import comm, registry, tree
-from abreast.buffers import Buffers
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.pieces import Batch, Piece
@@ -109,7 +108,7 @@ class Engine:
         self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
         self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
         self._data = TrainingData(runner, own_loop=preserve_rng)
-        self._buffers = Buffers(self.module, self._mesh.data, self._runtime)
+        self._buffers = runner.buffers
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
         self._log_names: dict[str, list[str]] = {}
@@ -465,6 +464,7 @@ class Engine:
         parameters = parameters or self.state.with_outsiders(self._parameters)
         self.state.loss_scale.turn_to(task.name, turn)
         self._runner.bring(step)
+        function = self._buffers.watched(function)
         work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
         work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
         if self._runner.lazy:
@@ -474,6 +474,7 @@ class Engine:
         return work
 
     def _finish(self, batch: Batch, result: Result, began: tuple[float, float]) -> Result:
+        self._buffers.end_step(batch.count)
         self._runtime.launch()
         self._data.finish(batch)
         result.events = self._runner.take_events()
@@ -645,6 +646,7 @@ class Engine:
             self._outside_modules.warn_if_changed()
         try:
             self._catch_up()
+            self._buffers.close()
         finally:
             self._runner.close()
 

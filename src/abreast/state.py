@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from abreast.buffers import BuiltShapes
 from abreast.checkpoint.matching import check_same_model
 from abreast.config import Config, is_stateful
 from abreast.errors import CheckpointError, SetupError
@@ -76,6 +77,7 @@ class TrainState:
         """Whether this `fit` took the layers' modes from a checkpoint, so that they are the ones to train in."""
 
         self.attached = False
+        self._built_shapes = BuiltShapes()
         self._model_state: dict[str, Any] = {}
         """What workers made of a model that this process has not built."""
         self.same_on_all_ranks = False
@@ -86,6 +88,7 @@ class TrainState:
     def attach(self, model: object, optimizer: object, scheduler: object) -> None:
         """Takes the user's objects, and checks them against each other and the options."""
         self.model = Model(model)
+        self._built_shapes.attach(self.model)
         self.optimizers = named_optimizers(optimizer)
         self.schedules = named_schedules(scheduler, self.optimizers)
         self.tasks = make_tasks(self.optimizers, self.config.steps, self.config.clip, self.config.every)
@@ -194,6 +197,7 @@ class TrainState:
                 "means": Means(self.means.sums).sums,
                 "metrics": self.metric_states,
             },
+            "built shapes": self._built_shapes.state_dict(),
             "last_epoch": self.last_epoch,
             "history": [dict(row) for row in self.history],
             "provisional": self.provisional,
@@ -250,6 +254,7 @@ class TrainState:
         """Resumes from a checkpoint. One that does not fit this run is refused before anything is changed."""
         self._check_fits(saved)
         self._load_modes(saved)
+        self._built_shapes.fit(saved["weights"], saved.get("built shapes", {}))
         self.model.load_weights(saved["weights"], shard)
         self.load_training_state(saved, shard)
         self._load_progress(saved)
@@ -266,6 +271,7 @@ class TrainState:
     def _load_progress(self, saved: Mapping[str, Any]) -> None:
         cursor, update = saved["cursor"], saved["update"]
         self.seed = saved["seed"]
+        self._built_shapes.load_state_dict(saved.get("built shapes", {}))
         if self.config.auto_size:
             self.micro_batch_size = saved["micro_batch_size"]
         self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
@@ -312,6 +318,7 @@ class TrainState:
 
     def _take_model_state(self, saved: Mapping[str, Any]) -> None:
         formats, weights = self.config.formats, saved["weights"]
+        self._built_shapes.fit(weights, saved["built shapes"])
         make_room(self.model, weights)
         if formats.stored:
             place([self.module], self.optimizers.values(), None, formats.afterwards)
@@ -346,7 +353,7 @@ class TrainState:
                 f"The checkpoint's seed is {saved['seed']}, but seed={config.seed} was given. Leave `seed` out to "
                 "resume, or start a new run."
             )
-        weights = self.model.weights()
+        weights = self._built_shapes.as_fitted(saved["weights"], saved.get("built shapes", {}))
         if not any(map(is_lazy, weights.values())):
             check_same_model(saved["weights"], weights)
         now = self.training_state()

@@ -91,6 +91,15 @@ def _warn_of_dependence(state: TrainState, world: World) -> None:
             f"The layer {cause}, and batches are cut into one piece per process, so the result depends on the process "
             "count. Set micro_batch_size to a number" + ("." if mixing is None else ", or use abreast.sync_batchnorm.")
         )
+    elif state.config.micro_batch_size in (None, "auto") and (quantiser := _activation_quantiser(layers)):
+        world.warn(
+            f"The layer {quantiser!r} quantises each piece by that piece's range, and batches are cut into one piece "
+            "per process, so the result depends on the process count. Set micro_batch_size to a number."
+        )
+
+
+def _activation_quantiser(layers: list[tuple[str, nn.Module]]) -> str | None:
+    return next((name for name, layer in layers if hasattr(layer, "fake_quant_enabled") and "weight" not in name), None)
 
 
 def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import comm
+from abreast.buffers import EvaluatedBuffers
 from abreast.data.concatenate import join, to_host
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
@@ -127,8 +128,9 @@ def _batches(
             stack.enter_context(state.seeded(derive(state.seed, EVALUATION, state.step)))
         stack.enter_context(state.evaluating())
         stack.enter_context(torch.no_grad())
+        buffers = runner.buffers.evaluated()
         for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
-            while (kept := _attempt(runner, batch, steps, keep, records)) is None:
+            while (kept := _attempt(runner, batch, steps, keep, records, buffers)) is None:
                 discard()
                 batch = runner.halve(batch)
             runner.announce_size()
@@ -136,12 +138,18 @@ def _batches(
 
 
 def _attempt(
-    runner: ModelRunner, batch: Batch, steps: Mapping[str, Step], keep: Keep[T], records: StepRecords
+    runner: ModelRunner,
+    batch: Batch,
+    steps: Mapping[str, Step],
+    keep: Keep[T],
+    records: StepRecords,
+    buffers: EvaluatedBuffers,
 ) -> list[T] | None:
     """None if memory ran out on any rank."""
     state, kept, out_of_memory = runner.state, [], False
     wholes = {name: WholeBatch(runner, records[name], batch.count > 1) for name in steps}
     plain: set[str] = set()
+    buffers.begin(batch.count)
     try:
         for piece in batch.pieces:
             position = Position(
@@ -161,6 +169,7 @@ def _attempt(
                     plain.add(name)
                 if not piece.filler:
                     kept.append(keep(name, result, (batch.index, piece.offset), piece.size, predicts))
+            buffers.collect(piece.number, 0 if piece.filler else piece.size)
             runner.runtime.launch()
     except RuntimeError as error:
         if not (out_of_memory := runner.can_retry(error)):
@@ -169,6 +178,7 @@ def _attempt(
         here.position = None
     if state.config.auto_size and any(runner.world.all_gather_object(out_of_memory)):
         return None
+    buffers.merge(batch.size, batch.count)
     for turn, (name, whole) in enumerate(wholes.items()):
         if whole.exchange(name in plain):
             with runner.piece_context():

@@ -21,6 +21,7 @@ from abreast.data.pieces import Piece
 from abreast.errors import SetupError
 from abreast.optim.gradients import scaled
 from abreast.output import TRAINING, BatchLoss, Output, checked_loss
+from abreast.placement import like
 from abreast.runtime import Number
 from abreast.stats import StepStats, weight_of
 from abreast.update import reporting
@@ -59,9 +60,10 @@ class GradientCache:
         self._computed = False
         self._samples = 0
         """Those of the running piece that count in the buffers."""
-        self._before: _Saved | None = None
-        self._after: _Saved | None = None
-        """The buffers before the batch, and after the function."""
+        self._after: BufferSnapshot | None = None
+        """The buffers after the function."""
+        self._originals: list[tuple[Slot, Tensor]] = []
+        """The tensors that a copy stands in for until the last backward pass. Others may refer to them."""
 
     def backward_for(self, piece: Piece, output: Output | None, last: bool, scale: Number) -> Backward | None:
         """Takes a piece's forward pass. Returns None if the piece has an ordinary loss, or none."""
@@ -82,10 +84,14 @@ class GradientCache:
         """Sets the buffers for the next piece or, after the `last` backward pass, for the next batch."""
         if self._stats.buffers and self._cut and not self._computed:
             self._stats.buffers.collect(piece.number, self._samples)
-        elif self._before and self._after:
-            self._before.load()
-            if last:
-                self._after.load_values()
+        elif self._stats.buffers and self._after and not last:
+            self._stats.buffers.restore()
+        elif self._after:
+            self._after.restore()
+            for slot, tensor in self._originals:
+                if slot.get() is not None:
+                    _overwrite(tensor, slot.get().detach())
+                    slot.set(tensor)
 
     def give_up(self) -> None:
         """Memory ran out. The other ranks may be waiting to hear of this one's pieces."""
@@ -109,7 +115,7 @@ class GradientCache:
             with self._runner.masters():
                 self._merge_buffers(piece, stats.buffers)
         output = whole.compute(work.position(piece), (TRAINING, work.step, work.turn))
-        if self._before:
+        if stats.buffers and self._cut:
             with self._runner.masters():
                 self._keep_buffers()
         if whole.checks and self._group.size > 1 and not self._runner.state.config.auto_size:
@@ -155,49 +161,33 @@ class GradientCache:
     def _merge_buffers(self, piece: Piece, snapshot: BufferSnapshot) -> None:
         """Gives the function the buffers as the whole batch leaves them, the same on every rank."""
         runtime, stats = self._runner.runtime, self._stats
-        slots = [slot for slot in self._buffers.slots() if not isinstance(slot.owner, BatchNorm)]
-        live = {id(tensor): value for _, tensor, value in _Saved(slots).entries}
+        slots = [slot for slot in snapshot.slots() if not isinstance(slot.owner, BatchNorm)]
+        live = {id(tensor): tensor.detach().clone() for slot in slots if (tensor := slot.get()) is not None}
         snapshot.collect(piece.number, self._samples)
-        self._before, stats.buffers_merged = _Saved(self._buffers.slots()), True
+        before, stats.buffers_merged = [(slot, slot.get()) for slot in slots], True
         with comm.taking_part(self._group, True):
             sums = runtime.fetch(self._group.all_reduce(runtime.stack(snapshot.flags())))
             stats.repeat = snapshot.drop_resized(sums)
             if not stats.repeat:
                 snapshot.merge(sums, self._whole.samples, self._work.batch.count)
         # The last piece's graph may have saved a buffer. That tensor keeps its value, and the model gets a copy.
-        kept = [(slot, tensor, live.get(id(tensor), value)) for slot, tensor, value in self._before.entries]
-        kept = [entry for entry in kept if not isinstance(entry[0].owner, BatchNorm) and entry[0].get() is entry[1]]
+        kept = [(slot, each, live[id(each)]) for slot, each in before if id(each) in live and slot.get() is each]
         changes = runtime.read([tensor.shape != value.shape or (tensor != value).any() for _, tensor, value in kept])
         for (slot, tensor, value), changed in zip(kept, changes, strict=True):
             if changed:
-                slot.set(tensor.detach().clone())
+                self._originals.append((slot, tensor))
+                slot.set(like(tensor, tensor.detach().clone()))
                 _overwrite(tensor, value)
 
     def _keep_buffers(self) -> None:
-        self._after, callers = _Saved(self._buffers.slots()), self._whole.callers
+        callers = self._whole.callers
         if len(callers) < self._group.size:
+            slots = [slot for slot in self._buffers.slots() if slot.get() is not None]
             with comm.taking_part(self._group, True):
-                values = self._group.broadcast_object([value for *_, value in self._after.entries], callers[0])
-            pairs = zip(self._after.entries, values, strict=True)
-            self._after.entries = [(slot, tensor, value.to(tensor.device)) for (slot, tensor, _), value in pairs]
-
-
-class _Saved:
-    """Buffers, each with the tensor that is in its slot and a copy of its value."""
-
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        found = [(slot, slot.get()) for slot in slots]
-        self.entries = [(slot, tensor, tensor.detach().clone()) for slot, tensor in found if tensor is not None]
-
-    def load(self) -> None:
-        for slot, tensor, value in self.entries:
-            slot.set(tensor)
-            _overwrite(tensor, value)
-
-    def load_values(self) -> None:
-        """Leaves the tensors that are in the slots now, which others may refer to."""
-        for slot, _, value in self.entries:
-            _overwrite(slot.get(), value)
+                values = self._group.broadcast_object({slot.path: slot.get().detach() for slot in slots}, callers[0])
+            for slot in (slot for slot in slots if slot.path in values):
+                _overwrite(slot.get(), values[slot.path].to(slot.get().device))
+        self._after = self._buffers.snapshot()
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:

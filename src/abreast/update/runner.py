@@ -11,6 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from abreast import _torch, comm
+from abreast.buffers import Buffers
 from abreast.comm import World
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
@@ -57,6 +58,9 @@ class ModelRunner:
                 "the whole model. Keep the model's keys, and make each shard a DTensor."
             )
         self.runtime = self.strategy.runtime
+        copied = bool(self.formats.working) or not self.strategy.replicated
+        optimizers, execution = state.optimizers.values(), state.config.execution
+        self.buffers = Buffers(state.module, self.mesh.data, self.runtime, optimizers, execution, copied)
         self.seeds = True
         self.events: list[tuple[str, str]] = []
         """Names and messages for the next result."""
