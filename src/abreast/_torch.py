@@ -47,6 +47,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_parameters", "_buffers", "_modules"),  # replacing a tensor, and keeping its ties
             *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"),  # casts that leave no trace
             *("_call_impl", "_compiled_call_impl"),  # compiling without a wrapper
+            "_non_persistent_buffers_set",  # telling a cache from state
         ],
         "<Optimizer>": ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"],
     },
@@ -139,6 +140,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The live dict. Writing to it replaces a buffer, with none of the cost and hooks of `setattr`."""
     return module._buffers
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a buffer is in the `state_dict`, without making one."""
+    return name not in module._non_persistent_buffers_set
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:
