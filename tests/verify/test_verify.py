@@ -217,6 +217,17 @@ def test_a_fixed_size_excuses_batchnorm_but_not_a_sum_beside_it():
     assert (bool(verdict), verdict.agree, verdict.causes) == (False, True, ("sum", "batchnorm"))
 
 
+def test_a_gather_over_rounds_and_padding_hide_nothing():
+    def step(model, batch):
+        return len(batch[0]) * loss_of(model, batch) * abreast.world().all_gather(batch[0]).square().mean()
+
+    assert set(verify(step=step, micro_batch_size=2).causes) == {"process", "sum"}
+    verdict = verify(
+        model=language_model(), data=sentences(), step=lambda m, b: next_token(m, b, ignore=-1).loss.sqrt()
+    )
+    assert verdict.causes == ("padding", "loss"), verdict
+
+
 def test_the_remedy_for_a_sum_is_right_whatever_the_noise():
     verdict = verify(step=lambda m, b: abreast.BatchLoss(torch.sum, noisy(m, b).sum()), micro_batch_size=3)
     assert verdict and verdict.equals_plain, verdict

@@ -166,14 +166,18 @@ class Diagnosis:
         return setup._replace(reset_generators=any(cause.name != "state" for cause in causes)), causes
 
     def _find_randomness(self, setup: Setup) -> dict[str, Cause]:
-        sources = {"samples": "augmentation", "collate": "collate"} if self.loads_pieces else {}
-        sources = {**sources, "step": "dropout"} if not self.fixed else {k: k for k in sources if k == "collate"}
+        """By cause. With fixed pieces it is no fault, and only a collate function's is looked for, to set it aside."""
+        sources = {"samples": "augmentation", "collate": "collate", "step": "dropout"}
+        wanted = [
+            vary for vary in sources if (self.loads_pieces or vary == "step") and (not self.fixed or vary == "collate")
+        ]
         # What changes even with the same seeds says nothing about them.
         unseeded = [self._varies(setup, vary) for vary in ("loading twice", "step twice") if setup.reset_generators]
-        found = {name: self._varies(setup, vary) for vary, name in sources.items()}
+        found = {sources[vary]: self._varies(setup, vary) for vary in wanted}
         return {name: cause._replace(name=name) for name, cause in found.items() if cause and cause not in unseeded}
 
     def _find_cut_causes(self, setup: Setup) -> list[Cause]:
+        """Why pieces give another result than the uncut batch, once randomness and state are set aside."""
         causes = []
         layers = {name: each for name, each in self.state.module.named_modules() if isinstance(each, _torch.BatchNorm)}
         if layers and not failure(traced := self.lab.plain(setup._replace(traced=True))):
@@ -199,7 +203,8 @@ class Diagnosis:
         communicates = any(piece.communicated for piece in pieces_in(together))
         if communicates and self.fixed and any(record.count > 1 for record in alone):
             if self._gap(setup) or self._differences(alone, together):
-                return [*causes, self._of_processes(together)]
+                causes.append(self._of_processes(together))
+                setup = setup._replace(micro_batch_size=None)
         elif not communicates and not error_in(alone) and self._differences(alone, together):
             if not (setup.reset_attributes or setup.reset_generators):
                 causes.append(self._of_processes(together))
@@ -245,23 +250,23 @@ class Diagnosis:
         if self.loads_pieces and self._works(whole) and self._differences(self.cut(whole), self.cut(setup)):
             task = next(iter(plain[gap[0].step].pieces), ("", 0))[0]
             ones, others = (each[gap[0].step].traces_of(task) for each in (plain, cut))
-            padded, rest = differs(ones, others, BATCH, self.tolerance.activations) is None, self._blame(whole)
-            if not padded or _all_proved(rest):
-                return [Cause("padding" if padded else "collate", BATCH, (gap[0].step, 0, 0)), *rest]
+            name = "padding" if differs(ones, others, BATCH, self.tolerance.activations) is None else "collate"
+            return [Cause(name, BATCH, (gap[0].step, 0, 0)), *self._blame(whole)]
         if noise := self._noise(setup, gap[0].step):
-            if summed := [Cause("sum") for pair in _by_task(plain, cut) if compare.roughly_summed(*pair[1:])][:1]:
-                return summed
+            if summed := [name for name, one, parts in _by_task(plain, cut) if compare.roughly_summed(one, parts)]:
+                return [Cause("sum", task=summed[0])]
             if gap[0].size < 5 * noise:
                 self.undecided = "Some of the run's randomness or state could not be set aside."
                 return proved
-        return self._blame_layers(setup, still, causes)
+        return self._blame_layers(still, causes)
 
     def _draws_line_up(self, setup: Setup) -> bool:
         """Whether each sample surely got the same stand-ins in its piece as in the whole batch."""
         tasks = _by_task(self.lab.plain(setup), self.cut(setup))
         return all(piece.layouts == whole.layouts for _, whole, pieces in tasks for piece in pieces)
 
-    def _blame_layers(self, setup: Setup, still: Setup, causes: list[Cause]) -> list[Cause]:
+    def _blame_layers(self, still: Setup, causes: list[Cause]) -> list[Cause]:
+        """Samples may be mixed before the loss. Those places are then muted, to see the loss's own weighting."""
         if not any(cause.name == "loss" for cause in causes):
             return causes
         first = None
@@ -320,12 +325,10 @@ class Diagnosis:
     def _noise(self, setup: Setup, step: int) -> float:
         """How much the plain loop's result still changes with what should have been set aside."""
         plain = self.lab.plain(setup)
-        kinds = ["step", "step twice", *(("collate", "loading twice") if self.loads_pieces else ())]
-        varied = [
-            self.lab.plain(setup._replace(vary=vary))
-            for vary in kinds
-            if (vary, True) != ("collate", setup.collate_whole)
-        ]
+        kinds = ["step", "step twice"]
+        if self.loads_pieces and not setup.collate_whole:
+            kinds += ["collate", "loading twice"]
+        varied = [self.lab.plain(setup._replace(vary=vary)) for vary in kinds]
         sizes = [compare.largest(plain, each, self.tolerance, step + 1) for each in varied if not failure(each)]
         return max((size for size in sizes if size > self.tolerance.gradients), default=0.0)
 
