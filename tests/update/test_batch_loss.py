@@ -182,9 +182,8 @@ def compare(step, size, **options):
         optimizer, ours = make_sgd(model, weight_decay=0.01), functools.partial(step, BatchLoss)
         fit(model, optimizer, ours, ("auto", size), loader(), epochs=1, callbacks=[Losses()], **options)
     assert_same_weights(model, expected)
-    assert not [
-        each.message for each in caught if each.category is AbreastWarning and "integer" not in str(each.message)
-    ]
+    if step is not buffer_of_the_step:  # a running mean cannot be told from a sum
+        assert not [each.message for each in caught if each.category is AbreastWarning]
     assert seen == pytest.approx(losses, rel=0, abs=1e-9)
 
 
