@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -30,6 +31,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
+            "autograd.graph.Node._input_metadata",  # the shapes in a loss's graph
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -170,6 +172,39 @@ def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
     """The hooks that run before and after its gradient is accumulated. They have no getter."""
     before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
     return list(before.values()), list(after.values())
+
+
+def gradient_hook_tables(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live dicts behind `gradient_hooks`, in which a hook can be replaced without losing its place."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def output_shape(node: Any, index: int) -> tuple[int, ...]:
+    """The shape of a result of the operation that an autograd node stands for."""
+    return tuple(node._input_metadata[index].shape)
+
+
+def saved(node: Any, name: str) -> Any:
+    """What an autograd node saved under `name`. None if a hook packed it, since unpacking may recompute a layer."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if isinstance(raw, tuple):  # a list of tensors, which is all that a custom Function has
+        return [each.data for each in raw if each is not None and getattr(each, "unpack_hook", True) is None]
+    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
+def saved_tensors(node: Any) -> list[Tensor]:
+    """All the tensors that `saved` gives for a node."""
+    values = [saved(node, name.removeprefix("_raw_saved_")) for name in dir(node) if name.startswith("_raw_saved_")]
+    flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    module = sys.modules.get("torch._dynamo.convert_frame")
+    return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:

@@ -61,13 +61,22 @@ def warn_of_rounds(batch: Batch, mesh: Mesh) -> None:
     if batch.count > mesh.data.size:
         mesh.world.warn(
             "The step gathers or reduces over the processes, but a batch takes several rounds, so each call sees "
-            "only its own round's pieces and the result depends on the process count. Leave micro_batch_size out."
+            "only its own round's pieces and the result depends on the process count. Return abreast.BatchLoss(fn, "
+            "*values), whose function sees the whole batch, in place of the gather; or leave micro_batch_size out."
         )
 
 
 def _drops(layer: nn.Module) -> bool:
     rate = layer.p if isinstance(layer, Dropout) else getattr(layer, "dropout", None)
     return isinstance(rate, float) and rate > 0
+
+
+def has_dropout(module: nn.Module) -> bool:
+    return any(layer.training and _drops(layer) for layer in module.modules())
+
+
+def has_sync_batchnorm(module: nn.Module) -> bool:
+    return any(isinstance(layer, BatchNorm) and _synced(layer) for layer in module.modules())
 
 
 def _warn_of_dependence(state: TrainState, world: World) -> None:

@@ -1,0 +1,154 @@
+"""Tensors that one call of the step stores in a plain attribute or variable, and that a later call reads."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from abreast import _torch, tree
+from abreast.update.watch.samples import Sample, differ, is_readable, sample
+from abreast.update.watch.terms import saved_addresses
+
+OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_", "__setitem__"}
+ADDING_UP = {"add_", "__iadd__", "resize_", "resize_as_"}
+"""A total that is only added to does not reach the loss."""
+TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
+
+Value = tuple[tuple[int, ...], Sample]
+
+
+class _Reads(threading.local):
+    """This thread's traced tensors with their names, and the value of each name that was read."""
+
+    def __init__(self) -> None:
+        self.traced: dict[int, tuple[Tensor, str]] = {}
+        self.values: dict[str, Value] = {}
+
+    def set_class(self, kind: type[Tensor]) -> None:
+        for tensor, _ in self.traced.values():
+            tensor.__class__ = kind
+
+    def note(self, operation: str, inputs: list[Tensor], result: Any, before: Mapping[int, Value]) -> None:
+        for tensor in inputs:
+            if (entry := self.traced.get(id(tensor))) is None:
+                continue
+            name, first = entry[1], tensor is inputs[0]
+            if first and operation in OVERWRITING:
+                self.forget(name)
+            elif (first and operation in ADDING_UP) or operation.startswith("new_") or operation.endswith("_like"):
+                continue
+            elif result is not tensor and _address(result) == _address(tensor):  # a view may still be overwritten
+                self.traced[id(result)] = result, name
+            elif result is tensor and not operation.endswith("_"):
+                continue
+            elif operation in TO_PYTHON or tree.tensors(result):
+                self.values[name] = before[id(tensor)]
+                self.forget(name)
+
+    def forget(self, name: str) -> None:
+        self.traced = {key: entry for key, entry in self.traced.items() if entry[1] != name}
+
+
+_reads = _Reads()
+
+
+class _Traced(Tensor):
+    """The class of a stored tensor for the length of one call. Operations run on it as on a plain tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = [each for value in (*args, *kwargs.values()) for each in _flat(value) if isinstance(each, Tensor)]
+        for tensor in inputs:
+            if type(tensor) is cls:  # even one that another thread traces
+                tensor.__class__ = Tensor
+        _reads.set_class(Tensor)
+        try:
+            if (out := _reads.traced.get(id(kwargs.get("out")))) is not None:
+                _reads.forget(out[1])
+            wholes = {name: tensor for tensor, name in reversed(_reads.traced.values())}
+            before = {id(x): _value(wholes[_reads.traced[id(x)][1]]) for x in inputs if id(x) in _reads.traced}
+            result = func(*args, **kwargs)
+            _reads.note(getattr(func, "__name__", ""), inputs, result, before)
+            return result
+        finally:
+            _reads.set_class(cls)
+
+
+def _flat(value: Any) -> list[Any]:
+    return [each for item in value for each in _flat(item)] if isinstance(value, (list, tuple)) else [value]
+
+
+def _value(tensor: Tensor) -> Value:
+    return tuple(tensor.shape), sample(tensor, 256)
+
+
+def _address(value: Any) -> int | None:
+    return value.untyped_storage().data_ptr() if is_readable(value) else None
+
+
+class CarriedState:
+    def __init__(self) -> None:
+        self.carried: list[str] = []
+        """The names that a call has read and then given another value."""
+        self.caches: dict[str, Value] = {}
+        """What a call has read and left as it was. That is right only if every rank has stored the same."""
+        self._written: set[str] = set()
+        self._resized = Counter[str]()
+
+    @contextmanager
+    def call(
+        self, before: Mapping[str, Any], find: Callable[[], Mapping[str, Any]], losses: list[Tensor]
+    ) -> Iterator[None]:
+        """Around one call, which appends its loss to `losses`. `find` gives the holdings, which were `before`."""
+        held = {name: value for name, value in before.items() if is_readable(value) and not value.is_inference()}
+        versions = {name: _torch.version(tensor) for name, tensor in held.items()}
+        stored = {name: tensor for name, tensor in held.items() if name in self._written}
+        # Compiled code would be compiled again for a traced tensor. There, only what the graph has saved shows a read.
+        tracing = not _torch.has_compiled()
+        _reads.values = read = {}
+        _reads.traced = {id(tensor): (tensor, name) for name, tensor in stored.items() if tracing}
+        _reads.set_class(_Traced)
+        try:
+            yield
+        finally:
+            _reads.set_class(Tensor)
+            _reads.traced = {}
+        after = {name: value for name, value in find().items() if is_readable(value) and not value.is_inference()}
+        written = {
+            name
+            for name, tensor in after.items()
+            if tensor is not held.get(name) or _torch.version(tensor) != versions[name]
+        }
+        if not tracing and losses and (replaced := [n for n in written & stored.keys() if after[n] is not stored[n]]):
+            saved = saved_addresses(losses[0]) - {_address(after[name]) for name in replaced}
+            read = {name: _value(stored[name]) for name in sorted(replaced) if _address(stored[name]) in saved}
+        self._written |= written
+        for name in read.keys() & after.keys():
+            (shape, values), (new_shape, new_values) = read[name], _value(after[name])
+            self._resized[name] += shape != new_shape  # a cache may grow now and then
+            if self._resized[name] > 1 or (shape == new_shape and differ([values, new_values])):
+                self.carried.append(name)
+            elif name not in written:
+                self.caches[name] = read[name]
+
+
+def fault(carried: list[str], caches: list[dict[str, Value]]) -> str | None:
+    """A warning, from what all ranks have found."""
+    for name in {name for each in caches for name in each}:
+        values = [each[name] for each in caches if name in each]
+        if len({shape for shape, _ in values}) == 1 and differ((each for _, each in values), 1e-3):
+            carried = [*carried, name]
+    if not carried:
+        return None
+    return (
+        f"The step reads {min(carried)}, which an earlier call of the step has stored. The batch is cut, so a piece "
+        "gets what another piece left, and it is not merged between processes or saved. Keep state that belongs to "
+        "the samples in a buffer with a row for each sample of the batch, and read and write the `position().size` "
+        "rows from `position().offset`. Keep other state in a buffer that the function of an abreast.BatchLoss writes."
+    )

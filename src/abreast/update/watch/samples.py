@@ -1,0 +1,45 @@
+"""A few values that stand for a tensor, so that pieces on different ranks can be compared cheaply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+Sample = tuple[float, ...]
+
+
+def is_readable(tensor: object) -> bool:
+    """Whether this is an ordinary tensor with its memory. FSDP frees that of the weights that a graph has saved."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    assert isinstance(tensor, Tensor)
+    unusual = tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return not unusual and tensor.device.type != "xla" and tensor.untyped_storage().nbytes() > 0
+
+
+def sample(tensor: Tensor, count: int = 32) -> Sample:
+    """Up to `count` values, from places that depend only on the shape."""
+    if not is_readable(tensor) or not (size := tensor.numel()):
+        return ()
+    # The golden ratio spreads the places over all rows and columns, which an even stride may not.
+    places = range(size) if size <= count else [int(size * (k * 0.6180339887498949 % 1)) for k in range(count)]
+    index = [[place // math.prod(tensor.shape[axis + 1 :]) % length for place in places]
+             for axis, length in enumerate(tensor.shape)]  # fmt: skip
+    values = tensor.detach()[tuple(index)].reshape(-1).tolist()
+    return tuple(value.real + value.imag + 0.0 for value in values)
+
+
+def differ(samples: Iterable[Sequence[float]], tolerance: float = 1e-5) -> bool:
+    """Whether any sample differs from the first, by more than `tolerance` times the larger value."""
+    first, *others = [*samples] or [()]
+    return any(
+        len(other) != len(first)
+        or any(
+            not (math.isclose(a, b, rel_tol=tolerance) or (math.isnan(a) and math.isnan(b)))
+            for a, b in zip(first, other, strict=True)
+        )
+        for other in others
+    )

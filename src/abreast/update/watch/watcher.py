@@ -1,0 +1,190 @@
+"""What the Engine calls: it runs a batch as usual, with the step observed, and then compares the pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch, comm
+from abreast.output import Output, Position, here
+from abreast.stats import StepStats
+from abreast.tasks import Step
+from abreast.update import checks
+from abreast.update.runner import ModelRunner
+from abreast.update.watch import carried, hooks
+from abreast.update.watch.holdings import holdings
+from abreast.update.watch.losses import Loss, LossJudge
+from abreast.update.watch.randomness import Draws
+from abreast.update.watch.samples import differ, is_readable
+from abreast.update.watch.terms import terms_of
+from abreast.update.work import Work
+
+BATCHES = 3
+"""How many cut batches of each task are watched."""
+MOST_PIECES = 8
+"""How many of a rank's pieces are watched in each."""
+
+
+@dataclass
+class Report:
+    """What one rank saw in one batch."""
+
+    losses: dict[int, Loss] = field(default_factory=dict)
+    """By piece."""
+    hooks: hooks.Calls = field(default_factory=dict)
+    carried: list[str] = field(default_factory=list)
+    caches: dict[str, carried.Value] = field(default_factory=dict)
+    generators: list[str] = field(default_factory=list)
+    draws: bool = False
+    weights: list[dict[str, float]] = field(default_factory=list)
+    """The norms of the trained weights that the step changed, after each call."""
+
+
+class Watcher:
+    def __init__(self, runner: ModelRunner) -> None:
+        self.left = {task.name: BATCHES for task in runner.state.tasks}
+        """How many batches of each task are still to be watched. It is empty once the watch is over."""
+        self._runner, self._state, self._world = runner, runner.state, runner.world
+        self._threads = comm.shares_process(runner.world)
+        self._reads = runner.world.device.type != "xla"  # there, each read would cut the graph and compile it anew
+        self._judges: dict[tuple[str, int], LossJudge] = {}
+        self._carried = carried.CarriedState()
+        self._draws: Draws | None = None
+        self._warned: set[tuple[str, str]] = set()
+
+    def run(self, work: Work, forward_backward: Callable[[Work], StepStats]) -> StepStats:
+        """Calls `forward_backward(work)`, and warns of what makes its result depend on the cut. All ranks call it."""
+        name, step, batch = work.task.name, work.function, work.batch
+        if batch.count == 1 or name not in self.left:
+            return forward_backward(work)
+        report, seen = Report(), set[int]()
+        ids = set(map(id, work.parameters))
+        trained = {key: p for key, p in self._state.named_parameters().items() if id(p) in ids and p.requires_grad}
+
+        def watched(model: Any, data: Any) -> Any:
+            position = here.position
+            # A pass may be repeated, and with smaller pieces if memory ran out.
+            if position is None or position.filler or position.piece in seen or work.batch is not batch:
+                return step(model, data)
+            if len(seen) == MOST_PIECES:
+                return step(model, data)
+            seen.add(position.piece)
+            return self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
+
+        work.function = watched
+        try:
+            with hooks.observing(trained if self._reads else {}) as report.hooks:
+                stats = forward_backward(work)
+        finally:
+            work.function = step
+        self._judge(work, report)
+        self.left[name] -= bool(name) or work.turn == 0
+        if not self.left[name]:
+            del self.left[name]
+        return stats
+
+    def _call(
+        self, step: Step, model: Any, data: Any, position: Position, trained: dict[str, Tensor], report: Report
+    ) -> Any:
+        """One call of the step."""
+        own = {"model": self._state.module}
+        everything = holdings({**own, "step": step})
+        # Threads share the step's variables, so each would see the others' writes.
+        roots = own if self._threads else {**own, "step": step}
+        before, norms, losses = holdings(own) if self._threads else everything, self._norms(trained), list[Tensor]()
+        self._draws = self._draws or Draws(self._world.device, self._draws_matter())
+        with self._draws.call(everything), self._carried.call(before, lambda: holdings(roots), losses):
+            result = step(model, data)
+            loss = result.loss if isinstance(result, Output) else result
+            losses += [loss] if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn else []
+        if trained:
+            report.weights.append({key: norm for key, norm in self._norms(trained).items() if norm != norms.get(key)})
+        if losses and self._reads and not self._gathers():
+            # The Engine explains a weight that is no number, and a graph that the step has already run backward.
+            with suppress(RuntimeError, TypeError, ValueError):
+                given = result.weight if isinstance(result, Output) else None
+                weight = float(position.size if given is None else torch.as_tensor(given, dtype=None).item())
+                if weight > 0:
+                    terms = terms_of(losses[0], position.size, data)
+                    report.losses[position.piece] = Loss(position.size, weight, given is not None, terms)
+        return result
+
+    def _gathers(self) -> bool:
+        """Whether the step has called a collective of its own, and so may have normalised over all ranks."""
+        tape = self._world.member.tape
+        return tape is not None and tape.used and not checks.has_sync_batchnorm(self._state.module)
+
+    def _draws_matter(self) -> bool:
+        """Whether draws from the global generators would make the result depend on the process count, unannounced."""
+        module = self._state.module
+        if self._state.config.micro_batch_size not in (None, "auto") or self._runner.mesh.data.size == 1:
+            return False
+        # Some transformers draw a number for each layer even when they never drop one.
+        draws_idly = any(vars(layer).get("layerdrop") == 0 for layer in module.modules())
+        return not (self._threads or draws_idly or checks.has_dropout(module))
+
+    @torch.no_grad()
+    def _norms(self, trained: dict[str, Tensor]) -> dict[str, float]:
+        """A write through `.data` leaves no other trace."""
+        if not (trained and self._reads and self._runner.strategy.replicated):
+            return {}
+        tables = (nn.Embedding, nn.EmbeddingBag)  # with max_norm, these rewrite a row as the plain loop would
+        own = {id(m.weight) for m in self._state.module.modules() if isinstance(m, tables) and m.max_norm is not None}
+        named = {key: p for key, p in trained.items() if is_readable(p) and id(p) not in own}
+        norms = _torch.foreach_norm(list(named.values())) if named else []
+        return dict(zip(named, self._runner.runtime.read(list(norms)), strict=True))
+
+    def _judge(self, work: Work, report: Report) -> None:
+        group, batch = self._runner.mesh.data, work.batch
+        report.carried, report.caches = self._carried.carried, self._carried.caches
+        if self._draws:
+            report.generators, report.draws = self._draws.private, self._draws.used_global
+        reports: Sequence[Report] = group.all_gather_object(report) if group.size > 1 and self._reads else [report]
+        if not self._world.is_main:
+            return
+        losses = [loss for _, loss in sorted(item for each in reports for item in each.losses.items())]
+        judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
+        if fault := judge.fault(losses, batch.size):
+            subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
+            self._warn(fault[0], f"{subject} {fault[1]}", work.task.name)
+        self._warn("hook", hooks.fault([each.hooks for each in reports], batch.count > group.size))
+        names = [name for each in reports for name in each.carried]
+        self._warn("state", carried.fault(names, [each.caches for each in reports]))
+        if generators := [name for each in reports for name in each.generators]:
+            self._warn(
+                "generator",
+                f"The step draws from its own generator, {min(generators)}, which is neither seeded for each piece nor "
+                "saved, so the result depends on the process count and on interruptions. Draw from the global "
+                "generators, or seed it in the step from `position().step` and `position().piece`.",
+            )
+        if any(each.draws for each in reports):
+            self._warn(
+                "draws",
+                "The step draws random numbers, and batches are cut into one piece per process, so the result depends "
+                "on the process count. Set micro_batch_size to a number.",
+            )
+        if written := self._written(reports):
+            self._warn(
+                "weights",
+                f"The step writes to the trained weight {written!r}. The batch is cut, so that happens once for each "
+                "piece, and each process keeps its own result. Write to it in a callback's on_step_end.",
+            )
+
+    def _written(self, reports: Sequence[Report]) -> str | None:
+        """A weight that the pieces left with different values. One that each only clamps ends as in the plain loop."""
+        named, half = self._state.named_parameters(), self._runner.formats.working
+        for key in dict.fromkeys(key for each in reports for call in each.weights for key in call):
+            tolerance = 8 * torch.finfo(half or named[key].dtype).eps
+            if differ(([call[key]] for each in reports for call in each.weights if key in call), tolerance):
+                return key
+        return None
+
+    def _warn(self, kind: str, text: str | None, task: str = "") -> None:
+        if text is not None and (kind, task) not in self._warned:
+            self._warned.add((kind, task))
+            self._world.warn(text)
