@@ -186,12 +186,15 @@ def output_shape(node: Any, index: int) -> tuple[int, ...]:
 
 def saved(node: Any, name: str) -> Any:
     """What an autograd node saved under `name`. None if a hook packed it, since unpacking may recompute a layer."""
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    if isinstance(raw, tuple):  # a list of tensors, which is all that a custom Function has
-        return [each.data for each in raw if each is not None and getattr(each, "unpack_hook", True) is None]
-    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+    try:
+        raw = getattr(node, f"_raw_saved_{name}", None)
+        if isinstance(raw, tuple):  # a list of tensors, which is all that a custom Function has
+            return [each.data for each in raw if each is not None and getattr(each, "unpack_hook", True) is None]
+        if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+            return None
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # it has been freed or overwritten, which the backward pass reports
         return None
-    return getattr(node, f"_saved_{name}", None)
 
 
 def saved_tensors(node: Any) -> list[Tensor]:

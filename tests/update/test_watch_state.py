@@ -90,6 +90,22 @@ def test_state_is_found_in_a_closure_a_step_object_and_a_dict():
     assert type(baseline) is type(kept["mean"]) is torch.Tensor
 
 
+@pytest.mark.parametrize(("start", "move"), [(0, lambda x: x + 1), (1.0, lambda x: 0.99 * x)])
+def test_a_number_that_counts_calls_gets_a_warning_and_one_that_follows_the_position_gets_none(start, move):
+    def said(update):
+        model = make_model()
+        model[0].number = start
+
+        def step(model, batch):
+            model[0].number = update(model[0].number)
+            return loss_of(model, batch)
+
+        return said_by(step, model)
+
+    assert_one(said(move), "model.0.number", "position().step")
+    assert said(lambda _: move(abreast.position().step)) == said(lambda _: abreast.position().piece + 1) == []
+
+
 def stored_and_read_in_one_call(model, batch):
     model.features = model[0](batch[0])
     model.attention = model.features.detach().softmax(1)

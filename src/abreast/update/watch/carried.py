@@ -1,4 +1,4 @@
-"""Tensors that one call of the step stores in a plain attribute or variable, and that a later call reads."""
+"""What one call of the step stores in a plain attribute or variable, and that a later call reads."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch, tree
+from abreast.output import Position
 from abreast.update.watch.samples import Sample, differ, is_readable, sample
 from abreast.update.watch.terms import saved_addresses
 
@@ -136,6 +137,43 @@ class CarriedState:
                 self.carried.append(name)
             elif name not in written:
                 self.caches[name] = read[name]
+
+
+class Counters:
+    """Python numbers on the model's layers that every call moves on, where the plain loop does so once per batch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._moves: dict[str, list[tuple[float, float]]] | None = None
+        self._calls: list[tuple[int, int]] = []
+        """The step and the piece of each."""
+
+    @contextmanager
+    def call(self, position: Position) -> Iterator[None]:
+        before = self._numbers()
+        yield
+        after, moves = self._numbers(), self._moves
+        moved = [name for name in before.keys() & after.keys() if before[name] != after[name]]
+        # A whole number that moves by more than 1, or by the piece's size, may count samples or tokens.
+        moved = [n for n in moved if type(after[n]) is float or abs(after[n] - before[n]) == 1 != position.size]
+        earlier = {name: [] for name in moved} if moves is None else moves
+        self._moves = {name: [*earlier[name], (before[name], after[name])] for name in moved if name in earlier}
+        self._calls.append((position.step, position.piece))
+
+    def found(self) -> list[str]:
+        """A number that is computed from `position().step` stands still within a batch, and is not among these."""
+        if not 1 < len({step for step, _ in self._calls}) < len(set(self._calls)):
+            return []
+        return [
+            name
+            for name, moves in (self._moves or {}).items()
+            if not differ([b - a] for a, b in moves)
+            or (all(a for a, _ in moves) and not differ([b / a] for a, b in moves))
+        ]
+
+    def _numbers(self) -> dict[str, float]:
+        layers = self._module.named_modules(prefix="model")
+        return {f"{name}.{key}": x for name, m in layers for key, x in vars(m).items() if type(x) in (int, float)}
 
 
 def fault(carried: list[str], caches: list[dict[str, Value]]) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from abreast import _torch
 from abreast.tree import SCALAR_TYPES
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+OPAQUE = (Tensor, Dataset, ModuleType, type)
 MOST_ITEMS, MOST_DEPTH, MOST_OBJECTS = 64, 4, 100_000
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 LIBRARIES = ("abreast", "torch", "numpy", "transformers", "logging", "threading", "_pytest", "unittest")
@@ -29,15 +29,16 @@ LIBRARIES = ("abreast", "torch", "numpy", "transformers", "logging", "threading"
 def holdings(roots: dict[str, Any]) -> dict[str, Any]:
     """The plain tensors and the generators that can be reached from `roots`, by a name that the user will know."""
     found: dict[str, Any] = {}
-    queue, seen = deque((name, root, 0) for name, root in roots.items()), set()
+    queue, seen = deque((name, root, 0) for name, root in roots.items()), dict[int, Any]()
     registered: set[int] = set()
     while queue and len(seen) < MOST_OBJECTS:
         name, value, depth = queue.popleft()
-        if type(value) is Tensor or isinstance(value, GENERATORS):
+        kind = type(value)  # isinstance would ask a proxy for its class, which may run the user's code
+        if kind is Tensor or issubclass(kind, GENERATORS):
             found[name] = value
         elif id(value) not in seen and depth <= MOST_DEPTH:
-            seen.add(id(value))
-            if isinstance(value, nn.Module):
+            seen[id(value)] = value
+            if issubclass(kind, nn.Module):
                 registered.update(map(id, _torch.own_buffers(value).values()))
                 queue += [(f"{name}.{key}", child, 0) for key, child in _torch.own_modules(value).items()]
             queue += [(key, each, depth + 1) for key, each in _parts(name, value) if type(each) not in SCALAR_TYPES]
@@ -45,32 +46,35 @@ def holdings(roots: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        items = list(dict.items(value)) if len(value) <= MOST_ITEMS else []
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(dict.items(value)) if dict.__len__(value) <= MOST_ITEMS else []
         yield from ((f"{name}[{key!r}]", each) for key, each in items if type(key) in (str, int, tuple))
-    elif isinstance(value, (list, tuple, deque)):
-        items = list(enumerate(value)) if len(value) <= MOST_ITEMS else []
-        yield from ((f"{name}[{key}]", each) for key, each in items)
-    elif isinstance(value, functools.partial):
+    elif issubclass(kind, tuple) or kind in (list, deque):
+        yield from (
+            (f"{name}[{key}]", each) for key, each in enumerate(list(value) if len(value) <= MOST_ITEMS else ())
+        )
+    elif issubclass(kind, functools.partial):
         yield from ((name, value.func), (f"{name}.args", value.args), *value.keywords.items())
-    elif isinstance(value, MethodType):
+    elif kind is MethodType:
         yield from ((type(value.__self__).__name__, value.__self__), (name, value.__func__))
-    elif isinstance(value, FunctionType):
+    elif kind is FunctionType:
         yield from _variables(value)
-    elif isinstance(value, nn.Module) or not (isinstance(value, (Tensor, Dataset, ModuleType, type)) or _ours(value)):
-        attributes = list(getattr(value, "__dict__", {}).items()) if type(value).__dictoffset__ else []
-        yield from ((f"{name}.{key}", each) for key, each in attributes if key not in OF_EVERY_MODULE)
-        yield name, inspect.getattr_static(type(value), "forward" if isinstance(value, nn.Module) else "__call__", None)
+    elif (layer := issubclass(kind, nn.Module)) or not (issubclass(kind, OPAQUE) or _is_librarys(kind)):
+        with suppress(AttributeError):  # it has slots
+            attributes = list(object.__getattribute__(value, "__dict__").items())
+            yield from ((f"{name}.{key}", each) for key, each in attributes if key not in OF_EVERY_MODULE)
+        method = "forward" if layer else "__call__"
+        yield name, next((vars(base)[method] for base in kind.__mro__ if method in vars(base)), None)
 
 
-def _ours(value: Any) -> bool:
-    module = value.__module__ if isinstance(value, FunctionType) else type(value).__module__
-    return (module or "").partition(".")[0] in LIBRARIES
+def _is_librarys(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).partition(".")[0] in LIBRARIES
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """What a function has in its closure, its attributes and its defaults, and the globals that it names."""
-    if _ours(function):
+    if _is_librarys(function):
         yield function.__name__, vars(function).get("__wrapped__")
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -140,7 +140,7 @@ def _is_constant(factor: float, size: int, batch_size: int, only_sums: bool) -> 
     """Whether a factor looks like 0.5 or 0.01, and not like a number that was divided by the piece's size."""
     if size == 1 or not 0 < factor <= 1 or _divides(size, 1 / factor) or _divides(batch_size, factor * size):
         return False
-    return _is_round(factor) and (factor == 1 or only_sums or not _is_round(factor * size))
+    return _is_round(factor) and (factor == 1 or (only_sums and factor >= 0.1) or not _is_round(factor * size))
 
 
 def _is_round(value: float) -> bool:

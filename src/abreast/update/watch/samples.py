@@ -17,7 +17,10 @@ def is_readable(tensor: object) -> bool:
         return False
     assert isinstance(tensor, Tensor)
     unusual = tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return not unusual and tensor.device.type != "xla" and tensor.untyped_storage().nbytes() > 0
+    try:
+        return not unusual and tensor.device.type != "xla" and tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # it has no storage, as one from inside vmap
+        return False
 
 
 def sample(tensor: Tensor, count: int = 32) -> Sample:
@@ -28,7 +31,10 @@ def sample(tensor: Tensor, count: int = 32) -> Sample:
     places = range(size) if size <= count else [int(size * (k * 0.6180339887498949 % 1)) for k in range(count)]
     index = [[place // math.prod(tensor.shape[axis + 1 :]) % length for place in places]
              for axis, length in enumerate(tensor.shape)]  # fmt: skip
-    values = tensor.detach()[tuple(index)].reshape(-1).tolist()
+    try:
+        values = tensor.detach()[tuple(index)].reshape(-1).tolist()
+    except RuntimeError:  # a dtype that torch cannot index
+        return ()
     return tuple(value.real + value.imag + 0.0 for value in values)
 
 

@@ -39,6 +39,7 @@ class Report:
     hooks: hooks.Calls = field(default_factory=dict)
     carried: list[str] = field(default_factory=list)
     caches: dict[str, carried.Value] = field(default_factory=dict)
+    counters: list[str] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
     draws: bool = False
     weights: list[dict[str, float]] = field(default_factory=list)
@@ -53,7 +54,7 @@ class Watcher:
         self._threads = comm.shares_process(runner.world)
         self._reads = runner.world.device.type != "xla"  # there, each read would cut the graph and compile it anew
         self._judges: dict[tuple[str, int], LossJudge] = {}
-        self._carried = carried.CarriedState()
+        self._carried, self._counters = carried.CarriedState(), carried.Counters(runner.state.module)
         self._draws: Draws | None = None
         self._warned: set[tuple[str, str]] = set()
 
@@ -98,7 +99,11 @@ class Watcher:
         roots = own if self._threads else {**own, "step": step}
         before, norms, losses = holdings(own) if self._threads else everything, self._norms(trained), list[Tensor]()
         self._draws = self._draws or Draws(self._world.device, self._draws_matter())
-        with self._draws.call(everything), self._carried.call(before, lambda: holdings(roots), losses):
+        with (
+            self._draws.call(everything),
+            self._counters.call(position),
+            self._carried.call(before, lambda: holdings(roots), losses),
+        ):
             result = step(model, data)
             loss = result.loss if isinstance(result, Output) else result
             losses += [loss] if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn else []
@@ -108,7 +113,9 @@ class Watcher:
             # The Engine explains a weight that is no number, and a graph that the step has already run backward.
             with suppress(RuntimeError, TypeError, ValueError):
                 given = result.weight if isinstance(result, Output) else None
-                weight = float(position.size if given is None else torch.as_tensor(given, dtype=None).item())
+                weight = float(
+                    position.size if given is None else given.detach() if isinstance(given, Tensor) else given
+                )
                 if weight > 0:
                     terms = terms_of(losses[0], position.size, data)
                     report.losses[position.piece] = Loss(position.size, weight, given is not None, terms)
@@ -142,12 +149,13 @@ class Watcher:
     def _judge(self, work: Work, report: Report) -> None:
         group, batch = self._runner.mesh.data, work.batch
         report.carried, report.caches = self._carried.carried, self._carried.caches
+        report.counters = self._counters.found()
         if self._draws:
             report.generators, report.draws = self._draws.private, self._draws.used_global
         reports: Sequence[Report] = group.all_gather_object(report) if group.size > 1 and self._reads else [report]
         if not self._world.is_main:
             return
-        losses = [loss for _, loss in sorted(item for each in reports for item in each.losses.items())]
+        losses = [loss for _, loss in sorted((x for each in reports for x in each.losses.items()), key=lambda x: x[0])]
         judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
         if fault := judge.fault(losses, batch.size):
             subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
@@ -155,6 +163,12 @@ class Watcher:
         self._warn("hook", hooks.fault([each.hooks for each in reports], batch.count > group.size))
         names = [name for each in reports for name in each.carried]
         self._warn("state", carried.fault(names, [each.caches for each in reports]))
+        if counters := [name for each in reports for name in each.counters]:
+            self._warn(
+                "counter",
+                f"Every call of the step moves {min(counters)} on. The batch is cut, so that happens once for each "
+                "piece, and the number is not saved. Compute it from `abreast.position().step`.",
+            )
         if generators := [name for each in reports for name in each.generators]:
             self._warn(
                 "generator",
