@@ -31,7 +31,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
-            "autograd.graph.Node._input_metadata",  # the shapes in a loss's graph
+            *("autograd.graph.Node._input_metadata", "_C._autograd.SavedTensor"),  # reading a loss's graph
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -188,19 +188,22 @@ def saved(node: Any, name: str) -> Any:
     """What an autograd node saved under `name`. None if a hook packed it, since unpacking may recompute a layer."""
     try:
         raw = getattr(node, f"_raw_saved_{name}", None)
+        if raw is None:
+            return getattr(node, f"_saved_{name}", None)
+        if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):  # torch 2.9 cannot tell
+            with torch.autograd.graph.disable_saved_tensors_hooks("A recomputation needs these, and so never starts."):
+                return getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", None)
         if isinstance(raw, tuple):  # a list of tensors, which is all that a custom Function has
-            return [each.data for each in raw if each is not None and getattr(each, "unpack_hook", True) is None]
-        if raw is not None and getattr(raw, "unpack_hook", True) is not None:
-            return None
-        return getattr(node, f"_saved_{name}", None)
-    except RuntimeError:  # it has been freed or overwritten, which the backward pass reports
+            return tuple(each.data for each in raw if each is not None and each.unpack_hook is None)
+        return getattr(node, f"_saved_{name}", None) if raw.unpack_hook is None else None
+    except RuntimeError:  # or it has been freed or overwritten, which the backward pass reports
         return None
 
 
 def saved_tensors(node: Any) -> list[Tensor]:
     """All the tensors that `saved` gives for a node."""
     values = [saved(node, name.removeprefix("_raw_saved_")) for name in dir(node) if name.startswith("_raw_saved_")]
-    flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    flat = [each for value in values for each in (value if isinstance(value, tuple) else [value])]
     return [each for each in flat if isinstance(each, Tensor)]
 
 

@@ -183,6 +183,30 @@ def test_a_wrong_loss_gets_one_warning_with_its_cause(name):
         assert distance > 1e-7 and len(said) == 1 and cause in said[0] and "BatchLoss" in said[0], micro_batch_size
 
 
+def test_reading_the_graph_recomputes_nothing():
+    calls = []
+
+    def layer(model, x):
+        calls.append(None)
+        return model(x).square()
+
+    assert not outcome(lambda t: checkpoint(layer, t.m, t.x, use_reentrant=False).mean(), 4)[0]
+    assert len(calls) == 2 * (3 + 9)  # forward and backward, for the plain loop's batches and for the pieces
+
+
+@pytest.mark.parametrize("name", ["a sum", "two normalisers", "Dice over the batch"])
+def test_the_advice_gives_the_plain_loop_and_no_warning(name):
+    def whole(out, x, y, mask, labels):
+        return WRONG[name][1](Terms(lambda _: out, {"x": x, "y": y, "mask": mask, "labels": labels}, 1))
+
+    def form(t):
+        values = t.out, t.x, t.y, t.mask, t.labels
+        return whole(*values) if t.n == BATCH else abreast.BatchLoss(whole, *values)
+
+    said, distance = outcome(form, 4)
+    assert distance < 1e-9 and not said
+
+
 def test_a_batch_of_one_piece_gets_no_warning():
     for name in ("ignored targets", "a sum", "in-batch negatives"):
         said, distance = outcome(WRONG[name][1], BATCH)
