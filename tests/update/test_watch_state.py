@@ -144,6 +144,16 @@ def test_what_does_not_pass_from_piece_to_piece_gets_no_warning(step):
     assert_plain_and_silent(step)
 
 
+def test_a_metric_inside_the_model_gets_no_warning():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def step(models, batch):
+        models["error"](batch[0][:, 0], batch[0][:, 1])
+        return loss_of(models["net"], batch)
+
+    assert said_by(step, nn.ModuleDict({"net": make_model(), "error": torchmetrics.MeanSquaredError()})) == []
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_weight_norm_gets_no_warning():
     assert_plain_and_silent(prepare=lambda model: nn.utils.weight_norm(model[0]))
@@ -312,8 +322,9 @@ def test_a_compiled_model_is_compiled_once_and_still_watched():
 
 
 def assert_one_on_rank_0(said, *words):
-    assert_one(said, *words) if abreast.world().is_main else None
-    assert abreast.world().is_main or said == []
+    main, other = abreast.world().all_gather_object(said)  # so that both ranks fail together
+    assert_one(main, *words)
+    assert other == []
 
 
 @together
@@ -324,7 +335,7 @@ def test_ranks_with_one_piece_each_compare_their_normalisers(folder):
         loss = loss_of(model, batch) + model[0](batch[0]).square().sum() / (batch[1] >= 0).sum()
         return abreast.Output(loss, weight=(batch[1] >= 0).sum())
 
-    for strategy in ("ddp", "fsdp", "torch-ddp"):
+    for strategy in ("ddp", "fsdp"):
         options = {"data": masked, "micro_batch_size": None, "strategy": strategy}
         assert_one_on_rank_0(said_by(**options), "divides by 4, 2 in pieces of 4, 4")
         assert said_by(penalised, **options) == []

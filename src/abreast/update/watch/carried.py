@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from abreast import _torch, tree
 from abreast.output import Position
+from abreast.update.watch.holdings import is_metric
 from abreast.update.watch.samples import Sample, differ, is_readable, sample
 from abreast.update.watch.terms import saved_addresses
 
@@ -67,7 +68,7 @@ class _Traced(Tensor):
         inputs = [each for value in (*args, *kwargs.values()) for each in _flat(value) if isinstance(each, Tensor)]
         for tensor in inputs:
             if type(tensor) is cls:  # even one that another thread traces
-                tensor.__class__ = Tensor
+                tensor.__class__ = Tensor  # type: ignore[assignment]
         _reads.set_class(Tensor)
         try:
             if (out := _reads.traced.get(id(kwargs.get("out")))) is not None:
@@ -124,7 +125,7 @@ class CarriedState:
         written = {
             name
             for name, tensor in after.items()
-            if tensor is not held.get(name) or _torch.version(tensor) != versions[name]
+            if name not in held or tensor is not held[name] or _torch.version(tensor) != versions[name]
         }
         if not tracing and losses and (replaced := [n for n in written & stored.keys() if after[n] is not stored[n]]):
             saved = saved_addresses(losses[0]) - {_address(after[name]) for name in replaced}
@@ -135,7 +136,7 @@ class CarriedState:
             self._resized[name] += shape != new_shape  # a cache may grow now and then
             if self._resized[name] > 1 or (shape == new_shape and differ([values, new_values])):
                 self.carried.append(name)
-            elif name not in written:
+            elif name not in written and after[name].is_floating_point():  # indices may well be a rank's own
                 self.caches[name] = read[name]
 
 
@@ -172,7 +173,7 @@ class Counters:
         ]
 
     def _numbers(self) -> dict[str, float]:
-        layers = self._module.named_modules(prefix="model")
+        layers = [(name, m) for name, m in self._module.named_modules(prefix="model") if not is_metric(m)]
         return {f"{name}.{key}": x for name, m in layers for key, x in vars(m).items() if type(x) in (int, float)}
 
 

@@ -36,13 +36,18 @@ def holdings(roots: dict[str, Any]) -> dict[str, Any]:
         kind = type(value)  # isinstance would ask a proxy for its class, which may run the user's code
         if kind is Tensor or issubclass(kind, GENERATORS):
             found[name] = value
-        elif id(value) not in seen and depth <= MOST_DEPTH:
+        elif id(value) not in seen and depth <= MOST_DEPTH and not is_metric(value):
             seen[id(value)] = value
             if issubclass(kind, nn.Module):
                 registered.update(map(id, _torch.own_buffers(value).values()))
                 queue += [(f"{name}.{key}", child, 0) for key, child in _torch.own_modules(value).items()]
             queue += [(key, each, depth + 1) for key, each in _parts(name, value) if type(each) not in SCALAR_TYPES]
     return {name: value for name, value in found.items() if id(value) not in registered}
+
+
+def is_metric(value: Any) -> bool:
+    """Those of torchmetrics keep their sums in attributes, and see to the merging themselves."""
+    return any(str(base.__module__).startswith("torchmetrics.") for base in type(value).__mro__)
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

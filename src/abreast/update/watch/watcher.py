@@ -1,9 +1,9 @@
-"""What the Engine calls: it runs a batch as usual, with the step observed, and then compares the pieces."""
+"""What the Engine calls: it observes the step while a batch runs as usual, and then compares the pieces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from abreast import _torch, comm
 from abreast.output import Output, Position, here
-from abreast.stats import StepStats
 from abreast.tasks import Step
 from abreast.update import checks
 from abreast.update.runner import ModelRunner
 from abreast.update.watch import carried, hooks
+from abreast.update.watch.carried import Value
 from abreast.update.watch.holdings import holdings
 from abreast.update.watch.losses import Loss, LossJudge
 from abreast.update.watch.randomness import Draws
@@ -38,7 +38,7 @@ class Report:
     """By piece."""
     hooks: hooks.Calls = field(default_factory=dict)
     carried: list[str] = field(default_factory=list)
-    caches: dict[str, carried.Value] = field(default_factory=dict)
+    caches: dict[str, Value] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
     draws: bool = False
@@ -58,11 +58,13 @@ class Watcher:
         self._draws: Draws | None = None
         self._warned: set[tuple[str, str]] = set()
 
-    def run(self, work: Work, forward_backward: Callable[[Work], StepStats]) -> StepStats:
-        """Calls `forward_backward(work)`, and warns of what makes its result depend on the cut. All ranks call it."""
+    @contextmanager
+    def watching(self, work: Work) -> Iterator[None]:
+        """Around the pieces of a cut batch, on all ranks. It warns of what makes their result depend on the cut."""
         name, step, batch = work.task.name, work.function, work.batch
-        if batch.count == 1 or name not in self.left:
-            return forward_backward(work)
+        if name not in self.left:
+            yield
+            return
         report, seen = Report(), set[int]()
         ids = set(map(id, work.parameters))
         trained = {key: p for key, p in self._state.named_parameters().items() if id(p) in ids and p.requires_grad}
@@ -80,14 +82,13 @@ class Watcher:
         work.function = watched
         try:
             with hooks.observing(trained if self._reads else {}) as report.hooks:
-                stats = forward_backward(work)
+                yield
         finally:
             work.function = step
         self._judge(work, report)
         self.left[name] -= bool(name) or work.turn == 0
         if not self.left[name]:
             del self.left[name]
-        return stats
 
     def _call(
         self, step: Step, model: Any, data: Any, position: Position, trained: dict[str, Tensor], report: Report
