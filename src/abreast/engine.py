@@ -43,6 +43,7 @@ from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
+from abreast.update.watch.watcher import Watcher
 from abreast.update.work import OnGradients, Vote, Work
 
 NOTHING: AbstractContextManager[Any] = nullcontext()
@@ -109,6 +110,7 @@ class Engine:
         self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
+        self._watcher = Watcher(runner)
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
         self._log_names: dict[str, list[str]] = {}
@@ -215,7 +217,8 @@ class Engine:
 
     def _update(self, work: Work) -> StepStats:
         """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
-        stats = self._forward_backward(work)
+        with self._watcher.watching(work) if self._watcher.left and work.batch.count > 1 else NOTHING:
+            stats = self._forward_backward(work)
         try:
             if work.task.sam and stats.usable:
                 with work.task.sam.perturbed():
