@@ -100,16 +100,16 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     """
     if whole.vector is None or not whole.weight:
         return "loss" if not whole.weight and any(piece.weight for piece in pieces) else "", ""
-    target, slack = whole.vector, 10 * tolerance.gradients
+    target, slack = whole.vector, tolerance.gradients
     columns = np.stack([np.zeros_like(target) if piece.vector is None else piece.vector for piece in pieces], 1)
     weights = np.array([piece.weight for piece in pieces])
     given = weights / (weights.sum() or 1)
 
-    def fits(shares: np.ndarray, limit: float = slack, part: slice = slice(1, None)) -> bool:
+    def fits(shares: np.ndarray, part: slice = slice(1, None)) -> bool:
         errors = columns @ shares - target
-        return all(np.linalg.norm(errors[each]) <= limit * np.linalg.norm(target[each]) + 1e-14 for each in (part, [0]))
+        return all(np.linalg.norm(errors[each]) <= slack * np.linalg.norm(target[each]) + 1e-14 for each in (part, [0]))
 
-    if fits(given, tolerance.gradients) and all(piece.vector is not None or not piece.weight for piece in pieces):
+    if fits(given) and all(piece.vector is not None or not piece.weight for piece in pieces):
         return "", ""
     if fits(np.ones(len(pieces))):
         if np.count_nonzero(used := columns.any(0)) > 1:
@@ -119,7 +119,7 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     determined = np.count_nonzero(target) >= len(pieces)
     if determined and fits(needed) and abs(needed.sum() - 1) < slack and needed.min() > -slack:
         return "weight", f"they get the shares {_shares(given)} and need {_shares(needed)}"
-    return "hook" if fits(given, tolerance.gradients, slice(1)) else "loss", ""
+    return "hook" if fits(given, slice(1)) else "loss", ""
 
 
 def roughly_summed(whole: PieceRecord, pieces: Sequence[PieceRecord]) -> bool:

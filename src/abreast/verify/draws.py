@@ -30,7 +30,7 @@ class Draws:
     """While `installed`, it replaces what torch, NumPy and Python draw for the samples that `rows` names."""
 
     def __init__(self, pattern: str, rows: Callable[[], range | None]) -> None:
-        self._pattern, self._rows = pattern, rows
+        self._pattern, self._rows, self._installed = pattern, rows, False
         self.count = 0
         """The draws since the step was called."""
         self.layouts: list[tuple[bool, int]] = []
@@ -41,13 +41,17 @@ class Draws:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as undo:
+            self._installed = True
+            undo.callback(setattr, self, "_installed", False)  # a module that is imported meanwhile may keep a stand-in
             for module, names, draw in (
                 (np.random, (*_NUMPY_ARRAYS, *_NUMPY_SCALARS, "permutation"), self._numpy),
                 (random, _PYTHON, self._python),
             ):
                 for name in names:
                     undo.callback(setattr, module, name, real := getattr(module, name))
-                    setattr(module, name, partial(draw, name, real))
+                    stand_in = partial(draw, name, real)
+                    vars(stand_in)["__self__"] = getattr(real, "__self__", None)  # how code finds the generator
+                    setattr(module, name, stand_in)
             undo.enter_context(_torch.intercepting_operators(self._operator))
             yield
 
@@ -55,7 +59,7 @@ class Draws:
         self.count, self.layouts = 0, []
 
     def _replaces(self, on_host: bool = True) -> bool:
-        if self._rows() is None:
+        if not self._installed or self._rows() is None:
             return False
         self.count, self.on_host = self.count + 1, self.on_host or on_host
         if self.count > MOST_DRAWS:  # a loop that draws until it gets another number would never end
