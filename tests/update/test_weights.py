@@ -304,7 +304,7 @@ def test_gradients_are_held_at_most_twice_and_nothing_piles_up(transport):
 
         def count(loss, name, last):
             loss.backward()  # the moment at which most is held
-            if last and abreast.position().step in (5, 45):
+            if last and abreast.position().step in (10, 50):
                 gc.collect()
                 tensors = [thing for thing in gc.get_objects() if type(thing) is torch.Tensor]
                 tensors += [parameter.grad for parameter in model.parameters()]
@@ -321,7 +321,7 @@ def test_gradients_are_held_at_most_twice_and_nothing_piles_up(transport):
             optimizer,
             layout=(2, 1),
             data=make_loader(32),
-            steps=46,
+            steps=51,
             backward=count,
             strategy=DDP(transport=transport),
         )

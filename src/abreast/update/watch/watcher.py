@@ -194,6 +194,8 @@ class Watcher:
         """A weight that the pieces left with different values. One that each only clamps ends as in the plain loop."""
         named, half = self._state.named_parameters(), self._runner.formats.working
         for key in dict.fromkeys(key for each in reports for call in each.weights for key in call):
+            if named[key].grad is None:  # a momentum encoder, say, for which the buffers' watch has a better remedy
+                continue
             tolerance = 8 * torch.finfo(half or named[key].dtype).eps
             if differ(([call[key]] for each in reports for call in each.weights if key in call), tolerance):
                 return key
