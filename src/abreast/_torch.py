@@ -40,6 +40,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),  # a fused step must not skip a hook
             "Optimizer._patch_step_function",  # unpickling
         ],
+        "torch.utils._python_dispatch": ["TorchDispatchMode"],  # replacing random numbers in `verify`
         "torch.utils.data.dataloader": ["_MultiProcessingDataLoaderIter._shutdown_workers"],
         "torch.distributed": [
             "distributed_c10d._get_default_store",  # joining the user's process group

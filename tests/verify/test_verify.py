@@ -426,6 +426,11 @@ def test_bad_input_is_refused():
         verify(step=lambda model, batch: None)
     with pytest.raises(KeyError, match="labels"):
         verify(step=lambda model, batch: {}["labels"])
+    scripted = make_model(torch.jit.script(nn.Linear(8, 8)))
+    before = copy.deepcopy(scripted.state_dict())
+    with pytest.raises(SetupError, match="cannot be sent"):
+        verify(model=scripted)
+    assert_same_weights(scripted, before, tolerance=0)
     stream = (batch for batch in make_loader())
     with pytest.raises(SetupError, match="data"):
         verify(data=stream)

@@ -114,7 +114,7 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     if fits(np.ones(len(pieces))):
         if np.count_nonzero(used := columns.any(0)) > 1:
             return "sum", ""
-        return "weight or sum", f"they get the shares {_shares(given)} and need {_shares(used * 1.0)}"
+        return "weight or sum", f"they get the shares {_shares(given)} and need {_shares(np.asarray(used, float))}"
     needed = np.linalg.lstsq(np.vstack([columns, np.ones(len(pieces))]), np.append(target, 1), rcond=None)[0]
     determined = np.count_nonzero(target) >= len(pieces)
     if determined and fits(needed) and abs(needed.sum() - 1) < slack and needed.min() > -slack:

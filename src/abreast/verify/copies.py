@@ -61,12 +61,12 @@ class Originals:
             pickler.in_data = key == "data"
             pickler.dump(parts[key])
         pickler.in_data = False
+        self.complete = pickler.complete
+        """False if some of the parts cannot be pickled, so that the copies share it with the originals."""
         for owner, name in pickler.variables:  # the list grows meanwhile
             pickler.dump(_get(owner, name))
         pickler.dump(pickler.generators)
         self._pickled = stream.getvalue()
-        self.complete = pickler.complete
-        """False if some of the data cannot be pickled, so that the copies share it."""
 
     @contextmanager
     def copy(self) -> Iterator[dict[str, Any]]:
@@ -132,7 +132,7 @@ class _Pickler(pickle.Pickler):
         except Exception:
             if isinstance(obj, (Tensor, nn.Module)):
                 raise
-            self.complete = self.complete and not self.in_data
+            self.complete = False
             return _kept, (self._keep(obj),)
         return (_kept, (self._keep(obj),)) if isinstance(default, str) else default
 
