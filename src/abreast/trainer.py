@@ -238,7 +238,7 @@ class Trainer:
         return self._infer(Call("predict", data, fn, seed=seed))
 
     def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
-        """Runs a few steps on copies, on one process and on several under "ddp", and compares them.
+        """Runs a few steps on copies, and checks that one process, several and a plain loop give the same.
 
         Args:
             data: The training data.
@@ -246,7 +246,7 @@ class Trainer:
             devices: The several processes. By default they are the Trainer's, or else two on the CPU.
 
         Returns:
-            A `Verdict`, which is true if the results agree. With `progress` it is also printed.
+            A `Verdict`, which is true if the promise is kept. With `progress` it is also printed.
         """
         from abreast.verify import verify
 

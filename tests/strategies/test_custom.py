@@ -120,10 +120,10 @@ def averaging(parameters, sums, norm):
     return sums, norm / 2
 
 
-def test_a_reduce_that_averages_the_gradients_gets_a_warning_and_verify_does_not_vouch_for_it():
+def test_a_reduce_that_averages_the_gradients_gets_a_warning_and_fails_verify():
     with pytest.warns(abreast.errors.AbreastWarning, match="do not average"):
         trainer = fit(make_model(), layout=(2, None), strategy=Mistaken(averaging), steps=1)
-    assert "nothing about Mistaken" in " ".join(trainer.verify(make_loader(), steps=1).report.split())
+    assert trainer.verify(make_loader(), steps=1).causes == ("strategy",)
 
 
 class OwnReduce(DDP):

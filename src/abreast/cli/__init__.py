@@ -14,7 +14,7 @@ from abreast.version import __version__
 COMMANDS = {
     "run": "run a script on several processes or nodes",
     "doctor": "show devices, versions and the plan, and test the collectives and training",
-    "verify": "check that a script gives the same result on one process and on several",
+    "verify": "check that a script gives a plain loop's result on one process and on several",
     "report": "write one HTML page about run folders",
     "inspect": "describe a checkpoint and check that it is whole",
     "export": "write a checkpoint's weights to one file",
