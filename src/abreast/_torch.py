@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any
 
@@ -135,14 +135,36 @@ can_assign_data = torch._has_compatible_shallow_copy_type
 disable_compiler = torch._disable_dynamo
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+class _ScriptTable(MutableMapping[str, Any]):
+    """A TorchScript module's parameters or buffers, which torch keeps in something less than a mapping."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def __getitem__(self, name: str) -> Any:
+        return self._table[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._table[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._table[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table.keys())
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+
+def own_parameters(module: nn.Module) -> MutableMapping[str, Any]:
     """The live dict, with ties and None, which `named_parameters` leaves out."""
-    return module._parameters
+    return table if isinstance(table := module._parameters, dict) else _ScriptTable(table)
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
+def own_buffers(module: nn.Module) -> MutableMapping[str, Any]:
     """The live dict. Writing to it replaces a buffer, with none of the cost and hooks of `setattr`."""
-    return module._buffers
+    return table if isinstance(table := module._buffers, dict) else _ScriptTable(table)
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Models, optimizers and steps with habits of their own."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -148,3 +149,20 @@ def test_what_cannot_work_is_named():
         fit(nn.Embedding(3, 2, max_norm=1), step=lambda model, batch: model(batch[1]).mean(), layout=(2, None))
     with pytest.raises(RuntimeError, match=r"take `loss.backward\(\)` out"):
         fit(model, step=lambda model, batch: (loss := loss_of(model, batch)).backward() or loss)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="TorchScript does not support this Python")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("size", [None, 3])
+def test_torchscript_layers_with_buffers_and_frozen_parameters(size):
+    def build(convert):
+        model = make_model(nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False), nn.BatchNorm1d(8).eval())
+        return nn.Sequential(model[0], *map(convert, model[1:4]), *model[4:])
+
+    torch.manual_seed(0)
+    model = build(torch.jit.script)
+    torch.manual_seed(0)
+    expected = build(lambda layer: layer)
+    fit(model, layout=(1, size), val=make_loader())
+    plain_loop(expected, make_sgd(expected), make_loader(), 2)
+    assert_same_weights(model, expected)
