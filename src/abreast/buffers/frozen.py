@@ -50,7 +50,7 @@ class FrozenParameters:
         self.all = named = [] if self.copied else _parameters(self.module)
         self.slots = [slot for slot in self.still_frozen(named) if _is_plain(slot.get())]
         frozen, alike = set(self.slots), Counter(map(_kind, self.slots))
-        trained = Counter(_kind(slot) for slot in named if slot not in frozen)
+        trained = Counter(_kind(slot) for slot in named if slot not in frozen) if frozen else alike
         # Many frozen layers beside a few trained ones of their shape are the lower part of one network.
         self.twins = [slot for slot in self.slots if alike[_kind(slot)] <= 4 * trained[_kind(slot)]]
         """Those that are like a trained parameter, as in a momentum encoder but not in an adapter's base."""
@@ -72,7 +72,8 @@ class FrozenParameters:
         return [slot for slot in self.still_frozen(slots) if slot.path not in self.written and slot not in pending]
 
     def _note_thawed(self) -> None:
-        self.thawed |= set(self.all) - set(self.still_frozen(self.all))
+        if len(self.thawed) < len(self.all):
+            self.thawed |= set(self.all) - set(self.still_frozen(self.all))
 
     def watch(self) -> Watch | None:
         self._note_thawed()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -47,7 +48,8 @@ def holdings(roots: dict[str, Any]) -> dict[str, Any]:
 
 def is_metric(value: Any) -> bool:
     """Those of torchmetrics keep their sums in attributes, and see to the merging themselves."""
-    return any(str(base.__module__).startswith("torchmetrics.") for base in type(value).__mro__)
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    return metric is not None and issubclass(type(value), metric)
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -67,8 +69,9 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _variables(value)
     elif (layer := issubclass(kind, nn.Module)) or not (issubclass(kind, OPAQUE) or _is_librarys(kind)):
         with suppress(AttributeError):  # it has slots
-            attributes = list(object.__getattribute__(value, "__dict__").items())
-            yield from ((f"{name}.{key}", each) for key, each in attributes if key not in OF_EVERY_MODULE)
+            attributes = dict(object.__getattribute__(value, "__dict__"))
+            kept = [key for key in attributes.keys() - OF_EVERY_MODULE if type(attributes[key]) not in SCALAR_TYPES]
+            yield from ((f"{name}.{key}", attributes[key]) for key in sorted(kept, key=str))
         method = "forward" if layer else "__call__"
         yield name, next((vars(base)[method] for base in kind.__mro__ if method in vars(base)), None)
 

@@ -21,7 +21,7 @@ MOST_BLOCKS = 500
 def _state(generator: Any) -> tuple[Any, Any]:
     """What names the generator's sequence, and its place in it. A Mersenne Twister has only its present words."""
     if isinstance(generator, torch.Generator):
-        return generator.initial_seed(), bytes(generator.get_state().tolist())
+        return generator.initial_seed(), generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         words = generator.getstate()[1]
         return words[:-1], words[-1]

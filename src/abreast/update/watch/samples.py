@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,15 +29,17 @@ def sample(tensor: Tensor, count: int = 32) -> Sample:
     """Up to `count` values, from places that depend only on the shape."""
     if not is_readable(tensor) or not (size := tensor.numel()):
         return ()
-    # The golden ratio spreads the places over all rows and columns, which an even stride may not.
-    places = range(size) if size <= count else [int(size * (k * 0.6180339887498949 % 1)) for k in range(count)]
-    index = [[place // math.prod(tensor.shape[axis + 1 :]) % length for place in places]
-             for axis, length in enumerate(tensor.shape)]  # fmt: skip
     try:
-        values = tensor.detach()[tuple(index)].reshape(-1).tolist()
+        values = tensor.detach()[_places(tensor.shape, count)] if size > count else tensor.detach()
+        return tuple([value.real + value.imag + 0.0 for value in values.reshape(-1).tolist()])
     except RuntimeError:  # a dtype that torch cannot index
         return ()
-    return tuple(value.real + value.imag + 0.0 for value in values)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(shape: torch.Size, count: int) -> tuple[np.ndarray, ...]:
+    # The golden ratio spreads the places over all rows and columns, which an even stride may not.
+    return np.unravel_index((shape.numel() * (np.arange(count) * 0.6180339887498949 % 1)).astype(np.int64), shape)
 
 
 def differ(samples: Iterable[Sequence[float]], tolerance: float = 1e-5) -> bool:
