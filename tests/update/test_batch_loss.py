@@ -500,6 +500,10 @@ def test_mistakes_are_refused_on_every_rank(folder):
         y = batch[1]
         return BatchLoss(lambda out: out.sum() * y.sum(), model["body"](batch[0]))
 
+    def own_attribute(model, batch):
+        model.auxiliary = model["body"](batch[0]).square().mean()
+        return BatchLoss(lambda x: x.mean() + model.auxiliary, batch[0])
+
     def mixed(model, batch):
         return dice(BatchLoss if abreast.position().piece else call, model, batch)
 
@@ -510,6 +514,7 @@ def test_mistakes_are_refused_on_every_rank(folder):
     for step, error, words in (
         (padded, DataError, r"value 1\['logits'\].*shape \(3, 1\), shape \(3, 2\), shape \(2, 3\)"),
         (own_target, SetupError, "uses `y` from the step"),
+        (own_attribute, SetupError, "uses `model.auxiliary` from the step"),
         (mixed, SetupError, "an ordinary loss for others"),
         (twice, ValueError, r"Both.*logs\['a'\]"),
         (lambda model, batch: BatchLoss(lambda x: x.sum().item(), batch[0]), TypeError, "gave a float"),
@@ -545,7 +550,7 @@ def test_a_step_that_cannot_be_repeated_is_warned_about():
 @together
 def test_a_function_that_differs_between_ranks_is_warned_about(folder):
     def step(model, batch):
-        model.extra = batch[0].sum()
+        model.extra = batch[0].sum().item()
         return BatchLoss(lambda out: out.var() * model.extra, model["body"](batch[0]))
 
     with warnings.catch_warnings(record=True) as caught:

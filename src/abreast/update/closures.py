@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,9 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import tree
 from abreast.errors import SetupError
+from abreast.update.watch.holdings import holdings
+from abreast.update.watch.samples import differ, sample
 
 DEPTH, WIDTH = 3, 64
 """How far containers and functions inside functions are searched."""
+SAMPLED = 256
+"""How many of a tensor's values are compared."""
 Fingerprints = dict[str, tuple[float, ...]]
 DIFFERS = (
     "The function of a BatchLoss uses `{}` from the step, which differs between the pieces of a batch, so only one "
@@ -54,25 +57,21 @@ def holds_graph(fn: Callable[..., Any]) -> bool:
 
 
 def fingerprints(fn: Callable[..., Any], tensors: bool) -> Fingerprints:
-    """The numbers that `fn` holds, and with `tensors` also its tensors' shapes and sums, which takes a host sync."""
-    found: Fingerprints = {}
-    for name, value in referenced(fn):
-        if not isinstance(value, Tensor):
-            found[name] = (value,)
-        elif tensors and type(value) is Tensor and not (value.is_sparse or value.is_nested or value.is_complex()):
-            flat = value.detach().flatten().cpu().double().nan_to_num(0, 0, 0)
-            found[name] = (flat.sum().item(), flat.cumsum(0).sum().item(), *value.shape)  # the second sees the order
+    """The numbers that `fn` holds. With `tensors`, which takes host syncs, also the tensors that it can reach."""
+    found: Fingerprints = {name: (value,) for name, value in referenced(fn) if not isinstance(value, Tensor)}
+    for name, tensor in _reachable(fn).items() if tensors else ():
+        found[name] = (*tensor.shape, *sample(tensor, SAMPLED))
     return found
+
+
+def _reachable(fn: Callable[..., Any]) -> dict[str, Tensor]:
+    """They include what the piece's forward pass has left in a layer's attributes, such as an auxiliary loss."""
+    return {name: value for name, value in holdings({"fn": fn}).items() if isinstance(value, Tensor)}
 
 
 def differing(pieces: Sequence[Fingerprints]) -> set[str]:
     first = pieces[0]
-    return {name for other in pieces[1:] for name in first.keys() & other.keys() if not _same(first[name], other[name])}
-
-
-def _same(ones: Sequence[float], others: Sequence[float]) -> bool:
-    pairs = zip(ones, others, strict=False)
-    return len(ones) == len(others) and all(math.isclose(a, b, rel_tol=1e-6) or (a != a and b != b) for a, b in pairs)
+    return {name for other in pieces[1:] for name in first.keys() & other.keys() if differ([first[name], other[name]])}
 
 
 def warning_for(fn: Callable[..., Any], names: set[str]) -> str | None:
@@ -86,7 +85,7 @@ class RefusingUse(TorchFunctionMode):
 
     def __init__(self, fn: Callable[..., Any], names: set[str]) -> None:
         super().__init__()
-        self._names = {id(value): name for name, value in referenced(fn) if name in names}
+        self._names = {id(value): name for name, value in _reachable(fn).items() if name in names}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
