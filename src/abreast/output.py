@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -39,6 +39,11 @@ class BatchLoss:
         if not values:
             raise TypeError("BatchLoss needs the values that its function takes: BatchLoss(fn, preds, target).")
         self.fn, self.values = fn, values
+
+    def __add__(self, other: object) -> NoReturn:
+        raise TypeError("A BatchLoss has no value in the step. Pass each term to it, and combine them in its function.")
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __add__
 
 
 @dataclass(slots=True)

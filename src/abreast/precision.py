@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from abreast import _torch
 from abreast._torch import BatchNorm
 from abreast.errors import SetupError, unknown_name
-from abreast.tree import map_tensors
+from abreast.tree import map_tensors, tensors
 
 
 class Formats(NamedTuple):
@@ -186,6 +187,38 @@ def _input_cast(dtype: torch.dtype) -> Any:
 
 def _output_cast(module: nn.Module, args: Any, result: Any) -> Any:
     return cast_floats(result, torch.float32)
+
+
+PRODUCTS = (
+    "matmul",
+    "__matmul__",
+    "__rmatmul__",
+    "mm",
+    "bmm",
+    "mv",
+    "dot",
+    "addmm",
+    "einsum",
+    "linear",
+    "cdist",
+    "lerp",
+)
+"""They refuse operands of two dtypes, which most other operations promote."""
+
+
+class Promoting(TorchFunctionMode):
+    """Inside, an operation on half and float32 tensors together runs in float32, or in the dtype that it writes to."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        dtypes = {tensor.dtype for tensor in tensors((args, kwargs)) if tensor.is_floating_point()}
+        if len(dtypes) == 2 and torch.float32 in dtypes and torch.float64 not in dtypes:
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                if isinstance(args[0], Tensor) and args[0].is_floating_point():
+                    args, kwargs = cast_floats((args, kwargs), args[0].dtype)
+            elif name in PRODUCTS:
+                args, kwargs = cast_floats((args, kwargs), torch.float32)
+        return function(*args, **kwargs)
 
 
 @contextmanager

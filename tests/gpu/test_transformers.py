@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from abreast import Output
+from abreast import BatchLoss, Output
 from tests.reference import make_sgd, plain_loop
 from tests.support.accelerator import DTYPE, assert_same_weights, trainer_on
 
@@ -40,3 +40,28 @@ def test_gpt2_on_one_device_equals_the_plain_loop(device):
 
 def test_gpt2_on_two_ranks_equals_the_plain_loop(pair):
     check(pair)
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_mixture_of_experts_keeps_its_router_loss_in_workers(has_run):
+    transformers = pytest.importorskip("transformers", "5.27")
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    def of(losses, routers):
+        return losses.mean() + load_balancing_loss_func(routers, 4, 2)
+
+    def values(model, tokens):
+        out = model(tokens, output_router_logits=True, use_cache=False)
+        return torch.nn.functional.cross_entropy(out.logits.mT, tokens, reduction="none"), tuple(out.router_logits)
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=20, num_hidden_layers=2, num_local_experts=4, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").double()
+    expected, batches = copy.deepcopy(model), [torch.randint(20, (5, 6)) for _ in range(2)]
+    if has_run:
+        values(model, batches[0])
+    trainer_on(2, model, make_sgd(model), lambda m, x: BatchLoss(of, *values(m, x)), micro_batch_size=2).fit(batches)
+    plain_loop(expected, make_sgd(expected), batches, loss=lambda m, x: of(*values(m, x)))
+    assert_same_weights(model, expected, 1e-9)

@@ -498,11 +498,17 @@ def test_mistakes_are_refused_on_every_rank(folder):
 
     def own_target(model, batch):
         y = batch[1]
-        return BatchLoss(lambda out: out.sum() * y.sum(), model["body"](batch[0]))
+        return BatchLoss(lambda out: F.cross_entropy(out, y), model["body"](batch[0]))
 
     def own_attribute(model, batch):
         model.auxiliary = model["body"](batch[0]).square().mean()
         return BatchLoss(lambda x: x.mean() + model.auxiliary, batch[0])
+
+    def adaptive(model, batch):
+        def of(out):
+            return out.var() * torch.autograd.grad(out.sum(), model["body"][2].weight, retain_graph=True)[0].norm()
+
+        return BatchLoss(of, model["body"](batch[0]))
 
     def mixed(model, batch):
         return dice(BatchLoss if abreast.position().piece else call, model, batch)
@@ -515,6 +521,8 @@ def test_mistakes_are_refused_on_every_rank(folder):
         (padded, DataError, r"value 1\['logits'\].*shape \(3, 1\), shape \(3, 2\), shape \(2, 3\)"),
         (own_target, SetupError, "uses `y` from the step"),
         (own_attribute, SetupError, "uses `model.auxiliary` from the step"),
+        (adaptive, SetupError, "takes a gradient through the model"),
+        (lambda model, batch: 1 + dice(BatchLoss, model, batch), TypeError, "combine them in its function"),
         (mixed, SetupError, "an ordinary loss for others"),
         (twice, ValueError, r"Both.*logs\['a'\]"),
         (lambda model, batch: BatchLoss(lambda x: x.sum().item(), batch[0]), TypeError, "gave a float"),
@@ -534,6 +542,33 @@ def test_a_number_from_the_piece_is_warned_about():
 
     with pytest.warns(AbreastWarning, match="uses `count` from the step"):
         fit(network(), step=step, layout=(1, 3), data=loader(), steps=1)
+
+
+def test_a_list_of_views_is_warned_about():
+    def step(model, batch):
+        views = [{"out": model["body"](x)} for x in (batch[0], batch[0].flip(1))]
+        return BatchLoss(lambda views: (views[0]["out"] - views[1]["out"]).var(), views)
+
+    with pytest.warns(AbreastWarning, match="gets 4 items.*give a tuple"):
+        fit(network(), step=step, layout=(1, 4), data=loader(), steps=1)
+
+
+@pytest.mark.parametrize("size", [None, 3])
+def test_the_function_combines_float32_values_with_half_weights(size):
+    def step(loss, model, batch):
+        def of(out):
+            value = (out @ model[2].weight).var() + (out @ model.queue.clone().T).logsumexp(1).mean()
+            model.queue[: len(out)] = out.detach()
+            return value
+
+        return loss(of, model(batch[0]))
+
+    model, expected, data = make_model(dtype=torch.float32), make_model(dtype=torch.float32), loader(torch.float32)
+    for each in (model, expected):
+        each.register_buffer("queue", torch.zeros(10, 3))
+    fit(model, None, functools.partial(step, BatchLoss), (1, size), data, epochs=1, precision="bf16-master")
+    plain_loop(expected, make_sgd(expected), data, loss=functools.partial(step, call))
+    assert_same_weights(model, expected, 2 * torch.finfo(torch.bfloat16).eps)
 
 
 def test_a_step_that_cannot_be_repeated_is_warned_about():

@@ -14,9 +14,10 @@ from abreast import comm, tree
 from abreast.data.pieces import Piece
 from abreast.errors import SetupError
 from abreast.output import BatchLoss, Output, Position, here
+from abreast.precision import Promoting
 from abreast.runtime import Number
 from abreast.update import closures
-from abreast.update.gather import checked_result, describe, gather, has_predictions, join
+from abreast.update.gather import checked_result, describe, gather, has_predictions, join, list_warning
 from abreast.update.runner import ModelRunner
 
 CHECKED_BATCHES = 3
@@ -69,6 +70,8 @@ class WholeBatch:
         """The last piece's, without its loss."""
         self._reports: list[Report] = []
         self._seen = False
+        self._called = [False]
+        """In a list, since the hooks that look at it must not keep this object alive."""
 
     def add(self, piece: Piece, output: Output, weight: Number, keep_graph: bool) -> None:
         """Unless `keep_graph`, the values become leaves, so that the piece's activations are freed."""
@@ -137,8 +140,10 @@ class WholeBatch:
         """
         shares, callers = [share for report in self._reports for share in report.shares], len(self.callers)
         own = [share.values for share in self.shares]
-        if callers > 1:
-            own = tree.map_tensors(lambda tensor: _with_gradient_times(tensor, callers), own)
+        if self._cut and torch.is_grad_enabled():
+            own = tree.map_tensors(lambda tensor: self._with_gradient_times(tensor, callers), own)
+        if self.checks and (warning := list_warning([(share.size, share.values) for share in shares])):
+            self._runner.world.warn(warning)
         with self._own_collectives():
             pieces = gather(self._group, own, [[share.values for share in report.shares] for report in self._reports])
         joined = join([pieces[k] for k in sorted(range(len(shares)), key=lambda k: shares[k].offset)])
@@ -149,7 +154,9 @@ class WholeBatch:
         def call(model: Any, data: None) -> Any:
             if fn is None:
                 return None  # a strategy that shards the model still needs this rank
-            with closures.RefusingUse(fn, differing) if differing else nullcontext():
+            # With half weights a model returns float32, which the function may combine with those weights.
+            promoting = Promoting() if self._runner.formats.half else nullcontext()
+            with promoting, closures.RefusingUse(fn, differing) if differing else nullcontext():
                 return fn(*joined)
 
         size, before = position.batch_size, here.position
@@ -160,12 +167,28 @@ class WholeBatch:
                 result = self._runner.forward(call, None, whole, (*seed_path, -1))
         finally:
             here.position = before
-        self._function = None
+        self._function, self._called[0] = None, True
         if fn is None:
             return None
         output = checked_result(result, self._output)
         weight = sum((share.weight for share in shares[1:]), shares[0].weight)
         return output if output.weight is not None else dataclasses.replace(output, weight=weight)
+
+    def _with_gradient_times(self, tensor: Tensor, factor: int) -> Tensor:
+        called = self._called
+
+        def hook(gradient: Tensor | None) -> Tensor | None:
+            if not called[0]:
+                raise SetupError(
+                    "The function of a BatchLoss takes a gradient through the model, but it has the graph of one piece "
+                    "only. Take that gradient in the step and pass it as a value, or call the layer in the function."
+                )
+            return gradient if gradient is None or factor == 1 else gradient * factor
+
+        if tensor.requires_grad:
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(hook)
+        return tensor
 
     def _own_collectives(self) -> AbstractContextManager[Any]:
         """Keeps these off the step's tape, where a filler would take no part."""
@@ -174,11 +197,3 @@ class WholeBatch:
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)  # a view would keep its base alive
-
-
-def _with_gradient_times(tensor: Tensor, factor: int) -> Tensor:
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    alias = tensor.view_as(tensor)
-    alias.register_hook(lambda gradient: gradient if gradient is None else gradient * factor)
-    return alias

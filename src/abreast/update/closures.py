@@ -89,10 +89,11 @@ class RefusingUse(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        result = function(*args, **(kwargs or {}))
-        only_looks = name in ("size", "dim", "is_floating_point") or (name == "__get__" and not tree.tensors(result))
+        only_looks = name in ("size", "dim", "is_floating_point") or (
+            name == "__get__" and not tree.tensors(function(*args))
+        )
         if not (only_looks or name.startswith("new") or name.endswith("_like")):
             for tensor in tree.tensors(args[:1] if name in ("to", "type_as") else (args, kwargs)):
                 if id(tensor) in self._names:
                     raise SetupError(DIFFERS.format(self._names[id(tensor)]))
-        return result
+        return function(*args, **(kwargs or {}))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from numbers import Real
 from typing import Any
 
@@ -130,6 +131,32 @@ def _show(value: Any) -> str:
     if (keys := _keys(value)) is not None:
         return f"a {type(value).__name__} of {keys}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def list_warning(pieces: Sequence[tuple[int, tuple[Any, ...]]]) -> str | None:
+    """For a list that has an item per view or per layer, which chaining would multiply. It takes sizes and values."""
+    for k, column in enumerate(zip(*(values for _, values in pieces), strict=False) if len(pieces) > 1 else ()):
+        for lists in zip(*map(_lists, column), strict=False):
+            pairs = [(size, items) for (size, _), items in zip(pieces, lists, strict=True)]
+            one_length = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
+            if one_length and any(len(items) != size for size, items in pairs) and all(starmap(_have_rows, pairs)):
+                return (
+                    f"Value {k + 1} of a BatchLoss has a list of {len(lists[0])} items that each hold the piece's "
+                    f"samples. Lists are chained, so the function gets {len(lists[0]) * len(lists)} items. For an item "
+                    "per view or per layer give a tuple, whose items are each joined over the batch."
+                )
+    return None
+
+
+def _lists(value: Any) -> list[list[Any]]:
+    return [value] if isinstance(value, list) else [x for child in tree.children(value) or () for x in _lists(child)]
+
+
+def _have_rows(size: int, items: list[Any]) -> bool:
+    """Whether each item has tensors with the same number of rows for each of `size` samples."""
+    shapes: list[tuple[int, ...]] = []
+    tree.map_leaves(lambda leaf: shapes.append(leaf.shape) if isinstance(leaf, (Tensor, TensorSpec)) else None, items)
+    return len(shapes) >= len(items) and all(shape and shape[0] and shape[0] % size == 0 for shape in shapes)
 
 
 def uncut(result: object) -> Output | None:

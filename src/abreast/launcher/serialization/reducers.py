@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from abreast import _torch
+from abreast.launcher.serialization import hugging_face
 
 # `from random import choice` names a method of the global generator. A copy of that would never be seeded.
 _HOMES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
@@ -55,7 +56,7 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
         return np.memmap, (obj.filename, obj.dtype, obj.mode.replace("w", "r"), obj.offset, obj.shape, order)
     elif kind is not types.ModuleType and issubclass(kind, types.ModuleType) and obj in sys.modules.values():
         return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn
-    return None
+    return hugging_face.reduction(obj)
 
 
 def restore_hooks(parameter: Tensor, hooks: tuple[list[Any], list[Any]]) -> None:
