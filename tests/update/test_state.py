@@ -1,5 +1,6 @@
 """Steps that write to buffers and to frozen parameters give the plain loop's result, or a warning."""
 
+import copy
 import functools
 import warnings
 
@@ -223,6 +224,12 @@ def test_ranks_that_agree_do_not_send_their_momentum_encoder(folder):
     assert_same_weights(model.key, plain_fit(Moco(), distilling, make_batches(48), 1).key)
 
 
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data.tril_()
+        return super().forward(x)
+
+
 @together
 def test_a_write_to_a_copy_of_a_parameter_is_announced(folder):
     for options in {"strategy": "fsdp"}, {"precision": "bf16-master"}:
@@ -231,6 +238,9 @@ def test_a_write_to_a_copy_of_a_parameter_is_announced(folder):
             batches = [(x.float(), y) for x, y, _ in make_batches()]
             trainer_of(model, distilling, **options).fit(batches, epochs=1)
         assert_warned_once(texts, "sees only copies", "on_step_end")
+        with said() as texts:
+            trainer_of(nn.Sequential(Masked(5, 3)), classify, **options).fit(batches, steps=1)
+        assert_warned_once(texts, "sees only copies", "weight * mask")
 
 
 def test_writes_that_begin_late_get_a_warning_whose_remedy_is_exact():
@@ -490,6 +500,138 @@ def test_a_cache_keeps_working_with_no_warning():
 def test_each_ranks_own_cache_keeps_working_with_no_warning(folder):
     cached(None)
     cached(1)
+
+
+def with_table(values, persistent=False):
+    model = make_model()
+    model.register_buffer("table", values, persistent)
+    return model
+
+
+def centred(model, batch):
+    """Its middle element is for row 0."""
+    rows = batch[2]
+    if model.table is None or len(model.table) <= 2 * rows.max():
+        model.table = torch.arange(-rows.max(), rows.max() + 1, **DOUBLE).cos()
+    return classify(model, (batch[0] + model.table[len(model.table) // 2 + rows, None], batch[1]))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("first", [None, torch.ones(1, **DOUBLE)])
+def test_tables_of_different_shapes_are_not_mixed(first, persistent):
+    assert_exact(lambda: with_table(copy.deepcopy(first), persistent), centred, 3, growing_batches())
+
+
+def filling(model, batch):
+    if (length := int(batch[2].max()) + 1) > model.length:
+        model.table[:length], model.length = torch.arange(length).cos(), length
+    return classify(model, (batch[0] + model.table[batch[2], None], batch[1]))
+
+
+def unfilled():
+    model = with_table(torch.zeros(20, **DOUBLE))
+    model.length = 0
+    return model
+
+
+@pytest.mark.parametrize(("size", "options"), [(3, {}), (None, {"rho": 0.05}), (3, {"execution": "no-read"})])
+def test_a_cache_that_is_filled_in_place_stays_filled(size, options):
+    assert_exact(unfilled, filling, size, with_nan(make_batches(), 0), **options)
+
+
+def test_a_count_of_calls_does_not_make_a_buffer_a_cache():
+    def step(model, batch):
+        model.length += 1
+        model.table += 0.1
+        return classify(model, (batch[0] + model.table[0], batch[1]))
+
+    with said():
+        trainer_of(model := unfilled(), step, 3).fit(make_batches(), epochs=2)
+    assert_same_weights(model, plain_fit(unfilled(), step, make_batches()))
+
+
+def loading_teacher(outside):
+    """Its teacher is loaded on first use, under a flag of the model's or a set in a closure."""
+    done = set()
+
+    def step(model, batch):
+        if id(model) not in done if outside else not getattr(model, "ready", False):
+            model.key.load_state_dict({key: 2 * value for key, value in model.query.state_dict().items()})
+            done.add(id(model)) if outside else setattr(model, "ready", True)
+        return distilling(model, batch)
+
+    return step
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("execution", ["eager", "no-read"])
+def test_a_flag_is_taken_back_with_the_set_up_that_it_records(outside, execution):
+    assert_exact(Moco, loading_teacher(outside), 3, with_nan(make_batches(), 0), execution=execution)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_cache_whose_size_is_recorded_elsewhere_grows_at_any_time(persistent):
+    lengths = {}
+
+    def step(model, batch):
+        if (length := 2 * int(batch[2].max()) + 2) > lengths.get(id(model), 0):
+            model.table, lengths[id(model)] = torch.arange(length, **DOUBLE).cos(), length
+        return classify(model, (batch[0] + model.table[batch[2], None], batch[1]))
+
+    batches = growing_batches()[:1] * 6 + growing_batches()
+    assert_exact(lambda: with_table(torch.zeros(0, **DOUBLE), persistent), step, 3, batches, epochs=1)
+
+
+@together
+def test_caches_and_flags_across_ranks(folder):
+    assert_exact(unfilled, filling, 2)
+    assert_exact(Moco, loading_teacher(False), 2, epochs=1)
+    model, expected, batches = *(with_table(torch.ones(1, **DOUBLE)) for _ in range(2)), growing_batches()
+    for _ in range(2):  # the second finds tables of different sizes
+        trainer_of(model, centred).fit(batches, epochs=1)
+        plain_fit(expected, centred, batches, 1)
+    assert_same_weights(model, expected)
+
+
+def test_scratch_space_gets_no_warning_but_state_in_a_cache_does():
+    def scratching(model, batch):
+        model.table = 2 * batch[0]
+        return classify(model, (model.table, batch[1]))
+
+    def remembering(model, batch):
+        model.table = torch.cat([model.table, batch[0][:, 0]])
+        return classify(model, (batch[0] + model.table.mean(), batch[1]))
+
+    assert_exact(lambda: with_table(torch.zeros(0, **DOUBLE)), scratching, 3)
+    with said() as texts:
+        trainer_of(with_table(torch.zeros(0, **DOUBLE)), remembering, 3).fit(make_batches(), epochs=1)
+    assert_warned_once(texts, "reads model.table")
+
+
+def test_a_frozen_embedding_with_max_norm_is_exact():
+    def build():
+        table = nn.Embedding.from_pretrained(torch.arange(35, **DOUBLE).view(7, 5), max_norm=1.0)
+        return nn.ModuleDict({"net": make_model(), "table": table})
+
+    assert_exact(build, lambda model, batch: classify(model.net, (model.table(batch[2] % 7), batch[1])), 3)
+
+
+def test_a_target_network_that_is_made_on_first_use():
+    def step(model, batch, scale=1.0):
+        if not hasattr(model, "key"):
+            model.key = copy.deepcopy(model.query).requires_grad_(False)
+            model.key[0].weight.data *= scale
+        return distilling(model, batch)
+
+    def build():
+        model = Moco()
+        del model.key
+        return model
+
+    assert_exact(build, step, 3)
+    with said() as texts:
+        trainer_of(build(), functools.partial(step, scale=2.0), 3).fit(make_batches(), epochs=1)
+    assert_warned_once(texts, "makes the frozen parameter 'key.0.weight'")
 
 
 def quantised():

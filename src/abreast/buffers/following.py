@@ -6,17 +6,18 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._torch import is_persistent, own_buffers
+from abreast.buffers.copies import announcing_writes
 from abreast.buffers.evaluating import EvaluatedBuffers
 from abreast.buffers.frozen import Watch
 from abreast.buffers.layout import Layout
 from abreast.buffers.resizing import LayerCopy
 from abreast.buffers.slots import Slot
 from abreast.buffers.snapshot import BufferSnapshot
-from abreast.comm import World
+from abreast.comm import World, shares_process
 from abreast.runtime import Runtime
 
 
@@ -52,11 +53,18 @@ class Buffers:
         layout = self._layout
         return [slot for group in (*layout.groups.values(), layout.frozen.pending) for slot in group]
 
+    def caches(self) -> dict[str, Tensor]:
+        """The buffers that each rank keeps for itself. They get no more care than a plain attribute."""
+        layout = self._layout
+        return {path: slot.get() for path, slot in layout.buffers().items() if path in layout.caches}
+
     def evaluated(self) -> EvaluatedBuffers:
         return EvaluatedBuffers(self._layout)
 
     def watched(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        return self._layout.frozen.refusing_writes(step) if self._copied and self._watching else step
+        # Threads share the step's variables, so each would take back the others' marks.
+        self._layout.step = None if shares_process(self._world) else step
+        return announcing_writes(step, self._layout.module, self._world) if self._copied and self._watching else step
 
     def snapshot(self) -> BufferSnapshot | None:
         layout, frozen, watching = self._layout, self._layout.frozen, self._watching
@@ -100,6 +108,8 @@ class Buffers:
             self._first_watch = None
             if self._world.size == 1 and layout.frozen.pending:
                 layout.agree()
+        if self._watching and layout.frozen.newcomers():
+            layout.frozen.find()
         if pieces > 1 and any(layout.bare_tables):
             saved = [slot.path for slot in self._newcomers() if is_persistent(slot.owner, slot.name)]
             if saved:

@@ -6,10 +6,8 @@ back they also need the old value. That copy is on the host, and only of the lik
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +111,23 @@ class FrozenParameters:
                 "they are a momentum encoder's, freeze them with requires_grad_(False), and they move once per batch."
             )
 
+    def newcomers(self) -> dict[Slot, float]:
+        """The 1-norms of the frozen parameters that the step has made, as when it copies a network on first use."""
+        known = set(self.all)
+        slots = [] if self.copied else [slot for slot in _parameters(self.module) if slot not in known]
+        return {slot: _norm(slot) for slot in self.still_frozen(slots) if _is_plain(slot.get())}
+
+    def warn_if_moved(self, newcomers: dict[Slot, float]) -> None:
+        """One piece after `newcomers`. A fresh copy that moves towards its original changes only by rounding."""
+        for slot, then in newcomers.items():
+            eps = torch.finfo(slot.get().dtype).eps if slot.get().is_floating_point() else 0.0
+            if abs(_norm(slot) - then) > 4 * eps * then:
+                self.world.warn(
+                    f"The step makes the frozen parameter {slot.path!r} and writes to it, in that batch once for each "
+                    "piece. Make it when the model is built."
+                )
+                return
+
     def warn_of_late_writes(self) -> None:
         """For those that no sample covers. It reads them all once."""
         slots = self._unfollowed(list(self.settled.keys() - self.written_between_steps - set(self.twins)))
@@ -127,26 +142,6 @@ class FrozenParameters:
                 f"then it did so once for each piece, and not once per batch. {REMEDY}"
             )
 
-    def refusing_writes(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """For a step that sees gathered or half-precision copies, which are dropped when its piece is over."""
-
-        @functools.wraps(step)
-        def checked(model: Any, data: Any) -> Any:
-            frozen = {slot: slot.get() for slot in _parameters(self.module) if not slot.get().requires_grad}
-            frozen = {slot: tensor for slot, tensor in frozen.items() if is_dtensor(tensor) or _is_plain(tensor)}
-            before = dict(zip(frozen, checksums(frozen.values()), strict=True))
-            result = step(model, data)
-            slots = [slot for slot, tensor in frozen.items() if slot.get() is tensor]
-            pairs = zip(slots, checksums(slot.get() for slot in slots), strict=True)
-            if any(now != before[slot] for slot, now in pairs):
-                self.world.warn(
-                    'The step writes to a frozen parameter. Under "fsdp" and with master weights it sees only copies, '
-                    f"so the write is lost or made once for each piece. {REMEDY}"
-                )
-            return result
-
-        return checked
-
 
 def _parameters(module: nn.Module) -> list[Slot]:
     slots: dict[int, Slot] = {}
@@ -160,6 +155,10 @@ def _parameters(module: nn.Module) -> list[Slot]:
 def _is_plain(parameter: Tensor) -> bool:
     """Not a shard, and not a quantised weight of its own class."""
     return type(parameter) is nn.Parameter and parameter.numel() > 0 and writable(parameter)
+
+
+def _norm(slot: Slot) -> float:
+    return float(slot.get().detach().cpu().abs().sum(dtype=torch.float64))
 
 
 def _kind(slot: Slot) -> tuple[str, torch.Size]:

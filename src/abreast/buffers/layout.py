@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._torch import is_persistent, own_buffers
 from abreast.buffers.frozen import REMEDY, FrozenParameters
+from abreast.buffers.marks import Marks, Place, places
 from abreast.buffers.merging import NORMALISATIONS, rule_for
 from abreast.buffers.resizing import LayerCopy
 from abreast.buffers.slots import Slot, writable
@@ -20,6 +22,13 @@ from abreast.runtime import Runtime
 LARGE = 1 << 16
 OFTEN = 8
 """After so many changes of shape, in at least a quarter of the steps, a buffer that is not saved is a cache."""
+
+
+def shared_buffers(module: nn.Module, world: World) -> list[Tensor]:
+    """Collective. The buffers that all ranks have in one shape. The others are caches from an earlier call."""
+    buffers = {path: buffer for path, buffer in module.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    ranks = world.all_gather_object({path: buffer.shape for path, buffer in buffers.items()})
+    return [buffers[path] for path in ranks[0] if len({shapes.get(path) for shapes in ranks}) == 1]
 
 
 class Layout:
@@ -36,6 +45,9 @@ class Layout:
         """For each large group that has changed, whether no checksums have shown its pieces to disagree."""
         self.steps = 0
         """How many batches this process has trained on."""
+        self.step: Any = None
+        """The step that is running, whose variables may hold marks."""
+        self._counters: dict[Hashable, bool] = {}
         self._resizes: Counter[str] = Counter()
         self._doubts: dict[tuple[Slot, ...], Tensor] = {}
         self._late: Tensor | None = None
@@ -45,6 +57,7 @@ class Layout:
     def scan(self) -> None:
         """Looks at this rank's model."""
         self.frozen.find()
+        self._places: dict[Any, list[Place]] = {}
         self.layers: list[tuple[nn.Module, str, list[str]]] = []
         """Those with buffers that a step might resize, each with its prefix and the names of its caches."""
         self.bare: list[tuple[nn.Module, str]] = []
@@ -80,6 +93,15 @@ class Layout:
         else:
             self.frozen.written.update(slot.path for slot in self.frozen.pending)
         self.scan()
+
+    def marks(self, watching: bool) -> Marks:
+        if not (watching or self.layers or self.frozen.written):
+            return Marks([], {})
+        # A loop may make its step anew for each batch.
+        key = getattr(self.step, "__code__", type(self.step))
+        if watching or key not in self._places:
+            self._places[key] = places(self.module, self.step)
+        return Marks(self._places[key], self._counters)
 
     def followed(self) -> set[Slot]:
         return {slot for group in self.groups.values() for slot in group if not slot.is_parameter}

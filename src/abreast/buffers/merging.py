@@ -60,7 +60,7 @@ def rule_for(slot: Slot) -> type[Merge]:
         return Mean
     if hasattr(type(slot.owner), "calculate_qparams"):  # torch's and torchao's observers and fake quantisers
         return {"min_val": Least, "max_val": Greatest, "scale": Mean, "zero_point": Mean}.get(slot.name, Writes)
-    return Writes
+    return Renormalised if slot.is_parameter and getattr(slot.owner, "max_norm", None) else Writes
 
 
 class Mean(Merge):
@@ -119,6 +119,9 @@ class Greatest(Least):
 class Writes(Merge):
     """Any other buffer, element by element: what one piece wrote, or what several agree on, is kept exactly."""
 
+    idempotent = False
+    """Whether a write that is made twice is known to be as good as one."""
+
     def __init__(self, start: Tensor, sizes: Sequence[int], sum_dtype: torch.dtype) -> None:
         super().__init__(start, sizes, sum_dtype)
         self.value = start
@@ -161,7 +164,7 @@ class Writes(Merge):
             return self.value
         clash, by_all = self.overlap == CLASH, self.samples == counted.samples
         # Equal values from only some pieces may be equal increments. From all, they do not depend on the data.
-        doubtful = clash | ((self.overlap == SHARED) & ~by_all & (self.start != 0))
+        doubtful = clash if self.idempotent else clash | ((self.overlap == SHARED) & ~by_all & (self.start != 0))
         self.doubts = (self._sums(doubtful) > 0) | self._counts_samples(by_all, counted)
         if self.weighted is None:
             # A lone number has no rows, so it takes the first piece's value even if that piece left it alone.
@@ -186,6 +189,12 @@ class Writes(Merge):
 
     def _spread(self, values: Sequence[Tensor]) -> Tensor:
         return torch.cat([value.expand(size) for value, size in zip(values, self.sizes, strict=True)])
+
+
+class Renormalised(Writes):
+    """A frozen embedding with `max_norm`, which scales down the rows that it looks up."""
+
+    idempotent = True
 
 
 def _summable(values: Tensor) -> Tensor:

@@ -22,7 +22,11 @@ class Resized(NamedTuple):
     value: Tensor | None
     persistent: bool
     coupled: bool
-    """Whether attributes of its layer changed too, such as a cached length."""
+    """Whether attributes of its layer, or numbers elsewhere, changed too, such as a cached length."""
+
+    @property
+    def size(self) -> int:
+        return 0 if self.value is None else self.value.numel()
 
 
 def _form(tensor: Tensor | None) -> tuple[torch.Size, bool] | None:
@@ -49,9 +53,9 @@ class LayerCopy:
     def slot(self, name: str) -> Slot:
         return Slot(self.layer, name, self.prefix + name)
 
-    def record(self, name: str, piece: int, samples: int) -> Resized:
+    def record(self, name: str, piece: int, samples: int, marked: bool) -> Resized:
         value, live = own_buffers(self.layer).get(name), vars(self.layer)
-        coupled = any(not _same(now, self.attributes.get(key)) for key, now in live.items())
+        coupled = marked or any(not _same(now, self.attributes.get(key)) for key, now in live.items())
         value = None if value is None else value.detach().clone()
         return Resized(piece, samples, value, is_persistent(self.layer, name), coupled)
 
@@ -90,14 +94,18 @@ def merged(slot: Slot, old: Tensor | None, records: Sequence[Resized], counted: 
     """The pieces' values as one, on the CPU, and whether a plain loop may have left another.
 
     `old` is the value before the batch. The slot holds what the pieces made of it that kept its shape. The result has
-    the largest of the new shapes, and its new elements count as having been 0 before.
+    the largest of the new shapes, and its new elements count as having been 0 before. Tables of different shapes are
+    not mixed, since nothing says where the smaller lies in the larger: the largest is the result.
     """
     values = [record.value for record in records if record.value is not None]
     kinds = {(value.ndim, value.dtype) for value in values}
     if len(values) < len(records) or len(kinds) > 1 or not all(map(writable, values)):
         return records[0].value, len(records) > 1 and bool(values)
     shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
-    start = values[0].new_zeros(shape)
+    start, largest = values[0].new_zeros(shape), max(values, key=Tensor.numel)
+    uneven = any(value.shape != largest.shape for value in values)
+    if uneven and not records[0].persistent:
+        return largest, not all(_is_part(value, largest) for value in values)
     writes = [(record.piece, record.samples, value) for record, value in zip(records, values, strict=True)]
     samples = sum(record.samples for record in records)
     if old is not None and old.ndim == start.ndim:
@@ -109,7 +117,17 @@ def merged(slot: Slot, old: Tensor | None, records: Sequence[Resized], counted: 
     for piece, share, value in writes:
         merge.add(piece, share, _overlay(start.clone(), value).view(-1))
     result = merge.result(Counted(samples, len(writes), records[0].piece, True))
-    return result.view(shape), merge.doubts is not None and bool(merge.doubts)
+    doubtful = merge.doubts is not None and bool(merge.doubts)
+    if uneven and doubtful:
+        return largest, len(records) < len(writes) or not all(_is_part(value, largest) for value in values)
+    return result.view(shape), doubtful
+
+
+def _is_part(small: Tensor, large: Tensor) -> bool:
+    """Whether it is the start, the middle or the end of the other."""
+    sizes = list(zip(small.shape, large.shape, strict=True))
+    parts = (tuple(slice((n - k) * half // 2, (n - k) * half // 2 + k) for k, n in sizes) for half in range(3))
+    return all(k <= n for k, n in sizes) and any(not differing(large[part], small).any() for part in parts)
 
 
 def _overlay(base: Tensor, values: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from abreast._torch import foreach_copy, own_buffers, own_parameters
+from abreast._torch import foreach_copy, is_persistent, own_buffers, own_parameters
 
 _WIDTH, _PRIME, _SCATTER = 1021, 2**40 - 87, 0x5851F42D4C957F2D
 
@@ -27,6 +27,10 @@ class Slot(NamedTuple):
 
     def set(self, tensor: Tensor) -> None:
         (own_parameters if self.is_parameter else own_buffers)(self.owner)[self.name] = tensor
+
+
+def is_saved(slot: Slot) -> bool:
+    return slot.is_parameter or is_persistent(slot.owner, slot.name)
 
 
 def writable(tensor: Any) -> bool:
@@ -71,6 +75,8 @@ class Copy:
         self.memory = [tensor.data for tensor in self.tensors]
         """A step may point a tensor's `.data` elsewhere, even at another tensor's memory, or resize it."""
         self.sizes = [tensor.numel() for tensor in self.memory]
+        self.dropped: set[Slot] = set()
+        """Those that have turned out to be caches. They count as unchanged, and are left alone."""
         values = [tensor.reshape(-1) for tensor in self.memory]
         if device is not None:
             self.start = torch.cat([value.to(device) for value in values])
@@ -81,8 +87,14 @@ class Copy:
         index = self.slots.index(slot)
         return self.start.split(self.sizes)[index].view(self.memory[index].shape)
 
-    def now(self) -> Tensor:
-        return flat([slot.get() for slot in self.slots]).to(self.start.dtype)
+    def now(self, only: Container[Slot] | None = None) -> Tensor:
+        """With `only`, the other slots have their first values."""
+        tensors = [slot.get() for slot in self.slots]
+        if self.dropped or only is not None:
+            for index, (slot, start) in enumerate(zip(self.slots, self.start.split(self.sizes), strict=True)):
+                if slot in self.dropped or (only is not None and slot not in only):
+                    tensors[index] = start
+        return flat(tensors).to(self.start.dtype)
 
     def write(self, values: Tensor, only: Container[Slot] | None = None) -> None:
         """Puts the original tensors back, with these values."""
@@ -92,7 +104,7 @@ class Copy:
         for slot, tensor, memory, part in zip(
             self.slots, self.tensors, self.memory, values.split(self.sizes), strict=True
         ):
-            if only is None or slot in only:
+            if (only is None or slot in only) and not (self.dropped and slot in self.dropped):
                 slot.set(tensor)
                 part = part.view(memory.shape)
                 if tensor.dtype is not memory.dtype and tensor.shape == memory.shape:
@@ -105,16 +117,6 @@ class Copy:
                 parts.append(part)
         if targets:
             foreach_copy(targets, parts)
-
-    def restore_unless(self, keep: Tensor, resized: Container[Slot]) -> None:
-        """Decides on the device, which cannot give the `resized` their old shapes."""
-        kept = [slot for slot in self.slots if slot not in resized]
-        if len(kept) == len(self.slots):
-            self.write(torch.where(keep, self.now(), self.start) if kept else self.start)
-        else:
-            starts = zip(self.slots, self.start.split(self.sizes), strict=True)
-            now = flat([start if slot in resized else slot.get() for slot, start in starts]).to(self.start.dtype)
-            self.write(torch.where(keep, now, self.start), kept)
 
 
 def _has_moved(tensor: Tensor, memory: Tensor) -> bool:

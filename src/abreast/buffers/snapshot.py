@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from abreast import comm
-from abreast._torch import is_persistent
 from abreast.buffers.frozen import REMEDY, Sample, Watch
 from abreast.buffers.layout import Layout
+from abreast.buffers.marks import Change, describes, redo, undo
 from abreast.buffers.merging import LABEL, Counted, Merge, Writes, rule_for
 from abreast.buffers.resizing import LayerCopy, Resized, install, merged, set_attributes
-from abreast.buffers.slots import Copy, Slot, checksum, differing
+from abreast.buffers.slots import Copy, Slot, checksum, differing, is_saved
 from abreast.errors import SetupError
 from abreast.runtime import Number, Runtime
 
@@ -26,6 +26,8 @@ class Group:
     def __init__(self, copy: Copy, runtime: Runtime, hashed: bool = False) -> None:
         self.copy, self.runtime = copy, runtime
         self.rule = rule_for(copy.slots[0]) if copy.slots else Writes
+        self.base = copy.start
+        """What the next piece starts from."""
         self.changed: Number = 0.0
         self.moments: list[Number] = [0.0] * 4 if hashed else []
         """The sums of the halves of the pieces' checksums, and of their squares. They show whether all pieces agree."""
@@ -38,7 +40,7 @@ class Group:
         if not copy.slots:
             return
         now = copy.now()
-        statistic = self.rule is not Writes
+        statistic = not issubclass(self.rule, Writes)
         differs: Any
         if self.runtime.reads_are_free:
             differs = not torch.equal(now, copy.start) and (statistic or bool(differing(now, copy.start).any()))
@@ -54,8 +56,12 @@ class Group:
             if self._waiting:
                 self.merge()
             self._waiting = piece, samples, now  # merging costs memory, and is seldom needed for a rank's only piece
-        if differs is not False:
-            copy.write(copy.start)
+        if differs is not False or self.base is not copy.start:
+            copy.write(self.base)
+
+    def is_written(self) -> bool:
+        """A host sync."""
+        return self.rule is Writes and bool(self.copy.slots) and bool(differing(self.copy.now(), self.base).any())
 
     def merge(self) -> Merge:
         if self._merge is None:
@@ -90,11 +96,17 @@ class BufferSnapshot:
         }
         self._found = {slot: Group(Copy([slot]), self._runtime) for slot in self._present(layout.frozen.pending)}
         """The frozen parameters that the other ranks may not know to be written."""
-        self._resized: dict[Slot, list[tuple[Resized, dict[str, Any]]]] = {}
-        """What this rank's pieces left, each with the layer's attributes."""
+        self._resized: dict[Slot, list[tuple[Resized, dict[str, Any], list[Change]]]] = {}
+        """What this rank's pieces left, each with the layer's attributes and the marks."""
+        self._caches: set[Slot] = set()
+        """The unsaved buffers that this rank's pieces have resized. That is not taken back."""
+        self._marks = layout.marks(watching)
+        self._undone: list[Change] = []
+        """The marks that were taken back with a piece's writes, until those are merged."""
         self._uncopied: set[Slot] = set()
         """Those of them whose old value is lost."""
         self._idle: dict[Slot, int] = {}
+        self._newcomers: dict[Slot, float] = {}
         self._first_piece: int | None = None
         self._collected = 0
 
@@ -115,11 +127,56 @@ class BufferSnapshot:
         self._find_writes()
         self._warn_if_uncopied()
         self._look_at_sample()
-        for layer in self._layers:
-            if names := layer.resized():
-                layer.restore(names)
+        self._settle(None)
         for group in self._all_groups():
-            group.copy.write(group.copy.start)
+            group.copy.write(group.base)
+
+    def _settle(self, piece: tuple[int, int] | None) -> None:
+        """Before writes are taken back, sees to it that the marks will describe the buffers.
+
+        A cache keeps its write. Any other buffer takes its marks back with it, so that the next piece does the set-up
+        again. What a `piece`, a number and its samples, has resized is recorded.
+        """
+        changes, resized = self._marks.changes(piece is not None), self._find_resized(piece is not None)
+        flags = [change for change in changes if change.is_flag]
+        for layer, names in resized:
+            if piece:
+                for name in names:
+                    entry = layer.record(name, *piece, len(flags) < len(changes)), dict(vars(layer.layer)), changes
+                    self._resized.setdefault(layer.slot(name), []).append(entry)
+            layer.restore(names)
+            for group in self._groups.values():
+                group.copy.write(group.base, [layer.slot(name) for name in names])
+        if resized:
+            undo(changes)
+            self._undone += flags  # the numbers come back with the shape that they describe
+            return
+        self._keep_filled(changes)
+        if flags and any(group.is_written() for group in self._all_groups()):
+            undo(flags)
+            self._undone += flags
+
+    def _keep_filled(self, changes: list[Change]) -> None:
+        """An unsaved buffer is a cache that is filled in place if a number beside it changes, such as its length."""
+        if numbers := [change for change in changes if not change.is_flag]:
+            for group in self._groups.values():
+                unsaved = [slot for slot in group.copy.slots if group.rule is Writes and not is_saved(slot)]
+                if kept := {s for s in unsaved if any(describes(n, self._layout.module, s.path) for n in numbers)}:
+                    group.base = group.copy.now(kept)
+
+    def _find_resized(self, by_piece: bool) -> list[tuple[LayerCopy, list[str]]]:
+        """The buffers whose shape has changed, other than caches: unsaved ones that a piece registers or resizes."""
+        found = []
+        for layer in self._layers:
+            for name in (names := layer.resized()):
+                # One that was None may be state that is built on first use, and a BatchLoss may lengthen a queue.
+                if not is_saved(layer.slot(name)) and (name not in layer.forms or (by_piece and layer.forms[name])):
+                    self._caches.add(layer.slot(name))
+                    for group in self._groups.values():
+                        group.copy.dropped = self._caches
+            if names := [name for name in names if layer.slot(name) not in self._caches]:
+                found.append((layer, names))
+        return found
 
     def collect(self, piece: int, samples: int) -> None:
         """Records the values that a piece left, if it has `samples` that count, and restores the snapshot."""
@@ -130,18 +187,12 @@ class BufferSnapshot:
             self._warn_if_uncopied()
         self._find_writes()
         if self._collected == 1 and self._watching and samples:
-            self._idle = self._layout.frozen.idle()
+            self._idle, self._newcomers = self._layout.frozen.idle(), self._layout.frozen.newcomers()
         elif self._collected == 2:
             self._layout.frozen.warn_if_written(self._idle)
+            self._layout.frozen.warn_if_moved(self._newcomers)
             self._look_at_sample()
-        for layer in self._layers:
-            if names := layer.resized():
-                for name in names:
-                    entry = layer.record(name, piece, samples), dict(vars(layer.layer))
-                    self._resized.setdefault(layer.slot(name), []).append(entry)
-                layer.restore(names)
-                for group in self._groups.values():
-                    group.copy.write(group.copy.start, [layer.slot(name) for name in names])
+        self._settle((piece, samples))
         for group in self._groups.values():
             group.collect(piece, samples)
         for slot, group in self._found.items():
@@ -173,7 +224,7 @@ class BufferSnapshot:
         world, groups = self._world, self._groups.values()
         firsts = [0.0] * world.size
         firsts[world.rank] = 0.0 if self._first_piece is None else self._first_piece + 1.0
-        news = float(bool(self._resized or self._found))
+        news = float(bool(self._resized or self._found or self._caches))
         counts = [float(self._stale), news, float(self._collected), float(not self._collected)]
         return [*counts, *firsts, *(number for group in groups for number in (group.changed, *group.moments))]
 
@@ -206,6 +257,7 @@ class BufferSnapshot:
                 if isinstance(key, str) or group.copy.slots[0].is_parameter:
                     self._layout.unanimous[key] = self._layout.unanimous.get(key, True) and not group.moments
         self._combine(changed, counted)
+        redo(self._undone)
         if news:
             self._merge_news(counted)
         return written
@@ -214,12 +266,13 @@ class BufferSnapshot:
         """`merge` for a host that does not know what changed."""
         world, counted = self._world, Counted(samples, pieces, 0, self._world.is_main)
         self._combine([group for group in self._groups.values() if group.copy.slots], counted)
+        redo(self._undone)
         if world.size == 1 or self._watching:
-            if any(world.all_gather_object(bool(self._resized or self._found or self._stale))):
+            if any(world.all_gather_object(bool(self._resized or self._found or self._caches or self._stale))):
                 self._merge_news(counted)
-        elif self._resized:
+        elif resized := [*self._resized, *self._caches]:
             raise SetupError(
-                f"The step resized the buffer {next(iter(self._resized)).path!r} after its first steps. Only a host "
+                f"The step resized the buffer {resized[0].path!r} after its first steps. Only a host "
                 'that reads each step can tell the other ranks: use execution="eager", or give it its final shape.'
             )
         elif self._stale or self._found:
@@ -228,12 +281,15 @@ class BufferSnapshot:
 
     def restore_unless(self, keep: Tensor) -> None:
         self._find_writes()
-        resized = {layer.slot(name) for layer in self._layers for name in layer.resized()}
-        if any(is_persistent(slot.owner, slot.name) for slot in resized) and not keep:  # a host sync, but a rare one
-            self.restore()
+        changes = self._marks.changes()
+        if self._find_resized(True) or any(change.is_flag for change in changes):
+            if not keep:  # a host sync, but a rare one
+                self.restore()
             return
+        self._keep_filled(changes)
         for group in self._all_groups():
-            group.copy.restore_unless(keep, resized)
+            if group.copy.slots:
+                group.copy.write(torch.where(keep, group.copy.now(), group.base))
 
     def _combine(self, groups: list[Group], counted: Counted) -> None:
         world, merges = self._world, [group.merge() for group in groups]
@@ -250,10 +306,11 @@ class BufferSnapshot:
         """Merges the parameters that were found to be written and the resized buffers, and follows them from now on."""
         layout, own = self._layout, {}
         for slot, entries in self._resized.items():
-            records = [record for record, _ in entries]
+            records = [record for record, *_ in entries]
             own[slot.path] = [each if each.value is None else each._replace(value=each.value.cpu()) for each in records]
-        ranks = self._world.all_gather_object((own, [slot.path for slot in self._found]))
+        ranks = self._world.all_gather_object((own, [slot.path for slot in (*self._found, *self._caches)]))
         written = {path for _, paths in ranks for path in paths}
+        layout.caches |= written - {slot.path for slot in layout.frozen.all}
         slots = [slot for slot in layout.frozen.slots if slot.path in written]
         for slot in slots:
             if slot not in self._found:
@@ -281,12 +338,14 @@ class BufferSnapshot:
             entries = [entry for entry in entries if getattr(entry[0].value, "shape", None) == shape]
             if entries:
                 set_attributes(slot.owner, entries[0][1])
+                redo(entries[0][2])
             layout.note_resize(slot)
             return
         if entries:  # the layer's attributes describe the buffer, so it cannot take another rank's
-            record, attributes = max(entries, key=lambda entry: 0 if entry[0].value is None else entry[0].value.numel())
+            record, attributes, changes = max(entries, key=lambda entry: entry[0].size)
             install(slot, record.value, record.persistent)
             set_attributes(slot.owner, attributes)
+            redo(changes)
         layout.keep_apart({slot.path})
 
 
