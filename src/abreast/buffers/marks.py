@@ -52,7 +52,7 @@ def places(module: nn.Module, step: Any) -> list[Place]:
         values = []
         for value in fresh.values():
             own, inner = _parts(value)
-            found.update((id(place), place) for place in own if type(place) is CellType or len(place) <= MOST_ITEMS)
+            found.update((id(place), place) for place in own)
             values += inner
     return list(found.values())
 
@@ -115,7 +115,8 @@ class Marks:
     """The places as a pass found them. `counters` remembers which numbers have only ever counted calls or samples."""
 
     def __init__(self, places: list[Place], counters: dict[Hashable, bool]) -> None:
-        self._found, self._counters = [(place, _read(place)) for place in places], counters
+        small = (place for place in places if isinstance(place, CellType) or len(place) <= MOST_ITEMS)
+        self._found, self._counters = [(place, _read(place)) for place in small], counters
         self._latest: dict[Hashable, int] = {}
 
     def changes(self, after_piece: bool = False) -> list[Change]:
