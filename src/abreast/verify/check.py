@@ -11,9 +11,11 @@ import torch
 from abreast import comm
 from abreast.building import UserObjects
 from abreast.data.checks import check_data
+from abreast.data.transfer import to_device
 from abreast.errors import SetupError, check_count
 from abreast.launcher import Plan, plan_for, run_workers
 from abreast.launcher.serialization import serialize
+from abreast.placement import CPU
 from abreast.state import TrainState
 from abreast.strategies import resolve
 from abreast.strategies.needs import Needs
@@ -35,8 +37,20 @@ LEFT_OUT: dict[str, Any] = {
 }
 
 
-def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, steps: int, devices: Any) -> Verdict:
-    """Everything runs on copies, so nothing of the caller's changes. `plan` is the Trainer's."""
+def verify(
+    given: UserObjects,
+    state: TrainState,
+    data: Any,
+    *,
+    plan: Plan,
+    steps: int,
+    devices: Any,
+    unbuilt: UserObjects | None = None,
+) -> Verdict:
+    """Everything runs on copies, so nothing of the caller's changes.
+
+    `plan` is the Trainer's, and `unbuilt` is what the Trainer got, where `given` is what it has built from that.
+    """
     check_count("steps", steps)
     config = state.config
     if given.optimizer is None or not config.steps:
@@ -44,6 +58,9 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
     check_data(data)
     several = _plan_several(plan, devices)
     real = Setup(None if config.auto_size else state.micro_batch_size)
+    for_workers: dict[str, Any] = {}
+    if unbuilt and unbuilt.built_in_workers:  # as in `fit`, since a constructor may set something outside the model
+        for_workers = {**unbuilt._asdict(), "trained so far": to_device(state.state_dict(user=False), CPU)}
 
     def parts_in(width: int) -> dict[str, Any]:
         options = dataclasses.replace(config, **LEFT_OUT, seed=state.seed, precision="fp64" if width == 8 else "fp32")
@@ -53,24 +70,25 @@ def verify(given: UserObjects, state: TrainState, data: Any, *, plan: Plan, step
 
     notes, parts = [], parts_in(8)
     try:
-        references = _references(parts, real, several.devices[0])
+        references = _references(parts, for_workers, real, several.devices[0])
     except Exception as error:  # if float64 is not the reason, it comes again
         notes.append(f"It failed in float64, so it ran in the model's own precision. ({headline(error)})")
     if notes:
         widths = [p.element_size() for p in state.module.parameters() if p.is_floating_point()]
         parts = parts_in(min(4, max(2, min(widths, default=4))))
-        references = _references(parts, real, several.devices[0])
+        references = _references(parts, for_workers, real, several.devices[0])
     one = references.one
     if not any(record.gradients for record in one):
         raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
 
     launch = {"timeout": timeout_of(config), "keep_shared": ["data"]}
-    found, *_ = run_workers(several, _diagnose, {**parts, "references": references}, **launch)  # type: ignore[arg-type]
+    sent = {**parts, **for_workers, "references": references}
+    found, *_ = run_workers(several, _diagnose, sent, **launch)  # type: ignore[arg-type]
     name = config.strategy if isinstance(config.strategy, str) else type(config.strategy).__name__
     if plan.needs.device_kind or plan.needs.transport not in ("auto", "shm", "torch"):
         notes.append(f'It ran the strategy "ddp", so it says nothing about {plan.strategy!r}.')
     elif name not in ("auto", "ddp") or not isinstance(config.strategy, str):
-        notes += _check_strategy(parts, config.strategy, repr(name), several, references, found)
+        notes += _check_strategy(parts, for_workers, config.strategy, repr(name), several, references, found)
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
     return _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
@@ -92,11 +110,18 @@ def _settings(parts: dict[str, Any], device: torch.device) -> Any:
     return trial_settings(parts["options"].precision == "fp64", device)
 
 
-def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> References:
+def _references(parts: dict[str, Any], for_workers: dict[str, Any], real: Setup, device: torch.device) -> References:
     """They run in this process, as the user's own loop would, so that what fails to reach the workers shows."""
     lab = Lab(parts, comm.alone(device))
     if not lab.originals.complete:  # says what cannot be sent, before any of it is used up
-        serialize(parts).close()
+        serialize({**parts, **for_workers}).close()
+        try:
+            serialize(parts).close()
+        except SetupError as error:
+            raise SetupError(
+                "`verify` runs on copies of the built model, optimizer and scheduler, and one of them cannot be "
+                "pickled. `fit` does not need that. Verify a model without the part that the error above names."
+            ) from error
     with _settings(parts, device):
         one = lab.as_it_is(real)
         for draws in (*PATTERNS, "same"):
@@ -105,9 +130,20 @@ def _references(parts: dict[str, Any], real: Setup, device: torch.device) -> Ref
     return References(one, plain, quiet)
 
 
+def _built(parts: dict[str, Any]) -> dict[str, Any]:
+    """A model that came as a function is built, and takes the caller's present weights."""
+    if (trained := parts.pop("trained so far", None)) is None:
+        return parts
+    state = TrainState(parts["options"])
+    state.take_over(trained)
+    state.attach(*(built := UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state.seed)))
+    return {**parts, **built._asdict()}
+
+
 def _diagnose(parts: dict[str, Any]) -> Findings | None:
     world, references = comm.current(), parts.pop("references")
     assert world is not None
+    parts = _built(parts)
     with _settings(parts, world.device):
         found = Diagnosis(Lab(parts, world), parts, references).findings()
     return found if world.is_main else None
@@ -117,7 +153,13 @@ def _diagnose(parts: dict[str, Any]) -> Findings | None:
 
 
 def _check_strategy(
-    parts: dict[str, Any], given: object, name: str, several: Plan, references: References, found: Findings
+    parts: dict[str, Any],
+    for_workers: dict[str, Any],
+    given: object,
+    name: str,
+    several: Plan,
+    references: References,
+    found: Findings,
 ) -> list[str]:
     """Adds to `found` how it differs from "ddp", or returns a note."""
     strategy, tolerance, device = resolve(given), parts["tolerance"], several.devices[0]
@@ -128,7 +170,7 @@ def _check_strategy(
         with _settings(parts, device), Originals(parts, device, expendable=False).copy() as copies:
             (records, unresumed, detail), *_ = run_workers(plan, _run_in_thread, copies, **launch)
     else:
-        (records, unresumed, detail), *_ = run_workers(plan, _run_in_process, parts, **launch)
+        (records, unresumed, detail), *_ = run_workers(plan, _run_in_process, {**parts, **for_workers}, **launch)
     if detail and not found.from_resumed and all(cause.name != "resume" for cause in found.causes):
         found.from_resumed = unresumed
         found.causes.append(Cause("resume", detail=f"under {name}, {detail}"))
@@ -148,6 +190,7 @@ def _check_strategy(
 def _run_in_process(parts: dict[str, Any]) -> tuple[list[Record], list[Difference], str]:
     world = comm.current()
     assert world is not None
+    parts = _built(parts)
     with _settings(parts, world.device):
         lab = Lab(parts, world, parts["strategy"])
         records = lab.as_it_is(parts["setup"])

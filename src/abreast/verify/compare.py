@@ -23,6 +23,8 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = {8: Tolerance(1e-6, 1e-7), 4: Tolerance(1e-3, 1e-5), 2: Tolerance(5e-2, 1e-3)}
 """By the bytes of a float."""
+GRADIENT_FLOOR = 1e-2
+"""A gradient that is zero but for rounding, as of a bias before BatchNorm, is measured by this much of the largest."""
 
 
 class Difference(NamedTuple):
@@ -53,8 +55,7 @@ def _of_step(ones: Records, others: Records, step: int, tolerance: Tolerance) ->
     yield Difference(math.inf if one.size != other.size else 0.0, "size", step, values=(one.size, other.size))
     for optimizer in {**one.gradients, **other.gradients}:
         pair = one.gradients.get(optimizer, {}), other.gradients.get(optimizer, {})
-        # A gradient that is zero but for rounding, such as that of a bias before BatchNorm, is measured by the others.
-        floor = 1e-2 * max((float(np.linalg.norm(value)) for value in pair[0].values()), default=0.0)
+        floor = GRADIENT_FLOOR * max((float(np.linalg.norm(value)) for value in pair[0].values()), default=0.0)
         yield from (Difference(size, "gradient", step, name, optimizer) for name, size in _distances(*pair, floor))
     losses = one.loss, other.loss
     yield Difference(_distance(np.array(losses[:1]), np.array(losses[1:]), 1e-2), "loss", step, values=losses)
@@ -105,9 +106,15 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     weights = np.array([piece.weight for piece in pieces])
     given = weights / (weights.sum() or 1)
 
-    def fits(shares: np.ndarray, part: slice = slice(1, None)) -> bool:
-        errors = columns @ shares - target
-        return all(np.linalg.norm(errors[each]) <= slack * np.linalg.norm(target[each]) + 1e-14 for each in (part, [0]))
+    def norms(vector: np.ndarray) -> np.ndarray:
+        return np.array([np.linalg.norm(part) for part in np.split(vector, whole.ends[:-1])])
+
+    # Each parameter is judged as `differences` does it. In the whole gradient's norm, a router's would be lost.
+    sizes = norms(target)
+    sizes[1:] = np.maximum(sizes[1:], GRADIENT_FLOOR * sizes[1:].max(initial=0))
+
+    def fits(shares: np.ndarray, part: slice = slice(None)) -> bool:
+        return bool((norms(columns @ shares - target) <= slack * sizes + 1e-14)[part].all())
 
     if fits(given) and all(piece.vector is not None or not piece.weight for piece in pieces):
         return "", ""

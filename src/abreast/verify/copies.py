@@ -1,7 +1,8 @@
 """Fresh copies of the user's objects, within one process.
 
 Functions and classes are not copied. Instead, the variables that the user's code refers to hold copies while a trial
-runs, so that a step which reaches the model or a generator by name leaves the real one alone.
+runs, so that a step which reaches the model or a generator by name leaves the real one alone. A variable that
+cannot be copied keeps its value.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +42,25 @@ def _is_users(module: object) -> bool:
     file = getattr(sys.modules.get(str(module)), "__file__", None)
     if module == "__main__" or module not in sys.modules:
         return True
-    return isinstance(file, str) and not file.startswith(_LIBRARIES) and "site-packages" not in file
+    if not isinstance(file, str) or file.startswith(_LIBRARIES) or "site-packages" in file:
+        return False
+    return not _is_installed(file, str(module).partition(".")[0])
+
+
+@cache
+def _is_installed(file: str, package: str) -> bool:
+    """As by pip's --target. An editable install is not, since it is mostly the user's own project."""
+    tops = (path for path in (Path(file), *Path(file).parents) if path.stem == package)
+    return any(top.name in _installed_in(top.parent) for top in tops)
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    names = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            names |= {line.split(",")[0].split("/")[0] for line in record.read_text(errors="replace").splitlines()}
+    return names
 
 
 def _kept(*arguments: Any) -> Any:
@@ -54,30 +75,58 @@ class Originals:
     """
 
     def __init__(self, parts: Mapping[str, Any], device: torch.device, expendable: bool) -> None:
-        stream, self._device = io.BytesIO(), device
-        pickler = self._pickler = _Pickler(stream, expendable)
+        self._parts, self._device, self._expendable = dict(parts), device, expendable
         self._keys = sorted(parts, key=lambda key: key != "data")
-        for key in self._keys:
-            pickler.in_data = key == "data"
-            pickler.dump(parts[key])
-        pickler.in_data = False
-        self.complete = pickler.complete
-        """False if some of the parts cannot be pickled, so that the copies share it with the originals."""
-        for owner, name in pickler.variables:  # the list grows meanwhile
-            pickler.dump(_get(owner, name))
-        pickler.dump(pickler.generators)
-        self._pickled = stream.getvalue()
+        self._uncopyable: set[tuple[int, str]] = set()
+        while not self._dump():
+            pass
 
     @contextmanager
     def copy(self) -> Iterator[dict[str, Any]]:
         """The parts, and under "generators" all the random generators that they hold."""
-        unpickler = _Unpickler(self._pickled, self._pickler, self._device)
-        parts = {key: unpickler.load() for key in self._keys}
+        while (loaded := self._load()) is None:
+            while not self._dump():
+                pass
+        parts, values = loaded
         with ExitStack() as undo:
-            for owner, name in self._pickler.variables:
+            for (owner, name), value in zip(self._pickler.variables, values, strict=True):
                 undo.callback(_set, owner, name, _get(owner, name))
-                _set(owner, name, unpickler.load())
-            yield {**parts, "generators": unpickler.load()}
+                _set(owner, name, value)
+            yield parts
+
+    def _dump(self) -> bool:
+        """False if it came upon a variable that cannot be pickled, which spoils the stream."""
+        stream = io.BytesIO()
+        pickler = self._pickler = _Pickler(stream, self._expendable, self._uncopyable)
+        for key in self._keys:
+            pickler.in_data = key == "data"
+            pickler.dump(self._parts[key])
+        pickler.in_data = False
+        self.complete = pickler.complete
+        """False if some of the parts cannot be pickled, so that the copies share it with the originals."""
+        for owner, name in pickler.variables:  # the list grows meanwhile
+            try:
+                pickler.dump(_get(owner, name))
+            except Exception:
+                self._uncopyable.add((id(owner), name))
+                return False
+        pickler.dump(pickler.generators)
+        self._pickled = stream.getvalue()
+        return True
+
+    def _load(self) -> tuple[dict[str, Any], list[Any]] | None:
+        """The parts and the variables' values, or None if it came upon a variable that cannot be unpickled."""
+        unpickler, values = _Unpickler(self._pickled, self._pickler, self._device), []
+        parts = {key: unpickler.load() for key in self._keys}
+        for owner, name in self._pickler.variables:
+            try:
+                values.append(unpickler.load())
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                self._uncopyable.add((id(owner), name))
+                return None
+        return {**parts, "generators": unpickler.load()}, values
 
 
 def _get(owner: Any, name: str) -> Any:
@@ -92,7 +141,7 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, expendable: bool) -> None:
+    def __init__(self, stream: io.BytesIO, expendable: bool, left_out: set[tuple[int, str]]) -> None:
         super().__init__(stream, protocol=5)
         self.in_data, self.complete = False, True
         self._expendable, self._room = expendable, COPIED_DATA
@@ -100,7 +149,7 @@ class _Pickler(pickle.Pickler):
         self.generators: list[Any] = []
         self.variables: list[tuple[Any, str]] = []
         """The globals, closure cells and class attributes of the user's code, each as its owner and its name."""
-        self._seen: dict[Any, int] = {}
+        self._seen: dict[Any, int] = dict.fromkeys(left_out, -1)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -151,10 +200,11 @@ class _Pickler(pickle.Pickler):
             for base in code.__bases__:
                 self._follow(base)
             for name, value in vars(code).items() if _is_users(code.__module__) else ():
-                function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-                if isinstance(function, types.FunctionType):
+                kind = type(value)  # a proxy may raise when it is asked for any attribute, even for its class
+                method = value.__func__ if issubclass(kind, (classmethod, staticmethod, types.MethodType)) else value
+                if type(function := value.fget if issubclass(kind, property) else method) is types.FunctionType:
                     self._follow(function)
-                elif type(value) in (int, float, list, dict) or isinstance(value, (Tensor, nn.Module, *GENERATORS)):
+                elif kind in (int, float, list, dict) or issubclass(kind, (Tensor, nn.Module, *GENERATORS)):
                     self._note(code, name)
             return
         if isinstance(inner := getattr(code, "__wrapped__", None), types.FunctionType):
@@ -169,7 +219,7 @@ class _Pickler(pickle.Pickler):
             names, scopes = sorted(names_used(code)), [code.__globals__]
             for scope in scopes:
                 for name in filter(scope.__contains__, names):
-                    if not isinstance(value := scope[name], types.ModuleType):
+                    if not issubclass(type(value := scope[name]), types.ModuleType):
                         self._note(scope, name)
                     elif _is_users(value.__name__) and not any(vars(value) is each for each in scopes):
                         scopes.append(vars(value))

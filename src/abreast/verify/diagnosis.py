@@ -10,13 +10,14 @@ from abreast import _torch
 from abreast.batchnorm import _Synced
 from abreast.state import TrainState
 from abreast.verify import compare
+from abreast.verify.attributes import Attribute, culprit
 from abreast.verify.compare import Difference, Records, Tolerance
 from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, error_in, failure
 from abreast.verify.loading import loads_pieces
 from abreast.verify.traces import BATCH, LOSS, Site, differs
 from abreast.verify.trial import PieceRecord, Record, Setup
-from abreast.verify.verdict import NEED_FIXED_PIECES, Cause
+from abreast.verify.verdict import NEED_FIXED_PIECES, Cause, place_of
 
 MOST_MUTED = 4
 UNREPEATABLE = ("state", "private generator")
@@ -57,12 +58,23 @@ def pieces_in(records: Records) -> Iterator[PieceRecord]:
 
 def check_resume(lab: Lab, setup: Setup, unbroken: Records, tolerance: Tolerance) -> tuple[list[Difference], str]:
     """How a resumed run differs from the unbroken one, and that or its error in words, if there is either."""
-    resumed = lab.resumed(setup)
-    if error := error_in(resumed):
-        return [], f"it fails ({error})"
-    gap = compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance)
+
+    def outcome(kept: tuple[Attribute, ...] = ()) -> tuple[list[Difference], str]:
+        if error := error_in(resumed := lab.resumed(setup, kept)):
+            return [], error
+        return compare.differences(unbroken, [*unbroken[: len(unbroken) - len(resumed)], *resumed], tolerance), ""
+
+    gap, error = outcome()
+    if not gap and not error:
+        return [], ""
+    if lost := culprit(_changed_in(unbroken), lambda kept: not any(outcome(kept))):
+        return gap, f"{lost} is lost"
     name = next((each.name for each in gap if each.kind == "buffer"), "")
-    return gap, "" if not gap else f"the buffer {name!r} differs" if name else "its weights differ"
+    return gap, f"it fails ({error})" if error else f"the buffer {name!r} differs" if name else "its weights differ"
+
+
+def _changed_in(records: Records) -> list[Attribute]:
+    return list(dict.fromkeys(each for record in records for each in record.attributes))
 
 
 class Diagnosis:
@@ -141,7 +153,9 @@ class Diagnosis:
         if "collate" in random and self._works(whole := setup._replace(collate_whole=True)):
             setup = whole
         if suspected and (of_cut := self._find_cut_causes(setup)):
-            exact, causes = False, causes + of_cut
+            # Weights that fit what the workers compute need not fit what this process does.
+            astray = any(cause.name == "workers" for cause in causes)
+            exact, causes = False, causes + [each for each in of_cut if not (astray and each.name == "weight")]
         if disagree and not self.fixed:
             causes += random.values()
 
@@ -159,11 +173,22 @@ class Diagnosis:
         if in_step := self._varies(setup, "step twice"):
             reset = setup._replace(reset_attributes=True)
             if (left := self._varies(reset, "step twice")) != in_step:
+                causes.append(self._state_behind(in_step, setup))
                 setup = reset
-                causes.append(in_step._replace(name="state"))
             if left:
                 causes.append(left._replace(name="private generator"))
         return setup._replace(reset_generators=any(cause.name != "state" for cause in causes)), causes
+
+    def _state_behind(self, seen: Cause, setup: Setup) -> Cause:
+        """The attribute's owner is to blame, rather than the layer in which its effect first shows."""
+
+        def mends(only: tuple[Attribute, ...]) -> bool:
+            return self._varies(setup._replace(reset_attributes=True, only_attributes=only), "step twice") != seen
+
+        suspects = _changed_in(self.lab.plain(setup._replace(draws="same", traced=True, vary="step twice")))
+        if (found := culprit(suspects, mends)) is None:
+            return seen._replace(name="state", detail=f"a plain attribute, first seen in {place_of(seen.site)}")
+        return seen._replace(name="state", site=Site(found.layer, 0, "output"), detail=str(found))
 
     def _find_randomness(self, setup: Setup) -> dict[str, Cause]:
         """By cause. With fixed pieces it is no fault, and only a collate function's is looked for, to set it aside."""

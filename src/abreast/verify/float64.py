@@ -12,7 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.tree import map_leaves
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_WIDER = {
+    **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
+    torch.complex64: torch.complex128,
+}
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
 
@@ -33,6 +36,8 @@ class Widening(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func in _CASTS:
             func = Tensor.double
+        elif func is Tensor.cfloat:
+            func = Tensor.cdouble
         elif name != "view" and "out" not in kwargs and _mixed((*args, *kwargs.values())):
             in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             rest, kwargs = map_leaves(_widened, (args[in_place:], kwargs))
@@ -41,14 +46,14 @@ class Widening(TorchFunctionMode):
 
 
 def _mixed(values: tuple[Any, ...]) -> bool:
-    """Whether a float64 tensor meets a narrower one, or a narrower dtype."""
+    """Whether a float64 or complex128 tensor meets a narrower one, or a narrower dtype."""
     found = [each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,))]
     dtypes = {each.dtype for each in found if isinstance(each, Tensor)}
     named = (each for each in found if isinstance(each, torch.dtype))
-    return torch.float64 in dtypes and not dtypes.union(named).isdisjoint(_NARROW)
+    return not dtypes.isdisjoint(_WIDER.values()) and not dtypes.union(named).isdisjoint(_WIDER)
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.double() if value.dtype in _NARROW else value
-    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value

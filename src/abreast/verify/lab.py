@@ -10,6 +10,7 @@ from abreast import comm
 from abreast.comm import World
 from abreast.errors import CollectiveError
 from abreast.strategies import Strategy, resolve
+from abreast.verify.attributes import Attribute
 from abreast.verify.copies import Originals
 from abreast.verify.loops import run_engine, run_plain
 from abreast.verify.trial import Record, Setup, Trial, headline
@@ -41,9 +42,10 @@ class Lab:
         """The user's own run on all ranks, whose errors are raised."""
         return self._on_all(partial(self._engine, saved=self._saved), setup, tolerant=False)
 
-    def resumed(self, setup: Setup) -> list[Record]:
+    def resumed(self, setup: Setup, kept: tuple[Attribute, ...] = ()) -> list[Record]:
         """The second half of `as_it_is` again, from a checkpoint and on fresh copies."""
-        return self._on_all(partial(self._engine, saved=self._saved, resume=True), setup) if self._saved else []
+        loop = partial(self._engine, saved=self._saved, resume=True, kept=kept)
+        return self._on_all(loop, setup) if self._saved else []
 
     def _run(self, loop: Loop, setup: Setup, world: World, tolerant: bool = True) -> list[Record]:
         with self.originals.copy() as parts:

@@ -26,20 +26,30 @@ from abreast.rng import seed_all
 from abreast.strategies import Strategy
 from abreast.tasks import Task
 from abreast.update.gather import uncut
+from abreast.verify import attributes
+from abreast.verify.attributes import Attribute
 from abreast.verify.trial import Record, Trial, save_buffers
 
 
 def run_engine(
-    trial: Trial, strategy: Strategy, saved: dict[str, Any] | None = None, resume: bool = False
+    trial: Trial,
+    strategy: Strategy,
+    saved: dict[str, Any] | None = None,
+    resume: bool = False,
+    kept: tuple[Attribute, ...] = (),
 ) -> list[Record]:
-    """Fills `saved` with what a checkpoint would hold halfway, or with `resume` goes on from it."""
+    """Fills `saved` with what a checkpoint would hold halfway, or with `resume` goes on from it.
+
+    The attributes in `kept` then get their values back too, as if a checkpoint held them.
+    """
     state, stateful = trial.state, trial.state.config.stateful or {}
     state.same_on_all_ranks, state.needed_afterwards = not comm.shares_process(trial.world), False
     with comm.using(trial.world), closing(Engine.from_state(state, strategy, trial.world)) as engine:
         if saved and resume:
-            engine.load_state_dict(saved["engine"])
+            engine.load_state_dict(copy.deepcopy(saved["engine"]))  # an optimizer takes the very tensors
             for name, value in stateful.items():
-                value.load_state_dict(saved["objects"][name])
+                value.load_state_dict(copy.deepcopy(saved["objects"][name]))
+            attributes.restore(state.module, _cloned(saved["attributes"]), kept)
         while True:
             for batch in engine.batches(trial.data):
                 with trial.recording(batch.size, batch.count) as record:
@@ -51,6 +61,11 @@ def run_engine(
                 if saved is not None and not resume and engine.step == trial.steps // 2:
                     objects = {name: value.state_dict() for name, value in stateful.items()}
                     saved.update(copy.deepcopy({"engine": engine.state_dict(), "objects": objects}))
+                    saved["attributes"] = _cloned(attributes.values_in(state.module))
+
+
+def _cloned(values: attributes.Values) -> attributes.Values:
+    return {key: value.detach().clone() if type(value) is Tensor else value for key, value in values.items()}
 
 
 def run_plain(trial: Trial) -> list[Record]:

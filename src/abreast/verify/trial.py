@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import sys
 import warnings
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,12 +29,11 @@ from abreast.placement import overwrite, place
 from abreast.references import modules_used_by
 from abreast.rng import own_generators_seeded, preserved, seed_all
 from abreast.state import TrainState
-from abreast.verify import loading
+from abreast.verify import attributes, loading
+from abreast.verify.attributes import Attribute
 from abreast.verify.draws import PATTERNS, Draws
 from abreast.verify.float64 import Widening, float64_by_default
 from abreast.verify.traces import LOSS, Site, Trace, checksums, sketch, tracing
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Setup(NamedTuple):
@@ -51,6 +49,7 @@ class Setup(NamedTuple):
     hooks: str = ""
     """The parameters' gradient hooks are "removed", or run "once" on the batch's gradient, as `clip` does."""
     reset_attributes: bool = False
+    only_attributes: tuple[Attribute, ...] | None = None
     reset_generators: bool = False
     collate_whole: bool = False
     muted: tuple[Site, ...] = ()
@@ -66,6 +65,8 @@ class PieceRecord:
     weight: float = 0.0
     vector: np.ndarray | None = None
     """The loss and then the gradient, in a still step."""
+    ends: tuple[int, ...] = ()
+    """Where the loss and each parameter's gradient end in `vector`."""
     batch_loss: bool = False
     drew: bool = False
     drew_on_host: bool = False
@@ -89,6 +90,8 @@ class Record:
     """With the frozen parameters, which a step may write as well."""
     pieces: dict[tuple[str, int], PieceRecord] = field(default_factory=dict)
     """By the step function's name and the piece's offset."""
+    attributes: list[Attribute] = field(default_factory=list)
+    """Those that may have changed since the start."""
     error: str = ""
 
     def pieces_of(self, name: str) -> list[PieceRecord]:
@@ -142,7 +145,7 @@ class Trial:
         self.records: list[Record] = []
         self._draws = Draws(setup.draws, self._rows)
         self._in_batch_loss = False
-        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._attributes: attributes.Values | None = None
         self._shapes = {name: buffer.shape for name, buffer in state.module.named_buffers() if not is_lazy(buffer)}
         generators = SimpleNamespace(**{str(k): each for k, each in enumerate(parts.get("generators", ()))})
         self._generators: Callable[[], AbstractContextManager[Any]] = (
@@ -191,6 +194,7 @@ class Trial:
 
     def note_weights(self, weights: Mapping[str, Any]) -> None:
         record, model = self.records[-1], self.state.model
+        record.attributes = attributes.changed(model.module, self._attributes or {})
         ties, trained = model.ties(), {name for name, p in model.parameters().items() if p.requires_grad}
         # A buffer that is not saved and has been resized is a cache.
         unsaved = {model.plain_key(k): v for k, v in model.module.named_buffers() if _has_shape(v, self._shapes.get(k))}
@@ -239,7 +243,8 @@ class Trial:
         elif output is not None and setup.traced:
             trace[LOSS] = checksums(checked_loss(output), at.size)
             piece.weight = float(at.size if output.weight is None else output.weight)
-            piece.vector = self._own_gradient(name, checked_loss(output)) if still else None
+            if still:
+                piece.vector, piece.ends = self._own_gradient(name, checked_loss(output))
         if still:
             restore()
         if not at.filler:
@@ -251,12 +256,10 @@ class Trial:
         self._draws.restart()
         if setup.draws != "real":
             seed_all(0, TRAINING, position().step, int(setup.vary == "step"), device=self.world.device)
+        if self._attributes is None:
+            self._attributes = attributes.values_in(self.state.module)
         if setup.reset_attributes:
-            self._attributes = self._attributes or [(each, _attributes(each)) for each in self.state.module.modules()]
-            for layer, first in self._attributes:
-                for key in _attributes(layer):
-                    del vars(layer)[key]
-                vars(layer).update({k: copy.copy(v) if type(v) in (list, dict) else v for k, v in first.items()})
+            attributes.restore(self.state.module, self._attributes, setup.only_attributes)
         with self._generators(), self._widening():
             return as_output(self._functions[name](model, batch))
 
@@ -279,7 +282,7 @@ class Trial:
     def _widening(self) -> AbstractContextManager[Any]:
         return Widening() if self._wide else nullcontext()
 
-    def _own_gradient(self, name: str, loss: Tensor) -> np.ndarray | None:
+    def _own_gradient(self, name: str, loss: Tensor) -> tuple[np.ndarray | None, tuple[int, ...]]:
         task = next(task for task in self.state.tasks if task.name == name)
         parameters = [p for each in task.optimizers.values() for p in parameters_of(each) if p.requires_grad]
         if loss.requires_grad:
@@ -287,8 +290,8 @@ class Trial:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         for parameter in self.state.named_parameters().values():
             parameter.grad = None
-        vector = np.concatenate([sketch(value) for value in (loss, *gradients)])
-        return vector if np.isfinite(vector).all() else None
+        vector = np.concatenate(sketches := [sketch(value) for value in (loss, *gradients)])
+        return vector if np.isfinite(vector).all() else None, tuple(accumulate(map(len, sketches)))
 
     def _muted(self, values: Any) -> Any:
         def constant(tensor: Tensor) -> Tensor:
@@ -304,10 +307,6 @@ def _call_in(context: Callable[[], AbstractContextManager[Any]], fn: Callable[..
 
 def _has_shape(buffer: Tensor, shape: torch.Size | None) -> bool:
     return not is_lazy(buffer) and buffer.shape == shape
-
-
-def _attributes(layer: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(layer).items() if key not in _MODULE_ATTRIBUTES}
 
 
 def _freeze(layer: Any, inputs: tuple[Tensor, ...]) -> None:

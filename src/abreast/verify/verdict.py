@@ -23,7 +23,7 @@ CAUSES = {
     "private generator": "A private random generator, or other state that changes with each call. {Place} gives "
     "another result when run again with the same seeds. Draw from the global generators of torch, NumPy or Python, "
     "which abreast seeds for each piece, and take counts from abreast.position().",
-    "state": "State in a layer's plain attribute. {Place} depends on what an earlier call left there, which may be "
+    "state": "State in {detail}. The step depends on what an earlier call left there, which may be "
     "another piece's, and which no checkpoint holds. Take counts from abreast.position(). Keep a state for each sample "
     "in a buffer, in the rows from position().offset on.",
     "weight": "A token or class-weighted loss with no weight, or with a wrong one. {Loss} is a mean, but not over "
@@ -33,8 +33,10 @@ CAUSES = {
     "mean, as reduction='mean' does, or keep the sum with abreast.BatchLoss(torch.sum, loss).",
     "loss": "{Loss} mixes samples (as a contrastive loss or a batch Dice does), or adds terms with different "
     f"normalisers. {BATCH_LOSS}, with that loss as `fn`: it then sees the whole batch.",
-    "loss/values": "The values that the step gives BatchLoss depend on the cut, as a piece's mean does. Give it a row "
-    "for each sample, or sums, and leave all that mixes samples to its function.",
+    "loss/values": "The values that the step gives BatchLoss depend on the cut once they are joined. A piece's mean "
+    "does. So do a list of views or layers, since the pieces' lists are chained, and torch.cat([z1, z2]) with chunk(2) "
+    "in the function, since the pieces' views then alternate. Give views and layers as a tuple or as separate values, "
+    "each with a row for each sample, or sums, and leave all that mixes samples to the function.",
     "layer": "{Place} mixes samples: what it makes of one depends on the others in its piece. "
     f"{BATCH_LOSS}, with that code and all after it in `fn`, which sees the whole batch.",
     "padding": "The collate function pads each piece to its own length, and the padding affects the loss. Mask the "
@@ -53,9 +55,10 @@ CAUSES = {
     "`backward` function that is not linear, or an optimizer that draws random numbers.",
     "process/rounds": "A gather or sync_batchnorm sees only the pieces of one round, and a batch takes several rounds. "
     "Leave micro_batch_size out, or replace the gather with abreast.BatchLoss, which sees the whole batch.",
-    "workers": "The workers compute something else than this process does, on the same batch. Something that the "
-    "script has set does not reach them, such as a variable of an imported module. Set it in a callback's `setup`, or "
-    "keep it in the model.",
+    "workers": "The workers compute something else than this process does, on the same batch. Something outside the "
+    "model does not reach them, such as a variable of an imported module that the script or a library's constructor "
+    "has set. Give the Trainer a function that builds the model, which then runs in each worker, or set it in a "
+    "callback's `setup`. Then verify again, since this may hide other causes.",
     "resume": "A run that is stopped and resumed goes on differently: {detail}. Something that training changes is in "
     "no checkpoint. Keep it in a persistent buffer or in the optimizer's state, or pass its owner in `stateful=`.",
     "strategy": 'The strategy {detail} gives another result than "ddp" on the same devices. Use "ddp", or compare its '
