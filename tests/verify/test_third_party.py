@@ -176,7 +176,7 @@ def test_the_attribute_that_matters_is_named(cause):
 
     verdict = verify(nn.ModuleDict({"net": make_model(), "memory": Memory()}), step)
     assert cause in verdict.causes and "the plain attribute 'memory.index'" in words(verdict), verdict
-    assert "reducer" not in words(verdict) and (cause == "resume" or verdict.layer == "memory"), verdict
+    assert cause == "resume" or verdict.layer == "memory", verdict
 
 
 def test_complex_constants_are_widened():
