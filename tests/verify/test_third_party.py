@@ -153,6 +153,14 @@ def test_what_fit_refuses_is_refused(size):
         verify(make_model(), step, micro_batch_size=size)
 
 
+def test_a_gradient_through_the_model_in_the_function_is_refused():
+    def penalty(scores, x):
+        return torch.autograd.grad(scores.sum(), x, create_graph=True)[0].square().mean()
+
+    with pytest.raises(SetupError, match="BatchLoss"):
+        verify(make_model(), lambda model, batch: abreast.BatchLoss(penalty, model(x := batch[0].requires_grad_()), x))
+
+
 class Memory(nn.Module):
     """A ring of earlier outputs with its index in a plain attribute, between two that are only records."""
 

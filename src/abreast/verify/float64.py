@@ -16,7 +16,7 @@ _WIDER = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
     torch.complex64: torch.complex128,
 }
-_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_CASTS = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
 
 
 @contextmanager
@@ -34,10 +34,8 @@ class Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if func in _CASTS:
-            func = Tensor.double
-        elif func is Tensor.cfloat:
-            func = Tensor.cdouble
+        if name in _CASTS and func is getattr(Tensor, name):
+            func = getattr(Tensor, _CASTS[name])
         elif name != "view" and "out" not in kwargs and _mixed((*args, *kwargs.values())):
             in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             rest, kwargs = map_leaves(_widened, (args[in_place:], kwargs))
