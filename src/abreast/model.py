@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -88,7 +89,13 @@ class Model:
             like = live.get(key := keys.get(key, key))
             renamed[key] = shard(value, like) if isinstance(like, Tensor) and not is_lazy(like) else value
         set_metadata(renamed, metadata(live))
-        self.module.load_state_dict(renamed)
+        tensors = [value for value in live.values() if type(value) in (Tensor, nn.Parameter)]
+        for tensor in tensors:
+            if tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride():
+                tensor.data = tensor.detach().contiguous()  # an expanded view cannot be written to
+        # A teacher that was built in inference mode can be written to only there.
+        with torch.inference_mode() if any(tensor.is_inference() for tensor in tensors) else nullcontext():
+            self.module.load_state_dict(renamed)
 
     # Train and eval mode. A layer may do work when its mode is set, such as merging an adapter into its weight. So
     # modes are set through the layer's own method, and weights are loaded in the modes in which they were saved.

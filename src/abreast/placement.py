@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -195,11 +195,12 @@ def swap_in(tensor: Tensor, value: Tensor) -> None:
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """`tensor.copy_(value)`, also where `tensor` is an expanded view."""
-    if not tensor.is_sparse and tensor.numel():
+    if tensor.layout == torch.strided and tensor.numel():
         for dim, stride in enumerate(tensor.stride()):
             if stride == 0:
                 tensor, value = tensor.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
-    tensor.copy_(value)
+    with torch.inference_mode() if tensor.is_inference() else nullcontext():
+        tensor.copy_(value)
 
 
 def make_room(model: Model, weights: Mapping[str, Any]) -> None:

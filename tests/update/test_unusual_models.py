@@ -166,3 +166,22 @@ def test_torchscript_layers_with_buffers_and_frozen_parameters(size):
     fit(model, layout=(1, size), val=make_loader())
     plain_loop(expected, make_sgd(expected), make_loader(), 2)
     assert_same_weights(model, expected)
+
+
+def test_expanded_buffers_and_inference_tensors_resume_and_come_back_from_workers(tmp_path):
+    def build():
+        model = make_model()
+        model[0].register_buffer("ids", torch.arange(4).expand(2, 4))
+        with torch.inference_mode():
+            model[0].teacher = make_model(seed=1).requires_grad_(False)
+        return model
+
+    def train(model, **options):
+        abreast.Trainer(model, make_sgd(model), run_dir=tmp_path, step=loss_of, progress=False, **options).fit(
+            make_loader(), epochs=options["devices"], resume=True
+        )
+
+    train(build(), devices=1)
+    train(model := build(), devices=2)
+    plain_loop(expected := build(), make_sgd(expected), make_loader(), 2)
+    assert_same_weights(model, expected)
