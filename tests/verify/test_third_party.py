@@ -154,11 +154,14 @@ def test_what_fit_refuses_is_refused(size):
 
 
 def test_a_gradient_through_the_model_in_the_function_is_refused():
-    def penalty(scores, x):
-        return torch.autograd.grad(scores.sum(), x, create_graph=True)[0].square().mean()
+    def step(model, batch):
+        def scaled(z):
+            return z.var() * torch.autograd.grad(z.sum(), model[0].weight, retain_graph=True)[0].norm()
 
-    with pytest.raises(SetupError, match="BatchLoss"):
-        verify(make_model(), lambda model, batch: abreast.BatchLoss(penalty, model(x := batch[0].requires_grad_()), x))
+        return abreast.BatchLoss(scaled, model(batch[0]))
+
+    with pytest.raises(SetupError, match="takes a gradient through the model"):
+        verify(make_model(), step, micro_batch_size=None)
 
 
 class Memory(nn.Module):
