@@ -250,7 +250,8 @@ class Trainer:
         """
         from abreast.verify import verify
 
-        verdict = verify(self._objects(), self._state, data, plan=self._plan()[0], steps=steps, devices=devices)
+        plan, built = self._plan()[0], self._objects()
+        verdict = verify(built, self._state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
         if self._config.progress:
             print(verdict)
         return verdict
