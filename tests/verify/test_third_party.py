@@ -198,3 +198,15 @@ def test_complex_constants_are_widened():
 
     verdict = verify(nn.ModuleDict({"net": make_model(), "filter": nn.Linear(3, 3, dtype=torch.complex64)}), step)
     assert verdict and "own precision" not in words(verdict) and verdict.difference < 1e-10, verdict
+
+
+def test_a_small_term_that_mixes_samples_is_not_taken_for_a_hook_in_float32():
+    def step(model, batch):
+        if batch[0].dtype != torch.float32:
+            raise RuntimeError("Some kernels take no float64.")
+        logits = model(batch[0].float())
+        return 10 + F.cross_entropy(logits, batch[1]) + 0.02 * logits.mean(0).square().sum()
+
+    model = make_model(dtype=torch.float32)
+    trainer = abreast.Trainer(model, make_sgd(model), step, micro_batch_size=4, progress=False)
+    assert trainer.verify(make_loader(dtype=torch.float32), steps=1).causes == ("loss",)

@@ -113,8 +113,8 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     sizes = norms(target)
     sizes[1:] = np.maximum(sizes[1:], GRADIENT_FLOOR * sizes[1:].max(initial=0))
 
-    def fits(shares: np.ndarray, part: slice = slice(None)) -> bool:
-        return bool((norms(columns @ shares - target) <= slack * sizes + 1e-14)[part].all())
+    def fits(shares: np.ndarray) -> bool:
+        return bool((norms(columns @ shares - target) <= slack * sizes + 1e-14).all())
 
     if fits(given) and all(piece.vector is not None or not piece.weight for piece in pieces):
         return "", ""
@@ -126,7 +126,9 @@ def weighting(whole: PieceRecord, pieces: Sequence[PieceRecord], tolerance: Tole
     determined = np.count_nonzero(target) >= len(pieces)
     if determined and fits(needed) and abs(needed.sum() - 1) < slack and needed.min() > -slack:
         return "weight", f"they get the shares {_shares(given)} and need {_shares(needed)}"
-    return "hook" if fits(given, slice(1)) else "loss", ""
+    # A small term, such as a router's, moves the loss by far less than it moves that term's gradient.
+    adds_up = abs(columns[0] @ given - target[0]) <= tolerance.activations / 10 * sizes[0] + 1e-14
+    return "hook" if adds_up else "loss", ""
 
 
 def roughly_summed(whole: PieceRecord, pieces: Sequence[PieceRecord]) -> bool:
