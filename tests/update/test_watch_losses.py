@@ -69,6 +69,18 @@ class Terms:
         chances = self.out.flatten(0, 1).softmax(-1)[:, :2]
         return 2 * (F.one_hot(chances.argmax(1), 2).double().mean(0) * chances.mean(0)).sum()
 
+    def pairs(self):
+        return torch.einsum("nc,mc->nm", self.first, self.second)
+
+    def triplets(self):
+        distances = torch.cdist(self.first, self.second)
+        anchor = torch.arange(self.n)
+        return (distances[anchor, anchor] - distances[anchor, anchor.roll(1)] + 1).relu()
+
+
+def standardised(x, axis=0):
+    return (x - x.mean(axis, keepdim=True)) / x.std(axis, keepdim=True)
+
 
 def normalised(t):
     return t.each.mean() + 0.01 * sum(p.square().sum() for p in t.m.parameters())
@@ -114,6 +126,17 @@ RIGHT = {
     "Dice in a loop": lambda t: sum((o.exp().sum() + 1) / (o.square().sum() + 1) for o in t.out) / t.n,
     "a cosine classifier": lambda t: F.cross_entropy(t.first @ F.normalize(t.m.head.weight).T, t.y[:, 0]),
     "the diagonal of a product": lambda t: (t.first @ t.second.T).diagonal().mean(),
+    "the diagonal of distances": lambda t: torch.cdist(t.first, t.second)[range(t.n), range(t.n)].exp().mean(),
+    "pairs under an identity mask": lambda t: (t.pairs().exp() * torch.eye(t.n)).sum(1).mean(),
+    "attention over tokens": lambda t: ((t.out @ t.out.mT).softmax(-1) @ t.out).square().mean(),
+    "attention over features": lambda t: (t.out.mT @ t.out).logsumexp(1).mean(),
+    "classes from a layer": lambda t: (t.first @ t.m.body(t.m.head.weight).T).logsumexp(1).mean(),
+    "fixed classes": lambda t: (t.first @ torch.eye(4).double().flip(0)).logsumexp(1).mean(),
+    "time first, in a layer": lambda t: t.m(t.x[:, :4].transpose(0, 1)).logsumexp(0).mean(),
+    "a layer for each sample": lambda t: sum(t.m(x[:4]).logsumexp(0).mean() for x in t.x) / t.n,
+    "advantages within each sample": lambda t: (t.each * standardised(t.x[..., 0], 1)).mean(),
+    "a term that is switched off": lambda t: t.each.mean() + 0 * t.pairs().logsumexp(1).mean(),
+    "a zero that keeps the graph": lambda t: t.each.mean() + (t.out * 0).sum(),
     "a checkpointed loss": lambda t: checkpoint(lambda x: t.m(x).square().mean(), t.x, use_reentrant=False),
 }
 WRONG = {
@@ -145,6 +168,17 @@ WRONG = {
     "Dice over the batch, by class": (MIXED, lambda t: t.dice((0, 1)).mean()),
     "a root of a mean": (MIXED, lambda t: F.mse_loss(t.out, t.x).sqrt()),
     "a router's balance": (MIXED, lambda t: t.each.mean() + t.balance()),
+}
+ALONG_SAMPLES = {
+    "a sigmoid of pairs": lambda t: -F.logsigmoid((2 * torch.eye(t.n) - 1) * t.pairs()).sum(1).mean(),
+    "keys with no gradient": lambda t: (t.first @ t.second.detach().T).logsumexp(1).mean(),
+    "a variance": lambda t: (1 - t.first.var(0).sqrt()).relu().mean(),
+    "a summed covariance": lambda t: (t.first.T @ t.second / t.n - torch.eye(4)).square().sum(),
+    "selected triplets": lambda t: t.triplets()[t.y[:, 0] > 0].sum() / 2,
+    "proxies": lambda t: (t.first @ F.normalize(t.m.head.weight).T).logsumexp(0).mean(),
+    "ranking": lambda t: F.softplus(t.first[:, :1] - t.first[:, 0]).mean(),
+    "survival": lambda t: t.first[:, 0][t.x[:, 0, 0].argsort()].logcumsumexp(0).mean(),
+    "normalised advantages": lambda t: (t.each[:, 0] * standardised(t.x[:, 0, 0])).mean(),
 }
 
 
@@ -181,6 +215,12 @@ def test_a_wrong_loss_gets_one_warning_with_its_cause(name):
     for micro_batch_size in (3, 6):
         said, distance = outcome(form, micro_batch_size)
         assert distance > 1e-7 and len(said) == 1 and cause in said[0] and "BatchLoss" in said[0], micro_batch_size
+
+
+@pytest.mark.parametrize("name", ALONG_SAMPLES)
+def test_a_loss_in_which_samples_meet_is_only_told_to_use_batch_loss(name):
+    said, distance = outcome(ALONG_SAMPLES[name], 4)
+    assert distance > 1e-7 and len(said) == 1 and MIXED in said[0]
 
 
 def test_reading_the_graph_recomputes_nothing():

@@ -1,6 +1,7 @@
 """What `fit` warns of besides the loss: carried state, gradient hooks, generators and writes to weights."""
 
 import contextlib
+import functools
 import random
 import sys
 import types
@@ -104,6 +105,36 @@ def test_a_number_that_counts_calls_gets_a_warning_and_one_that_follows_the_posi
 
     assert_one(said(move), "model.0.number", "position().step")
     assert said(lambda _: move(abreast.position().step)) == said(lambda _: abreast.position().piece + 1) == []
+
+
+def in_function(move):
+    def step(model, batch):
+        def function(logits, labels):
+            model[0].number = move(model[0].number)
+            return F.cross_entropy(logits * (1 + model[0].number), labels)
+
+        return abreast.BatchLoss(function, model(batch[0]), batch[1])
+
+    model = make_model()
+    model[0].number = 0
+    return step, model
+
+
+def test_a_number_that_a_batch_loss_moves_gets_a_warning_if_a_checkpoint_would_lack_it(tmp_path):
+    def said(move, folder, saves=False):
+        step, model = in_function(move)
+        saver = types.SimpleNamespace(state_dict=lambda: {"at": model[0].number}, load_state_dict=print)
+        options = {"run_dir": folder and tmp_path / folder, "stateful": {"pointer": saver} if saves else None}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AbreastWarning)
+            trainer = abreast.Trainer(model, make_sgd(model), step, devices=1, micro_batch_size=4, **options)
+            trainer.fit(make_loader(32))
+        assert type(model[0].number) is int
+        return [str(each.message) for each in caught if each.category is AbreastWarning]
+
+    assert_one(said(lambda at: (at + 8) % 12, "lost"), "model.0.number", "buffer", "stateful=")
+    assert said(lambda at: at + 8, None) == said(lambda at: at + 8, "saved", saves=True) == []
+    assert said(lambda _: abreast.position().step + 1, "computed") == []
 
 
 def stored_and_read_in_one_call(model, batch):
@@ -365,6 +396,30 @@ def test_draws_in_the_step_get_the_warning_that_dropout_gets(folder):
     assert_one_on_rank_0(said_by(noisy, micro_batch_size=None), "The step draws", "micro_batch_size")
     assert_one_on_rank_0(said_by(noisy, make_model(nn.Dropout()), micro_batch_size=None), "The layer")
     assert said_by(noisy) == said_by(micro_batch_size=None) == []
+
+
+@together
+def test_a_layer_that_only_a_batch_loss_runs_gets_no_warning(folder):
+    def said(layer, in_step=lambda model, x: x):
+        def step(model, batch):
+            logits = model["net"](in_step(model, batch[0]))
+            return abreast.BatchLoss(lambda x, y: F.cross_entropy(model["late"](x), y), logits, batch[1])
+
+        model = nn.ModuleDict({"net": make_model(), "late": layer(3), "early": layer(5)}).double()
+        return said_by(step, model, micro_batch_size=None)
+
+    untracked = functools.partial(nn.BatchNorm1d, track_running_stats=False)
+    for layer in (nn.BatchNorm1d, untracked):
+        assert said(layer) == []
+        assert_one_on_rank_0(said(layer, lambda model, x: model["early"](x)), "'early' mixes")
+    assert said(lambda _: nn.Dropout()) == []
+    assert_one_on_rank_0(said(lambda _: nn.Dropout(), lambda model, x: model["early"](x)), "The layer", "draws")
+    assert_one_on_rank_0(said(lambda _: nn.Dropout(), lambda model, x: x + random.random()), "The step draws")
+
+
+@together
+def test_a_number_that_a_batch_loss_moves_gets_a_warning_on_several_processes(folder):
+    assert_one_on_rank_0(said_by(*in_function(lambda at: at + 8)), "model.0.number", "stateful=")
 
 
 @together

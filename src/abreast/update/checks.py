@@ -66,13 +66,21 @@ def warn_of_rounds(batch: Batch, mesh: Mesh) -> None:
         )
 
 
-def _drops(layer: nn.Module) -> bool:
+def drops(layer: nn.Module) -> bool:
     rate = layer.p if isinstance(layer, Dropout) else getattr(layer, "dropout", None)
     return isinstance(rate, float) and rate > 0
 
 
+def mixes(layer: nn.Module) -> bool:
+    return isinstance(layer, BatchNorm) and not _synced(layer)
+
+
+def shares_generator(world: World) -> bool:
+    return comm.shares_process(world) and world.device.type == "cpu"
+
+
 def has_dropout(module: nn.Module) -> bool:
-    return any(layer.training and _drops(layer) for layer in module.modules())
+    return any(layer.training and drops(layer) for layer in module.modules())
 
 
 def has_sync_batchnorm(module: nn.Module) -> bool:
@@ -86,29 +94,12 @@ def _warn_of_dependence(state: TrainState, world: World) -> None:
                 f"The layer {name!r} has max_norm, which rewrites only the rows that a rank looks up, so the "
                 "replicas would drift. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
             )
-    layers = [(name, layer) for name, layer in state.module.named_modules() if layer.training]
-    random = next((name for name, layer in layers if _drops(layer)), None)
-    mixing = next((name for name, layer in layers if isinstance(layer, BatchNorm) and not _synced(layer)), None)
-    if random is not None and comm.shares_process(world) and world.device.type == "cpu":
+    random = next((name for name, layer in state.module.named_modules() if layer.training and drops(layer)), None)
+    if random is not None and shares_generator(world):
         world.warn(
             f"The layer {random!r} draws random numbers, and these replicas are threads that share one generator, so "
             'the run cannot be repeated. strategy="ddp" gives each replica its own.'
         )
-    elif state.config.micro_batch_size in (None, "auto") and (random is not None or mixing is not None):
-        cause = f"{random!r} draws random numbers" if mixing is None else f"{mixing!r} mixes the samples of a piece"
-        world.warn(
-            f"The layer {cause}, and batches are cut into one piece per process, so the result depends on the process "
-            "count. Set micro_batch_size to a number" + ("." if mixing is None else ", or use abreast.sync_batchnorm.")
-        )
-    elif state.config.micro_batch_size in (None, "auto") and (quantiser := _activation_quantiser(layers)):
-        world.warn(
-            f"The layer {quantiser!r} quantises each piece by that piece's range, and batches are cut into one piece "
-            "per process, so the result depends on the process count. Set micro_batch_size to a number."
-        )
-
-
-def _activation_quantiser(layers: list[tuple[str, nn.Module]]) -> str | None:
-    return next((name for name, layer in layers if hasattr(layer, "fake_quant_enabled") and "weight" not in name), None)
 
 
 def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:

@@ -33,15 +33,23 @@ class LossJudge:
     def __init__(self) -> None:
         self._divisors: dict[Hashable, tuple[float, ...]] = {}
         """Those that were the same for all pieces of the batch before."""
+        self._mixes = False
 
     def fault(self, losses: Sequence[Loss], batch_size: int) -> tuple[str, str] | None:
         """The kind of fault that one batch's pieces show, and the rest of a sentence about the loss."""
         columns = _columns(losses)
-        if any(column[0][1].kind == "mixed" for column in columns.values()):
+        self._mixes |= any(column[0][1].kind == "mixed" for column in columns.values())
+        fault = None if self._mixes else self._weighting_fault(columns, batch_size)
+        # A loss over pairs may find some in one piece only. That proves no fault, but a mean or a weight is no remedy.
+        in_one = sum(any(term.name.startswith("samples") for term in loss.terms) for loss in losses) == 1
+        if self._mixes or (fault and in_one):
             return "mixed", (
                 "mixes the samples of a piece, as in-batch negatives, a Dice score over the batch or a router's "
                 f"balance do. The batch is cut, so each piece sees only its own samples. Return {BATCH_LOSS}."
             )
+        return fault
+
+    def _weighting_fault(self, columns: dict[Hashable, Column], batch_size: int) -> tuple[str, str] | None:
         only_sums = all(column[0][1].kind == "sum" for column in columns.values())
         if [key for key, column in columns.items() if self._is_summed(key, column, batch_size, only_sums)]:
             return "summed", (

@@ -16,18 +16,26 @@ import torch
 from torch import Tensor
 
 from abreast import _torch, tree
+from abreast.update.watch import mixing
+from abreast.update.watch.graph import (
+    MOST_NODES,
+    Node,
+    constant_of,
+    evidence_of,
+    input_shape,
+    inputs_of,
+    is_times_zero,
+    name_of,
+    nodes_below,
+)
 from abreast.update.watch.samples import Sample, is_readable, sample
 
-Node = Any
 MEAN, SUM = 1, 2  # torch's codes for `reduction`
 IGNORED_LABEL = -100
-MOST_TERMS, MOST_NODES = 64, 48
+MOST_TERMS = 64
 
-# Operations by the names of their nodes. A clamp counts as linear, since on a loss it is mostly an idle safeguard.
-RESHAPING = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "T", "Transpose", "Permute"}
-LINEAR = RESHAPING | {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "NanToNum", "Where", "MaskedFill"}
-LINEAR |= {"Clamp", "ClampMin", "ClampMax"}
-CURVED = {"Sqrt", "Rsqrt", "Pow", "Log", "Log2", "Log10", "Log1P", "Exp", "Abs", "Reciprocal", "Softplus", "Relu"}
+LINEAR = mixing.LINEAR | mixing.VIEWS | {"T", "Transpose", "Permute"}
+CURVED = mixing.CURVED
 ELEMENTWISE = LINEAR | CURVED | {"Mul", "Div"}
 CONTRASTING = {"LogSoftmax", "Logsumexp", "LogSigmoid"}
 
@@ -54,15 +62,18 @@ class Term:
 
 def terms_of(loss: Tensor, size: int, data: Any) -> list[Term]:
     """The terms of the loss of a piece of `size` samples."""
-    if _name(loss.grad_fn) == "CompiledFunction":
+    if name_of(loss.grad_fn) == "CompiledFunction":
         return _from_labels(data)
     terms = list(islice(_scalar_terms(loss.grad_fn, size), MOST_TERMS + 1))
-    return terms if len(terms) <= MOST_TERMS else [term for term in terms if size in term.shape and term.kind == "sum"]
+    if len(terms) > MOST_TERMS:
+        terms = [term for term in terms if size in term.shape and term.kind == "sum"]
+    found = enumerate(mixing.mixings(loss.grad_fn, size))
+    return terms + [Term("mixed", f"samples {number}", evidence=evidence) for number, evidence in found]
 
 
 def saved_addresses(loss: Tensor) -> set[int]:
     """The memory of every tensor that the loss's backward pass will read."""
-    saved = (tensor for node in _below(loss.grad_fn) for tensor in _torch.saved_tensors(node))
+    saved = (tensor for node in nodes_below(loss.grad_fn) for tensor in _torch.saved_tensors(node))
     return {tensor.untyped_storage().data_ptr() for tensor in saved if is_readable(tensor)}
 
 
@@ -78,16 +89,16 @@ def _scalar_terms(root: Node, size: int) -> Iterator[Term]:
     stack, visits = [(root, Term(), False)], 0
     while stack and (visits := visits + 1) < 64 * MOST_TERMS:
         node, path, curved = stack.pop()
-        name, inputs = _name(node), _inputs(node)
+        name, inputs = name_of(node), inputs_of(node)
         if name in ("Sum", "Mean") or _torch.saved(node, "reduction") in (MEAN, SUM):
-            if not inputs:
+            if not inputs or is_times_zero(inputs[0]):
                 continue
-            shape = _input_shape(node)
+            shape = input_shape(node)
             # A reduction of one scalar, or of a stack of terms. As many terms as samples may be one for each sample.
-            stacked = _name(inputs[0]) == "Stack" and len(shape) == 1 and shape != (size,)
+            stacked = name_of(inputs[0]) == "Stack" and len(shape) == 1 and shape != (size,)
             if name in ("Sum", "Mean") and (stacked or (size > 1 and math.prod(shape) == 1)):
                 path = replace(path, divisors=path.divisors + shape * (name == "Mean" and stacked))
-                stack += [(each, path, curved) for each in reversed(_inputs(inputs[0]) if stacked else inputs)]
+                stack += [(each, path, curved) for each in reversed(inputs_of(inputs[0]) if stacked else inputs)]
             elif term := _reduction(node, path, curved, size):
                 yield term
         elif name in ("Mul", "Div") and len(inputs) == 2:
@@ -96,8 +107,8 @@ def _scalar_terms(root: Node, size: int) -> Iterator[Term]:
             stack += [(inputs[1], path, curved or both or name == "Div"), (inputs[0], path, curved or both)]
         elif name == "Div" and node.next_functions[0][0] is None:
             stack += [(each, path, True) for each in inputs]
-        elif name in ("Mul", "Div") and inputs:
-            stack.append((inputs[0], _scaled(path, name, _constant(node)), curved))
+        elif name in ("Mul", "Div") and inputs and not is_times_zero(node):
+            stack.append((inputs[0], _scaled(path, name, constant_of(node)), curved))
         elif name in LINEAR or name in CURVED:
             curved |= name in CURVED and _torch.saved(node, "exponent") != 1
             stack += [(each, path, curved) for each in reversed(inputs)]
@@ -112,12 +123,12 @@ def _scaled(path: Term, name: str, constant: Any) -> Term:
 
 
 def _reduction(node: Node, path: Term, curved: bool, size: int) -> Term | None:
-    name, shape, below = _name(node), _input_shape(node), _inputs(node)[0]
+    name, shape, below = name_of(node), input_shape(node), inputs_of(node)[0]
     is_mean = name == "Mean" or _torch.saved(node, "reduction") == MEAN
-    squares = name == "MseLoss" or _name(below) == "Pow"
-    term = replace(path, name=name, shape=shape, evidence=(_evidence(node),), squares=squares)
+    squares = name == "MseLoss" or name_of(below) == "Pow"
+    term = replace(path, name=name, shape=shape, evidence=(evidence_of(node),), squares=squares)
     for inner, bent, scales in _elementwise_below(below):
-        kind = _name(inner)
+        kind = name_of(inner)
         if kind == "AccumulateGrad" and isinstance(inner.variable, torch.nn.Parameter):
             if _torch.output_shape(inner, 0) == shape:
                 return None  # a penalty, which may be random, as a Bayesian layer's is
@@ -126,11 +137,11 @@ def _reduction(node: Node, path: Term, curved: bool, size: int) -> Term | None:
         elif kind in ("Sum", "Mean") and _reduces_rows(inner, size):
             if not _leaves_no_samples(inner, size):
                 return None
-            if inner is below and kind == "Sum" and name in ("Sum", "Mean") and _input_shape(inner)[0] == size:
-                return replace(term, kind="mixed" if curved else "sum", shape=_input_shape(inner))
+            if inner is below and kind == "Sum" and name in ("Sum", "Mean") and input_shape(inner)[0] == size:
+                return replace(term, kind="mixed" if curved else "sum", shape=input_shape(inner))
             # A statistic of the piece, which is bent or multiplied by another one.
             evidence = () if bent or curved else (sum(map(sample, scales), ()),)
-            return replace(term, kind="mixed", evidence=(_evidence(inner), *evidence))
+            return replace(term, kind="mixed", evidence=(evidence_of(inner), *evidence))
     if operands := _similarity(node, size):
         return replace(term, kind="mixed", evidence=operands)
     if curved:
@@ -151,12 +162,12 @@ def _elementwise_below(root: Node) -> Iterator[tuple[Node, bool, tuple[Tensor, .
         if not queue:
             return
         node, bent, scales = queue.popleft()
-        name, inputs = _name(node), _inputs(node)
+        name, inputs = name_of(node), inputs_of(node)
         if name not in ELEMENTWISE:
             yield node, bent, scales
             continue
         if name in ("Mul", "Div") and len(inputs) == 1:
-            constant = _constant(node)
+            constant = constant_of(node)
             scales += (constant,) if isinstance(constant, Tensor) and constant.numel() > 1 else ()
         for place, each in enumerate(inputs):
             queue.append((each, bent or name in CURVED or (name == "Div" and place == 1), scales))
@@ -164,39 +175,32 @@ def _elementwise_below(root: Node) -> Iterator[tuple[Node, bool, tuple[Tensor, .
 
 def _similarity(root: Node, size: int) -> tuple[Sample, ...]:
     """If a softmax runs over a product with a row and a column for each sample: evidence for each of its operands."""
-    queue = deque([(each, _name(root) == "BinaryCrossEntropyWithLogits") for each in _inputs(root)])
+    queue = deque([(each, name_of(root) == "BinaryCrossEntropyWithLogits") for each in inputs_of(root)])
     for _ in range(MOST_NODES if size > 1 else 0):
         if not queue:
             break
         node, contrasted = queue.popleft()
-        name = _name(node)
+        name = name_of(node)
         if name in ("Mm", "Bmm") and contrasted:
             *batch, rows, columns = _torch.output_shape(node, 0)
             if math.prod(batch) == 1 and rows == columns and rows in (size, 2 * size):
                 operands = zip(("self", "mat2"), node.next_functions, strict=True)
                 return tuple(_operand_evidence(_torch.saved(node, key), edge[0]) for key, edge in operands)
         elif name in ELEMENTWISE or name in CONTRASTING or name == "NllLoss":
-            queue += [(each, contrasted or name in CONTRASTING) for each in _inputs(node)]
+            queue += [(each, contrasted or name in CONTRASTING) for each in inputs_of(node)]
     return ()
 
 
 def _operand_evidence(value: Tensor | None, node: Node | None) -> Sample:
-    return _evidence(node) if value is None else sample(value)
-
-
-def _evidence(root: Node | None) -> Sample:
-    """Values from the nearest tensors that the graph has saved."""
-    nodes = islice(_below(root), MOST_NODES)
-    tensors = (each for node in nodes for each in _torch.saved_tensors(node) if is_readable(each) and each.ndim)
-    return sum(map(sample, islice(tensors, 4)), ())
+    return evidence_of(node) if value is None else sample(value)
 
 
 def _reduces_samples(root: Node, size: int) -> bool:
     """Whether a scalar is made from a reduction over the samples, where a learned weight of a term is not."""
     return any(
-        (_name(node) in ("Sum", "Mean") or _torch.saved(node, "reduction") in (MEAN, SUM))
-        and _has_rows(_input_shape(node), size)
-        and not any(_name(each) == "AccumulateGrad" for each, *_ in _elementwise_below(_inputs(node)[0]))
+        (name_of(node) in ("Sum", "Mean") or _torch.saved(node, "reduction") in (MEAN, SUM))
+        and _has_rows(input_shape(node), size)
+        and not any(name_of(each) == "AccumulateGrad" for each, *_ in _elementwise_below(inputs_of(node)[0]))
         for node, *_ in _elementwise_below(root)
     )
 
@@ -207,46 +211,19 @@ def _has_rows(shape: tuple[int, ...], size: int) -> bool:
 
 def _reduces_rows(node: Node, size: int) -> bool:
     """Whether a sum or a mean runs over a first axis that may be the samples'."""
-    shape, axes = _input_shape(node), _torch.saved(node, "dim") or (0,)
+    shape, axes = input_shape(node), _torch.saved(node, "dim") or (0,)
     first = any(axis % 2**64 in (0, 2**64 - len(shape)) for axis in axes)  # a negative axis is saved unsigned
     return bool(shape) and first and (shape[0] == size or (size > 1 and shape[0] % size == 0))
 
 
 def _leaves_no_samples(node: Node, size: int) -> bool:
     """Whether that axis was surely the samples', and not time or the members of an ensemble."""
-    rows, rest = _input_shape(node)[0], _torch.output_shape(node, 0)
-    if size in rest or not rest or _name(_inputs(node)[0]) == "Stack":
+    rows, rest = input_shape(node)[0], _torch.output_shape(node, 0)
+    if size in rest or not rest or name_of(inputs_of(node)[0]) == "Stack":
         return False
     return rows == size or rest[0] % size != 0 or rest[0] < rows
-
-
-def _constant(node: Node) -> Any:
-    """The operand of a product or quotient that has no gradient."""
-    return _torch.saved(node, "self" if node.next_functions[0][0] is None else "other")
 
 
 def _rounding(value: Any, path: Term) -> float:
     floating = isinstance(value, Tensor) and value.is_floating_point()
     return path.rounding + (torch.finfo(value.dtype).eps if floating else 0.0)
-
-
-def _below(root: Node | None) -> Iterator[Node]:
-    """The nodes of a graph, the nearest first."""
-    queue, seen = deque([] if root is None else [root]), {root}
-    while queue:
-        yield (node := queue.popleft())
-        fresh = [each for each in dict.fromkeys(_inputs(node)) if each not in seen]
-        seen.update(fresh)
-        queue += fresh
-
-
-def _name(node: Node | None) -> str:
-    return type(node).__name__.rstrip("0123456789").removesuffix("Backward")
-
-
-def _inputs(node: Node) -> list[Node]:
-    return [each for each, _ in node.next_functions if each is not None]
-
-
-def _input_shape(node: Node) -> tuple[int, ...]:
-    return next(_torch.output_shape(each, index) for each, index in node.next_functions if each is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch, comm
-from abreast.output import Output, Position, here
+from abreast.output import BatchLoss, Output, Position, here
 from abreast.tasks import Step
 from abreast.update import checks
 from abreast.update.runner import ModelRunner
 from abreast.update.watch import carried, hooks
 from abreast.update.watch.carried import Value
 from abreast.update.watch.holdings import holdings
+from abreast.update.watch.layers import CutLayers
 from abreast.update.watch.losses import Loss, LossJudge
+from abreast.update.watch.pointers import Pointers
 from abreast.update.watch.randomness import Draws
 from abreast.update.watch.samples import differ, is_readable
 from abreast.update.watch.terms import terms_of
@@ -40,6 +42,8 @@ class Report:
     carried: list[str] = field(default_factory=list)
     caches: dict[str, Value] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)
+    pointers: list[str] = field(default_factory=list)
+    layers: set[str] = field(default_factory=set)
     generators: list[str] = field(default_factory=list)
     draws: bool = False
     weights: list[dict[str, float]] = field(default_factory=list)
@@ -56,6 +60,11 @@ class Watcher:
         self._judges: dict[tuple[str, int], LossJudge] = {}
         self._carried, self._counters = carried.CarriedState(), carried.Counters(runner.state.module)
         self._draws: Draws | None = None
+        config = runner.state.config
+        self._cut_by_count = config.micro_batch_size in (None, "auto") and runner.mesh.data.size > 1
+        self._layers: CutLayers | None = None
+        self._pointers = Pointers(runner.state.module, config)
+        self._loses_numbers = runner.world.size > 1 or config.run_dir is not None
         self._warned: set[tuple[str, str]] = set()
 
     @contextmanager
@@ -79,9 +88,12 @@ class Watcher:
             seen.add(position.piece)
             return self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
 
+        if self._cut_by_count and self._layers is None:  # not earlier, since training sets the layers' modes
+            compiles, warned = self._state.config.compile_options is not None, checks.shares_generator(self._world)
+            self._layers = CutLayers(self._state.module, self._world.device, compiles, warned)
         work.function = watched
         try:
-            with hooks.observing(trained if self._reads else {}) as report.hooks:
+            with hooks.observing(trained if self._reads else {}) as report.hooks, self._pointers.batch(batch.size):
                 yield
         finally:
             work.function = step
@@ -104,10 +116,15 @@ class Watcher:
             self._draws.call(everything),
             self._counters.call(position),
             self._carried.call(before, lambda: holdings(roots), losses),
+            self._layers.call() if self._layers else nullcontext(),
         ):
             result = step(model, data)
             loss = result.loss if isinstance(result, Output) else result
             losses += [loss] if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn else []
+        if isinstance(loss, BatchLoss) and self._loses_numbers:
+            self._pointers.note()
+        if self._layers and loss is not None and not isinstance(loss, BatchLoss):
+            self._layers.assume_all_used()
         if trained:
             report.weights.append({key: norm for key, norm in self._norms(trained).items() if norm != norms.get(key)})
         if losses and self._reads and not self._gathers():
@@ -128,13 +145,11 @@ class Watcher:
         return tape is not None and tape.used and not checks.has_sync_batchnorm(self._state.module)
 
     def _draws_matter(self) -> bool:
-        """Whether draws from the global generators would make the result depend on the process count, unannounced."""
-        module = self._state.module
-        if self._state.config.micro_batch_size not in (None, "auto") or self._runner.mesh.data.size == 1:
+        """Whether draws from the global generators would make the result depend on the process count."""
+        if not self._cut_by_count or self._threads:
             return False
         # Some transformers draw a number for each layer even when they never drop one.
-        draws_idly = any(vars(layer).get("layerdrop") == 0 for layer in module.modules())
-        return not (self._threads or draws_idly or checks.has_dropout(module))
+        return not any(vars(layer).get("layerdrop") == 0 for layer in self._state.module.modules())
 
     @torch.no_grad()
     def _norms(self, trained: dict[str, Tensor]) -> dict[str, float]:
@@ -151,11 +166,14 @@ class Watcher:
         group, batch = self._runner.mesh.data, work.batch
         report.carried, report.caches = self._carried.carried, self._carried.caches
         report.counters = self._counters.found()
+        report.pointers, report.layers = self._pointers.found, self._layers.used if self._layers else set()
         if self._draws:
             report.generators, report.draws = self._draws.private, self._draws.used_global
         reports: Sequence[Report] = group.all_gather_object(report) if group.size > 1 and self._reads else [report]
         if not self._world.is_main:
             return
+        layer = self._layers.fault([each.layers for each in reports]) if self._layers else None
+        self._warn("layer", layer)
         losses = [loss for _, loss in sorted((x for each in reports for x in each.losses.items()), key=lambda x: x[0])]
         judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
         if fault := judge.fault(losses, batch.size):
@@ -170,6 +188,14 @@ class Watcher:
                 f"Every call of the step moves {min(counters)} on. The batch is cut, so that happens once for each "
                 "piece, and the number is not saved. Compute it from `abreast.position().step`.",
             )
+        if pointers := {name for each in reports for name in each.pointers} - set(counters):
+            self._warn(
+                "pointer",
+                f"The function of the BatchLoss moves {min(pointers)} on. A plain number is neither saved in a "
+                "checkpoint nor handed back by worker processes, so a resumed run or a second `fit` starts from the "
+                "old one. Keep it in a buffer, or give `stateful=` an object whose state_dict and load_state_dict "
+                "read and set it, and any other plain attribute that changes with it.",
+            )
         if generators := [name for each in reports for name in each.generators]:
             self._warn(
                 "generator",
@@ -177,7 +203,7 @@ class Watcher:
                 "saved, so the result depends on the process count and on interruptions. Draw from the global "
                 "generators, or seed it in the step from `position().step` and `position().piece`.",
             )
-        if any(each.draws for each in reports):
+        if any(each.draws for each in reports) and not (layer and checks.has_dropout(self._state.module)):
             self._warn(
                 "draws",
                 "The step draws random numbers, and batches are cut into one piece per process, so the result depends "
