@@ -174,6 +174,7 @@ ALONG_SAMPLES = {
     "keys with no gradient": lambda t: (t.first @ t.second.detach().T).logsumexp(1).mean(),
     "a variance": lambda t: (1 - t.first.var(0).sqrt()).relu().mean(),
     "a summed covariance": lambda t: (t.first.T @ t.second / t.n - torch.eye(4)).square().sum(),
+    "a covariance, in place": lambda t: (t.first.T @ t.second).diagonal().add_(-1).pow(2).sum(),
     "selected triplets": lambda t: t.triplets()[t.y[:, 0] > 0].sum() / 2,
     "proxies": lambda t: (t.first @ F.normalize(t.m.head.weight).T).logsumexp(0).mean(),
     "ranking": lambda t: F.softplus(t.first[:, :1] - t.first[:, 0]).mean(),
@@ -221,6 +222,18 @@ def test_a_wrong_loss_gets_one_warning_with_its_cause(name):
 def test_a_loss_in_which_samples_meet_is_only_told_to_use_batch_loss(name):
     said, distance = outcome(ALONG_SAMPLES[name], 4)
     assert distance > 1e-7 and len(said) == 1 and MIXED in said[0]
+
+
+def test_advantages_that_the_dataset_has_normalised_get_no_warning():
+    def step(model, batch):
+        return (model(batch[0])[:, 0] * batch[1]).mean()
+
+    groups = [(each["x"][:, 0], standardised(each["x"][:, 1, 0].view(3, 4), 1).flatten()) for each in make_batches()]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", AbreastWarning)
+        abreast.Trainer(model := Net(), make_sgd(model), step, devices=1, micro_batch_size=4, progress=False).fit(
+            groups
+        )
 
 
 def test_reading_the_graph_recomputes_nothing():

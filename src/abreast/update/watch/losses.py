@@ -41,8 +41,7 @@ class LossJudge:
         self._mixes |= any(column[0][1].kind == "mixed" for column in columns.values())
         fault = None if self._mixes else self._weighting_fault(columns, batch_size)
         # A loss over pairs may find some in one piece only. That proves no fault, but a mean or a weight is no remedy.
-        in_one = sum(any(term.name.startswith("samples") for term in loss.terms) for loss in losses) == 1
-        if self._mixes or (fault and in_one):
+        if self._mixes or (fault and _mixes_in_one(losses)):
             return "mixed", (
                 "mixes the samples of a piece, as in-batch negatives, a Dice score over the batch or a router's "
                 f"balance do. The batch is cut, so each piece sees only its own samples. Return {BATCH_LOSS}."
@@ -118,6 +117,12 @@ def _columns(losses: Sequence[Loss]) -> dict[Hashable, Column]:
         for key, column in columns.items()
         if all(map(differ, zip(*(term.evidence for _, term in column), strict=False)))
     }
+
+
+def _mixes_in_one(losses: Sequence[Loss]) -> bool:
+    """Whether samples meet in just one piece, and not in another of its size. The shapes are then no coincidence."""
+    sizes = [loss.size for loss in losses if any(term.name.startswith("samples") for term in loss.terms)]
+    return len(sizes) == 1 and sum(loss.size == sizes[0] for loss in losses) > 1
 
 
 def _signature(term: Term) -> Hashable:

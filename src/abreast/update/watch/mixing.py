@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from abreast import _torch
+from abreast import _torch, tree
 from abreast.update.watch.graph import Node, constant_of, evidence_of, inputs_of, is_times_zero, name_of
-from abreast.update.watch.samples import Sample, is_readable, sample
+from abreast.update.watch.samples import Sample, differ, is_readable, sample
 
 MOST_NODES, MOST_DEPTH, MOST_FINDINGS = 600, 64, 4
 
@@ -35,6 +35,7 @@ MOVES = VIEWS | PARTS | {"T", "Transpose", "Permute", "Select", "Unbind", "Stack
 PRODUCTS, DISTANCES = {"Mm", "Bmm", "Addmm"}, {"Cdist", "EuclideanDist"}
 PICKS = {"NllLoss", "NllLoss2D", "Gather"}
 LOSING = {"Diagonal", "CopySlices", "CopyBackwards", "IndexPut", "IndexSelect", "MaskedSelect", "Topk", "Sort"}
+LOSING |= {"AsStrided"}
 """These lose the axis, but samples may have met on the way to them."""
 FOLLOWED = ELEMENTWISE | ALONG | MOVES | PRODUCTS | DISTANCES | PICKS | LOSING | {"Index"}
 BATCH_FIRST = {"Convolution", "NativeBatchNorm", "CudnnBatchNorm", "NativeGroupNorm", "UpsampleBilinear2D"}
@@ -56,11 +57,11 @@ class Flow(NamedTuple):
     """Whether it has two sample axes, and has gone through something that is not linear since."""
 
 
-def mixings(root: Node, size: int) -> list[tuple[Sample, ...]]:
+def mixings(root: Node, size: int, data: Any) -> list[tuple[Sample, ...]]:
     """Evidence for each place where samples meet. It counts only if it differs between pieces, as data does."""
     if size < 2:
         return []
-    walk = _Walk(size)
+    walk = _Walk(size, data)
     walk.flow(root, 0, 0)
     if size > 2 and walk.layers % size == 0:  # a loop over the samples, each of which has `size` rows by chance
         return []
@@ -69,8 +70,8 @@ def mixings(root: Node, size: int) -> list[tuple[Sample, ...]]:
 
 
 class _Walk:
-    def __init__(self, size: int) -> None:
-        self.size, self.layers = size, 0
+    def __init__(self, size: int, data: Any) -> None:
+        self.size, self.layers, self._data = size, 0, data
         self.found: list[tuple[Source, ...]] = []
         self._flows: dict[tuple[Node, int], Flow] = {}
 
@@ -87,8 +88,6 @@ class _Walk:
                 return Flow(shape)
             self.layers += 1
             return Flow(shape, {0: node})
-        if name == "View" and (edge := _unflattened(node, shape)):
-            return self.flow(*edge, depth + 1)
         if name not in FOLLOWED or depth > MOST_DEPTH or len(self._flows) > MOST_NODES or is_times_zero(node):
             return Flow(shape)
         operands = [None if each is None else self.flow(each, i, depth + 1) for each, i in node.next_functions]
@@ -107,7 +106,7 @@ class _Walk:
             return _moved(node, name, shape, known[0])
         if name in PICKS and list(known[0].axes) == [0] and shape[:1] == known[0].shape[:1]:  # a class for each row
             return Flow(shape, known[0].axes)
-        return Flow(shape)
+        return Flow(shape, pooled=known[0].pooled if shape else None)
 
     def _meet(self, shape: tuple[int, ...], *sources: Source) -> Flow:
         self.found.append(sources)
@@ -131,7 +130,7 @@ class _Walk:
         if name == "Mul" and None in operands and is_readable(factor := constant_of(node)):
             if len(axes) > 1 and _is_diagonal(factor):
                 return Flow(shape)
-            if axes and factor.numel() == math.prod(shape) == self.size and _is_standardised(factor):
+            if axes and factor.numel() == math.prod(shape) == self.size and _is_standardised(factor, self._data):
                 return self._meet(shape, *axes.values())
         return Flow(shape, axes, pooled, len(axes) > 1 and (name in BENDING or any(each.bent for each in known)))
 
@@ -232,26 +231,16 @@ def _is_layer(node: Node, name: str) -> bool:
     return isinstance(getattr(weight, "variable", None), nn.Parameter)
 
 
-def _unflattened(view: Node, shape: tuple[int, ...]) -> tuple[Node, int] | None:
-    """The input of a normalisation that flattens it and gives the shape back, as InstanceNorm and Barlow Twins do."""
-    norm = view.next_functions[0][0]
-    if (
-        name_of(norm) in BATCH_FIRST
-        and "BatchNorm" in name_of(norm)
-        and name_of(flat := norm.next_functions[0][0]) == "View"
-    ):
-        edge = flat.next_functions[0]
-        return edge if _torch.output_shape(*edge) == shape else None
-    return None
-
-
 def _is_diagonal(mask: Tensor) -> bool:
     return mask.ndim == 2 and bool(mask.count_nonzero() == mask.diagonal().count_nonzero())
 
 
-def _is_standardised(factor: Tensor) -> bool:
+def _is_standardised(factor: Tensor, data: Any) -> bool:
     """Whether these have mean 0 and deviation 1, as advantages that were normalised over the piece. Signs may too."""
     values = sample(factor, factor.numel())
     if len(set(map(abs, values))) < 3 or not abs(sum(values)) < 1e-4 * len(values):
         return False
+    given = (sample(each, len(values)) for each in tree.tensors(data) if each.numel() == len(values))
+    if any(not differ([sorted(map(abs, each)), sorted(map(abs, values))], 1e-2) for each in given):
+        return False  # the dataset has normalised a group, which happens to be a piece
     return any(abs(spread(values) - 1) < 1e-3 for spread in (statistics.stdev, statistics.pstdev))

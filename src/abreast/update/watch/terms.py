@@ -67,7 +67,7 @@ def terms_of(loss: Tensor, size: int, data: Any) -> list[Term]:
     terms = list(islice(_scalar_terms(loss.grad_fn, size), MOST_TERMS + 1))
     if len(terms) > MOST_TERMS:
         terms = [term for term in terms if size in term.shape and term.kind == "sum"]
-    found = enumerate(mixing.mixings(loss.grad_fn, size))
+    found = enumerate(mixing.mixings(loss.grad_fn, size, data))
     return terms + [Term("mixed", f"samples {number}", evidence=evidence) for number, evidence in found]
 
 
