@@ -61,7 +61,7 @@ class Pointers:
 
     def _is_saved(self, layer: nn.Module, value: float) -> bool:
         """Whether the user's own state has this value, and so probably this number."""
-        owners = [*(self._config.stateful or {}).values(), *filter(is_stateful, self._config.callbacks)]
+        owners: list[Any] = [*(self._config.stateful or {}).values(), *filter(is_stateful, self._config.callbacks)]
         states = [owner.state_dict() for owner in owners]
         if type(layer).get_extra_state is not nn.Module.get_extra_state:
             states.append(layer.get_extra_state())
