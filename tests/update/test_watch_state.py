@@ -429,3 +429,26 @@ def test_a_gather_is_right_in_one_round_and_points_to_batch_loss_in_several(fold
 
     assert said_by(step, micro_batch_size=None) == []
     assert_one_on_rank_0(said_by(step, micro_batch_size=2), "several rounds", "BatchLoss")
+
+
+def test_a_teacher_outside_the_model_that_moves_with_each_piece():
+    teacher = make_model(seed=1).requires_grad_(False)
+
+    def step(model, batch):
+        teacher[0].weight.lerp_(model[0].weight.detach(), 0.1)
+        return loss_of(model, batch) + F.mse_loss(model(batch[0]), teacher(batch[0]))
+
+    assert_one(said_by(step), "Sequential.0.weight", "dict of modules")
+    assert not said_by(lambda model, batch: F.mse_loss(model(batch[0]), teacher(batch[0])))
+
+
+def test_a_nan_and_a_clock_in_attributes_are_no_counters():
+    ticks = iter(np.random.default_rng(0).random(100).cumsum().tolist())
+
+    def step(model, batch):
+        model.began = 1.8e9 + next(ticks)
+        return loss_of(model, batch)
+
+    model = make_model()
+    model.best, model.began = float("nan"), 1.8e9
+    assert not said_by(step, model)

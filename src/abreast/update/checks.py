@@ -117,8 +117,8 @@ def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
 class OutsideModules:
     """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
 
-    def __init__(self, state: TrainState, world: World) -> None:
-        self.world, self.modules = world, state.step_modules() if world.size > 1 else []
+    def __init__(self, state: TrainState, world: World, alone_too: bool = False) -> None:
+        self.world, self.modules = world, state.step_modules() if world.size > 1 or alone_too else []
         self.kept = set(map(id, (*state.module.buffers(), *state.named_parameters().values()) if self.modules else ()))
         self.checksums = self._checksums()
 
@@ -131,8 +131,11 @@ class OutsideModules:
             if id(tensor) not in self.kept and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
         }
 
+    def changed(self) -> list[str]:
+        return [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]
+
     def warn_if_changed(self) -> None:
-        if changed := [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]:
+        if changed := self.changed():
             self.world.warn(
                 f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
                 "shared, saved or handed back. Pass the model as a dict of modules that includes it."

@@ -154,7 +154,7 @@ class Counters:
         before = self._numbers()
         yield
         after, moves = self._numbers(), self._moves
-        moved = [name for name in before.keys() & after.keys() if before[name] != after[name]]
+        moved = [name for name in before.keys() & after.keys() if abs(after[name] - before[name]) > 0]
         # A whole number that moves by more than 1, or by the piece's size, may count samples or tokens.
         moved = [n for n in moved if type(after[n]) is float or abs(after[n] - before[n]) == 1 != position.size]
         earlier = {name: [] for name in moved} if moves is None else moves
@@ -168,8 +168,11 @@ class Counters:
         return [
             name
             for name, moves in (self._moves or {}).items()
-            if not differ([b - a] for a, b in moves)
-            or (all(a for a, _ in moves) and not differ([b / a] for a, b in moves))
+            if len(set(moves)) == len(moves)  # one that each piece finds as it was moves once per batch
+            and (
+                not differ([b - a] for a, b in moves)
+                or (all(a for a, _ in moves) and not differ([b / a - 1] for a, b in moves))
+            )
         ]
 
     def _numbers(self) -> dict[str, float]:

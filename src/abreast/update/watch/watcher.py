@@ -86,7 +86,17 @@ class Watcher:
             if len(seen) == MOST_PIECES:
                 return step(model, data)
             seen.add(position.piece)
-            return self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
+            # A cache is filled by the first piece. On several ranks, any change is warned about when training ends.
+            second = len(seen) == 2 and self._world.size == 1 and self._reads
+            outside = checks.OutsideModules(self._state, self._world, alone_too=True) if second else None
+            result = self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
+            if outside and (changed := outside.changed()):
+                self._warn(
+                    "outside",
+                    f"The step changes {changed[0]}, which is not part of the model. The batch is cut, so that happens "
+                    "once for each piece. Pass the model as a dict of modules that includes it.",
+                )
+            return result
 
         if self._cut_by_count and self._layers is None:  # not earlier, since training sets the layers' modes
             compiles, warned = self._state.config.compile_options is not None, checks.shares_generator(self._world)
