@@ -66,13 +66,21 @@ def warn_of_rounds(batch: Batch, mesh: Mesh) -> None:
         )
 
 
-def _drops(layer: nn.Module) -> bool:
+def drops(layer: nn.Module) -> bool:
     rate = layer.p if isinstance(layer, Dropout) else getattr(layer, "dropout", None)
     return isinstance(rate, float) and rate > 0
 
 
+def mixes(layer: nn.Module) -> bool:
+    return isinstance(layer, BatchNorm) and not _synced(layer)
+
+
+def shares_generator(world: World) -> bool:
+    return comm.shares_process(world) and world.device.type == "cpu"
+
+
 def has_dropout(module: nn.Module) -> bool:
-    return any(layer.training and _drops(layer) for layer in module.modules())
+    return any(layer.training and drops(layer) for layer in module.modules())
 
 
 def has_sync_batchnorm(module: nn.Module) -> bool:
@@ -86,29 +94,12 @@ def _warn_of_dependence(state: TrainState, world: World) -> None:
                 f"The layer {name!r} has max_norm, which rewrites only the rows that a rank looks up, so the "
                 "replicas would drift. Leave it out, and call weight.data.renorm_(2, 0, max_norm) in on_step_end."
             )
-    layers = [(name, layer) for name, layer in state.module.named_modules() if layer.training]
-    random = next((name for name, layer in layers if _drops(layer)), None)
-    mixing = next((name for name, layer in layers if isinstance(layer, BatchNorm) and not _synced(layer)), None)
-    if random is not None and comm.shares_process(world) and world.device.type == "cpu":
+    random = next((name for name, layer in state.module.named_modules() if layer.training and drops(layer)), None)
+    if random is not None and shares_generator(world):
         world.warn(
             f"The layer {random!r} draws random numbers, and these replicas are threads that share one generator, so "
             'the run cannot be repeated. strategy="ddp" gives each replica its own.'
         )
-    elif state.config.micro_batch_size in (None, "auto") and (random is not None or mixing is not None):
-        cause = f"{random!r} draws random numbers" if mixing is None else f"{mixing!r} mixes the samples of a piece"
-        world.warn(
-            f"The layer {cause}, and batches are cut into one piece per process, so the result depends on the process "
-            "count. Set micro_batch_size to a number" + ("." if mixing is None else ", or use abreast.sync_batchnorm.")
-        )
-    elif state.config.micro_batch_size in (None, "auto") and (quantiser := _activation_quantiser(layers)):
-        world.warn(
-            f"The layer {quantiser!r} quantises each piece by that piece's range, and batches are cut into one piece "
-            "per process, so the result depends on the process count. Set micro_batch_size to a number."
-        )
-
-
-def _activation_quantiser(layers: list[tuple[str, nn.Module]]) -> str | None:
-    return next((name for name, layer in layers if hasattr(layer, "fake_quant_enabled") and "weight" not in name), None)
 
 
 def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
@@ -126,8 +117,8 @@ def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
 class OutsideModules:
     """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
 
-    def __init__(self, state: TrainState, world: World) -> None:
-        self.world, self.modules = world, state.step_modules() if world.size > 1 else []
+    def __init__(self, state: TrainState, world: World, alone_too: bool = False) -> None:
+        self.world, self.modules = world, state.step_modules() if world.size > 1 or alone_too else []
         self.kept = set(map(id, (*state.module.buffers(), *state.named_parameters().values()) if self.modules else ()))
         self.checksums = self._checksums()
 
@@ -140,8 +131,11 @@ class OutsideModules:
             if id(tensor) not in self.kept and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
         }
 
+    def changed(self) -> list[str]:
+        return [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]
+
     def warn_if_changed(self) -> None:
-        if changed := [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]:
+        if changed := self.changed():
             self.world.warn(
                 f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
                 "shared, saved or handed back. Pass the model as a dict of modules that includes it."
