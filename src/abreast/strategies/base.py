@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast import comm
+from abreast.buffers import shared_buffers
 from abreast.comm import World
 from abreast.data.transfer import to_device
 from abreast.errors import SetupError
@@ -178,7 +179,7 @@ def broadcast_state(state: TrainState, world: World) -> None:
 @torch.no_grad()
 def broadcast_tensors(state: TrainState, world: World) -> None:
     """Gives every rank the parameters and buffers of rank 0."""
-    tensors: list[Tensor] = [*state.named_parameters().values(), *state.module.buffers()]
+    tensors: list[Tensor] = [*state.named_parameters().values(), *shared_buffers(state.module, world)]
     for chunk in _chunks(each for each in tensors if not (is_lazy(each) or each.is_meta or each.is_sparse)):
         values = world.broadcast([tensor.detach() for tensor in chunk])
         if not world.is_main:

@@ -121,11 +121,15 @@ class Watcher:
         # Threads share the step's variables, so each would see the others' writes.
         roots = own if self._threads else {**own, "step": step}
         before, norms, losses = holdings(own) if self._threads else everything, self._norms(trained), list[Tensor]()
+
+        def with_caches(found: dict[str, Any]) -> dict[str, Any]:
+            return found | {f"model.{path}": tensor for path, tensor in self._runner.buffers.caches().items()}
+
         self._draws = self._draws or Draws(self._world.device, self._draws_matter())
         with (
             self._draws.call(everything),
             self._counters.call(position),
-            self._carried.call(before, lambda: holdings(roots), losses),
+            self._carried.call(with_caches(before), lambda: with_caches(holdings(roots)), losses),
             self._layers.call() if self._layers else nullcontext(),
         ):
             result = step(model, data)
