@@ -10,11 +10,13 @@ from contextlib import suppress
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 from torch import Tensor, nn
 
 DEPTH, WIDTH = 8, 256
 """How many references are followed in a row, and how many items of a container. A longer one holds data."""
+SKIPPED = (type(None), *ProxyTypes)  # a dead proxy raises when it is asked for its class
 LIBRARIES = ("torch", "numpy", "abreast")
 """Their code names no module of the user's."""
 INSTALLED, INSTALLED_DEPTH = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")), 3
@@ -45,7 +47,7 @@ def modules_used_by(*functions: Any) -> list[nn.Module]:
                 continue
             elif (key := (id(value), names)) not in seen:
                 seen[key] = value
-                following += [(each, names) for each in _references(value, names) if each is not None]
+                following += [(each, names) for each in _references(value, names) if type(each) not in SKIPPED]
         level = following
     return list(found)
 
@@ -70,7 +72,7 @@ def _references(value: Any, names: Names) -> Iterator[Any]:
     elif not isinstance(value, Tensor):
         with suppress(AttributeError):
             yield from map(object.__getattribute__(value, "__dict__").get, names)  # no code of the user's runs
-        if not isinstance(value, (type, ModuleType)) and type(value).__module__.partition(".")[0] not in LIBRARIES:
+        if not isinstance(value, (type, ModuleType)) and str(type(value).__module__).partition(".")[0] not in LIBRARIES:
             methods = (inspect.getattr_static(type(value), name, None) for name in (*names, "__call__"))
             yield from (MethodType(m, value) if isinstance(m, FunctionType) else m for m in methods)
 

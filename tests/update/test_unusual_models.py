@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 
 import pytest
 import torch
@@ -184,4 +185,13 @@ def test_expanded_buffers_and_inference_tensors_resume_and_come_back_from_worker
     train(build(), devices=1)
     train(model := build(), devices=2)
     plain_loop(expected := build(), make_sgd(expected), make_loader(), 2)
+    assert_same_weights(model, expected)
+
+
+@pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
+def test_a_dead_proxy_in_the_model_and_the_step():
+    model, expected, loader = make_model(), make_model(), make_loader()
+    dead = vars(model)["owner"] = weakref.proxy(nn.Identity())
+    fit(model, step=lambda model, batch: loss_of(model, batch) * (dead is not None), layout=(1, 3), data=loader)
+    plain_loop(expected, make_sgd(expected), make_loader(), 2)
     assert_same_weights(model, expected)

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 from torch import Tensor
@@ -30,7 +31,7 @@ def reachable(*roots: Any, code: bool = True) -> Iterator[tuple[str, Any]]:
         yield name, value
         if id(value) not in seen and len(found) < MAX_VALUES and (code or not isinstance(value, CODE)):
             seen.add(id(value))
-            found += references(value)
+            found += [pair for pair in references(value) if type(pair[1]) not in ProxyTypes]  # a dead one raises
 
 
 def references(value: Any) -> list[tuple[str, Any]]:
@@ -79,8 +80,8 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _is_library(module: str | None) -> bool:
+def _is_library(module: object) -> bool:
     """The code of an installed package is not followed: it would use up the walk."""
-    if (module or "").partition(".")[0] in (*sys.stdlib_module_names, "abreast"):
+    if str(module).partition(".")[0] in (*sys.stdlib_module_names, "abreast"):
         return True
-    return (getattr(sys.modules.get(module or ""), "__file__", None) or "").startswith(_LIBRARIES)
+    return (getattr(sys.modules.get(str(module)), "__file__", None) or "").startswith(_LIBRARIES)
