@@ -10,6 +10,9 @@ SIMULATOR := $(BIN)/python -m tests.simulator
 GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
 CORE_TESTS := $(addprefix tests/,comm data metrics optim update test_trainer.py checkpoint)
 TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py tests/test_torch.py
+# These start many processes and depend little on the versions, so only `make test` runs them.
+ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_state.py) \
+	--deselect tests/checkpoint/test_resume.py::test_a_new_process_resumes_from_every_step_to_the_same_bits
 
 .PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu
 
@@ -30,7 +33,7 @@ test-backends: .venv/.dev
 	scripts/setup-backends.sh
 	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(subst -n 2,-n 3,$(PYTEST)) -m backend --ignore-glob='*/test_xla*'
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
-	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS)
+	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS) $(ONCE) -k 'not twenty_fits'
 
 test-simulated: .venv/.dev
 	$(SIMULATOR) cuda:2 $(PYTEST) $(GPU_TESTS)
@@ -38,8 +41,8 @@ test-simulated: .venv/.dev
 
 test-newest: .venv/.dev
 	scripts/setup-backends.sh newest
-	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies tests/test_torch.py
-	$(NEWEST) -m pytest -q -m backend tests/test_packaging.py -k first_example
+	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies tests/test_torch.py $(ONCE)
+	$(NEWEST) -m pytest -q -n 2 -m backend tests/test_packaging.py -k first_example
 
 # These two use the torch that $(PYTHON) already has, since that is the build that fits the GPU.
 test-gpu:

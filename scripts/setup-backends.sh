@@ -57,13 +57,17 @@ install_horovod() {
 
     "$python" -m pip install -q setuptools wheel cloudpickle psutil pyyaml packaging cffi
     if [ ! -d "$wheels" ]; then
-        echo "Building Horovod $horovod_version (about five minutes, once)"
+        echo "Building Horovod $horovod_version (a few minutes, once)"
         rm -rf "$wheels.partial"
         mkdir "$wheels.partial"
         # Horovod asks for an older C++ than torch's headers need. No optimisation: this build is only for tests.
         printf '#!/bin/sh\nexec g++ "$@" -std=c++20 -O0 -g0\n' >"$cache/horovod-c++"
         chmod +x "$cache/horovod-c++"
-        CXX=$cache/horovod-c++ MAKEFLAGS=-j$(nproc) \
+        # Most of the time goes into parsing the same headers for each file. Gloo's files cannot be compiled as one.
+        echo 'cmake_language(DEFER CALL set_target_properties pytorch PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)' \
+            >"$cache/horovod-unity.cmake"
+        echo 'set(CMAKE_PROJECT_horovod_INCLUDE "${CMAKE_CURRENT_LIST_DIR}/horovod-unity.cmake")' >"$cache/horovod.cmake"
+        CXX=$cache/horovod-c++ CMAKE_TOOLCHAIN_FILE=$cache/horovod.cmake MAKEFLAGS=-j$(nproc) \
             HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 \
             HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
             "$python" -m pip wheel -q --no-build-isolation --no-cache-dir --no-deps \

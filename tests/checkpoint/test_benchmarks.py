@@ -10,6 +10,7 @@ from tests.support.processes import run
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+@pytest.mark.backend
 def test_a_run_that_is_killed_at_random_moments_ends_with_the_unbroken_runs_weights():
     printed = run([sys.executable, BENCHMARKS / "chaos.py", "--kills", "5"], timeout=220).stdout
     kills = next(line for line in printed.splitlines() if line.startswith("kills:"))

@@ -247,6 +247,6 @@ def test_augmentation_with_no_micro_batch_size_is_reported_on_several_ranks(work
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", AbreastWarning)
         assert pieces_of(loader, 2, micro=2) == pieces_of(loader, micro=2) != pieces_of(loader)
-        assert not seen
+        assert not [each for each in seen if each.category is AbreastWarning]
         assert pieces_of(loader, 2) == pieces_of(loader, micro=2)  # watching changes no number
     assert ["Set micro_batch_size" in str(warning.message) for warning in seen] == [True]
