@@ -245,8 +245,9 @@ def test_generators_that_are_idle_or_seeded_for_each_sample_are_not_reported():
 def test_augmentation_with_no_micro_batch_size_is_reported_on_several_ranks(workers):
     loader = DataLoader(Noisy(), 4, num_workers=workers)
     with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("ignore")  # Python 3.15 warns of each fork
         warnings.simplefilter("always", AbreastWarning)
         assert pieces_of(loader, 2, micro=2) == pieces_of(loader, micro=2) != pieces_of(loader)
-        assert not [each for each in seen if each.category is AbreastWarning]
+        assert not seen
         assert pieces_of(loader, 2) == pieces_of(loader, micro=2)  # watching changes no number
     assert ["Set micro_batch_size" in str(warning.message) for warning in seen] == [True]
