@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,13 @@ def no_process_group_is_left():
         torch.distributed.destroy_process_group()
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.pop(name, None)
+
+
+@pytest.fixture
+def temporary():
+    """A folder to be a job's TMPDIR. Loader workers put sockets there, whose paths `tmp_path` would make too long."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @pytest.hookimpl(tryfirst=True)

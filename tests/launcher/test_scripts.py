@@ -70,8 +70,7 @@ new_trainer(stop_at("kill me")).fit(loader)
 """
 
 
-def test_a_script_without_a_main_guard_trains_takes_ctrl_c_and_leaves_nothing_when_killed(tmp_path):
-    (temporary := tmp_path / "tmp").mkdir()
+def test_a_script_without_a_main_guard_trains_takes_ctrl_c_and_leaves_nothing_when_killed(tmp_path, temporary):
     with Job([sys.executable, write_script(tmp_path, SCRIPT)], cwd=tmp_path, env={"TMPDIR": temporary}) as job:
         job.wait_for((tmp_path / "interrupt me").exists)
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does

@@ -130,7 +130,11 @@ class Job:
             assert value or not ended, f"ended early with {self.process.returncode}:\n" + "\n".join(self.output())
             return value
 
-        return wait_for(check, seconds)
+        try:
+            return wait_for(check, seconds)
+        except AssertionError:
+            print(*self.output(), sep="\n")
+            raise
 
     def finish(self, timeout=120, check=True):
         try:
