@@ -261,6 +261,11 @@ def shut_down_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def loader_workers(iterator: Any) -> list[Any]:
+    """The processes behind a DataLoader's iterator, to tell whether one of them has died."""
+    return list(getattr(iterator, "_workers", ()))
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

@@ -107,6 +107,7 @@ class Engine:
         self._runner = runner = ModelRunner(state, strategy, world)  # places, shards and compiles the model
         self._strategy, self._mesh, self._runtime = runner.strategy, runner.mesh, runner.runtime
         self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
+        self.undo, self.is_replicated = runner.undo, runner.strategy.replicated and runner.mesh.model.size == 1
         self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
@@ -173,18 +174,21 @@ class Engine:
         number, began = self._data.step_of(batch), self.timer.start()
         result = deferred.result(batch.size) if deferred else Result(batch.size)
         stepped, pieces = False, batch
+        due = [task for task in state.tasks if (number + 1) % task.every == 0]
         with self._rng():
-            for task in state.tasks:
-                if (number + 1) % task.every:
-                    continue
+            for task in due:
                 work = self._work(task, step, pieces, vote, on_gradients)
+                if task is not due[-1]:
+                    self.undo.copy(task)
                 if deferred:  # execution="no-read": the host concludes the step when it reads the sums, later
                     deferred.prepare(task)
                     stats = self._run_update(work)
+                    self.undo.changing(task)
                     self._data.read_ahead()
                     deferred.append(work, stats, result)
                 else:
                     stepped |= self._conclude(work, self._run_update(work), result)
+                    self.undo.changing(task)
                     pieces = work.batch  # smaller ones, if memory ran out
         if stepped and state.config.average:
             state.config.average.update(state.named_parameters())
@@ -245,12 +249,15 @@ class Engine:
             else:
                 clip_gradients(clip, parameters_of(task.optimizers[owner]))
 
+        if not task.needs_closure:  # such a step takes itself back
+            self.undo.changing(task)
         if self._deferred and stats.skip is not None:  # the fused kernels get the skip flag, which stays on the device
             self._deferred.step(task, stats.skip)
             return
         for optimizer in [task.sam.optimizer] if task.sam else task.optimizers.values():
             if task.needs_closure:  # L-BFGS
                 step_with_closure(optimizer, stats.loss, lambda: self._replay(work, stats))
+                self.undo.changing(task)
             elif not fused.try_step(optimizer):  # Adam, AdamW and SGD go straight to torch's fused kernels
                 optimizer.step()
 
@@ -258,6 +265,7 @@ class Engine:
         """Leaves the weighted mean of the pieces' gradients in `.grad`, and their merged buffers in the model."""
         batch = work.batch
         stats = StepStats(self._log_names.setdefault(work.task.name, ["loss"]), buffers=self._buffers.snapshot())
+        self.undo.buffers = self.undo.buffers or stats.buffers
         # A piece's weight is its number of samples, or `Output.weight`. The total is known only after the reduction,
         # so the pieces divide by an estimate, which is corrected below.
         if batch.count > 1:
@@ -480,6 +488,7 @@ class Engine:
         self._buffers.end_step(batch.count)
         self._runtime.launch()
         self._data.finish(batch)
+        self.undo.finish()
         result.events = self._runner.take_events()
         self.timer.add_rest("compute", began)
         return result
@@ -623,7 +632,7 @@ class Engine:
         self._catch_up()
         group = comm.alone(self.world.device) if alone else self._mesh.data
         comm.check_device_results(group)
-        self._data.save_position(with_stream=group.size == self._mesh.data.size)
+        self._data.save_position(after_failure=alone and self._mesh.data.size > 1)
         self.state.metric_states = self._metrics.state_dict(group) if self._metrics else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.manager import CheckpointManager, Moment
 from abreast.comm import World
 from abreast.data.wrappers import Data
+from abreast.emergency import Destination, Survivor
+from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import set_apart
@@ -34,6 +36,7 @@ from abreast.tasks import Step
 
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
+Row = Literal["validation", "epoch"]
 
 
 @dataclass
@@ -68,6 +71,8 @@ class Call:
     """The start-up line."""
     listening: bool = False
     """Whether a logger or the progress display wants records."""
+    destination: Destination | None = None
+    """Where `fit` saves after a failure."""
     outcome: Outcome = field(default_factory=Outcome)
 
 
@@ -83,8 +88,9 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
                 stack.enter_context(uncast_afterwards(modules, state.optimizers.values()))
         engine = Engine.from_state(state, strategy, world)
         stack.callback(engine.close)
-        listening = call.listening if world.size == 1 else world.broadcast_object(call.listening)
-        loop = Loop(call, engine, listening, deliver if listening and world.is_main else None)
+        if world.size > 1:
+            call.listening, call.destination = world.broadcast_object((call.listening, call.destination))
+        loop = Loop(call, engine, deliver if world.is_main else None)
         stack.callback(loop.close)
         loop.fire("setup", call.stage)
         if call.stage == "fit":
@@ -96,10 +102,10 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
 
 
 class Loop:
-    def __init__(self, call: Call, engine: Engine, listening: bool, deliver: Deliver | None) -> None:
+    def __init__(self, call: Call, engine: Engine, deliver: Deliver | None) -> None:
         self.call, self.engine, self.state, self.world = call, engine, engine.state, engine.world
-        self.listening = listening
-        self.flags, self.records = SyncFlags(self.world), RecordBuffer(self.state, deliver)
+        self.listening = call.listening
+        self.flags, self.records = SyncFlags(self.world), RecordBuffer(self.state, call.listening, deliver)
         run_dir = self.state.config.run_dir
         self.checkpoints = None
         if run_dir is not None:
@@ -107,15 +113,27 @@ class Loop:
         self.run = Run(engine, list(call.val), self.flags, self.records, self.checkpoints)
         callbacks = cast(list[Callback], self.state.config.callbacks)
         self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
-        self.strict_events = {event for event, hooks in self.hooks.items() if not all(map(_is_lightweight, hooks))}
+        strict = {event: [each for each in hooks if not _is_lightweight(each)] for event, hooks in self.hooks.items()}
+        self.strict_hooks = {event: hooks for event, hooks in strict.items() if hooks}
         self.new_row: Mapping[str, Any] = {}
         """The history's newest row, until the checkpoint manager has seen it."""
+        self.due_row: Row | None = None
+        """The row that this step has yet to add."""
+        self.in_update = False
+        self.survivor: Survivor | None = None
+        self.rewind: Rewind | None = None
 
     def fire(self, event: str, *arguments: Any) -> None:
-        if event in self.strict_events:  # else their random numbers would follow this rank's last piece
+        rewind = None
+        if event in self.strict_hooks:  # else their random numbers would follow this rank's last piece
             seed_all(self.state.seed, CALLBACKS, self.state.step, EVENTS.index(event), device=self.world.device)
+            rewind = self.rewind
+        if rewind:
+            rewind.entering(event)
         for callback in self.hooks[event]:
             getattr(callback, event)(self.run, *arguments)
+        if rewind:
+            rewind.leaving()
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -130,24 +148,27 @@ class Loop:
         call, flags, run = self.call, self.flags, self.run
         with catching_signals() as signals:
             flags.received_signal = lambda: signals.received
-            resumed = self._resume()
+            resumed, emergency = self._resume()
             self.state.modes_restored = resumed is not None and self.state.step > 0
             self.length = self.engine.length(call.data)
             with self._keeping_position():
-                if self._reached():
+                if self._reached() and (emergency is None or self._past_goal()):
                     run.status = "finished"
                     self.world.warn(
                         f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to "
                         "train. `epochs` and `steps` are totals for the run: raise them to go on."
                     )
                     return
-                self._start(resumed)
-                while not (flags.stop or flags.signal or self._reached()):
-                    self._epoch()
-                try:
-                    self._finish()
-                except CheckpointError as error:
-                    call.outcome.failed_save = error
+                self._start(resumed, emergency or {})
+                with self._saving_on_failure():
+                    if emergency is not None:
+                        self._catch_up(emergency)
+                    while not (flags.stop or flags.signal or self._reached()):
+                        self._epoch()
+                    try:
+                        self._finish()
+                    except CheckpointError as error:
+                        call.outcome.failed_save = error
                 call.outcome.signal = flags.signal
                 run.emit("end", status=run.status)
 
@@ -156,14 +177,19 @@ class Loop:
         enough_steps = steps is not None and state.step >= steps and state.batch != self.length
         return enough_steps or (epochs is not None and state.epoch >= epochs)
 
-    def _start(self, resumed: str | None) -> None:
+    def _past_goal(self) -> bool:
+        state, call = self.state, self.call
+        return state.step > (call.steps or math.inf) or (state.epoch, state.batch) > (call.epochs or math.inf, 0)
+
+    def _start(self, resumed: str | None, emergency: Mapping[str, Any]) -> None:
         call, state, world = self.call, self.state, self.world
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
-        at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_events & STEP_EVENTS)))
+        at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
         self.vote = None if at_once else self.flags.local
         self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
         self.on_gradients = partial(self.fire, "on_gradients") if self.hooks["on_gradients"] else None
+        state.closing_epoch = emergency.get("row") == "epoch"  # so that the log drops that row, if it has it
         self.run.emit(
             "start",
             plan=call.plan,
@@ -175,7 +201,10 @@ class Loop:
             seed=state.seed,
             resumed=resumed is not None,
             run_dir=state.config.run_dir and str(state.config.run_dir),
+            undelivered=emergency.get("records", ()),
+            **({"validates": True} if emergency.get("row") == "validation" else {}),
         )
+        state.closing_epoch = False
         if resumed is not None:
             self.run.emit("event", name="resume", message=resumed)
         self.records.flush()
@@ -196,6 +225,7 @@ class Loop:
         if state.provisional:
             state.history.pop()
             state.provisional = False
+        self._mark(whole=True)
         if state.batch == 0:
             self.fire("on_epoch_start")
         for batch in self.engine.batches(self.call.data):
@@ -203,9 +233,15 @@ class Loop:
                 self.length = None
                 if self._reached():
                     return
+            self.in_update = True
             self.fire("on_step_start")
             rates = rates_of(state.optimizers) if self.records.active else {}
             self.run.result = result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients)
+            self.in_update = False
+            if self.survivor:
+                self.survivor.finished_step()
+            if every and state.step % every == 0 and state.batch != self.length:
+                self.due_row = "validation"
             if self.records.active:
                 self.records.add_step(result, rates)
             self.fire("on_step_end")
@@ -213,24 +249,32 @@ class Loop:
                 flags.accept(result.votes)
             elif state.step % self.steps_per_exchange == 0:
                 flags.exchange()
-
-            last = state.batch == self.length
-            if not last:
-                if every and state.step % every == 0:
-                    self._add_row("validation")
-                self._save_if_due("step")
-            if flags.signal or (flags.stop and not last) or self._reached():
+            if not self._close_step():
                 return
-        state.closing_epoch = True
+            self._mark(whole=False)
+        self.due_row = "epoch"
+        self._close_epoch()
+
+    def _close_step(self) -> bool:
+        """Validates and saves if that is due. Returns whether the epoch goes on."""
+        last = self.state.batch == self.length
+        if not last:
+            self._add_due_row()
+            self._save_if_due("step")
+        return not (self.flags.signal or (self.flags.stop and not last) or self._reached())
+
+    def _close_epoch(self) -> None:
+        self.state.closing_epoch = True
         try:
-            self._add_row("epoch")
+            self._add_due_row()
             self._save_if_due("epoch")
         finally:
-            state.closing_epoch = False
+            self.state.closing_epoch = False
 
     def _finish(self) -> None:
         run, flags, state = self.run, self.flags, self.state
         run.status = "interrupted" if flags.signal else "finished" if self._reached() else "stopped"
+        self._mark(whole=True)
         if state.batch and not self._has_row() and not flags.signal:
             # A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run
             # was paused does not change its result.
@@ -258,7 +302,10 @@ class Loop:
     def _has_row(self) -> bool:
         return bool(self.state.history) and self.state.history[-1]["step"] == self.state.step
 
-    def _add_row(self, kind: Literal["validation", "epoch"]) -> None:
+    def _add_due_row(self) -> None:
+        if (kind := self.due_row) is None:
+            return
+        self._mark(whole=True)
         if self.call.val:
             self.fire("on_validation_start")
         if self._has_row():  # a loader with no length ended on a step that was just validated
@@ -277,6 +324,9 @@ class Loop:
             self.fire("on_validation_end")
         if kind == "epoch":
             self.fire("on_epoch_end")
+        self.due_row = None
+        if self.rewind:
+            self.rewind.forget()
         self.flags.exchange()
 
     def _measure(self, validate: bool) -> None:
@@ -317,17 +367,18 @@ class Loop:
             self.engine.timer.seconds["saving"] += perf_counter() - began
             self.flags.save, self.new_row = False, {}
 
-    def _resume(self) -> str | None:
-        """Loads the newest checkpoint if that is wanted, and returns what to tell the user."""
+    def _resume(self) -> tuple[str | None, dict[str, Any] | None]:
+        """Loads the newest checkpoint if that is wanted. Returns what to tell the user, and what it left unfinished."""
         saved = self.checkpoints.newest() if self.checkpoints and (self.call.resume or attempt()) else None
         # After a call that ended on this checkpoint, the objects are that plus whatever the script has changed since.
         if saved is None or (self.state.at_goal and saved["cursor"]["step"] == self.state.step):
-            return None
+            return None, None
         before = self._script_choices()
         self.engine.load_state_dict(saved)
         self.run.logs = self.state.history[-1] if self.state.history else {}
         note = " The checkpoint's learning rates and frozen layers replace the script's."
-        return f"Resumed from step {self.state.step}.{note if self._script_choices() != before else ''}"
+        note = note if self._script_choices() != before else ""
+        return f"Resumed from step {self.state.step}.{note}", saved.get("emergency")
 
     def _script_choices(self) -> list[float]:
         """What people edit in a script before they resume."""
@@ -338,7 +389,7 @@ class Loop:
     @contextmanager
     def _keeping_position(self) -> Iterator[None]:
         """However training ends, the state says how far it came."""
-        state, call = self.state, self.call
+        state = self.state
         state.at_goal = False
         try:
             yield
@@ -347,10 +398,54 @@ class Loop:
             raise
         self.engine.synchronize()
         # A script that is run again may have restored a later call's checkpoint. That call must then restore it too.
-        state.at_goal = state.step <= (call.steps or math.inf) and (state.epoch, state.batch) <= (
-            call.epochs or math.inf,
-            0,
+        state.at_goal = not self._past_goal()
+
+    # Failures
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """One rank by itself has no survivor, and its caller keeps the objects anyway."""
+        if self.world.size == 1 or self.call.destination is None:
+            yield
+            return
+        self.survivor = Survivor(
+            self.engine, self.call.destination, self.checkpoints, self.strict_hooks, self._unfinished
         )
+        self.rewind = self.survivor.rewind
+        try:
+            with self.survivor.saving_on_failure():
+                yield
+        finally:
+            self.survivor = self.rewind = None
+
+    def _mark(self, whole: bool) -> None:
+        """Called where a resume could start: before a step, or if `whole` before other hooks or a validation."""
+        if self.rewind:
+            self.rewind.mark(whole)
+
+    def _unfinished(self) -> dict[str, Any]:
+        """What an emergency checkpoint says beside the state. `_catch_up` reads it."""
+        flags, step = self.flags, self.state.step
+        stop = flags.stop or (flags.stop_asked and not self.in_update)
+        records = [each for each in self.records.undelivered() if (each["step"], each["kind"]) != (step, self.due_row)]
+        return {"row": self.due_row, "stop": flags.stop_reason if stop else None, "records": records}
+
+    def _catch_up(self, emergency: Mapping[str, Any]) -> None:
+        """Does what the failure left undone after its last step."""
+        state, flags = self.state, self.flags
+        for text in filter(None, emergency["warnings"].values()):
+            self.run.emit("event", name="emergency", message=text)
+            self.world.warn(text)
+        self.due_row = emergency["row"]
+        self.new_row = state.history[-1] if self._has_row() and not state.provisional else {}
+        if self.checkpoints:
+            self.checkpoints.follow_emergency(emergency["best"], self.new_row)
+        if emergency["stop"] is not None:
+            flags.stop, flags.stop_reason = True, emergency["stop"]
+        if state.batch == 0:
+            self._close_epoch()
+        elif self._close_step() and flags.stop:  # the epoch's last step is followed by its row
+            self._epoch()
 
 
 def _overrides(callback: Callback, event: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from abreast.stats import Result
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 SECONDS_BETWEEN_DELIVERIES = 0.2
+IN_ORDER = ("step", "validation", "epoch")
+"""The records that are the same on all ranks, in the order in which one step makes them."""
 
 Deliver = Callable[[list[dict[str, Any]]], None]
 
@@ -151,10 +154,14 @@ class SyncFlags:
 
 
 class RecordBuffer:
-    """Collects the records for the loggers, and delivers them a few times per second. `deliver` may be None."""
+    """Collects the records for the loggers, and delivers them a few times per second.
 
-    def __init__(self, state: TrainState, deliver: Deliver | None) -> None:
-        self._state, self._deliver, self.active = state, deliver, deliver is not None
+    Only rank 0 has a `deliver`. The others keep the latest records, since it may die before it has delivered them.
+    """
+
+    def __init__(self, state: TrainState, active: bool, deliver: Deliver | None) -> None:
+        self._state, self._deliver, self.active = state, deliver, active
+        self._older: deque[tuple[list[dict[str, Any]], list[tuple[dict[str, float], Result]]]] = deque(maxlen=3)
         self._records: list[dict[str, Any]] = []
         self._unfilled: list[tuple[dict[str, float], Result]] = []
         self._delivered_at = 0.0
@@ -175,14 +182,27 @@ class RecordBuffer:
             self.add("event", name=name, message=message)
 
     def flush(self) -> None:
-        if self._deliver is not None and self._records:
-            unfilled, self._unfilled = self._unfilled, []
-            for values, result in unfilled:
-                logs = result.logs
-                # With no reads, the result has the true rates. Otherwise a name in both is one that the step logged.
-                if self._state.config.execution == "eager" and not values.keys().isdisjoint(logs):
-                    logs = {set_apart(name) if name in values else name: value for name, value in logs.items()}
-                values.update(logs, loss=result.loss)
-            records, self._records = self._records, []
+        if not self._records:
+            return
+        records, unfilled, self._records, self._unfilled = self._records, self._unfilled, [], []
+        if self._deliver is None:
+            self._older.append((records, unfilled))
+        else:
+            self._fill(unfilled)
             self._deliver(records)
-            self._delivered_at = time.time() if records[-1]["kind"] != "start" else 0.0
+        self._delivered_at = time.time() if records[-1]["kind"] != "start" else 0.0
+
+    def undelivered(self) -> list[dict[str, Any]]:
+        """The steps and rows that the loggers may lack."""
+        self.flush()
+        for _, unfilled in self._older:
+            self._fill(unfilled)
+        return [record for records, _ in self._older for record in records if record["kind"] in IN_ORDER]
+
+    def _fill(self, unfilled: list[tuple[dict[str, float], Result]]) -> None:
+        for values, result in unfilled:
+            logs = result.logs
+            # With no reads, the result has the true rates. Otherwise a name in both is one that the step logged.
+            if self._state.config.execution == "eager" and not values.keys().isdisjoint(logs):
+                logs = {set_apart(name) if name in values else name: value for name, value in logs.items()}
+            values.update(logs, loss=result.loss)

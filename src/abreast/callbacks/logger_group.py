@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,9 +10,12 @@ from os import PathLike
 from pathlib import Path
 
 from abreast.callbacks.base import Logger, Record
-from abreast.callbacks.loggers.files import FileLogger
+from abreast.callbacks.loggers.files import FileLogger, is_superseded
 from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
 from abreast.errors import AbreastWarning
+from abreast.run import IN_ORDER
+
+TAIL_BYTES = 1 << 20
 
 
 class LoggerGroup:
@@ -31,6 +35,7 @@ class LoggerGroup:
         self.active = bool(self._loggers)
         self._open: list[Logger] = []
         self._started = False
+        self._own_log, self._last = None if run_dir is None else Path(run_dir, LOG_NAME), (0, 0)
 
     def deliver(self, records: Sequence[Record]) -> None:
         """Logs and flushes the records. A "start" record closes the loggers and opens them again."""
@@ -53,11 +58,28 @@ class LoggerGroup:
 
     def _start(self, record: Record) -> None:
         start = {**record, "restarted": self._started}
+        undelivered = start.pop("undelivered", ())
         self.close()
         self._started, self._open = True, list(self._loggers)
         self._each(lambda logger: logger.open(start))
+        if undelivered and (last := self._last if start["restarted"] else self._last_in_file()) is not None:
+            self._log([each for each in undelivered if _place(each) > last and not is_superseded(each, start)])
+
+    def _last_in_file(self) -> tuple[int, int] | None:
+        """How far an earlier process got, as far as the run's own log tells."""
+        if self._own_log is None or not self._own_log.is_file() or not self._own_log.stat().st_size:
+            return None
+        with self._own_log.open("rb") as file:
+            file.seek(max(0, self._own_log.stat().st_size - TAIL_BYTES))
+            lines = file.read().splitlines()
+        for line in reversed(lines):
+            with suppress(ValueError, KeyError, TypeError):  # a line that is cut off, or a record of another kind
+                return _place(json.loads(line))
+        return 0, 0
 
     def _log(self, records: Sequence[Record]) -> None:
+        self._last = next((_place(each) for each in reversed(records) if each["kind"] in IN_ORDER), self._last)
+
         def log(logger: Logger) -> None:
             for record in records:
                 logger.log(record)
@@ -74,6 +96,10 @@ class LoggerGroup:
                 with suppress(Exception):  # only the first error is reported
                     logger.close()
                 _warn(logger, error)
+
+
+def _place(record: Record) -> tuple[int, int]:
+    return record["step"], IN_ORDER.index(record["kind"])
 
 
 def _warn(logger: Logger, error: Exception) -> None:

@@ -39,6 +39,8 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
+        self.emergency = self.path / ".emergency"
+        """Where the ranks that outlive a failure agree on who saves."""
         self._refused = self.path / ".refused"
 
     @contextmanager
@@ -48,6 +50,7 @@ class RunFolder:
         with locked(self.path / ".lock"):
             with self.writing():
                 self.recover()
+            shutil.rmtree(self.emergency, ignore_errors=True)
             yield
 
     def _check_not_nested(self) -> None:
@@ -59,9 +62,9 @@ class RunFolder:
                 f"run_dir={str(inside.parent)!r} and resume=True."
             )
 
-    def writing(self) -> AbstractContextManager[None]:
+    def writing(self, seconds: float = ORPHAN_SECONDS) -> AbstractContextManager[None]:
         """The lock of rank 0, which can briefly outlive a killed launcher. The next job waits for it."""
-        return locked(self.path / ".writer", ORPHAN_SECONDS, warn=False)  # `lock` has warned
+        return locked(self.path / ".writer", seconds, warn=False)  # `lock` has warned
 
     def check_fresh(self, *, restarted: bool = False) -> None:
         """Raises if there are checkpoints. A restarted job may have its own, unless this error caused the restart."""

@@ -20,6 +20,14 @@ Moment = tuple[int, int, int]
 """The step, the epoch and the history's length. One step can be saved twice, since the epoch's end comes after it."""
 
 
+def nested(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A TrainState's `state_dict` as a snapshot: nested as the checkpoint format has it."""
+    engine = {key: value for key, value in state_dict.items() if not key.startswith("transient")}
+    weights, cursor = engine.pop("weights"), engine["cursor"]
+    state = {"engine": engine, **{key: engine.pop(key) for key in _BESIDE_ENGINE}}
+    return {"step": cursor["step"], "epoch": cursor["epoch"], "weights": weights, "state": state}
+
+
 class CheckpointManager:
     """All ranks make the same calls. `state_dict` gives the TrainState's, and `emit` sends a record to the loggers."""
 
@@ -30,7 +38,8 @@ class CheckpointManager:
         self.steps: int | None = None
         self.epochs: int | None = None
         """The periods of the checkpoints that nobody has to ask for."""
-        self._keep: int | None = None
+        self.keep: int | None = None
+        self._best: float | None = None
         self._metric: str | None = None
         self._mode = "min"
         self._writer: Writer | None = None
@@ -41,6 +50,11 @@ class CheckpointManager:
     def saved_step(self) -> int | None:
         return self._saved[0] if self._saved else None
 
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The score of the best checkpoint, which rank 0 may still be writing."""
+        return None if self._best is None else {"metric": self._metric, "mode": self._mode, "value": self._best}
+
     def newest(self) -> dict[str, Any] | None:
         """The `state_dict` in the newest whole checkpoint, if there is one."""
         if (snapshot := self._folder.newest(self._world)) is None:
@@ -49,22 +63,29 @@ class CheckpointManager:
         return {"weights": snapshot["weights"], **state["engine"], **{key: state[key] for key in _BESIDE_ENGINE}}
 
     def _snapshot(self) -> dict[str, Any]:
-        """The `state_dict`, nested as the checkpoint format has it."""
-        engine = {key: value for key, value in self._state_dict().items() if not key.startswith("transient")}
-        weights, cursor = engine.pop("weights"), engine["cursor"]
-        state = {"engine": engine, **{key: engine.pop(key) for key in _BESIDE_ENGINE}}
-        return {"step": cursor["step"], "epoch": cursor["epoch"], "weights": weights, "state": state}
+        return nested(self._state_dict())
 
     def retain(self, keep: int | None, metric: str | None, mode: str) -> None:
         if self._writer is not None:
             raise SetupError("run.keep() has no effect once training has started. Call it in on_fit_start.")
-        self._keep, self._metric, self._mode = keep, metric, mode
+        self.keep, self._metric, self._mode = keep, metric, mode
 
     def open(self, moment: Moment, ties: Mapping[str, str]) -> None:
-        self._writer, self._ties = Writer(self._folder, self._world, keep=self._keep), ties
+        self._writer, self._ties = Writer(self._folder, self._world, keep=self.keep), ties
         looked = together(self._world, lambda: (self._best_on_disk(), self._folder.steps()), here=self._world.is_main)
         self._best, steps = looked[0]
         self._best_before, self._saved = self._best, moment if moment[0] in steps else None
+
+    def follow_emergency(self, best: Mapping[str, Any] | None, row: Mapping[str, Any]) -> None:
+        """After a resume from an emergency checkpoint: `best` is what it had, and `row` that of its step, if any."""
+        self._saved = None
+        if best is None or (best["metric"], best["mode"]) != (self._metric, self._mode):
+            return
+        if self._is_best(best) and best != self._score(row):
+            self._world.warn(
+                f"Rank 0 was lost before it had written checkpoints/best for the {self._metric} of "
+                f"{best['value']:.6g}. That folder is now the best of what was saved and what is to come."
+            )
 
     def _best_on_disk(self) -> float | None:
         """The score to beat. Only what is on the disk counts."""

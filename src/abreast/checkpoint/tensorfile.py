@@ -67,7 +67,7 @@ def is_storable(name: str, value: Any) -> bool:
 def serialize(
     tensors: Mapping[str, Tensor | TensorShards], offsets: Mapping[str, Sequence[int]] | None = None
 ) -> Iterator[bytes | memoryview]:
-    """The bytes of a file that holds these CPU tensors. With `offsets` it is one rank's file of shards."""
+    """The bytes of a file that holds these tensors. With `offsets` it is one rank's file of shards."""
     metadata = {"format": "pt"}
     if offsets is not None:
         sharding = {name: {"saved_offsets": list(offsets[name])} for name in tensors}
@@ -88,8 +88,12 @@ def serialize(
     for name in names:
         tensor = tensors[name]
         if tensor.nbytes:
-            full = tensor.full() if isinstance(tensor, TensorShards) else tensor.contiguous()
+            full = tensor.full() if isinstance(tensor, TensorShards) else _plain(tensor)
             yield full.as_strided([full.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def map_shards(paths: Iterable[Path]) -> dict[str, TensorShards]:

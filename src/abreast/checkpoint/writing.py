@@ -22,7 +22,7 @@ from torch import Tensor
 
 from abreast.checkpoint.disk import FileInfo, write_file
 from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
-from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.folder import RunFolder, step_name
 from abreast.checkpoint.manifest import SHARDS, TENSORS, TREE, WEIGHTS, shard_name, write_manifest
 from abreast.checkpoint.staging import StagingBuffer
 from abreast.checkpoint.tensorfile import serialize
@@ -208,6 +208,26 @@ class Writer:
         finally:
             self._lock.close()
         return write
+
+
+def write_alone(folder: RunFolder, snapshot: Mapping[str, Any], *, keep: int | None, **metadata: Any) -> None:
+    """Writes an unsharded snapshot now, from any rank. It makes no copy first, since memory may be what ran out."""
+    encoded, scratch = EncodedSnapshot(snapshot), folder.scratch()
+    state = dict(encoded.tensors)
+    weights = {name: state.pop(name) for name in encoded.weight_names}
+    files = {WEIGHTS: serialize(weights), TENSORS: serialize(state), TREE: _serialize_json(encoded.tree)}
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folder.writing(0))
+        except CheckpointError:  # rank 0 lives, and may be pruning
+            keep = None
+        stack.callback(folder.remove, scratch)
+        scratch.mkdir(parents=True)
+        receipts = {name: write_file(scratch / name, chunks) for name, chunks in files.items()}
+        write_manifest(scratch, {"step": snapshot["step"], "epoch": snapshot["epoch"], **metadata}, receipts)
+        folder.commit(scratch, step_name(snapshot["step"]))
+        if keep is not None:
+            folder.prune(keep, snapshot["step"])
 
 
 def _serialize_json(value: object) -> Chunks:

@@ -95,6 +95,8 @@ class Feed:
         self._stages: list[Pass] = []
         self._position: tuple[int, int] | None = None
         self._saved: Mapping[str, Any] = {}
+        self._known: dict[int, Mapping[str, Any]] = {}
+        """For the last two epochs, the latest `state_dict` that was taken or loaded."""
         self._passes = 0
         self._ahead: ReadAhead | None = None
         # XLA runs a step only once it is fully traced, so loading would overlap nothing.
@@ -108,6 +110,7 @@ class Feed:
         source, world = self._source, self._world
         if self._passes and not self._declared_sharded:
             self.length = source.length()
+        source.saved_batch = self._saved.get("taken at", start)
         state, digest = self._saved_at(epoch, start)
         source.saved_digest = digest if start else None
         stages = self._stages = [source.batches(epoch, start, micro_batch_size, state)]
@@ -225,10 +228,32 @@ class Feed:
         states = self._world.all_gather_object(state) if self._sharded else [state]
         if not self._sharded and not any(state):
             return {}
-        return {"position": list(self._position), "workers": self._stream_workers(), "shards": states}
+        return self._know({"position": list(self._position), "workers": self._stream_workers(), "shards": states})
+
+    def note_epoch_end(self) -> None:
+        """A stream's next epoch may depend on its state, which `earlier_state_dict` must then know."""
+        if not self._source.reads_ahead:
+            self.state_dict()
+
+    def earlier_state_dict(self, epoch: int, batch: int) -> dict[str, Any]:
+        """For a position that the data may have passed. A stream reads on to there from its last known state."""
+        known = self._known.get(epoch)
+        if known is not None and known["position"][1] > batch:
+            known = None
+        shards = known["shards"] if known else [[None, None]] * (self._world.size if self._sharded else 1)
+        if not self._sharded and self._position is not None and batch:
+            shards = [[shards[0][0], self._source.first_digest()]]
+        taken_at = known.get("taken at", known["position"][1]) if known else 0
+        workers = known["workers"] if known else self._stream_workers()
+        return {"position": [epoch, batch], "taken at": taken_at, "workers": workers, "shards": shards}
+
+    def _know(self, state: dict[str, Any]) -> dict[str, Any]:
+        epoch = state["position"][0]
+        self._known = {key: value for key, value in self._known.items() if key == epoch - 1} | {epoch: state}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._saved, self._position = state, None
+        self._saved, self._position = self._know(dict(state)) if state else {}, None
 
     def _saved_at(self, epoch: int, start: int) -> tuple[Any, str | None]:
         """The source's state and the digest of its first batch, if they were saved at this position."""

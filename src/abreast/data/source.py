@@ -61,6 +61,8 @@ class Source:
     """Digests of the first batch of the latest pass, where that could differ between ranks."""
     saved_digest: str | None = None
     """Of the first batch of the epoch that the next pass continues. A pass that loads a state does not read it."""
+    saved_batch = 0
+    """How many batches had been read when the state that the next pass loads was taken."""
     goes_on = False
     """Whether the next pass takes a one-shot iterator from where it stands, whoever read it so far."""
     _workers: WorkerPool | None = None
@@ -73,7 +75,7 @@ class Source:
         """The context in which the data's own code runs."""
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
-        """One pass, from batch `start` on. `saved` is what `state` returned at this position, or None."""
+        """One pass, from batch `start` on. `saved` is what `state` returned at `saved_batch`, or None."""
         raise NotImplementedError
 
     def length(self) -> int | None:

@@ -223,11 +223,11 @@ class StreamSource(Source):
         generators = _unsaved_generators(dataset if self.config.resumed and epoch and not self._passes else None)
         states, self._passes = generators.states(), self._passes + 1
         with self._seeded(epoch):
-            between_epochs = saved is not None and start == 0
+            between_epochs = saved is not None and self.saved_batch == 0
             reader = open_at({**saved, "count": 0, "ended": False} if between_epochs else saved, begun)
             if between_epochs and not (first := list(islice(reader, 1))):  # the state says "at the end": start again
                 reader = open_at(None)
-            if saved is not None and start:
+            if saved is not None and not between_epochs:
                 reader.digest = self.saved_digest
             known = progress_of(dataset) if saved is None and start else None
             if known is not None and is_one_shot(dataset):
@@ -316,7 +316,8 @@ class WorkerStreamSource(Source):
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         self.first_values = self.saved_digest
         try:
-            self._seek(epoch, _Position(start, *saved) if saved is not None and start else self._origin, start, micro())
+            known = saved is not None and self.saved_batch > 0
+            self._seek(epoch, _Position(self.saved_batch, *saved) if known else self._origin, start, micro())
             while True:
                 before, loaded = self._position, self._next()
                 if loaded is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from abreast import _torch
 from abreast.data.one_process import OneProcess
+
+DEATH_SECONDS = 0.5
 
 
 class WorkerPool:
@@ -42,7 +45,7 @@ class WorkerPool:
         self._sampler.tasks = iter(tasks)
         self._generator.manual_seed(seed)  # decides get_worker_info().seed
         self._running = iter(self._loader)
-        return self._running
+        return _naming_deaths(self._running)
 
     def end_pass(self) -> None:
         if not self._loader.persistent_workers:
@@ -63,6 +66,19 @@ class _TaskSampler:
 
     def __iter__(self) -> Iterator[Any]:
         return self.tasks
+
+
+def _naming_deaths(results: Iterator[Any]) -> Iterator[Any]:
+    """A tensor is fetched from the worker that made it, so its death may first show as a broken connection."""
+    try:
+        for result in results:  # noqa: UP028 (`yield from` would pass on a close)
+            yield result
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        workers = _torch.loader_workers(results)
+        wait([worker.sentinel for worker in workers], DEATH_SECONDS)
+        if dead := [worker.pid for worker in workers if not worker.is_alive() and worker.exitcode]:
+            raise RuntimeError(f"DataLoader worker (pid {dead[0]}) exited unexpectedly.") from error
+        raise
 
 
 def identity(item: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class Failure(NamedTuple):
     """The exception's class and its bases, the most specific first."""
     attributes: Sequence[tuple[str, Any]] = ()
     died: bool = False
+    """Whether a process died: the rank's own, or one of its loader workers."""
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Failure:
@@ -37,7 +39,8 @@ class Failure(NamedTuple):
         attributes = [(name, value) for name, value in vars(error).items() if name != "__notes__"]
         if isinstance(error, OSError):
             attributes += [(name, getattr(error, name)) for name in ("errno", "strerror", "filename")]
-        return cls(rank, f"rank {rank} raised {headline}\n\nOn rank {rank}: {lines}", kinds, attributes)
+        text = f"rank {rank} raised {headline}\n\nOn rank {rank}: {lines}"
+        return cls(rank, text, kinds, attributes, died=_is_loaders_death(error))
 
     @classmethod
     def of_death(cls, rank: int, status: int) -> Failure:
@@ -54,7 +57,7 @@ class Failure(NamedTuple):
     def error(self) -> WorkerError:
         """A WorkerError that `except OriginalType` catches too."""
         error = WorkerError(self.text)
-        members = {"__module__": WorkerError.__module__, "__str__": lambda _: self.text, "__reduce__": _reduce}
+        members = {"__module__": WorkerError.__module__, "__str__": _text, "__reduce__": _reduce}
         for kind in self.kinds:
             if issubclass(WorkerError, kind) or issubclass(kind, (WorkerError, StopIteration, SyntaxError)):
                 break  # the last two mean something else to a loop and to a traceback
@@ -68,6 +71,27 @@ class Failure(NamedTuple):
                 setattr(error, name, value)
         vars(error)["_failure"] = self
         return error
+
+
+def _is_loaders_death(error: BaseException) -> bool:
+    """torch has no class for it."""
+    return type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Our own errors get it in their message, and the user's below theirs."""
+    if isinstance(error, (CollectiveError, WorkerError)):
+        error.args = (f"{error}\n{note}",)
+        if isinstance(failure := vars(error).get("_failure"), Failure):
+            vars(error)["_failure"] = failure._replace(text=error.args[0])
+    elif sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        print(f"abreast: {note}", file=sys.stderr)
+
+
+def _text(error: WorkerError) -> str:
+    return vars(error)["_failure"].text
 
 
 def _reduce(error: WorkerError) -> tuple[Any, ...]:

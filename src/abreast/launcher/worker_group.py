@@ -9,6 +9,7 @@ import os
 import pickle
 import selectors
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -25,12 +26,16 @@ from abreast.launcher.environment import Cluster
 from abreast.launcher.failures import Failure, cause_among
 from abreast.launcher.fork_server import Channel
 from abreast.launcher.plan import Plan
+from abreast.launcher.process_group import DEFAULT_TIMEOUT
 from abreast.launcher.rendezvous import ALONE, RankInfo
 from abreast.launcher.signals import Signals, catching_signals, leave_interrupted, state
+from abreast.launcher.unwinding import Stage
 from abreast.launcher.worker import RECEIVED, WorkerSpec
 
 UNWIND_WAIT = 1.0
-"""After a failure, the seconds that other ranks get to report theirs and to finish writing a checkpoint."""
+"""After a failure, the seconds that other ranks get to report theirs."""
+HOLDING_WAIT, SAVED_WAIT = 60.0, 10.0
+"""The seconds that a rank with a step to save gets to come out of native code: before another has, and after."""
 EXIT_WAIT = 30.0
 """The seconds that workers get for their threads and atexit functions after a success."""
 
@@ -53,7 +58,8 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
                 cause = cause_among(group.failures) if group.failures else None
                 if cause is None or not cause.died or signals.received or attempt == restarts:
                     break
-                warnings.warn(f"{cause.text} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=3)
+                headline = cause.text.partition("\n")[0]
+                warnings.warn(f"{headline} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=3)
     if cause is not None and not (signals.received and (cause.died or not catching)):
         raise cause.error()
     if group.interrupted or cause is not None or (signals.received and not catching):
@@ -107,7 +113,8 @@ class WorkerGroup:
         self._loaded = 0
         self._warned: set[tuple[str, str, int]] = set()
         self._pending_signals: list[int] = []
-        self._deadline: float | None = None
+        self._failed_at: float | None = None
+        self._stages: dict[int, tuple[Stage, float]] = {}  # what workers told last, and when
         self.on_loaded: Callable[[], None] = lambda: None
         self.results: dict[int, list[Any]] = {}
         self.failures: list[Failure] = []
@@ -124,7 +131,7 @@ class WorkerGroup:
                 self._pending_signals.append(signals.received)
             streams = [self._stream("stdout"), self._stream("stderr")]
             if self._start(streams, signals):
-                self._serve_until(lambda: len(self._done) == len(self._specs))
+                self._serve_until(lambda: len(self._done) == len(self._specs) or self._has_unwound())
                 self._shut_down()
 
     def _start(self, streams: list[int], signals: Signals) -> bool:
@@ -200,17 +207,35 @@ class WorkerGroup:
                     os.kill(pid, number)
 
     def _serve_until(self, finished: Callable[[], bool]) -> None:
-        while not finished() and (self._deadline is None or time.monotonic() < self._deadline):
+        while not finished():
             for key, _ in self._selector.select(0.1):
                 if key.fd in self._selector.get_map():
                     key.data()
 
+    def _has_unwound(self) -> bool:
+        """Whether, after a failure, no worker is worth waiting for. Those that have not noticed it are interrupted."""
+        now = time.monotonic()
+        if self._failed_at is None or now < self._failed_at + UNWIND_WAIT:
+            return False
+        saved = any(stage is Stage.FINISHED for stage, _ in self._stages.values())
+        seconds = {
+            Stage.HOLDING: SAVED_WAIT if saved else HOLDING_WAIT,
+            Stage.SAVING: max(self._specs[0].timeout, DEFAULT_TIMEOUT),
+            Stage.FINISHED: UNWIND_WAIT,
+        }
+        busy = {index: told for index, told in self._stages.items() if index not in self._done}
+        for index, (stage, _) in busy.items():
+            if stage is Stage.HOLDING:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pids[index], signal.SIGURG)
+        return all(now > max(since, self._failed_at) + seconds[stage] for stage, since in busy.values())
+
     def _shut_down(self) -> None:
-        self._deadline = time.monotonic() + (UNWIND_WAIT / 2 if self.failures else EXIT_WAIT)
+        deadline = time.monotonic() + (UNWIND_WAIT / 2 if self.failures else EXIT_WAIT)
         for index in self._done - self._exited:
             with contextlib.suppress(OSError):
                 self._channels[index].send(None)
-        self._serve_until(lambda: self._done <= self._exited)
+        self._serve_until(lambda: self._done <= self._exited or time.monotonic() > deadline)
 
     def _read_worker(self, index: int) -> None:
         try:
@@ -242,8 +267,11 @@ class WorkerGroup:
             self._loaded += 1
             if self._loaded == len(self._specs):
                 self.on_loaded()
-        elif kind == "message" and self._on_message is not None:
-            self._on_message(pickle.loads(details[0]))
+        elif kind == "message":
+            if isinstance(message := pickle.loads(details[0]), Stage):
+                self._stages[index] = message, time.monotonic()
+            elif self._on_message is not None:
+                self._on_message(message)
         elif kind == "warning":
             self._warn(*details)
         elif kind == "log":
@@ -274,7 +302,7 @@ class WorkerGroup:
 
     def _fail(self, failure: Failure) -> None:
         self.failures.append(failure)
-        self._deadline = self._deadline or time.monotonic() + UNWIND_WAIT
+        self._failed_at = self._failed_at or time.monotonic()
         if CollectiveError not in failure.kinds:  # the others will diagnose a broken collective themselves
             for channel in self._channels:
                 with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +82,15 @@ class MetricCollection:
             name: {"kind": accumulator.kind, "state": accumulator.merge([states[name] for states in ranks])}
             for name, accumulator in self._accumulators.items()
             if ranks
+        }
+
+    def merged(self, shares: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """One `state_dict` from those that ranks took by themselves."""
+        found = [share for share in shares if share]
+        return {
+            name: {"kind": accumulator.kind, "state": accumulator.merge([share[name]["state"] for share in found])}
+            for name, accumulator in self._accumulators.items()
+            if found
         }
 
     def load_state_dict(self, state: Mapping[str, Any], world: World) -> None:

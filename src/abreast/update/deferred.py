@@ -190,6 +190,8 @@ class DeferredSteps:
         queue, self._queue, self._held_bytes, self._planned = self._queue, [], 0, False
         if not queue:
             return
+        undo = self._runner.undo
+        torn, undo.torn = undo.torn, True  # the device's weights are ahead of the host's counts
         unread = [cast(Tensor, stats.unread) for _, stats, _ in queue]
         with self._runner.timer.timing("compute"):
             values = iter(self._runner.runtime.fetch(torch.cat(unread)))
@@ -209,7 +211,7 @@ class DeferredSteps:
             for staged in stats.outputs if stats.usable else ():
                 self._metrics.stage(*staged)
             self._conclude(work, stats, result)
-        self._known_rates = rates_of(work.task.optimizers)
+        self._known_rates, undo.torn = rates_of(work.task.optimizers), torn
 
 
 def _coming_rates(optimizer: Optimizer, schedule: Any) -> list[list[float]]:

@@ -29,6 +29,7 @@ from abreast.strategies.mesh import Mesh
 from abreast.tasks import Step
 from abreast.timer import Timer
 from abreast.update.gather import uncut
+from abreast.update.undo import Undo
 from abreast.update.work import Work
 
 NOTHING: AbstractContextManager[Any] = nullcontext()
@@ -61,6 +62,7 @@ class ModelRunner:
         copied = bool(self.formats.working) or not self.strategy.replicated
         optimizers, execution = state.optimizers.values(), state.config.execution
         self.buffers = Buffers(state.module, self.mesh.data, self.runtime, optimizers, execution, copied)
+        self.undo = Undo(state, world)
         self.seeds = True
         self.events: list[tuple[str, str]] = []
         """Names and messages for the next result."""
@@ -146,7 +148,12 @@ class ModelRunner:
         began = self.timer.mark()
         data = piece.load()
         self.timer.add("data", began)
-        return as_output(self.forward(work.function, data, work.position(piece), (TRAINING, work.step, work.turn)))
+        if self.undo.unconfirmed:
+            self.undo.confirm()
+        output = self.forward(work.function, data, work.position(piece), (TRAINING, work.step, work.turn))
+        if self.undo.unconfirmed:
+            self.undo.confirm()
+        return as_output(output)
 
     def forward(self, step: Step, data: Any, position: Position, seed_path: tuple[int, ...]) -> Any:
         """Runs the user's function. The position stays set for the backward pass; the caller clears it."""

@@ -111,6 +111,8 @@ class TrainingData:
             raise
         if starts:
             self._note_contents()
+        if self._current is None and self._runner.undo.copies and self._feed is not None:
+            self._feed.note_epoch_end()
         self._current_step, self._turns = state.step, 0
         self._timer.add("data", began)
         return self._current
@@ -141,11 +143,14 @@ class TrainingData:
         self._state.epoch += 1
         self._state.batch, self._batches = 0, None
 
-    def save_position(self, with_stream: bool) -> None:
-        """Collective if `with_stream`. Without a stream's own position, a resume skips the batches that are done."""
-        if self._feed is not None:
-            self._state.stream_position = self._feed.state_dict() if with_stream else {}
-            if with_stream and self._state.batch:
+    def save_position(self, after_failure: bool) -> None:
+        """Collective, unless `after_failure`."""
+        state = self._state
+        if self._feed is not None and after_failure:
+            state.stream_position = self._feed.earlier_state_dict(state.epoch, state.batch)
+        elif self._feed is not None:
+            state.stream_position = self._feed.state_dict()
+            if state.batch:
                 self._note_contents()
 
     def close(self) -> None:

@@ -51,6 +51,8 @@ def is_superseded(record: Record, start: Record) -> bool:
     """Whether a fit that begins at `start` will log this record again."""
     if record["step"] != start["step"]:
         return record["step"] > start["step"]
+    if record["kind"] == "validation":
+        return bool(start.get("validates"))
     # A stream's end shows only after its last step, so a checkpoint of that step does not hold the epoch's row.
     return record["kind"] == "epoch" and record["epoch"] >= start["epoch"]
 

@@ -1,0 +1,206 @@
+"""The state as it was before the user's hooks began a step or a validation that a failure then cut short.
+
+A resume calls those hooks again, so the checkpoint must not hold what they have done already. The live objects are
+left as they are: the earlier values are put into the `state_dict`.
+"""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from abreast import tree
+from abreast.comm import World
+from abreast.emergency.fingerprints import Fingerprints, is_dense
+from abreast.errors import CheckpointError
+from abreast.state import TrainState
+from abreast.update.undo import Hyperparameters
+
+OPENING_A_STEP = frozenset({"on_step_start", "on_gradients"})
+EVERY_STEP = OPENING_A_STEP | {"on_step_end"}
+UNDONE = frozenset({"on_epoch_start", "on_step_start", "on_validation_start"})
+"""The events long after which a failure may come. What they are known to write is copied first."""
+FIRST_CALLS = 3
+"""How often an event that comes in every step has its writes found by value."""
+MAX_BYTES = 64 << 20
+"""The most that is copied in every step, and the most of the user's NumPy arrays."""
+SMALL_TENSORS, SMALL_BYTES = 32, 1 << 20
+"""So many of the tensors in the user's state are copied, if they are so small. The rest are only watched."""
+SLOW_SECONDS, SLOW_SHARE, SLOW_TIMES = 0.005, 0.1, 3
+"""The user's state is no longer copied once that took this long, and this share of the time, so often in a row."""
+RATES = "a learning rate"
+
+
+@dataclass
+class _Mark:
+    position: tuple[int, int]
+    hyperparameters: Hyperparameters
+    saved: dict[str, Any] = field(default_factory=dict)
+    """Entries of the `state_dict`."""
+    rows: int | None = None
+    user: dict[str, dict[str, Any]] = field(default_factory=dict)
+    watched: dict[str, Tensor] = field(default_factory=dict)
+    fingerprints: Fingerprints | None = None
+    """Of the tensors in `user` that are not copies."""
+    copies: dict[str, Tensor] = field(default_factory=dict)
+    problem: str = ""
+
+
+class Rewind:
+    """`hooks` holds, by event, the callbacks that may change the state."""
+
+    def __init__(self, state: TrainState, world: World, hooks: Mapping[str, Collection[Any]]) -> None:
+        self._state, self._member, self._hooks = state, world.member, hooks
+        callbacks, objects = state.stateful_callbacks(), dict(state.config.stateful or {})
+        self._owners = {"callbacks": callbacks, "objects": objects}
+        self._step_owners = {"callbacks": self._with_hooks(callbacks, OPENING_A_STEP), "objects": objects}
+        self._marks_steps = bool(objects or OPENING_A_STEP & hooks.keys())
+        self._ending_has_state = bool(objects or self._with_hooks(callbacks, {"on_step_end"}))
+        self._mark: _Mark | None = None
+        self._tensors: dict[str, Tensor] = {}
+        self._writes: defaultdict[str, set[str]] = defaultdict(set)
+        self._calls: Counter[str] = Counter()
+        self._slow: Counter[bool] = Counter()
+        self._marked_at = dict.fromkeys((True, False), time.monotonic())
+        self._before: tuple[Fingerprints, list[Any]] | None = None
+        self.event: str | None = None
+        """The one whose hooks are running."""
+
+    def _with_hooks(self, callbacks: Mapping[str, Any], events: Collection[str]) -> dict[str, Any]:
+        chosen = {id(callback) for event in events for callback in self._hooks.get(event, ())}
+        return {name: callback for name, callback in callbacks.items() if id(callback) in chosen}
+
+    def mark(self, whole: bool) -> None:
+        """The state is one to resume from. What follows is a step, or if `whole` any hooks and a validation."""
+        state, self._mark = self._state, None
+        if not whole and not self._marks_steps:
+            return
+        mark = _Mark((state.step, state.epoch), Hyperparameters(state))
+        if whole:
+            mark.rows, mark.saved = len(state.history), {"provisional": state.provisional}
+        if whole and self._hooks:
+            parameters = state.named_parameters()
+            mark.saved["frozen"] = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+            mark.saved["in eval mode"] = state.model.in_eval_mode()
+        self._copy_users(mark, whole)
+        self._mark = mark
+        if self._hooks and (whole or not self._tensors):
+            tensors = {**state.named_parameters(), **dict(state.module.named_buffers()), **mark.watched}
+            self._tensors = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
+
+    def forget(self) -> None:
+        """What came since the mark is finished."""
+        self._mark = None
+
+    def _copy_users(self, mark: _Mark, whole: bool) -> None:
+        owners = self._owners if whole else self._step_owners
+        if not any(owners.values()):
+            return
+        mark.problem = "the state of the callbacks and of `stateful` is too large to be copied beforehand"
+        if self._slow[whole] >= SLOW_TIMES:
+            return
+        began, issued = time.thread_time(), dict(self._member.issued)
+        try:
+            states = {kind: {name: each.state_dict() for name, each in owners[kind].items()} for kind in owners}
+            fits = self._copy_states(states, mark)
+        except Exception as error:  # such as a state that exists only after the first step
+            mark.problem = f"the state of the callbacks and of `stateful` could not be copied ({error!r})"
+            return
+        mark.problem = "" if fits else mark.problem
+        now, spent = time.monotonic(), time.thread_time() - began
+        slow = not fits or spent > max(SLOW_SECONDS, SLOW_SHARE * (now - self._marked_at[whole]))
+        # A `state_dict` that communicates must go on being called on all ranks.
+        self._slow[whole] = self._slow[whole] + 1 if slow and issued == self._member.issued else 0
+        self._marked_at[whole] = now
+
+    def _copy_states(self, states: dict[str, dict[str, Any]], mark: _Mark) -> bool:
+        leaves: list[tuple[str, Any]] = []
+        for name, state in (*states["callbacks"].items(), *states["objects"].items()):
+            found: list[Any] = []
+            tree.map_leaves(lambda leaf: found.append(leaf) or leaf, state)  # type: ignore[func-returns-value]  # noqa: B023
+            large = (leaf for leaf in found if isinstance(leaf, (Tensor, np.ndarray)))
+            leaves += [(f"tensor {index} of {name!r}", leaf) for index, leaf in enumerate(large)]
+        if sum(leaf.nbytes for _, leaf in leaves if isinstance(leaf, np.ndarray)) > MAX_BYTES:
+            return False
+        dense = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Tensor) and is_dense(leaf)]
+        memo: dict[int, Any] = {}
+        for place, (name, tensor) in enumerate(sorted(dense, key=lambda pair: pair[1].nbytes)):
+            if place < SMALL_TENSORS and tensor.nbytes <= SMALL_BYTES:
+                memo[id(tensor)] = tensor.detach().clone()
+            else:
+                memo[id(tensor)] = mark.watched[name] = tensor
+        mark.user, mark.fingerprints = copy.deepcopy(states, memo), Fingerprints(mark.watched)
+        return True
+
+    def entering(self, event: str) -> None:
+        """Before the hooks of an event."""
+        frequent, mark = event in EVERY_STEP, self._current()
+        if mark and event in UNDONE and (names := self._writes[event] & self._tensors.keys() - mark.copies.keys()):
+            if not frequent:
+                mark.copies |= {name: self._tensors[name].detach().to("cpu", copy=True) for name in names}
+            elif sum(self._tensors[name].nbytes for name in names) <= MAX_BYTES:
+                mark.copies |= {name: self._tensors[name].detach().clone() for name in names}
+        self._calls[event] += 1
+        self._before = Fingerprints(self._tensors, not frequent or self._calls[event] <= FIRST_CALLS), self._rates()
+        self.event = event
+
+    def leaving(self) -> None:
+        event, self.event = self.event, None
+        assert event is not None and self._before is not None
+        if written := self._before[0].written():
+            self._writes[event] |= written
+            if (mark := self._current()) and (lost := written - mark.copies.keys()):
+                mark.problem = f"a callback's {event} had written to {min(lost)}"
+        if event == "on_step_end" and self._rates() != self._before[1]:
+            self._writes[event].add(RATES)
+
+    def _rates(self) -> list[Any]:
+        groups = (group for optimizer in self._state.optimizers.values() for group in optimizer.param_groups)
+        return [rate for group in groups if not isinstance(rate := group.get("lr"), Tensor)]
+
+    def _current(self) -> _Mark | None:
+        mark, state = self._mark, self._state
+        return mark if mark and mark.position == (state.step, state.epoch) else None
+
+    @property
+    def must_finish_event(self) -> bool:
+        """`on_step_end` is not called again after a resume, since it may need what the step has left."""
+        return self.event == "on_step_end" and bool(self._ending_has_state or self._writes["on_step_end"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The TrainState's, as of the mark. Raises CheckpointError, with the reason, if that is lost."""
+        if (event := self.event) is not None:
+            self.leaving()
+        if event == "on_step_end" and (self._ending_has_state or self._writes[event]):
+            raise CheckpointError("the failure came in on_step_end, which may change what a checkpoint holds")
+        if (mark := self._current()) is None:
+            return self._state.state_dict()
+        if mark.problem:
+            raise CheckpointError(mark.problem)
+        if mark.fingerprints and (lost := mark.fingerprints.written() - mark.copies.keys()):
+            raise CheckpointError(f"{min(lost)} had been written to")
+        live = Hyperparameters(self._state)
+        mark.hyperparameters.restore()
+        try:
+            saved = self._state.state_dict()
+            saved["schedulers"] = copy.deepcopy(saved["schedulers"])
+            for optimizer in saved["optimizers"].values():
+                if "param_groups" in optimizer["state"]:
+                    optimizer["state"]["param_groups"] = copy.deepcopy(optimizer["state"]["param_groups"])
+        finally:
+            live.restore()
+        saved |= mark.saved | {kind: saved[kind] | states for kind, states in mark.user.items()}
+        saved["history"] = saved["history"][: mark.rows]
+        earlier = {_place(self._tensors[name]): value for name, value in mark.copies.items()}
+        return tree.map_tensors(lambda value: earlier.get(_place(value), value), saved) if earlier else saved
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype) if is_dense(tensor) else None
