@@ -15,6 +15,7 @@ import random
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -189,6 +190,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
+    warnings.filterwarnings("ignore", "The training metrics of epoch")
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch, which the forks then inherit
     steps = STEPS_PER_KILL * (arguments.kills + 1)

@@ -34,6 +34,10 @@ class WorkerError(AbreastError):
     """A worker process failed or died."""
 
 
+class DriftError(AbreastError):
+    """The ranks' weights differ. Programs catch it as an AbreastError."""
+
+
 class CheckpointError(AbreastError):
     """A checkpoint or a run folder cannot be written, read or used for this run."""
 

@@ -89,7 +89,8 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         engine = Engine.from_state(state, strategy, world)
         stack.callback(engine.close)
         if world.size > 1:
-            call.listening, call.destination = world.broadcast_object((call.listening, call.destination))
+            call.listening, mains = world.broadcast_object((call.listening, call.destination))
+            call.destination = call.destination and call.destination.shared_with(mains)
         loop = Loop(call, engine, deliver if world.is_main else None)
         stack.callback(loop.close)
         loop.fire("setup", call.stage)

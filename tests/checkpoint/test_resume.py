@@ -2,9 +2,7 @@
 
 import functools
 import json
-import os
 import shutil
-import signal
 import sys
 
 import pytest
@@ -278,24 +276,6 @@ def asking(root):
 def test_all_ranks_follow_when_only_rank_0_saves_and_only_rank_2_stops(tmp_path):
     assert abreast.launch(asking, tmp_path, devices=3) == [6, 6, 6]
     assert saved_steps(tmp_path) == [2, 6]
-
-
-def test_a_killed_worker_is_restarted_from_the_last_checkpoint_to_the_same_result(tmp_path):
-    def die_once(run):
-        if not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    with pytest.warns(AbreastWarning, match="SIGKILL"):
-        result = rich_run(
-            tmp_path / "run",
-            Checkpoint(every=2),
-            At(7, die_once, rank=1),
-            devices=["cpu"] * 2,
-            restarts=1,
-            resume=False,
-        )
-    assert_same_run(result, unbroken(), 1e-9)
 
 
 def test_replicas_that_drift_apart_are_named_and_not_saved(tmp_path):

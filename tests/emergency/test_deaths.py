@@ -131,6 +131,7 @@ class Meddler(Callback):
         self.total += 1
         run.engine.optimizers[""].param_groups[0]["lr"] *= 0.9
         run.model[-1].weight.data.mul_(0.9)
+        run.model.begun = run.model.begun + 1
 
     def on_validation_start(self, run):
         self.stash = copy.deepcopy(run.model[-1].bias.data)
@@ -150,6 +151,7 @@ def test_what_hooks_did_for_the_unfinished_step_is_not_saved(tmp_path):
     def fit(run_dir, *callbacks, **options):
         model, meddler = make_model(), Meddler()
         model[0].requires_grad_(False)
+        model.register_buffer("begun", torch.zeros(()))
         trainer = trainer_for(
             run_dir, meddler, *callbacks, model=model, optimizer=make_sgd(model[-1]), step=reporting(faults), **options
         )

@@ -184,6 +184,6 @@ def test_with_restarts_a_dead_worker_changes_nothing(tmp_path):
     unbroken, history = run(tmp_path / "unbroken", None)
     with pytest.warns(AbreastWarning, match="rank 1 was killed by SIGKILL.*Restart 1 of 1"):
         restarted, restarted_history = run(tmp_path / "restarted", 8)
-    assert reports(tmp_path / "restarted")[0]["from"] in (3, 6)
+    assert reports(tmp_path / "restarted")[0]["from"] == 8
     assert_same_weights(restarted, unbroken, 0)
     torch.testing.assert_close(restarted_history["loss"], history["loss"], rtol=0, atol=1e-12)

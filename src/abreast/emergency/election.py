@@ -22,6 +22,7 @@ from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.locking import locked
 from abreast.checkpoint.values import read_value, write_value
 from abreast.launcher import attempt
+from abreast.launcher.process_group import job
 
 GRACE = 0.2
 """The seconds that a rank waits for the others, which usually spares a second write."""
@@ -40,6 +41,10 @@ class Destination:
     def of(cls, run_dir: str | os.PathLike[str] | None) -> Destination:
         token = uuid.uuid4().hex[:12]
         return cls(Path(run_dir or Path(tempfile.gettempdir(), f"abreast-run-{token}")), run_dir is None, token)
+
+    def shared_with(self, mains: Destination) -> Destination:
+        """Rank 0's, so that all ranks hold one election. A temporary folder must be known to a worker's caller."""
+        return self if self.temporary and job.is_worker else mains
 
     def election(self, rank: int, size: int) -> Election:
         self.path.mkdir(mode=0o700 if self.temporary else 0o777, parents=True, exist_ok=True)

@@ -25,16 +25,16 @@ class Fingerprints:
         self._counts = [(_torch.version(tensor), tensor.data_ptr()) for tensor in tensors.values()]
         self._sums = [_sum_of_bits(tensor) for tensor in tensors.values()] if by_value else []
 
-    def written(self) -> set[str]:
-        """The names of those written since. `by_value`, it waits for the device."""
-        now = Fingerprints(self._tensors, self._by_value)
-        return {name for name, old, new in zip(self._tensors, self.read(), now.read(), strict=True) if old != new}
+    def written(self, tensors: Mapping[str, Tensor] | None = None) -> set[str]:
+        """The names of those written since, or replaced by other `tensors`. `by_value`, it waits for the device."""
+        now = Fingerprints(self._tensors if tensors is None else tensors, self._by_value).read()
+        return {name for name, old in self.read().items() if now.get(name) != old}
 
-    def read(self) -> list[object]:
+    def read(self) -> dict[str, object]:
         if not self._sums:
-            return list(self._counts)
+            return dict(zip(self._tensors, self._counts, strict=True))
         sums = torch.stack([total.to(self._sums[0].device) for total in self._sums]).tolist()
-        return list(zip(self._counts, sums, strict=True))
+        return dict(zip(self._tensors, zip(self._counts, sums, strict=True), strict=True))
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from abreast import tree
+from abreast import _torch, tree
 from abreast.comm import World
 from abreast.emergency.fingerprints import Fingerprints, is_dense
 from abreast.errors import CheckpointError
@@ -65,6 +65,8 @@ class Rewind:
         self._ending_has_state = bool(objects or self._with_hooks(callbacks, {"on_step_end"}))
         self._mark: _Mark | None = None
         self._tensors: dict[str, Tensor] = {}
+        self._buffers: dict[str, tuple[Mapping[str, Any], str]] = {}
+        """Where to find each buffer anew, since an assignment replaces it."""
         self._writes: defaultdict[str, set[str]] = defaultdict(set)
         self._calls: Counter[str] = Counter()
         self._slow: Counter[bool] = Counter()
@@ -94,6 +96,19 @@ class Rewind:
         if self._hooks and (whole or not self._tensors):
             tensors = {**state.named_parameters(), **dict(state.module.named_buffers()), **mark.watched}
             self._tensors = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
+            self._buffers = {
+                f"{path}.{name}".lstrip("."): (table, name)
+                for path, layer in state.module.named_modules()
+                for table in [_torch.own_buffers(layer)]
+                for name in table
+            }
+
+    def _look_again(self) -> dict[str, Tensor]:
+        found = {path: table.get(name) for path, (table, name) in self._buffers.items()}
+        new = {path: each for path, each in found.items() if each is not None and each is not self._tensors.get(path)}
+        if new:
+            self._tensors = self._tensors | {path: each for path, each in new.items() if is_dense(each)}
+        return self._tensors
 
     def forget(self) -> None:
         """What came since the mark is finished."""
@@ -121,12 +136,8 @@ class Rewind:
         self._marked_at[whole] = now
 
     def _copy_states(self, states: dict[str, dict[str, Any]], mark: _Mark) -> bool:
-        leaves: list[tuple[str, Any]] = []
-        for name, state in (*states["callbacks"].items(), *states["objects"].items()):
-            found: list[Any] = []
-            tree.map_leaves(lambda leaf: found.append(leaf) or leaf, state)  # type: ignore[func-returns-value]  # noqa: B023
-            large = (leaf for leaf in found if isinstance(leaf, (Tensor, np.ndarray)))
-            leaves += [(f"tensor {index} of {name!r}", leaf) for index, leaf in enumerate(large)]
+        named = (*states["callbacks"].items(), *states["objects"].items())
+        leaves = [(f"tensor {k} of {name!r}", leaf) for name, state in named for k, leaf in enumerate(_arrays(state))]
         if sum(leaf.nbytes for _, leaf in leaves if isinstance(leaf, np.ndarray)) > MAX_BYTES:
             return False
         dense = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Tensor) and is_dense(leaf)]
@@ -142,6 +153,7 @@ class Rewind:
     def entering(self, event: str) -> None:
         """Before the hooks of an event."""
         frequent, mark = event in EVERY_STEP, self._current()
+        self._look_again()
         if mark and event in UNDONE and (names := self._writes[event] & self._tensors.keys() - mark.copies.keys()):
             if not frequent:
                 mark.copies |= {name: self._tensors[name].detach().to("cpu", copy=True) for name in names}
@@ -154,7 +166,7 @@ class Rewind:
     def leaving(self) -> None:
         event, self.event = self.event, None
         assert event is not None and self._before is not None
-        if written := self._before[0].written():
+        if written := self._before[0].written(self._look_again()):
             self._writes[event] |= written
             if (mark := self._current()) and (lost := written - mark.copies.keys()):
                 mark.problem = f"a callback's {event} had written to {min(lost)}"
@@ -198,8 +210,21 @@ class Rewind:
             live.restore()
         saved |= mark.saved | {kind: saved[kind] | states for kind, states in mark.user.items()}
         saved["history"] = saved["history"][: mark.rows]
-        earlier = {_place(self._tensors[name]): value for name, value in mark.copies.items()}
+        tensors = self._look_again()
+        earlier = {_place(tensors[name]): value for name, value in mark.copies.items()}
         return tree.map_tensors(lambda value: earlier.get(_place(value), value), saved) if earlier else saved
+
+
+def _arrays(state: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        if isinstance(leaf, (Tensor, np.ndarray)):
+            found.append(leaf)
+        return leaf
+
+    tree.map_leaves(collect, state)
+    return found
 
 
 def _place(tensor: Tensor) -> Hashable:

@@ -15,7 +15,7 @@ from abreast.checkpoint.writing import write_alone
 from abreast.emergency.election import Destination, Election
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
-from abreast.errors import CheckpointError, NonFiniteError
+from abreast.errors import CheckpointError, DriftError, NonFiniteError
 from abreast.launcher.process_group import DEFAULT_TIMEOUT
 from abreast.launcher.unwinding import Stage, interruptible, tell_caller
 from abreast.metrics.collection import MetricCollection
@@ -60,7 +60,7 @@ class Survivor:
         try:
             with interruptible(self._world, self._may_leave):
                 yield
-        except NonFiniteError:  # the remedy is to go back to an earlier checkpoint
+        except (NonFiniteError, DriftError):  # the remedy is to go back to an earlier checkpoint
             raise
         except Exception:
             if self._at_stake:

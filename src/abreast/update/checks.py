@@ -11,7 +11,7 @@ from abreast import comm, registry
 from abreast._torch import BatchNorm, Dropout, local_tensor
 from abreast.comm import World
 from abreast.data.pieces import Batch
-from abreast.errors import AbreastError, SetupError
+from abreast.errors import DriftError, SetupError
 from abreast.optim.gradients import as_real, is_dtensor, parameters_of, widened
 from abreast.runtime import Runtime
 from abreast.state import TrainState
@@ -171,7 +171,7 @@ def check_replicas_agree(state: TrainState, world: World, runtime: Runtime) -> N
                 or abs(norm - their_norm) > slack
                 or math.isnan(norm) != math.isnan(their_norm)
             ):
-                raise AbreastError(
+                raise DriftError(
                     f"The replicas have drifted apart: the parameter {name!r} differs between rank 0 and rank {rank}. "
                     "Something changes it on some ranks only, or differently on each: look at callbacks, hooks, a "
                     "step that writes to weights, and an optimizer that draws random numbers."
