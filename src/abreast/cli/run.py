@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     check_timeout("--timeout", arguments.timeout)
     command = [sys.executable, "-u", *(["-m"] if arguments.module else []), arguments.script, *arguments.arguments]
     processes, nodes = _processes(arguments.devices), _nodes(arguments)
-    return run_node(command, processes, nodes, restarts=arguments.restarts, timeout=arguments.timeout)
+    script = None if arguments.module else arguments.script
+    return run_node(command, script, processes, nodes, restarts=arguments.restarts, timeout=arguments.timeout)
 
 
 def _processes(devices: str) -> int:

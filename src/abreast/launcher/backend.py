@@ -70,6 +70,7 @@ class Backend:
 
     def join(self, plan: Plan, timeout: float) -> World:
         """The World of a process that is itself one rank of the plan."""
+        process_group.link_to_agent()
         if plan.cluster is None or (plan.cluster.size == 1 and job.info is None):
             return process_group.alone(plan, timeout)
         info, current = find_rank(plan, plan.cluster, timeout), comm.current()
@@ -150,6 +151,7 @@ def find_rank(plan: Plan, cluster: Cluster, timeout: float) -> RankInfo:
     if job.info is None:
         if cluster.launcher == "torchrun":
             process_group.exit_with_parent()
+            process_group.link_to_agent()
         job.info = backend_named(cluster.launcher).rendezvous(plan, cluster, timeout)
         process_group.divide_cores(job.info.sharing_cores)
     return job.info

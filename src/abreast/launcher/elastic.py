@@ -1,42 +1,53 @@
-"""What `abreast run` does on each node: run the script's processes under torch's elastic agent."""
+"""What `abreast run` does on each node: its agent runs the script in rounds, until the job has finished or failed.
+
+Each agent keeps publishing its status and acts on those that it hears, so no message can be missed. The leader hears
+all nodes. The others hear only the leader, until it falls silent.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import tempfile
+import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any
 
-from torch.distributed import DistError
-from torch.distributed.elastic.agent.server.api import WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
-from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
-
-from abreast import _torch
-from abreast.errors import CollectiveError, SetupError, WorkerError
-from abreast.launcher import rendezvous
-from abreast.launcher.environment import Cluster
+from abreast.errors import SetupError, WorkerError
+from abreast.launcher import heartbeats, local_ranks, rendezvous
+from abreast.launcher.environment import ATTEMPT, restarts_by_launcher
 from abreast.launcher.failures import Failure
+from abreast.launcher.local_ranks import LocalRanks
+from abreast.launcher.membership import (
+    Node,
+    Round,
+    Status,
+    Stop,
+    has_quorum,
+    latest_rounds,
+    name_nodes,
+    number_of,
+    seniority,
+)
 from abreast.launcher.signals import CAUGHT
+from abreast.launcher.source_digests import Sources, edited
 
-WINDOWS = os.name == "nt"
+SILENCE = 20.0
+"""Seconds without a heartbeat after which a node is lost."""
+LAST_CALL = 5.0
+"""How long a job that has enough nodes for its first round waits for more."""
+SETTLE = 1.0
+"""The same for later rounds. It also keeps the ranks of a dying node from being taken for a failure of the script."""
+TICK = 0.05
 
-# Reads lines of pids until we are gone, and then kills the process groups on the last one and removes a folder.
-_REAPER = """
-import contextlib, os, shutil, sys
-for pid in ("\\n" + sys.stdin.read()).splitlines()[-1].split():
-    with contextlib.suppress(OSError):
-        os.killpg(int(pid), 9)
-shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
+_FATAL = tuple(getattr(signal, name) for name in ("SIGHUP", "SIGQUIT", "SIGBREAK") if hasattr(signal, name))
+_CHANGES: tuple[Stop, ...] = ("lost", "left", "joined")
 
 
 @dataclass(frozen=True)
@@ -47,137 +58,455 @@ class Nodes:
     address: str = "127.0.0.1"
     port: int = 0
 
+    @property
+    def elastic(self) -> bool:
+        return self.least < self.most
 
-class _Agent(LocalElasticAgent):
-    """torch's agent gives workers 30 s after a signal. This one passes the signal on and lets them finish and save."""
-
-    received = 0
-    pids: Sequence[int] = ()
-    reaper: IO[str] | None = None
-
-    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
-        early: list[int] = []
-        for number in CAUGHT:
-            signal.signal(number, lambda number, _: early.append(number))
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGBREAK" if WINDOWS else "SIGHUP,SIGQUIT"
-        started = super()._start_workers(worker_group)
-        if WINDOWS:  # torch would stop the other ranks of a failed job with a Ctrl-C, which reaches the whole console
-            for handler in self._pcontext.subprocess_handlers.values():  # type: ignore[union-attr]
-                handler.close = lambda death_sig=None, pid=handler.proc.pid: _kill(pid)
-        self.pids = list(started.values())
-        if self.reaper is not None:
-            print(*self.pids, file=self.reaper, flush=True)
-        for number in CAUGHT:
-            signal.signal(number, self._pass_on)
-        for number in early:
-            self._pass_on(number, None)
-        return started
-
-    def _stop_workers(self, *arguments: Any, **options: Any) -> None:
-        super()._stop_workers(*arguments, **options)
-        self.pids = ()
-
-    def _pass_on(self, number: int, frame: object) -> None:
-        if not self.pids:
-            raise SignalException("interrupted between two attempts", sigval=signal.Signals(number))
-        again = self.received == number == signal.SIGINT
-        self.received, self._remaining_restarts = self.received or number, 0
-        for pid in self.pids:
-            if again:
-                _kill(pid)
-            elif not WINDOWS:  # there the console has told each rank, and os.kill would end it before it has saved
-                with contextlib.suppress(OSError):
-                    os.kill(pid, number)
+    @property
+    def option(self) -> str:
+        return f"--nodes {self.least}:{self.most}" if self.elastic else f"--nodes {self.most}"
 
 
-def _kill(pid: int) -> None:
-    """On Windows the number becomes the exit code, and this one says that the rank did not fail by itself."""
-    with contextlib.suppress(OSError):
-        os.kill(pid, 128 + signal.SIGTERM if WINDOWS else signal.SIGKILL)
-
-
-def run_node(command: Sequence[str], processes: int, nodes: Nodes, *, restarts: int, timeout: float) -> int:
+def run_node(
+    command: Sequence[str], script: str | None, processes: int, nodes: Nodes, *, restarts: int, timeout: float
+) -> int:
     """Runs the command on this node's processes. Returns 0, or 128 plus the signal that interrupted the job."""
-    # Nodes can restart together, or come and go, only with torch's dynamic (c10d) rendezvous.
-    fixed = nodes.most == 1 or (nodes.least == nodes.most and nodes.rank is not None and not restarts)
-    if not fixed and not rendezvous.HAS_LIBUV:
+    if local_ranks.WINDOWS and nodes.most > 1 and (restarts or nodes.elastic):
         raise SetupError(
-            "On Windows several nodes can have neither --restarts nor a range of --nodes: torch's elastic rendezvous "
-            "needs libuv, which its Windows builds lack. Give a fixed number of nodes and no --restarts, or use WSL."
+            "On Windows several nodes can have neither --restarts nor a range of --nodes: it has no signal on which "
+            "their ranks would save and stop. Give a fixed number of nodes and no --restarts, or use WSL."
         )
-    # Ours comes first so that a loopback address is listened to on loopback only. torch's then shares its socket.
-    store = rendezvous.serve_store(nodes.address, nodes.port, timeout) if nodes.rank == 0 else None
-    port = store.port if store else nodes.port
-    if nodes.least == nodes.most > 1 and not restarts:  # torch would time out too, but not say who is missing
-        assert nodes.rank is not None
-        cluster = Cluster(
-            "abreast run", f"--nodes {nodes.most}", nodes.rank, nodes.most, 0, 1, nodes.rank, nodes.address, port
-        )
-        with rendezvous.opened_store(cluster, timeout, store) as shared:
-            rendezvous.barrier(shared, cluster, timeout, processes)
-    host = f"[{nodes.address}]" if ":" in nodes.address else nodes.address
-    own = nodes.address if nodes.address in rendezvous.LOOPBACK else rendezvous.own_address(nodes.address)
-    seconds = max(1, round(timeout))
-    options: dict[str, Any] = {"rank": nodes.rank, "timeout": seconds}
-    if not fixed:
-        options = {"join_timeout": seconds, "read_timeout": seconds, "last_call_timeout": 5}
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a node that joins late is never told the shared one
-        options |= {} if nodes.rank is None else {"is_host": nodes.rank == 0}
-    job = uuid.uuid4().hex if nodes.most == 1 else "abreast"
-    try:
-        with tempfile.TemporaryDirectory(prefix="abreast-") as logs, _reaper(logs) as reaper:
-            handler = get_rendezvous_handler(
-                RendezvousParameters(
-                    "static" if fixed else "c10d", f"{host}:{port}", job, nodes.least, nodes.most, own, **options
-                )
-            )
-            if not rendezvous.HAS_LIBUV:  # the store that it would open by itself always asks for libuv
-                _torch.set_store(handler, store or rendezvous.connect_store(nodes.address, port, timeout))
-            spec = WorkerSpec(
-                role="rank",
-                local_world_size=processes,
-                rdzv_handler=handler,
-                entrypoint=command[0],
-                args=tuple(command[1:]),
-                max_restarts=restarts,
-                master_addr=nodes.address if fixed else None,
-                master_port=port if fixed else None,
-                local_addr=own,
-            )
-            agent = _Agent(spec, DefaultLogsSpecs(log_dir=logs))
-            agent.reaper = reaper
-            result = agent.run()
-            handler.shutdown()
-    except SignalException as error:
-        return 128 + error.sigval
-    except (RendezvousError, DistError) as error:
-        raise CollectiveError(
-            f"{nodes.least} nodes did not gather at {host}:{port} within {seconds} s, or lost each other. Check that "
-            f"`abreast run` was started on each with the same --nodes and --address. ({type(error).__name__}: {error})"
-        ) from None
-    if agent.received:
-        return 128 + agent.received
-    if result is None or not result.is_failed():
-        return 0
-    # The agent ends the others with SIGTERM, and they may have met a broken collective before that.
-    codes = {rank: failure.exitcode for rank, failure in result.failures.items()}
-    rank = min(codes, key=lambda r: (codes[r] in (-signal.SIGTERM, 128 + signal.SIGTERM), codes[r] > 0, r))
-    if codes[rank] - 128 in CAUGHT:
-        return codes[rank]
-    raise WorkerError(Failure.of_death(rank, codes[rank]).text)
+    with tempfile.TemporaryDirectory(prefix="abreast-") as folder, local_ranks.reaper(folder) as reaper:
+        agent = _Agent(command, Sources(script), processes, nodes, restarts, timeout, Path(folder), reaper)
+        code, error = agent.run()
+    if error:
+        raise (SetupError if code == 2 else WorkerError)(error)
+    return code
 
 
-@contextlib.contextmanager
-def _reaper(folder: str) -> Iterator[IO[str] | None]:
-    """A pipe to a small process that ends the workers if this one is killed."""
-    if os.name != "posix":
-        yield None
-        return
-    command, quiet = [sys.executable, "-IS", "-c", _REAPER, folder], subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, start_new_session=True
-    ) as process:
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(f"abreast run: {text}", file=sys.stderr, flush=True)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+class _Agent:
+    def __init__(
+        self,
+        command: Sequence[str],
+        sources: Sources,
+        processes: int,
+        nodes: Nodes,
+        restarts: int,
+        timeout: float,
+        folder: Path,
+        reaper: IO[str] | None,
+    ) -> None:
+        self.command, self.sources, self.nodes, self.restarts, self.timeout = command, sources, nodes, restarts, timeout
+        self.folder, self.reaper = folder, reaper
+        listener = heartbeats.listen((nodes.address, nodes.port), nodes.rank) if nodes.most > 1 else None
+        port = listener.getsockname()[1] if listener else nodes.port
+        node = Node(uuid.uuid4().hex, nodes.rank, nodes.address, port, processes)
+        self.status = Status(node, nodes.option, port == nodes.port, resumes=bool(restarts_by_launcher(os.environ)))
+        self.heartbeats = heartbeats.Heartbeats(self.status, listener)
+        self.ranks = LocalRanks(folder / "none", sources, reaper)
+        self.store: object = None
+        self.signals: list[int] = []
+
+        self.heard: dict[str, Status] = {}
+        """The last status of each node of this job, by its id. This node is among them."""
+        self.alive: dict[str, Status] = {}
+        """Those that are neither silent nor known to have ended."""
+        self.ended: set[str] = set()
+        self.checked: set[str] = set()
+        """The leaders with whose code this node's has been compared."""
+        self.followers: set[str] = set()
+        self.changed_at = self.busy_at = 0.0
+        """When the followers last changed, and when the job last had running ranks."""
+        self.said_waiting = False
+
+    @property
+    def now(self) -> float:
+        return self.heartbeats.awake
+
+    def update(self, **changes: Any) -> None:
+        self.status = replace(self.status, **changes)
+        self.heard[self.status.node.id] = self.alive[self.status.node.id] = self.status
+
+    def run(self) -> tuple[int, str]:
+        with self._recording_signals(), contextlib.closing(self.heartbeats):
+            try:
+                while (outcome := self._tick()) is None:
+                    time.sleep(TICK)
+                self._take_leave()
+            finally:
+                self.ranks.close()
+        return outcome
+
+    @contextlib.contextmanager
+    def _recording_signals(self) -> Iterator[None]:
+        numbers = [*CAUGHT, *(number for number in _FATAL if signal.getsignal(number) != signal.SIG_IGN)]  # nohup
+        handlers = {number: signal.signal(number, lambda number, _: self.signals.append(number)) for number in numbers}
         try:
-            yield process.stdin
+            yield
         finally:
-            process.kill()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def _tick(self) -> tuple[int, str] | None:
+        """Returns this node's exit code and error, once it has them."""
+        self._listen()
+        leader = min(self.alive.values(), key=seniority)
+        if refusal := self._refusal(leader):
+            return 2, refusal
+        self.update(leader=leader.node)
+        self._call(leader)
+        if (round_ := self.status.round) is not None:
+            self._watch_ranks(round_)
+            self._watch_nodes(round_, leader)
+            self._stop_ranks(round_)
+        outcome = None
+        if not self.ranks.running:
+            if number := (self.signals[0] if self.signals else self.status.signal or leader.signal):
+                return 128 + number, ""
+            outcome = self._lead() if leader.node.id == self.status.node.id else self._follow(leader)
+        outcome = outcome or self._wait(leader)
+        self.heartbeats.publish(self.status)
+        return outcome
+
+    def _take_leave(self) -> None:
+        """Stays until the others have this node's last status, so that they do not take it for lost."""
+        deadline = self.now + SILENCE / 4
+        while self.now < deadline:
+            self.heartbeats.publish(self.status)
+            self._listen()
+            me = self.status
+            told = [key for key, other in self.alive.items() if other.follows(me.node) or me.follows(other.node)]
+            if all(key == me.node.id or self.heartbeats.has_reached(key) for key in told):
+                return
+            time.sleep(TICK)
+
+    # Who is there
+
+    def _listen(self) -> None:
+        # A fixed job without restarts cannot go on without a node, so it sits out a cut link as long as its ranks do.
+        patient = not (self.nodes.elastic or self.restarts or self.status.stops)
+        silence = max(SILENCE, self.timeout) if patient else SILENCE
+        latest = self.heartbeats.heard.copy()
+        for key, (status, _, _) in latest.items():
+            if key in self.heard or status.verdict is None:  # else it is what remains of an earlier job
+                self.heard[key] = status
+        self.update(node=self.status.node._replace(host=self.heartbeats.host or self.nodes.address))
+        self._find_ended(latest)
+        self.alive = {
+            key: status
+            for key, status in self.heard.items()
+            if key not in latest or (key not in self.ended and self.now - latest[key].awake < silence)
+        }
+
+    def _find_ended(self, latest: dict[str, heartbeats.Heard]) -> None:
+        """An agent has ended if its host refuses a call, or if a newer agent has its port.
+
+        A refusal that follows a long silence proves too little: the node may have finished the job without us. It
+        counts only once a newer agent on that host has turned up.
+        """
+        members = {node.id: (node, each.nodes[0].id) for each in self._rounds() for node in each.nodes}
+        others = {key: (status.node, key) for key, status in self.heard.items()}
+        newer = [status.node for key, status in self.alive.items() if key not in members]
+        ports, hosts = {node.address for node in newer}, {node.host for node in newer}
+        for key, (node, first) in {**others, **members}.items():
+            contact = max((latest[each].time for each in (key, first) if each in latest), default=None)
+            refused = self.heartbeats.refused.get(node.address)
+            prompt = refused is not None and contact is not None and refused - contact < SILENCE
+            replaced = key in members and (node.address in ports or (refused is not None and node.host in hosts))
+            # A node that has been heard since the refusal, or a moment ago, listens where an earlier one did.
+            fresh = key in latest and latest[key].time > (refused or time.monotonic()) - (0 if refused else SETTLE)
+            if key != self.status.node.id and (prompt or replaced) and not fresh:
+                self.ended.add(key)
+
+    def _rounds(self) -> list[Round]:
+        confirmed, pending = latest_rounds(self.heard.values())
+        return [confirmed, *pending] if confirmed else pending
+
+    def _call(self, leader: Status) -> None:
+        me, last = self.status, self.heartbeats.heard.get(leader.node.id)
+        if last is not None and leader.follows(leader.node) and self.now - last.awake < SILENCE / 4:
+            self.heartbeats.call({leader.node.address})
+            return
+        nodes = [node for each in self._rounds() for node in each.nodes]
+        nodes += [node for status in self.alive.values() for node in (status.node, status.leader) if node]
+        addresses = {node.address for node in nodes if node.id != me.node.id and node.id not in self.ended}
+        # Newcomers know only this address, and a node 0 that has been started again must be found before it starts.
+        self.heartbeats.call(addresses if me.at_address else {*addresses, (self.nodes.address, self.nodes.port)})
+
+    def _refusal(self, leader: Status) -> str | None:
+        """Why this node cannot join the leader's job, which goes on without it."""
+        me = self.status
+        if me.state == "running" or leader.node.id in self.checked or leader.round is None:
+            return None
+        self.checked.add(leader.node.id)
+        if leader.round.place_of(me.node) is not None:
+            return None
+        if leader.option != me.option:
+            return f"This node has {me.option}, but the job at {self._where()} has {leader.option}."
+        if paths := edited(leader.sources):
+            return (
+                f"This node cannot join, because {', '.join(paths)} is not what the job began with. Undo the edit, "
+                "or stop the job and start it again with resume=True."
+            )
+        return None
+
+    def _where(self) -> str:
+        return f"{self.nodes.address}, port {self.nodes.port}"
+
+    # During a round
+
+    def _stop(self, kind: Stop, text: str) -> None:
+        if kind not in self.status.stops:
+            self.update(stops={**self.status.stops, kind: text})
+
+    def _watch_ranks(self, round_: Round) -> None:
+        ranks, me = self.ranks, self.status
+        if me.state != "running":
+            return
+        for number in self.signals[:]:
+            ranks.send(number)
+        if self.signals.count(signal.SIGINT) > 1:
+            ranks.kill()
+        if self.signals:
+            goes_on = self.nodes.elastic or round_.restarts < self.restarts
+            if goes_on and self.signals[0] in (signal.SIGTERM, *_FATAL):
+                self._stop("left", f"{me.node.name} left on {signal.Signals(self.signals[0]).name}")
+            else:
+                self.update(signal=me.signal or self.signals[0])
+        ranks.poll()
+        for _, rank, code in ranks.exits:
+            self._stop("interrupted" if code - 128 in CAUGHT else "failed", Failure.of_death(rank, code).text)
+        self.update(
+            state="running" if ranks.running else "done" if ranks.finished == me.node.processes else "waiting",
+            ending=ranks.finished > 0,
+            exit=min(ranks.exits, default=None),
+            resumes=me.resumes or ranks.resumes,
+            sources=self.sources.hashes,
+        )
+
+    def _watch_nodes(self, round_: Round, leader: Status) -> None:
+        """The round's first node watches all the others, and they watch it."""
+        me = self.status
+        for node in round_.nodes[1:] if me.place == 0 else round_.nodes[:1]:
+            other = self.heard.get(node.id)
+            if other is not None and other.is_in(round_):
+                self.update(stops={**other.stops, **self.status.stops}, signal=self.status.signal or other.signal)
+                present = node.id in self.alive or other.state == "done" or (other.state == "waiting" and other.stops)
+            else:  # it may still be on its way in
+                on_its_way = other is not None and other.follows(me.node) and number_of(other.round) < round_.number
+                present = node.id in self.alive and on_its_way
+            if not present:
+                why = "its `abreast run` has ended" if node.id in self.ended else "it does not answer"
+                self._stop("lost", f"{node.name} is lost ({why})")
+        if leader.confirmed and leader.confirmed.number >= round_.number and leader.confirmed.id != round_.id:
+            self._stop("lost", "the job has gone on without this node")
+
+        members = [self.heard.get(node.id) for node in round_.nodes]
+        entered = [status for status in members if status is not None and status.is_in(round_)]
+        if len(entered) == len(members) or any(not status.pending for status in entered):
+            self.update(confirmed=round_, pending=())
+        has_room = len(members) < self.nodes.most and not any(status.ending for status in entered)
+        if me.place == 0 and has_room and self.ranks.running and not self.status.stops:
+            inside = {node.id for node in round_.nodes}
+            if new := [
+                each.node for each in self._followers() if each.node.id not in inside and each.state != "running"
+            ]:
+                self._stop("joined", f"{name_nodes(new)} joined")
+
+    def _stop_ranks(self, round_: Round) -> None:
+        me, ranks = self.status, self.ranks
+        if not ranks.running or not (me.stops or me.signal):
+            return
+        if "lost" in me.stops:
+            ranks.abort(f"{me.stops['lost']}.", {node.host for node in round_.nodes})
+        elif "failed" in me.stops:
+            ranks.abort(me.stops["failed"])
+        if me.signal:
+            ranks.send(me.signal)
+        ranks.ask_to_stop(self.now)
+        if me.stops.keys() - {"interrupted"} or not me.signal:  # after a signal alone they get as long as they need
+            for rank in ranks.kill_stuck(self.now, self.timeout):
+                _say(f"rank {rank} is stuck, and has been killed.")
+
+    # Between rounds
+
+    def _followers(self) -> list[Status]:
+        me = self.status
+        return sorted((s for s in self.alive.values() if s.follows(me.node) and s.option == me.option), key=seniority)
+
+    def _follow(self, leader: Status) -> tuple[int, str] | None:
+        round_ = leader.round
+        if leader.verdict is not None:
+            return leader.verdict[0], leader.verdict[1]
+        if round_ and round_.number > number_of(self.status.round) and round_.place_of(self.status.node) is not None:
+            self.update(confirmed=leader.confirmed, pending=leader.pending)
+            self._enter(round_, leader.stops)
+        return None
+
+    def _lead(self) -> tuple[int, str] | None:
+        """Once all ranks have ended, decides between the end of the job and another round."""
+        me, followers, last = self.status, self._followers(), self.status.round
+        if (ids := {each.node.id for each in followers}) != self.followers:
+            self.followers, self.changed_at = ids, self.now
+        members = [self.heard.get(node.id) for node in last.nodes] if last else []
+        entered = [status for status in members if status and last and status.is_in(last)]
+        if last and sum(status.state == "done" for status in entered) == len(members):
+            return self._conclude(0, "")
+        if any(each.state == "running" for each in followers):
+            return None
+        if last is None and (conflict := self._conflict()):
+            return self._conclude(2, f"The nodes' options disagree: {conflict}.")
+
+        quiet = self.now - max(self.changed_at, self.busy_at)
+        news, used = "", 0
+        if last is not None:
+            if (self.nodes.elastic and quiet < SETTLE) or (not me.stops and last.nodes[0].id == me.node.id):
+                return None  # with no reason to stop, a node is still on its way into the round
+            news, used = self._cause(last, entered)
+            if "edited" in me.stops:
+                return self._conclude(1, me.stops["edited"])
+            if used > self.restarts:
+                failed = min((status.exit for status in entered if status.exit), default=None)
+                if failed and failed.code - 128 in CAUGHT and "lost" not in me.stops:
+                    return self._conclude(failed.code, "")
+                return self._conclude(1, news)
+        followers = followers[: self.nodes.most]
+        self.update(problem=" ".join(filter(None, [news, problem])) if (problem := self._obstacle(followers)) else "")
+        last_call = min(SETTLE if self._rounds() else LAST_CALL, self.timeout / 2)
+        if not problem and (len(followers) == self.nodes.most or quiet >= last_call or self._is_overdue()):
+            self._announce(followers, news, used)
+        return None
+
+    def _conclude(self, code: int, error: str) -> tuple[int, str]:
+        self.update(verdict=(code, error))
+        return code, error
+
+    def _conflict(self) -> str | None:
+        me = self.status
+        if other := next((status for status in self.alive.values() if status.option != me.option), None):
+            return f"{me.node.name} has {me.option}, and {other.node.name} has {other.option}"
+        rank, count = Counter(status.node.rank for status in self.alive.values()).most_common(1)[0]
+        return None if count == 1 or self.nodes.elastic else f"{count} nodes have been given --node-rank {rank}"
+
+    def _cause(self, last: Round, entered: Sequence[Status]) -> tuple[str, int]:
+        """Why the last round ended, and how many restarts have been used if there is another."""
+        stops = self.status.stops
+        change = next((stops[kind] for kind in _CHANGES if kind in stops), None)
+        if change is None and (missing := [node for node in last.nodes if node.id not in self.alive]):
+            change = f"{name_nodes(missing)} left"
+        if change is not None:
+            return f"{change}.", last.restarts + (not self.nodes.elastic)
+        failed = min((status.exit for status in entered if status.exit), default=None)
+        text = Failure.of_death(failed.rank, failed.code).text if failed else next(iter(stops.values()), "")
+        return text, last.restarts + 1
+
+    def _obstacle(self, followers: Sequence[Status]) -> str:
+        nodes, rounds, present = self.nodes, self._rounds(), {each.node.id for each in followers}
+        if not rounds and not self.status.at_address:
+            return f"Nobody answers at {self._where()}: node 0 has not started or is away, or the job has finished."
+        if not nodes.elastic:
+            each, absent = self.status.node.processes, set(range(nodes.most)) - {s.node.rank for s in followers}
+            ranks = rendezvous.name_ranks(rank for n in sorted(absent) for rank in range(n * each, (n + 1) * each))
+            return f"{rendezvous.name_ranks(sorted(absent), 'node')} ({ranks}) did not arrive." if absent else ""
+        for round_ in rounds:
+            if not has_quorum(round_, self.followers, self.ended):
+                silent = name_nodes(node for node in round_.nodes if node.id not in {*present, *self.ended})
+                return f"This side must not train, since {silent} may have gone on behind a cut link."
+        if len(followers) < nodes.least:
+            return f"The job has {_count(len(followers), 'node')}, and {nodes.option} needs {nodes.least}."
+        return ""
+
+    def _is_overdue(self) -> bool:
+        return self.now - self.busy_at > self.timeout
+
+    def _wait(self, leader: Status) -> tuple[int, str] | None:
+        """Says what the job is waiting for, and gives up at the timeout."""
+        me = self.status
+        leads = leader.node.id == me.node.id
+        nearby = self._followers() if leads else [me, leader]
+        if any(status.state == "running" for status in nearby) or (not leads and leader.round and not leader.problem):
+            self.busy_at, self.said_waiting = self.now, False
+            return None
+        problem = me.problem if leads else leader.problem
+        if self._is_overdue() and (problem or not leads):
+            error = (
+                f"The job did not gather within {self.timeout:g} s: {problem or f'{leader.node.name} has not begun.'} "
+                "Check that `abreast run` runs on each node with the same --nodes and --address, or raise --timeout."
+            )
+            return self._conclude(1, error) if leads and me.at_address else (1, error)
+        patience = 2 * SETTLE if me.round else rendezvous.WARN_AFTER
+        if problem and not self.said_waiting and self.now - self.busy_at > patience:
+            self.said_waiting = True
+            _say(f"{problem} Waiting up to {self.timeout:g} s.")
+        return None
+
+    def _announce(self, followers: Sequence[Status], news: str, used: int) -> None:
+        nodes, last = [each.node for each in followers], self.status.round
+        confirmed, pending = latest_rounds(self.heard.values())
+        earlier = pending[-1] if pending else confirmed
+        number, used = number_of(earlier) + 1, max(used, earlier.restarts if earlier else 0)
+        new = [node for node in nodes if last and last.place_of(node) is None]
+        if new and "joined" not in news:
+            news += f" {name_nodes(new)} joined."
+        if last and used > last.restarts:
+            news += f" This is restart {used} of {self.restarts}."
+        if news:
+            news += f" Going on with {_count(sum(node.processes for node in nodes), 'rank')}"
+            news += f" on {_count(len(nodes), 'node')}."
+        # The store is the agent's, so that it outlives rank 0. A new one holds no keys of an earlier round.
+        self.store = None
+        port = self.nodes.port if self.nodes.most == 1 else 0
+        self.store = store = rendezvous.serve_store(self._store_host(nodes), port, self.timeout)
+        attempt = max(number, 1) if any(status.resumes for status in self.heard.values()) else 0
+        round_ = Round(uuid.uuid4().hex, number, nodes, store.port, used, attempt, news)
+        self.update(confirmed=confirmed, pending=[*pending, round_])
+        self._enter(round_, {})
+
+    def _store_host(self, nodes: Sequence[Node]) -> str:
+        return "127.0.0.1" if self.nodes.elastic and len(nodes) == 1 else nodes[0].host
+
+    def _enter(self, round_: Round, stops: dict[Stop, str]) -> None:
+        place, sizes = round_.place_of(self.status.node), [node.processes for node in round_.nodes]
+        assert place is not None
+        self.update(place=place, state="waiting", ending=False, stops=stops, exit=None, problem="")
+        self.update(resumes=self.status.resumes or round_.attempt > 0)
+        self.ranks = LocalRanks(self.folder / round_.id, self.sources, self.reaper)
+        if round_.number and (paths := edited(self.sources.hashes)):
+            self._stop(
+                "edited",
+                f"The job must restart, but {', '.join(paths)} has been edited since it began, so it would go on with "
+                "other code. Undo the edit if you do not want that, and start the job again with resume=True.",
+            )
+        if self.status.stops:
+            return
+        if round_.news:
+            _say(round_.news)
+        for path in self.sources.new_doubts():
+            _say(f"{path} was written after the job began. If it was edited, the job goes on with other code.")
+        variables = {
+            # All that torchrun sets, so that a script written for it runs too.
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(sizes)),
+            "LOCAL_WORLD_SIZE": sizes[place],
+            "GROUP_RANK": place,
+            "GROUP_WORLD_SIZE": len(sizes),
+            "ROLE_NAME": "rank",
+            "MASTER_ADDR": self._store_host(round_.nodes),
+            "MASTER_PORT": round_.store_port,
+            "TORCHELASTIC_RUN_ID": self.status.node.id if self.nodes.most == 1 else "abreast",
+            "TORCHELASTIC_RESTART_COUNT": round_.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self.restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+            ATTEMPT: round_.attempt,
+        }
+        self.ranks.start(self.command, sum(sizes[:place]), sizes[place], variables)
+        self.update(state="running")

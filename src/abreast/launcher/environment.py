@@ -11,6 +11,8 @@ from abreast.errors import SetupError
 
 SWITCH = "ABREAST_DETECT"
 USE_CPU = "ABREAST_USE_CPU"
+ATTEMPT = "ABREAST_ATTEMPT"
+"""Set by `abreast run`, to the same number on all nodes. It includes restarts for a change of nodes, and Slurm's."""
 _HINT = f"If this process is not part of such a job, set {SWITCH}=0."
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
 
@@ -132,8 +134,8 @@ def detect(environ: Mapping[str, str], nodes: int | None = None, per_node: int =
 
 def restarts_by_launcher(environ: Mapping[str, str]) -> int:
     variables = _Variables(environ)
-    names = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT") if detection_is_on(environ) else ()
-    return sum(variables.number(name) or 0 for name in names)
+    names = [ATTEMPT] if variables.text(ATTEMPT) else ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"]
+    return sum(variables.number(name) or 0 for name in names) if detection_is_on(environ) else 0
 
 
 def _torchrun(variables: _Variables) -> Cluster:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from abreast import _torch, comm, registry
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launcher import rendezvous
+from abreast.launcher import agent_link, rendezvous
 from abreast.launcher.environment import USE_CPU, Cluster, detection_is_on, restarts_by_launcher, switch_is_on
 from abreast.launcher.plan import Hardware, Plan
 from abreast.launcher.rendezvous import ALONE, RankInfo
@@ -67,8 +68,32 @@ def to_caller(message: Any) -> None:
 
 
 def attempt() -> int:
-    """How often the job has been restarted, by us, by torchrun or by Slurm."""
-    return job.restarts + restarts_by_launcher(os.environ)
+    """How often the job has been restarted, by us, by torchrun or by Slurm. It is the same on all ranks.
+
+    `abreast run` counts only once a rank has asked: a job that was stopped sooner has no checkpoints of its own, and
+    must not resume those of an earlier run.
+    """
+    if (link := link_to_agent()) is not None:
+        link.report_sources()
+        agent_link.post(link.folder / agent_link.RESUMES)
+    return job.restarts + max(restarts_by_launcher(os.environ), job.info.restarts if job.info else 0)
+
+
+def lock_patience() -> float:
+    """How long to wait for the run_dir's lock. A node that `abreast run` has given up on may still be saving."""
+    return DEFAULT_TIMEOUT if link_to_agent() is not None and restarts_by_launcher(os.environ) else 0.0
+
+
+@functools.cache
+def link_to_agent() -> agent_link.AgentLink | None:
+    """Under `abreast run`, starts listening to this node's agent."""
+
+    def abort(reason: str) -> None:
+        for world in list(job.worlds.values()):
+            comm.abort(world, reason)
+
+    folder = os.environ.get(agent_link.FOLDER)
+    return agent_link.AgentLink(Path(folder), abort) if folder else None
 
 
 def check_timeout(name: str, seconds: object, error: type[ValueError] = SetupError) -> None:

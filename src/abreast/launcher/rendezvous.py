@@ -21,7 +21,7 @@ import psutil
 import torch.distributed as dist
 
 from abreast.errors import AbreastWarning, CollectiveError, SetupError
-from abreast.launcher.environment import Cluster
+from abreast.launcher.environment import Cluster, restarts_by_launcher
 
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -42,6 +42,8 @@ class RankInfo(NamedTuple):
     """Whether all ranks can be reached without leaving this host."""
     sharing_cores: int = 1
     """How many of the job's processes run on this one's cores."""
+    restarts: int = 0
+    """The highest of the ranks' counts of restarts by their launcher. torchrun's differs between nodes."""
 
 
 ALONE = RankInfo(0, 1, 0, 1, 0, loopback=True)
@@ -58,13 +60,14 @@ class _Entry(NamedTuple):
     node: int | None
     host: str
     cores: int
+    restarts: int
 
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
-def _name_ranks(ranks: Iterable[int], word: str = "rank") -> str:
+def name_ranks(ranks: Iterable[int], word: str = "rank") -> str:
     names = [f"{word} {rank}" for rank in ranks]
     return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
 
@@ -180,9 +183,9 @@ def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 
     torchrun keeps one store across restarts, so it may hold an earlier barrier. Rank 0 therefore starts a new round,
     and the others enter whichever round is current until they find their own entry in a finished one.
     """
-    cores = hash(tuple(usable_cores()))
-    mine = _Entry(uuid.uuid4().hex, cluster.rank, cluster.size, workers, cluster.node_rank, _host(), cores)
-    word = "node" if cluster.launcher in ("NODE_RANK", "abreast run") else "rank"
+    cores, restarts = hash(tuple(usable_cores())), restarts_by_launcher(os.environ)
+    mine = _Entry(uuid.uuid4().hex, cluster.rank, cluster.size, workers, cluster.node_rank, _host(), cores, restarts)
+    word = "node" if cluster.launcher == "NODE_RANK" else "rank"
     prefix, arrived = "", [mine]
 
     def poll() -> list[_Entry] | None:
@@ -205,8 +208,8 @@ def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 
         missing = sorted(set(range(cluster.size)) - {entry.rank for entry in arrived})
         if not missing:
             return f"{word} 0 has not let this one in. Two processes may have been given {word} {cluster.rank}"
-        ranks = _name_ranks(rank for node in missing for rank in range(node * workers, (node + 1) * workers))
-        return f"{_name_ranks(missing, word)} ({ranks}) did not arrive" if word == "node" else f"{ranks} did not arrive"
+        ranks = name_ranks(rank for node in missing for rank in range(node * workers, (node + 1) * workers))
+        return f"{name_ranks(missing, word)} ({ranks}) did not arrive" if word == "node" else f"{ranks} did not arrive"
 
     try:
         entries = sorted(_wait(poll, absent, cluster, timeout), key=lambda entry: entry.rank)
@@ -247,6 +250,7 @@ def _rank_info(mine: _Entry, entries: list[_Entry]) -> RankInfo:
         node_rank=list(dict.fromkeys(nodes)).index(mine.host) if mine.node is None else mine.node,
         loopback=all(entry.host == mine.host for entry in entries),
         sharing_cores=sum((entry.host, entry.cores) == (mine.host, mine.cores) for entry in entries),
+        restarts=max(entry.restarts for entry in entries),
     )
 
 

@@ -1,0 +1,121 @@
+"""A rank's side of `abreast run`. The agent and its ranks leave files for each other in a folder on their node.
+
+Files work on every system, whatever has become of the network and the store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from abreast.errors import CollectiveError
+from abreast.launcher.source_digests import imported_files, read_digests
+
+FOLDER = "ABREAST_AGENT_FOLDER"
+PERIOD = 0.2
+
+# From the agent.
+STOP = "stop"
+"""The ranks have been asked to end."""
+FAILED = "failed"
+"""Why collectives can no longer complete."""
+LOST = "lost"
+"""The same when a node is lost, with the other nodes' addresses."""
+
+# From the ranks.
+SOURCES = "sources"
+RESUMES = "resumes"
+"""A rank has decided whether to resume, so any checkpoints are now this job's own."""
+SAVING = "saving"
+BROKEN = "broken"
+"""The rank ended on a broken collective, so it is not the cause."""
+
+
+def post(path: Path, value: Any = None) -> None:
+    """Writes a file whole. A full disk or a folder that has gone must not end the job."""
+    with contextlib.suppress(OSError):
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        draft.write_text(json.dumps(value), "ascii")
+        os.replace(draft, path)
+
+
+def read(path: Path) -> Any:
+    with contextlib.suppress(OSError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+class AgentLink:
+    """Tells the agent what this rank has imported and when it saves, and calls `abort` when the agent says so."""
+
+    def __init__(self, folder: Path, abort: Callable[[str], None]) -> None:
+        self.folder, self._abort, self._rank = folder, abort, os.environ.get("RANK")
+        self._modules, self._reported = 0, set[str]()
+        self._outer_hook, sys.excepthook = sys.excepthook, self._print_error
+        self.report_sources()
+        threading.Thread(target=self._watch, name="abreast agent link", daemon=True).start()
+
+    def report_sources(self) -> None:
+        if (modules := len(sys.modules)) != self._modules:
+            if new := imported_files() - self._reported:
+                post(self.folder / f"{SOURCES}-{uuid.uuid4().hex}", read_digests(new))
+            self._modules, self._reported = modules, self._reported | new
+
+    def _watch(self) -> None:
+        saving, has_reset = self.folder / f"{SAVING}-{self._rank}", False
+        while True:
+            time.sleep(PERIOD)
+            self.report_sources()
+            if not os.path.exists(self.folder / STOP):
+                continue
+            if lost := read(self.folder / LOST):
+                self._abort(lost["reason"])
+                if not has_reset:
+                    _reset_connections(lost["hosts"])
+                    has_reset = True
+            elif reason := read(self.folder / FAILED):
+                self._abort(reason)
+            with contextlib.suppress(OSError):
+                if _is_saving():
+                    saving.touch()
+                else:
+                    saving.unlink()
+
+    def _print_error(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        """The agent's one line says that a node is lost. A traceback from every rank would only bury it."""
+        if isinstance(error, CollectiveError):
+            post(self.folder / f"{BROKEN}-{self._rank}")
+            if lost := read(self.folder / LOST):
+                more = [str(error).partition(lost["reason"])[2].strip(), *getattr(error, "__notes__", ())]
+                sys.stderr.writelines(f"{line}\n" for line in more if line)
+                return
+        self._outer_hook(kind, error, trace)
+
+
+def _is_saving() -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001 (documented)
+    modules = (str(frame.f_globals.get("__name__")) for stack in stacks for frame, _ in stack)
+    return any(module.startswith("abreast.checkpoint.") for module in modules)
+
+
+def _reset_connections(hosts: Collection[str]) -> None:
+    """Does what a node without power cannot. Nothing else wakes torch's own collectives, or a request to the store."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process()
+        for each in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+            if each.fd >= 0 and each.raddr and each.raddr.ip != each.laddr.ip:
+                with contextlib.suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as connection:
+                    if connection.getpeername()[0].removeprefix("::ffff:") in hosts:
+                        connection.shutdown(socket.SHUT_RDWR)
