@@ -12,8 +12,8 @@ SILENCE, IDLE = 4, 3
 _MAIN = f"""
 import sys
 from abreast.cli import main
-from abreast.launcher import elastic, heartbeats, local_ranks
-elastic.SILENCE, elastic.SETTLE, heartbeats.RECONNECT_AFTER, local_ranks.IDLE_SECONDS = {SILENCE}, 0.5, 1, {IDLE}
+from abreast.launcher import elastic, heartbeats, local_ranks, roster
+roster.SILENCE, elastic.SETTLE, heartbeats.RECONNECT_AFTER, local_ranks.IDLE_SECONDS = {SILENCE}, 0.5, 1, {IDLE}
 elastic.LAST_CALL = float(sys.argv.pop(1))
 sys.exit(main())
 """

@@ -25,6 +25,8 @@ from abreast.launcher.source_digests import imported_files, read_digests
 
 FOLDER = "ABREAST_AGENT_FOLDER"
 PERIOD = 0.2
+STORE_LAST = 5.0
+"""Seconds before the store's connections are reset too. That prints a C++ stack, and most ranks end sooner."""
 
 # From the agent.
 STOP = "stop"
@@ -74,7 +76,7 @@ class AgentLink:
             self._modules, self._reported = modules, self._reported | new
 
     def _watch(self) -> None:
-        saving, has_reset = self.folder / f"{SAVING}-{self._rank}", False
+        saving, lost_at, resets = self.folder / f"{SAVING}-{self._rank}", None, 0
         while True:
             time.sleep(PERIOD)
             self.report_sources()
@@ -82,9 +84,10 @@ class AgentLink:
                 continue
             if lost := read(self.folder / LOST):
                 self._abort(lost["reason"])
-                if not has_reset:
-                    _reset_connections(lost["hosts"])
-                    has_reset = True
+                lost_at = lost_at or time.monotonic()
+                if resets == 0 or (resets == 1 and time.monotonic() > lost_at + STORE_LAST):
+                    _reset_connections(lost["hosts"], None if resets else os.environ.get("MASTER_PORT"))
+                    resets += 1
             elif reason := read(self.folder / FAILED):
                 self._abort(reason)
             with contextlib.suppress(OSError):
@@ -110,12 +113,12 @@ def _is_saving() -> bool:
     return any(module.startswith("abreast.checkpoint.") for module in modules)
 
 
-def _reset_connections(hosts: Collection[str]) -> None:
+def _reset_connections(hosts: Collection[str], spared_port: str | None) -> None:
     """Does what a node without power cannot. Nothing else wakes torch's own collectives, or a request to the store."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process()
         for each in (getattr(process, "net_connections", None) or process.connections)("tcp"):
-            if each.fd >= 0 and each.raddr and each.raddr.ip != each.laddr.ip:
+            if each.fd >= 0 and each.raddr and each.raddr.ip != each.laddr.ip and str(each.raddr.port) != spared_port:
                 with contextlib.suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as connection:
                     if connection.getpeername()[0].removeprefix("::ffff:") in hosts:
                         connection.shutdown(socket.SHUT_RDWR)

@@ -7,6 +7,7 @@ all nodes. The others hear only the leader, until it falls silent.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import signal
 import sys
@@ -15,31 +16,31 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from abreast.errors import SetupError, WorkerError
 from abreast.launcher import heartbeats, local_ranks, rendezvous
-from abreast.launcher.environment import ATTEMPT, restarts_by_launcher
+from abreast.launcher.environment import ATTEMPT, LOCK_PATIENCE, restarts_by_launcher
 from abreast.launcher.failures import Failure
 from abreast.launcher.local_ranks import LocalRanks
 from abreast.launcher.membership import (
+    Exit,
     Node,
     Round,
     Status,
     Stop,
+    Verdict,
     has_quorum,
     latest_rounds,
     name_nodes,
     number_of,
-    seniority,
 )
+from abreast.launcher.roster import Roster
 from abreast.launcher.signals import CAUGHT
 from abreast.launcher.source_digests import Sources, edited
 
-SILENCE = 20.0
-"""Seconds without a heartbeat after which a node is lost."""
 LAST_CALL = 5.0
 """How long a job that has enough nodes for its first round waits for more."""
 SETTLE = 1.0
@@ -110,38 +111,37 @@ class _Agent:
         listener = heartbeats.listen((nodes.address, nodes.port), nodes.rank) if nodes.most > 1 else None
         port = listener.getsockname()[1] if listener else nodes.port
         node = Node(uuid.uuid4().hex, nodes.rank, nodes.address, port, processes)
-        self.status = Status(node, nodes.option, port == nodes.port, resumes=bool(restarts_by_launcher(os.environ)))
-        self.heartbeats = heartbeats.Heartbeats(self.status, listener)
+        at_address, digest = port == nodes.port, hashlib.sha256(repr(command[1:]).encode()).hexdigest()[:16]
+        me = Status(node, nodes.option, at_address, digest if at_address else None)
+        self.heartbeats = heartbeats.Heartbeats(me, listener)
+        self.roster = Roster(me, self.heartbeats, (nodes.address, nodes.port))
+        self.roster.update(resumes=bool(restarts_by_launcher(os.environ)))
         self.ranks = LocalRanks(folder / "none", sources, reaper)
         self.store: object = None
         self.signals: list[int] = []
 
-        self.heard: dict[str, Status] = {}
-        """The last status of each node of this job, by its id. This node is among them."""
-        self.alive: dict[str, Status] = {}
-        """Those that are neither silent nor known to have ended."""
-        self.ended: set[str] = set()
         self.checked: set[str] = set()
-        """The leaders with whose code this node's has been compared."""
-        self.followers: set[str] = set()
+        """The rounds with whose code this node's has been compared."""
+        self.company: tuple[set[str], int] = set(), 0
+        """The leader's followers, and how many nodes have ended."""
         self.changed_at = self.busy_at = 0.0
-        """When the followers last changed, and when the job last had running ranks."""
+        """When that last changed, and when the job last had running ranks."""
         self.said_waiting = False
 
     @property
     def now(self) -> float:
         return self.heartbeats.awake
 
-    def update(self, **changes: Any) -> None:
-        self.status = replace(self.status, **changes)
-        self.heard[self.status.node.id] = self.alive[self.status.node.id] = self.status
+    @property
+    def me(self) -> Status:
+        return self.roster.me
 
     def run(self) -> tuple[int, str]:
         with self._recording_signals(), contextlib.closing(self.heartbeats):
             try:
                 while (outcome := self._tick()) is None:
                     time.sleep(TICK)
-                self._take_leave()
+                self.roster.take_leave()
             finally:
                 self.ranks.close()
         return outcome
@@ -158,96 +158,44 @@ class _Agent:
 
     def _tick(self) -> tuple[int, str] | None:
         """Returns this node's exit code and error, once it has them."""
-        self._listen()
-        leader = min(self.alive.values(), key=seniority)
+        roster = self.roster
+        # A fixed job without restarts cannot go on without a node, so it sits out a cut link as long as its ranks do.
+        roster.listen(0.0 if self.nodes.elastic or self.restarts or self.me.stops else self.timeout)
+        leader = roster.leader()
+        # The leader may have said its last word and ended since the last tick.
+        former = roster.heard[self.me.leader.id] if self.me.leader else leader
         if refusal := self._refusal(leader):
             return 2, refusal
-        self.update(leader=leader.node)
-        self._call(leader)
-        if (round_ := self.status.round) is not None:
+        roster.update(leader=leader.node)
+        roster.call(leader)
+        if (round_ := self.me.round) is not None:
             self._watch_ranks(round_)
             self._watch_nodes(round_, leader)
+            self._admit(round_)
             self._stop_ranks(round_)
         outcome = None
         if not self.ranks.running:
-            if number := (self.signals[0] if self.signals else self.status.signal or leader.signal):
+            if self.signals:
+                return 128 + self.signals[0], ""
+            if number := self.me.signal or former.signal:
+                _say(f"the job was interrupted by {signal.Signals(number).name} on another node.")
                 return 128 + number, ""
-            outcome = self._lead() if leader.node.id == self.status.node.id else self._follow(leader)
+            if verdict := former.verdict or leader.verdict:
+                return verdict.code, verdict.error
+            if leader.node.id == self.me.node.id:
+                outcome = self._lead()
+            else:
+                self._follow(leader)
         outcome = outcome or self._wait(leader)
-        self.heartbeats.publish(self.status)
+        self.heartbeats.publish(self.me)
         return outcome
-
-    def _take_leave(self) -> None:
-        """Stays until the others have this node's last status, so that they do not take it for lost."""
-        deadline = self.now + SILENCE / 4
-        while self.now < deadline:
-            self.heartbeats.publish(self.status)
-            self._listen()
-            me = self.status
-            told = [key for key, other in self.alive.items() if other.follows(me.node) or me.follows(other.node)]
-            if all(key == me.node.id or self.heartbeats.has_reached(key) for key in told):
-                return
-            time.sleep(TICK)
-
-    # Who is there
-
-    def _listen(self) -> None:
-        # A fixed job without restarts cannot go on without a node, so it sits out a cut link as long as its ranks do.
-        patient = not (self.nodes.elastic or self.restarts or self.status.stops)
-        silence = max(SILENCE, self.timeout) if patient else SILENCE
-        latest = self.heartbeats.heard.copy()
-        for key, (status, _, _) in latest.items():
-            if key in self.heard or status.verdict is None:  # else it is what remains of an earlier job
-                self.heard[key] = status
-        self.update(node=self.status.node._replace(host=self.heartbeats.host or self.nodes.address))
-        self._find_ended(latest)
-        self.alive = {
-            key: status
-            for key, status in self.heard.items()
-            if key not in latest or (key not in self.ended and self.now - latest[key].awake < silence)
-        }
-
-    def _find_ended(self, latest: dict[str, heartbeats.Heard]) -> None:
-        """An agent has ended if its host refuses a call, or if a newer agent has its port.
-
-        A refusal that follows a long silence proves too little: the node may have finished the job without us. It
-        counts only once a newer agent on that host has turned up.
-        """
-        members = {node.id: (node, each.nodes[0].id) for each in self._rounds() for node in each.nodes}
-        others = {key: (status.node, key) for key, status in self.heard.items()}
-        newer = [status.node for key, status in self.alive.items() if key not in members]
-        ports, hosts = {node.address for node in newer}, {node.host for node in newer}
-        for key, (node, first) in {**others, **members}.items():
-            contact = max((latest[each].time for each in (key, first) if each in latest), default=None)
-            refused = self.heartbeats.refused.get(node.address)
-            prompt = refused is not None and contact is not None and refused - contact < SILENCE
-            replaced = key in members and (node.address in ports or (refused is not None and node.host in hosts))
-            # A node that has been heard since the refusal, or a moment ago, listens where an earlier one did.
-            fresh = key in latest and latest[key].time > (refused or time.monotonic()) - (0 if refused else SETTLE)
-            if key != self.status.node.id and (prompt or replaced) and not fresh:
-                self.ended.add(key)
-
-    def _rounds(self) -> list[Round]:
-        confirmed, pending = latest_rounds(self.heard.values())
-        return [confirmed, *pending] if confirmed else pending
-
-    def _call(self, leader: Status) -> None:
-        me, last = self.status, self.heartbeats.heard.get(leader.node.id)
-        if last is not None and leader.follows(leader.node) and self.now - last.awake < SILENCE / 4:
-            self.heartbeats.call({leader.node.address})
-            return
-        nodes = [node for each in self._rounds() for node in each.nodes]
-        nodes += [node for status in self.alive.values() for node in (status.node, status.leader) if node]
-        addresses = {node.address for node in nodes if node.id != me.node.id and node.id not in self.ended}
-        # Newcomers know only this address, and a node 0 that has been started again must be found before it starts.
-        self.heartbeats.call(addresses if me.at_address else {*addresses, (self.nodes.address, self.nodes.port)})
 
     def _refusal(self, leader: Status) -> str | None:
         """Why this node cannot join the leader's job, which goes on without it."""
-        me = self.status
-        if me.state == "running" or leader.node.id in self.checked or leader.round is None:
+        me = self.me
+        if me.state == "running" or leader.round is None or leader.round.id in self.checked:
             return None
-        self.checked.add(leader.node.id)
+        self.checked.add(leader.round.id)
         if leader.round.place_of(me.node) is not None:
             return None
         if leader.option != me.option:
@@ -265,11 +213,11 @@ class _Agent:
     # During a round
 
     def _stop(self, kind: Stop, text: str) -> None:
-        if kind not in self.status.stops:
-            self.update(stops={**self.status.stops, kind: text})
+        if kind not in self.me.stops:
+            self.roster.update(stops={**self.me.stops, kind: text})
 
     def _watch_ranks(self, round_: Round) -> None:
-        ranks, me = self.ranks, self.status
+        ranks, me = self.ranks, self.me
         if me.state != "running":
             return
         for number in self.signals[:]:
@@ -277,15 +225,15 @@ class _Agent:
         if self.signals.count(signal.SIGINT) > 1:
             ranks.kill()
         if self.signals:
-            goes_on = self.nodes.elastic or round_.restarts < self.restarts
+            goes_on = self.nodes.elastic or (self.nodes.most > 1 and round_.restarts < self.restarts)
             if goes_on and self.signals[0] in (signal.SIGTERM, *_FATAL):
                 self._stop("left", f"{me.node.name} left on {signal.Signals(self.signals[0]).name}")
             else:
-                self.update(signal=me.signal or self.signals[0])
+                self.roster.update(signal=me.signal or self.signals[0])
         ranks.poll()
         for _, rank, code in ranks.exits:
             self._stop("interrupted" if code - 128 in CAUGHT else "failed", Failure.of_death(rank, code).text)
-        self.update(
+        self.roster.update(
             state="running" if ranks.running else "done" if ranks.finished == me.node.processes else "waiting",
             ending=ranks.finished > 0,
             exit=min(ranks.exits, default=None),
@@ -295,35 +243,36 @@ class _Agent:
 
     def _watch_nodes(self, round_: Round, leader: Status) -> None:
         """The round's first node watches all the others, and they watch it."""
-        me = self.status
+        me = self.me
         for node in round_.nodes[1:] if me.place == 0 else round_.nodes[:1]:
-            other = self.heard.get(node.id)
+            other = self.roster.heard.get(node.id)
             if other is not None and other.is_in(round_):
-                self.update(stops={**other.stops, **self.status.stops}, signal=self.status.signal or other.signal)
-                present = node.id in self.alive or other.state == "done" or (other.state == "waiting" and other.stops)
+                self.roster.update(stops={**other.stops, **self.me.stops}, signal=self.me.signal or other.signal)
+                is_through = other.state == "done" or (other.state == "waiting" and bool(other.stops or other.signal))
+                present = node.id in self.roster.alive or is_through
             else:  # it may still be on its way in
                 on_its_way = other is not None and other.follows(me.node) and number_of(other.round) < round_.number
-                present = node.id in self.alive and on_its_way
+                present = node.id in self.roster.alive and on_its_way
             if not present:
-                why = "its `abreast run` has ended" if node.id in self.ended else "it does not answer"
+                why = "its `abreast run` has ended" if node.id in self.roster.ended else "it does not answer"
                 self._stop("lost", f"{node.name} is lost ({why})")
         if leader.confirmed and leader.confirmed.number >= round_.number and leader.confirmed.id != round_.id:
             self._stop("lost", "the job has gone on without this node")
+        entered = self.roster.entered(round_)
+        if len(entered) == len(round_.nodes) or any(not status.pending for status in entered):
+            self.roster.update(confirmed=round_, pending=())
 
-        members = [self.heard.get(node.id) for node in round_.nodes]
-        entered = [status for status in members if status is not None and status.is_in(round_)]
-        if len(entered) == len(members) or any(not status.pending for status in entered):
-            self.update(confirmed=round_, pending=())
-        has_room = len(members) < self.nodes.most and not any(status.ending for status in entered)
-        if me.place == 0 and has_room and self.ranks.running and not self.status.stops:
-            inside = {node.id for node in round_.nodes}
-            if new := [
-                each.node for each in self._followers() if each.node.id not in inside and each.state != "running"
-            ]:
+    def _admit(self, round_: Round) -> None:
+        """Stops the round for a newcomer, unless it is full or has begun to finish."""
+        if self.me.place or self.me.stops or not self.ranks.running or len(round_.nodes) == self.nodes.most:
+            return
+        if not any(status.ending for status in self.roster.entered(round_)):
+            idle = [each.node for each in self.roster.followers() if each.state != "running"]
+            if new := [node for node in idle if round_.place_of(node) is None]:
                 self._stop("joined", f"{name_nodes(new)} joined")
 
     def _stop_ranks(self, round_: Round) -> None:
-        me, ranks = self.status, self.ranks
+        me, ranks = self.me, self.ranks
         if not ranks.running or not (me.stops or me.signal):
             return
         if "lost" in me.stops:
@@ -339,31 +288,24 @@ class _Agent:
 
     # Between rounds
 
-    def _followers(self) -> list[Status]:
-        me = self.status
-        return sorted((s for s in self.alive.values() if s.follows(me.node) and s.option == me.option), key=seniority)
-
-    def _follow(self, leader: Status) -> tuple[int, str] | None:
+    def _follow(self, leader: Status) -> None:
         round_ = leader.round
-        if leader.verdict is not None:
-            return leader.verdict[0], leader.verdict[1]
-        if round_ and round_.number > number_of(self.status.round) and round_.place_of(self.status.node) is not None:
-            self.update(confirmed=leader.confirmed, pending=leader.pending)
+        if round_ and round_.number > number_of(self.me.round) and round_.place_of(self.me.node) is not None:
+            self.roster.update(job=leader.job, confirmed=leader.confirmed, pending=leader.pending)
             self._enter(round_, leader.stops)
-        return None
 
     def _lead(self) -> tuple[int, str] | None:
         """Once all ranks have ended, decides between the end of the job and another round."""
-        me, followers, last = self.status, self._followers(), self.status.round
-        if (ids := {each.node.id for each in followers}) != self.followers:
-            self.followers, self.changed_at = ids, self.now
-        members = [self.heard.get(node.id) for node in last.nodes] if last else []
-        entered = [status for status in members if status and last and status.is_in(last)]
-        if last and sum(status.state == "done" for status in entered) == len(members):
+        me, followers, last = self.me, self.roster.followers(), self.me.round
+        if (company := ({each.node.id for each in followers}, len(self.roster.ended))) != self.company:
+            self.company, self.changed_at = company, self.now
+        entered = self.roster.entered(last) if last else []
+        failed = min((status.exit for status in entered if status.exit), default=None)
+        if last and sum(status.state == "done" for status in entered) == len(last.nodes):
             return self._conclude(0, "")
         if any(each.state == "running" for each in followers):
             return None
-        if last is None and (conflict := self._conflict()):
+        if not self.roster.rounds() and (conflict := self._conflict()):
             return self._conclude(2, f"The nodes' options disagree: {conflict}.")
 
         quiet = self.now - max(self.changed_at, self.busy_at)
@@ -371,56 +313,56 @@ class _Agent:
         if last is not None:
             if (self.nodes.elastic and quiet < SETTLE) or (not me.stops and last.nodes[0].id == me.node.id):
                 return None  # with no reason to stop, a node is still on its way into the round
-            news, used = self._cause(last, entered)
+            news, used = self._cause(last, failed)
             if "edited" in me.stops:
                 return self._conclude(1, me.stops["edited"])
             if used > self.restarts:
-                failed = min((status.exit for status in entered if status.exit), default=None)
                 if failed and failed.code - 128 in CAUGHT and "lost" not in me.stops:
                     return self._conclude(failed.code, "")
                 return self._conclude(1, news)
-        followers = followers[: self.nodes.most]
-        self.update(problem=" ".join(filter(None, [news, problem])) if (problem := self._obstacle(followers)) else "")
-        last_call = min(SETTLE if self._rounds() else LAST_CALL, self.timeout / 2)
-        if not problem and (len(followers) == self.nodes.most or quiet >= last_call or self._is_overdue()):
-            self._announce(followers, news, used)
+        problem = self._obstacle(followers)
+        self.roster.update(problem=problem and f"{news} {problem}".lstrip())
+        last_call = min(SETTLE if self.roster.rounds() else LAST_CALL, self.timeout / 2)
+        if not problem and (len(followers) >= self.nodes.most or quiet >= last_call or self._is_overdue()):
+            self._announce(followers[: self.nodes.most], news, used)
         return None
 
     def _conclude(self, code: int, error: str) -> tuple[int, str]:
-        self.update(verdict=(code, error))
+        self.roster.update(verdict=Verdict(code, error, list(self.roster.alive)))
         return code, error
 
     def _conflict(self) -> str | None:
-        me = self.status
-        if other := next((status for status in self.alive.values() if status.option != me.option), None):
+        me = self.me
+        if other := next((status for status in self.roster.alive.values() if status.option != me.option), None):
             return f"{me.node.name} has {me.option}, and {other.node.name} has {other.option}"
-        rank, count = Counter(status.node.rank for status in self.alive.values()).most_common(1)[0]
+        rank, count = Counter(status.node.rank for status in self.roster.alive.values()).most_common(1)[0]
         return None if count == 1 or self.nodes.elastic else f"{count} nodes have been given --node-rank {rank}"
 
-    def _cause(self, last: Round, entered: Sequence[Status]) -> tuple[str, int]:
+    def _cause(self, last: Round, failed: Exit | None) -> tuple[str, int]:
         """Why the last round ended, and how many restarts have been used if there is another."""
-        stops = self.status.stops
+        stops = self.me.stops
         change = next((stops[kind] for kind in _CHANGES if kind in stops), None)
-        if change is None and (missing := [node for node in last.nodes if node.id not in self.alive]):
+        if change is None and (missing := [node for node in last.nodes if node.id not in self.roster.alive]):
             change = f"{name_nodes(missing)} left"
         if change is not None:
             return f"{change}.", last.restarts + (not self.nodes.elastic)
-        failed = min((status.exit for status in entered if status.exit), default=None)
         text = Failure.of_death(failed.rank, failed.code).text if failed else next(iter(stops.values()), "")
         return text, last.restarts + 1
 
     def _obstacle(self, followers: Sequence[Status]) -> str:
-        nodes, rounds, present = self.nodes, self._rounds(), {each.node.id for each in followers}
-        if not rounds and not self.status.at_address:
+        nodes, rounds, present = self.nodes, self.roster.rounds(), {each.node.id for each in followers}
+        if not rounds and not self.me.at_address:
             return f"Nobody answers at {self._where()}: node 0 has not started or is away, or the job has finished."
         if not nodes.elastic:
-            each, absent = self.status.node.processes, set(range(nodes.most)) - {s.node.rank for s in followers}
+            each, absent = self.me.node.processes, set(range(nodes.most)) - {s.node.rank for s in followers}
             ranks = rendezvous.name_ranks(rank for n in sorted(absent) for rank in range(n * each, (n + 1) * each))
             return f"{rendezvous.name_ranks(sorted(absent), 'node')} ({ranks}) did not arrive." if absent else ""
         for round_ in rounds:
-            if not has_quorum(round_, self.followers, self.ended):
-                silent = name_nodes(node for node in round_.nodes if node.id not in {*present, *self.ended})
-                return f"This side must not train, since {silent} may have gone on behind a cut link."
+            if not has_quorum(round_, present, self.roster.ended):
+                silent = [node for node in round_.nodes if node.id not in {*present, *self.roster.ended}]
+                if all(self.roster.refuses(node.address) for node in silent):
+                    return f"`abreast run` has since ended on {name_nodes(silent)}, so the job may have finished."
+                return f"This side must not train, since {name_nodes(silent)} may have gone on behind a cut link."
         if len(followers) < nodes.least:
             return f"The job has {_count(len(followers), 'node')}, and {nodes.option} needs {nodes.least}."
         return ""
@@ -430,9 +372,9 @@ class _Agent:
 
     def _wait(self, leader: Status) -> tuple[int, str] | None:
         """Says what the job is waiting for, and gives up at the timeout."""
-        me = self.status
+        me = self.me
         leads = leader.node.id == me.node.id
-        nearby = self._followers() if leads else [me, leader]
+        nearby = self.roster.followers() if leads else [me, leader]
         if any(status.state == "running" for status in nearby) or (not leads and leader.round and not leader.problem):
             self.busy_at, self.said_waiting = self.now, False
             return None
@@ -442,7 +384,7 @@ class _Agent:
                 f"The job did not gather within {self.timeout:g} s: {problem or f'{leader.node.name} has not begun.'} "
                 "Check that `abreast run` runs on each node with the same --nodes and --address, or raise --timeout."
             )
-            return self._conclude(1, error) if leads and me.at_address else (1, error)
+            return self._conclude(1, error) if leads else (1, error)
         patience = 2 * SETTLE if me.round else rendezvous.WARN_AFTER
         if problem and not self.said_waiting and self.now - self.busy_at > patience:
             self.said_waiting = True
@@ -450,13 +392,13 @@ class _Agent:
         return None
 
     def _announce(self, followers: Sequence[Status], news: str, used: int) -> None:
-        nodes, last = [each.node for each in followers], self.status.round
-        confirmed, pending = latest_rounds(self.heard.values())
+        nodes, last = [each.node for each in followers], self.me.round
+        confirmed, pending = latest_rounds(self.roster.heard.values())
         earlier = pending[-1] if pending else confirmed
         number, used = number_of(earlier) + 1, max(used, earlier.restarts if earlier else 0)
         new = [node for node in nodes if last and last.place_of(node) is None]
         if new and "joined" not in news:
-            news += f" {name_nodes(new)} joined."
+            news += f" Since then, {name_nodes(new)} joined."
         if last and used > last.restarts:
             news += f" This is restart {used} of {self.restarts}."
         if news:
@@ -466,19 +408,21 @@ class _Agent:
         self.store = None
         port = self.nodes.port if self.nodes.most == 1 else 0
         self.store = store = rendezvous.serve_store(self._store_host(nodes), port, self.timeout)
-        attempt = max(number, 1) if any(status.resumes for status in self.heard.values()) else 0
-        round_ = Round(uuid.uuid4().hex, number, nodes, store.port, used, attempt, news)
-        self.update(confirmed=confirmed, pending=[*pending, round_])
+        attempt = max(number, 1) if any(status.resumes for status in self.roster.heard.values()) else 0
+        after_loss = "lost" in self.me.stops or bool(earlier and earlier.after_loss)
+        round_ = Round(uuid.uuid4().hex, number, nodes, store.port, used, attempt, after_loss, news)
+        job = self.me.job or next(filter(None, (status.job for status in self.roster.heard.values())))
+        self.roster.update(job=job, confirmed=confirmed, pending=[*pending, round_])
         self._enter(round_, {})
 
     def _store_host(self, nodes: Sequence[Node]) -> str:
         return "127.0.0.1" if self.nodes.elastic and len(nodes) == 1 else nodes[0].host
 
     def _enter(self, round_: Round, stops: dict[Stop, str]) -> None:
-        place, sizes = round_.place_of(self.status.node), [node.processes for node in round_.nodes]
+        place, sizes = round_.place_of(self.me.node), [node.processes for node in round_.nodes]
         assert place is not None
-        self.update(place=place, state="waiting", ending=False, stops=stops, exit=None, problem="")
-        self.update(resumes=self.status.resumes or round_.attempt > 0)
+        self.roster.update(place=place, state="waiting", ending=False, stops=stops, exit=None, problem="")
+        self.roster.update(resumes=self.me.resumes or round_.attempt > 0)
         self.ranks = LocalRanks(self.folder / round_.id, self.sources, self.reaper)
         if round_.number and (paths := edited(self.sources.hashes)):
             self._stop(
@@ -486,14 +430,18 @@ class _Agent:
                 f"The job must restart, but {', '.join(paths)} has been edited since it began, so it would go on with "
                 "other code. Undo the edit if you do not want that, and start the job again with resume=True.",
             )
-        if self.status.stops:
+        if self.me.stops:
             return
         if round_.news:
             _say(round_.news)
         for path in self.sources.new_doubts():
             _say(f"{path} was written after the job began. If it was edited, the job goes on with other code.")
-        variables = {
-            # All that torchrun sets, so that a script written for it runs too.
+        self.ranks.start(self.command, sum(sizes[:place]), sizes[place], self._variables(round_, place, sizes))
+        self.roster.update(state="running")
+
+    def _variables(self, round_: Round, place: int, sizes: Sequence[int]) -> dict[str, object]:
+        """Those of torchrun, so that a script written for it runs too, and two of ours."""
+        return {
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(sizes)),
             "LOCAL_WORLD_SIZE": sizes[place],
             "GROUP_RANK": place,
@@ -501,12 +449,11 @@ class _Agent:
             "ROLE_NAME": "rank",
             "MASTER_ADDR": self._store_host(round_.nodes),
             "MASTER_PORT": round_.store_port,
-            "TORCHELASTIC_RUN_ID": self.status.node.id if self.nodes.most == 1 else "abreast",
+            "TORCHELASTIC_RUN_ID": self.me.node.id if self.nodes.most == 1 else "abreast",
             "TORCHELASTIC_RESTART_COUNT": round_.restarts,
             "TORCHELASTIC_MAX_RESTARTS": self.restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             ATTEMPT: round_.attempt,
+            LOCK_PATIENCE: self.timeout if round_.after_loss else 0,
         }
-        self.ranks.start(self.command, sum(sizes[:place]), sizes[place], variables)
-        self.update(state="running")

@@ -13,6 +13,8 @@ SWITCH = "ABREAST_DETECT"
 USE_CPU = "ABREAST_USE_CPU"
 ATTEMPT = "ABREAST_ATTEMPT"
 """Set by `abreast run`, to the same number on all nodes. It includes restarts for a change of nodes, and Slurm's."""
+LOCK_PATIENCE = "ABREAST_LOCK_PATIENCE"
+"""Set by `abreast run`: the seconds to wait for the run_dir's lock, since a lost node may still be saving."""
 _HINT = f"If this process is not part of such a job, set {SWITCH}=0."
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
 

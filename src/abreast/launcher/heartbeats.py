@@ -102,7 +102,6 @@ class Heartbeats:
         # Whatever is not an agent, such as a port scanner, is hung up on.
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError, TypeError):
             connection.settimeout(RECONNECT_AFTER if called else 4 * RECONNECT_AFTER)
-            self.host = self.host or _outside_address(connection.getsockname()[0])
             host, theirs, sent = _outside_address(connection.getpeername()[0]), None, b""
             if called:
                 connection.sendall(sent := self._line)
@@ -112,6 +111,7 @@ class Heartbeats:
                     theirs = replace(theirs, node=theirs.node._replace(host=host or theirs.node.host))
                 if theirs is None or theirs.node.id == self._status.node.id:
                     return
+                self.host = self.host or _outside_address(connection.getsockname()[0])
                 self.heard[theirs.node.id] = Heard(theirs, self.awake, time.monotonic())
                 if sent:
                     self._delivered[theirs.node.id] = sent

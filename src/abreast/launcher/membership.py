@@ -41,6 +41,8 @@ class Round(NamedTuple):
     """How many of --restarts have been used."""
     attempt: int = 0
     """What `attempt()` returns on every rank."""
+    after_loss: bool = False
+    """Whether a node has been lost, which may still hold the run_dir's lock."""
     news: str = ""
 
     def place_of(self, node: Node) -> int | None:
@@ -55,12 +57,23 @@ class Exit(NamedTuple):
     code: int
 
 
+class Verdict(NamedTuple):
+    """How the job has ended."""
+
+    code: int
+    error: str
+    nodes: Sequence[str]
+    """The ids of those to whom it applies. A later node may belong to the next job at this address."""
+
+
 @dataclass(frozen=True)
 class Status:
     node: Node
     option: str
     """Its --nodes, on which all must agree."""
     at_address: bool
+    job: str | None = None
+    """A hash of the script and arguments with which the node at --address began the job."""
     leader: Node | None = None
     confirmed: Round | None = None
     """The last round that all its nodes are known to have entered."""
@@ -80,8 +93,7 @@ class Status:
     sources: dict[str, str] = field(default_factory=dict)
     problem: str = ""
     """Why the leader cannot start a round."""
-    verdict: tuple[int, str] | None = None
-    """The job's exit code and error."""
+    verdict: Verdict | None = None
 
     @property
     def round(self) -> Round | None:
@@ -107,6 +119,7 @@ class Status:
             confirmed=plain.confirmed and round_of(plain.confirmed),
             pending=[round_of(values) for values in plain.pending],
             exit=plain.exit and Exit(*plain.exit),
+            verdict=plain.verdict and Verdict(*plain.verdict),
         )
 
 

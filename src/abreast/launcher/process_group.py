@@ -79,11 +79,6 @@ def attempt() -> int:
     return job.restarts + max(restarts_by_launcher(os.environ), job.info.restarts if job.info else 0)
 
 
-def lock_patience() -> float:
-    """How long to wait for the run_dir's lock. A node that `abreast run` has given up on may still be saving."""
-    return DEFAULT_TIMEOUT if link_to_agent() is not None and restarts_by_launcher(os.environ) else 0.0
-
-
 @functools.cache
 def link_to_agent() -> agent_link.AgentLink | None:
     """Under `abreast run`, starts listening to this node's agent."""
