@@ -8,6 +8,7 @@ import pytest
 
 from abreast.cli import main
 from tests.launcher import jobs
+from tests.launcher.network import hurried, said
 from tests.support.processes import ABREAST, Job, is_alive, reserved_port, run, wait_for, write_script
 
 # It stands for any script, and spares the test an import of torch in each rank.
@@ -113,3 +114,67 @@ def test_a_node_that_never_arrives_is_named(tmp_path):
 def test_bad_options_are_refused(words, message, capsys):
     assert main(["run", *words.split(), __file__]) == 2
     assert message in capsys.readouterr().err
+
+
+# Rank 2 fails once the others are ready. Rank 0 then saves for longer than an idle rank is given, and rank 1 is stuck.
+SLOW_SAVE = """
+import os, pathlib, signal, sys, time
+rank = int(os.environ["RANK"])
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if rank == 0:
+    import abreast.checkpoint.together, abreast.comm, abreast.launcher
+
+    def save():
+        pathlib.Path("ready-0").touch()
+        while not os.path.exists("stuck-is-gone"):
+            time.sleep(0.1)
+        time.sleep(1)
+        pathlib.Path("saved").touch()
+
+    abreast.launcher.attempt()
+    abreast.checkpoint.together.together(abreast.comm.alone(), save)
+if rank == 1:
+    pathlib.Path("ready-1").touch()
+    time.sleep(600)
+while rank == 2 and not (os.path.exists("ready-0") and os.path.exists("ready-1")):
+    time.sleep(0.01)
+sys.exit(3 if rank == 2 else 1)
+"""
+
+
+@pytest.mark.backend
+def test_after_a_failure_a_stuck_rank_is_killed_and_one_that_saves_is_not(tmp_path):
+    with Job([*hurried(), "--devices", 3, write_script(tmp_path, SLOW_SAVE)], cwd=tmp_path) as job:
+        job.wait_for(lambda: said(job))
+        (tmp_path / "stuck-is-gone").touch()
+        assert job.finish(check=False).returncode == 1
+        assert said(job) == [
+            "rank 1 is stuck, and has been killed.",
+            "rank 2 ended with exit code 3 before it had finished.",
+        ]
+    assert (tmp_path / "saved").exists()
+
+
+EDITING = """
+import os, pathlib, sys
+import task
+
+with open("starts", "a") as file:
+    print(os.environ["ABREAST_ATTEMPT"], file=file)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    import abreast.launcher
+
+    abreast.launcher.attempt()  # as `fit` does
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "2":
+    pathlib.Path("task.py").write_text("SIGN = -1")
+sys.exit(3)
+"""
+
+
+@pytest.mark.backend
+def test_a_job_is_not_restarted_on_edited_code_and_resumes_only_once_it_has_trained(tmp_path):
+    task = write_script(tmp_path, "SIGN = 1", "task.py")
+    words = ["--devices", 1, "--restarts", 5, write_script(tmp_path, EDITING)]
+    ended = run([*ABREAST, "run", *words], cwd=tmp_path, check=False)
+    assert ended.returncode == 1 and f"{task} has been edited since it began" in ended.stderr.splitlines()[-1]
+    assert (tmp_path / "starts").read_text().split() == ["0", "0", "2"]

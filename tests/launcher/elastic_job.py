@@ -1,20 +1,22 @@
-"""A script that knows nothing of nodes: it has `devices="auto"` and no `resume`. It runs in the test's folder.
+"""A script that knows nothing of nodes: it has `devices="auto"` and neither `resume` nor periodic checkpoints.
 
-Rank 0 notes each start in `starts`, and each step in `steps`. After two steps of each start, the last rank waits for a
-signal while the others wait for it in a collective, unless the file `finish` is there.
+It notes each start in `starts`, and each step in `steps`. After two steps of each start, the last rank waits for a
+signal while the others wait for it in a collective. Once the file `finish` is there, the next start does not wait.
 """
 
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
 import torch
 
-from abreast.callbacks import Callback, Checkpoint
+from abreast.callbacks import Callback
 from abreast.launcher import catching_signals
 from tests.launcher import jobs
+from tests.reference import make_loader
+
+EPOCHS = 4
 
 
 def note(name, value):
@@ -29,16 +31,15 @@ def notes(path):
 class Pace(Callback):
     def on_fit_start(self, run):
         self.first, self.nodes = run.step, run.world.all_gather_object(int(os.environ["NODE"]))
+        self.waits = not Path("finish").exists()
 
     def on_step_start(self, run):
         if run.step == self.first + 2:
-            while run.world.is_main and not Path(f"run/checkpoints/step-{run.step:08d}").exists():
-                time.sleep(0.01)  # it is written in the background
             run.world.barrier()
             if run.world.rank == run.world.size - 1:
                 note("starts", {"nodes": self.nodes, "from": self.first})
                 with catching_signals() as signals:
-                    while not (signals.received or Path("finish").exists()):
+                    while self.waits and not signals.received:
                         time.sleep(0.01)
 
     def on_step_end(self, run):
@@ -47,6 +48,8 @@ class Pace(Callback):
 
 
 if __name__ == "__main__":
-    strategy = sys.argv[1] if sys.argv[1:] else "auto"
-    trainer = jobs.make_trainer(run_dir="run", callbacks=[Checkpoint(every=1), Pace()], timeout=None, strategy=strategy)
-    torch.save(jobs.fit(trainer).state_dict(), f"weights-{os.environ['NODE']}.pt")
+    # Two ranks wait in torch's own collective, which abreast cannot abort.
+    strategy = "torch-ddp" if os.environ["WORLD_SIZE"] == "2" else "auto"
+    trainer = jobs.make_trainer(run_dir="run", callbacks=[Pace()], timeout=None, strategy=strategy)
+    trainer.fit(make_loader(), epochs=EPOCHS)
+    torch.save(trainer.model.state_dict(), f"weights-{os.environ['NODE']}.pt")

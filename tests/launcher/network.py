@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+import psutil
+
 from tests.support.processes import Job, host, run
 
 SILENCE, IDLE = 4, 3
@@ -40,6 +42,11 @@ class Network:
         command = [*self.hosts[number], *hurried(last_call), *options, *words]
         return self.stack.enter_context(Job(command, cwd=self.folder, env={"NODE": number}))
 
+    def sockets(self, number, job):
+        """The lines of `ss` about an agent's TCP sockets."""
+        lines = run([*self.hosts[number], "ss", "-Htanp"]).stdout.splitlines()
+        return [line for line in lines if f"pid={job.pid}," in line]
+
     def cut(self, number):
         """Packets vanish: neither side sees a reset, or even its interface go down."""
         run([*self.switch, "ip", "link", "set", f"port{number}", "nomaster"])
@@ -53,6 +60,12 @@ def kill(job):
     for pid in [job.pid, *job.descendants()]:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+def has_open(job, path):
+    """Whether one of the agent's ranks has the file open."""
+    with contextlib.suppress(psutil.Error):
+        return any(file.path == str(path) for each in psutil.Process(job.pid).children() for file in each.open_files())
 
 
 def said(job):

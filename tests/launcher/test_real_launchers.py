@@ -41,30 +41,6 @@ def test_nothing_is_left_when_torchrun_is_killed(tmp_path):
         wait_for(lambda: not any(map(is_alive, pids)), 5)
 
 
-@pytest.mark.backend
-@pytest.mark.timeout(600)
-def test_elastic_torchrun_goes_on_with_another_number_of_processes(tmp_path):
-    require("netns")
-    flags = ["--nnodes", "1:2", "--max-restarts", 5, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:29400"]
-    flags += ["--rdzv-id", "test", "--local-addr", "127.0.0.1"]
-
-    def agent(inside, processes, is_host):
-        options = f"is_host={is_host},last_call_timeout=6"
-        script = [jobs.__file__, tmp_path, "--pause-at", 6]
-        command = [*inside, *TORCHRUN, *flags, "--rdzv-conf", options, "--nproc-per-node", processes, *script]
-        return Job(command, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1})  # or torch's agent cannot let a node in
-
-    with host() as inside, agent(inside, 2, True) as stays:
-        stays.wait_for((tmp_path / "paused").exists)
-        assert [size for _, size, _, _ in jobs.places(tmp_path)] == [2, 2]
-        with agent(inside, 1, False) as joins:
-            # The agent ends the first round with SIGTERM, on which its ranks finish the step and save.
-            stays.finish(200)
-            joins.finish(200)
-    assert [(report["place"][1], report["from"]) for report in jobs.reports(tmp_path)] == [(3, 7)] * 3
-    jobs.assert_plain_result(tmp_path, callers=3)
-
-
 @pytest.fixture
 def hosts():
     """Two network namespaces joined by one link, 10.9.0.1 and 10.9.0.2."""

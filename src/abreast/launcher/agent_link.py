@@ -100,9 +100,9 @@ class AgentLink:
         """The agent's one line says that a node is lost. A traceback from every rank would only bury it."""
         if isinstance(error, CollectiveError):
             post(self.folder / f"{BROKEN}-{self._rank}")
-            if lost := read(self.folder / LOST):
-                more = [str(error).partition(lost["reason"])[2].strip(), *getattr(error, "__notes__", ())]
-                sys.stderr.writelines(f"{line}\n" for line in more if line)
+            if os.path.exists(self.folder / LOST):
+                # Only the error can name the temporary folder in which a job without a run_dir has been saved.
+                sys.stderr.writelines(f"{line}\n" for line in str(error).splitlines() if "run_dir=" in line)
                 return
         self._outer_hook(kind, error, trace)
 
@@ -110,7 +110,7 @@ class AgentLink:
 def _is_saving() -> bool:
     stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001 (documented)
     modules = (str(frame.f_globals.get("__name__")) for stack in stacks for frame, _ in stack)
-    return any(module.startswith("abreast.checkpoint.") for module in modules)
+    return any(module.startswith(("abreast.checkpoint.", "abreast.emergency.")) for module in modules)
 
 
 def _reset_connections(hosts: Collection[str], spared_port: str | None) -> None:

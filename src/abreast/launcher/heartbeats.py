@@ -39,7 +39,7 @@ class Heartbeats:
         self.heard: dict[str, Heard] = {}
         """The last word of each agent, by its id."""
         self.refused: dict[Address, float] = {}
-        """Since when an address has said that nobody listens there."""
+        """When a call was last made to an address, if its host said that nobody listens there."""
         self.host: str | None = None
         """The address by which other hosts reach this one, once one has."""
         self.awake = 0.0
@@ -86,11 +86,12 @@ class Heartbeats:
 
     def _keep_calling(self, address: Address) -> None:
         while address in self._wanted and not self._closed:
+            called_at = time.monotonic()
             try:
                 connection = socket.create_connection(address, RECONNECT_AFTER / 2)
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError):
-                    self.refused.setdefault(address, time.monotonic())
+                    self.refused[address] = called_at
                 time.sleep(2 * PERIOD)
             else:
                 self.refused.pop(address, None)

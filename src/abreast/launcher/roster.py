@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
 
 from abreast.launcher.heartbeats import Heard, Heartbeats
-from abreast.launcher.membership import Address, Round, Status, latest_rounds, seniority
+from abreast.launcher.membership import Address, Node, Round, Status, latest_rounds, seniority
 
 SILENCE = 20.0
 """Seconds without a heartbeat after which a node is lost."""
@@ -23,6 +24,7 @@ class Roster:
         self.alive = {me.node.id: me}
         """Those that are neither silent nor known to have ended."""
         self.ended: set[str] = set()
+        self._known_at: dict[str, float] = {}
 
     def update(self, **changes: Any) -> None:
         self.me = replace(self.me, **changes)
@@ -75,15 +77,22 @@ class Roster:
         """
         members = {node.id: (node, each.nodes[0].id) for each in self.rounds() for node in each.nodes}
         others = {key: (status.node, key) for key, status in self.heard.items()}
-        newer = [status.node for key, status in self.alive.items() if key not in members]
-        ports, hosts = {node.address for node in newer}, {node.host for node in newer}
+        on_host: dict[str, list[Node]] = {}
+        for node, _ in others.values():
+            on_host.setdefault(node.host, []).append(node)
+        now = time.monotonic()
+        for key in others | members:
+            self._known_at.setdefault(key, now)
         for key, (node, first) in (others | members).items():
-            contact = max((latest[each].time for each in (key, first) if each in latest), default=None)
-            refused = self._heartbeats.refused.get(node.address)
-            if key == self.me.node.id or (key in latest and latest[key].time > (refused or time.monotonic() - 1)):
-                continue  # the refusal or the port is an earlier agent's
-            prompt = refused is not None and contact is not None and refused - contact < SILENCE
-            if prompt or (key in members and (node.address in ports or (refused is not None and node.host in hosts))):
+            if key == self.me.node.id or key in self.ended:
+                continue
+            # Node 0's port is always the same, so what was seen there earlier is about an earlier agent.
+            known_at, refused_at = self._known_at[key], self._heartbeats.refused.get(node.address, -math.inf)
+            contact = max((latest[each].time for each in (key, first) if each in latest), default=-math.inf)
+            newer = [other for other in on_host.get(node.host, ()) if self._known_at[other.id] > known_at]
+            is_back = any(other.id not in members for other in newer)
+            refuses = refused_at > known_at and (refused_at - contact < SILENCE or is_back)
+            if refuses or any(other.port == node.port for other in newer):
                 self.ended.add(key)
 
     def call(self, leader: Status) -> None:
