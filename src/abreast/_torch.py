@@ -341,11 +341,6 @@ def gloo_options(address: str, timeout: timedelta) -> Any:
     return options
 
 
-def set_store(rendezvous_handler: Any, store: torch.distributed.Store) -> None:
-    """Keeps torchrun's static rendezvous from opening its own store, which needs libuv. Windows has none."""
-    rendezvous_handler._store = store
-
-
 def default_store() -> torch.distributed.Store:
     """The store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()

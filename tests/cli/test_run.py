@@ -83,7 +83,7 @@ def test_nothing_is_left_when_it_is_killed(tmp_path):
 @pytest.mark.backend
 def test_a_job_is_restarted_after_a_death_and_ends_with_the_plain_loops_weights(tmp_path):
     run([*ABREAST, "run", "--devices", 2, "--restarts", 1, jobs.__file__, tmp_path, "--die-at", 6], timeout=200)
-    assert [report["from"] for report in jobs.reports(tmp_path)] == [4, 4]
+    assert [report["from"] for report in jobs.reports(tmp_path)] == [6, 6]
     jobs.assert_plain_result(tmp_path, callers=2)
 
 

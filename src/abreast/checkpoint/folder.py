@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 BEST = "best"
 SCRATCH, REPLACED, DAMAGED = ".scratch-", ".replaced-", "damaged-"
-ORPHAN_SECONDS = 15.0
+_PATIENCE = float(os.environ.get("ABREAST_LOCK_PATIENCE") or 0)
+"""The seconds that `abreast run` lets a restarted job wait for a lock, since a lost node may still be saving."""
+ORPHAN_SECONDS = 15.0 + _PATIENCE
 
 
 def step_name(step: int) -> str:
@@ -47,7 +49,7 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Locks the run directory against other jobs, and cleans up after a killed one."""
         self._check_not_nested()
-        with locked(self.path / ".lock"):
+        with locked(self.path / ".lock", _PATIENCE):
             with self.writing():
                 self.recover()
             shutil.rmtree(self.emergency, ignore_errors=True)
