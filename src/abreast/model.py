@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -11,7 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from abreast._torch import metadata, own_modules, set_metadata
+from abreast._torch import (
+    has_metadata,
+    has_own_state_dict,
+    is_persistent,
+    metadata,
+    own_buffers,
+    own_modules,
+    set_metadata,
+)
 from abreast.errors import SetupError
 from abreast.optim.gradients import is_dtensor
 
@@ -83,19 +92,58 @@ class Model:
         return {self.plain_key(key): value for key, value in self.module.state_dict().items()}
 
     def load_weights(self, weights: Mapping[str, Any], shard: Callable[[Tensor, Tensor], Tensor]) -> None:
-        live = self.module.state_dict(keep_vars=True)
-        keys, renamed = {self.plain_key(key): key for key in live}, type(live)()
+        takes = inspect.signature(self.module.state_dict).parameters
+        keeps = "keep_vars" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
+        live = self.module.state_dict(keep_vars=True) if keeps else self.module.state_dict()
+        keys, renamed = {self.plain_key(key): key for key in live}, OrderedDict[str, Any]()
         for key, value in weights.items():
             like = live.get(key := keys.get(key, key))
             renamed[key] = shard(value, like) if isinstance(like, Tensor) and not is_lazy(like) else value
-        set_metadata(renamed, metadata(live))
+        # An override may return a plain dict, which lacks the layers' format versions and takes no attribute.
+        versioned = live if has_metadata(live) else nn.Module.state_dict(self.module, keep_vars=True)
+        set_metadata(renamed, metadata(versioned))
         tensors = [value for value in live.values() if type(value) in (Tensor, nn.Parameter)]
         for tensor in tensors:
             if tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride():
                 tensor.data = tensor.detach().contiguous()  # an expanded view cannot be written to
         # A teacher that was built in inference mode can be written to only there.
         with torch.inference_mode() if any(tensor.is_inference() for tensor in tensors) else nullcontext():
-            self.module.load_state_dict(renamed)
+            if renamed.keys() == live.keys() and self.loads_in_its_own_way() and self._takes_strict():
+                self._load_leniently(renamed)
+            else:
+                self.module.load_state_dict(renamed)
+
+    def _takes_strict(self) -> bool:
+        takes = inspect.signature(self.module.load_state_dict).parameters
+        return "strict" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
+
+    def _load_leniently(self, weights: Mapping[str, Any]) -> None:
+        """The keys are the model's own. It may save fewer than torch asks for, or more, as quantised layers do."""
+        result = self.module.load_state_dict(weights, strict=False)
+        if unread := [key for key in getattr(result, "unexpected_keys", ()) if key in weights]:
+            now = self.module.state_dict()
+            if stale := [key for key in unread if not _equal(now.get(key), weights[key])]:
+                raise SetupError(
+                    f"The model saves {stale[:5]} in its state_dict but does not load them, and they have changed. "
+                    "Register them as buffers, or load them in the layer."
+                )
+
+    def loads_in_its_own_way(self) -> bool:
+        """Whether saving or loading runs code that is not torch's."""
+        return any(map(has_own_state_dict, self.module.modules()))
+
+    def switches_in_its_own_way(self) -> bool:
+        return any(map(_has_own_switch, self.module.modules()))
+
+    def omitted(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The parameters and persistent buffers that an override leaves out of `weights`, or saves rounded."""
+        named = self.parameters()
+        for prefix, layer in self.layers():
+            buffers = own_buffers(layer).items()
+            named |= {prefix + key: each for key, each in buffers if each is not None and is_persistent(layer, key)}
+        absent = {key: each for key, each in named.items() if getattr(weights.get(key), "dtype", None) != each.dtype}
+        renamed = {_address(value) for value in weights.values()} - {0} if absent else ()
+        return {key: each for key, each in absent.items() if not is_lazy(each) and _address(each) not in renamed}
 
     # Train and eval mode. A layer may do work when its mode is set, such as merging an adapter into its weight. So
     # modes are set through the layer's own method, and weights are loaded in the modes in which they were saved.
@@ -192,6 +240,19 @@ def _explaining_shards(root: nn.Module) -> Iterator[None]:
             f"A layer's `eval()` or `train(False)` could not compute with its sharded weights: {error} If it merges an "
             'adapter, turn that off (in loralib, merge_weights=False), or use strategy="ddp".'
         ) from error
+
+
+def _address(value: Any) -> int:
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return value.data_ptr() if is_plain and value.device.type != "xla" else 0
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.shape == other.shape and bool(((one.cpu() == other.cpu()) | (other.cpu() != other.cpu())).all())
+    with suppress(Exception):
+        return bool(one == other) or type(one).__eq__ is object.__eq__
+    return True
 
 
 def _has_own_switch(layer: nn.Module) -> bool:

@@ -204,11 +204,14 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def make_room(model: Model, weights: Mapping[str, Any]) -> None:
-    """Allocates what `weights` need: tensors that are on the meta device here, and tensors of another shape."""
+    """Allocates what `weights` need: tensors that are lazy or on the meta device here, and tensors of another shape."""
     tensors: list[Tensor] = [*model.module.parameters(), *model.module.buffers()]
     for tensor in tensors:
         if tensor.is_meta:
             swap_in(tensor, torch.empty_like(tensor, device=CPU))
+    for name, tensor in (*model.module.named_parameters(), *model.module.named_buffers()):
+        if is_lazy(tensor) and isinstance(value := weights.get(model.plain_key(name)), Tensor) and not is_lazy(value):
+            tensor.materialize(value.shape)  # type: ignore[attr-defined]
     for key, parameter in model.parameters().items():
         if isinstance(value := weights.get(key), Tensor) and not is_lazy(parameter) and parameter.shape != value.shape:
             parameter.grad, parameter.data = None, parameter.data.new_empty(value.shape)

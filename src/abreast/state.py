@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,9 +19,9 @@ from abreast.errors import CheckpointError, SetupError
 from abreast.history import History
 from abreast.model import Model
 from abreast.optim.gradients import parameters_of
-from abreast.optim.schedules import bare
+from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
-from abreast.optim.wrappers import layers_of
+from abreast.optim.wrappers import is_torchs, layers_of
 from abreast.placement import make_room, overwrite, place
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
@@ -84,6 +84,10 @@ class TrainState:
         """Whether all ranks were made from one copy, so that they need not take rank 0's state."""
         self.needed_afterwards = True
         """Whether this rank's model is used after the call, so that a sharded one must be gathered."""
+        self.layer_attributes: dict[tuple[str, str], Any] = {}
+        """For a model that a function builds, the plain values that workers have set, by layer and name."""
+        self.watch: Callable[[str], AbstractContextManager[None]] | None = None
+        """Goes around the step and the loading of a batch, on a worker that must learn what they change."""
 
     def attach(self, model: object, optimizer: object, scheduler: object) -> None:
         """Takes the user's objects, and checks them against each other and the options."""
@@ -206,15 +210,21 @@ class TrainState:
         if model:
             saved = (self._save_model() if self.attached else self._model_state) | saved
         if user:
-            saved["callbacks"] = {name: callback.state_dict() for name, callback in self._callbacks().items()}
+            saved["callbacks"] = {name: callback.state_dict() for name, callback in self.callbacks().items()}
             saved["objects"] = {name: value.state_dict() for name, value in (self.config.stateful or {}).items()}
         return saved
 
     def _save_model(self) -> dict[str, Any]:
         weights = self.model.weights()
-        buffers = self.module.named_buffers()
+        buffers, omitted = self.module.named_buffers(), self.model.omitted(weights)
+        # A model may keep its frozen part out of its state_dict. What training changes must be saved all the same.
+        frozen = {key for key, value in omitted.items() if isinstance(value, nn.Parameter) and not value.requires_grad}
+        kept = {key: value.detach() for key, value in omitted.items() if key not in frozen}
         return {
             "weights": weights,
+            **({"omitted": kept} if kept else {}),
+            "transient omitted": {key: omitted[key].detach() for key in frozen},
+            "transient layer attributes": dict(self.layer_attributes),
             **self.training_state(),
             "transient buffers": {name: value for name, value in buffers if self.model.plain_key(name) not in weights},
             "transient attributes": [plain_attributes(optimizer) for optimizer in self._optimizer_layers()],
@@ -226,7 +236,7 @@ class TrainState:
         return {
             "optimizers": {name: save_optimizer(optimizer, parameters) for name, optimizer in self.optimizers.items()},
             "schedulers": {
-                name: {"kind": type(bare(schedule)).__name__, "state": bare(schedule).state_dict()}
+                name: {"kind": type(bare(schedule)).__name__, "state": save_scheduler(bare(schedule))}
                 for name, schedule in self.schedules.items()
             },
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
@@ -235,7 +245,7 @@ class TrainState:
             "average": average.weights() if average else {},
         }
 
-    def _callbacks(self) -> dict[str, Any]:
+    def callbacks(self) -> dict[str, Any]:
         """Those with a state, named by class and place among their kind, so that adding another keeps the names."""
         seen: Counter[str] = Counter()
         named = {}
@@ -256,17 +266,47 @@ class TrainState:
         self._load_modes(saved)
         self._built_shapes.fit(saved["weights"], saved.get("built shapes", {}))
         self.model.load_weights(saved["weights"], shard)
+        self._load_omitted(saved.get("omitted", {}), shard)
         self.load_training_state(saved, shard)
         self._load_progress(saved)
+        self._load_objects(saved)
         self.resumed = True
 
-    def take_over(self, saved: Mapping[str, Any]) -> None:
-        """Takes the `state_dict` of this same run in another process, whose model may have been cast or resized."""
+    def take_over(self, saved: Mapping[str, Any], *, users: bool = True) -> None:
+        """Takes the `state_dict` of this same run in another process, whose model may have been cast or resized.
+
+        Without `users`, it leaves out what `load_users_state` has taken already.
+        """
         self._load_progress(saved)
+        if users:
+            self._load_objects(saved)
         if "weights" in saved and self.attached:
-            self._take_model_state(saved)
+            self._take_model_state(saved if users else {**saved, "schedulers": {}})
         elif "weights" in saved:
             self._model_state = {key: value for key, value in saved.items() if key not in ("callbacks", "objects")}
+
+    def load_users_state(self, saved: Mapping[str, Any]) -> None:
+        """The callbacks, the `stateful` objects and the schedulers, whose loading may run any code."""
+        self._load_objects(saved)
+        if self.attached:
+            self._load_schedulers(saved.get("schedulers", {}))
+
+    def loads_in_its_own_way(self) -> bool:
+        """Whether code that is not torch's runs, and so may fail, while `take_over` overwrites the weights."""
+        own_optimizer = not all(map(is_torchs, self.optimizers.values()))
+        return own_optimizer or self.model.loads_in_its_own_way() or self.model.switches_in_its_own_way()
+
+    @contextmanager
+    def keeping_progress_on_error(self) -> Iterator[None]:
+        parts = (self, self.loss_scale, self._built_shapes)
+        before, rows = [dict(vars(part)) for part in parts], list(self.history)
+        try:
+            yield
+        except BaseException:
+            for part, attributes in zip(parts, before, strict=True):
+                vars(part).update(attributes)
+            self.history[:] = rows
+            raise
 
     def _load_progress(self, saved: Mapping[str, Any]) -> None:
         cursor, update = saved["cursor"], saved["update"]
@@ -284,12 +324,24 @@ class TrainState:
         self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
         if "history" in saved:
             self.history[:], self.provisional = [dict(row) for row in saved["history"]], saved["provisional"]
+
+    def _load_objects(self, saved: Mapping[str, Any]) -> None:
         if "callbacks" in saved:
-            for name, callback in self._callbacks().items():
+            for name, callback in self.callbacks().items():
                 if name in saved["callbacks"]:
                     callback.load_state_dict(saved["callbacks"][name])
             for name, value in (self.config.stateful or {}).items():
                 value.load_state_dict(saved["objects"][name])
+
+    def _load_schedulers(self, saved: Mapping[str, Any]) -> None:
+        for name, scheduler in saved.items():
+            load_scheduler(bare(self.schedules[name]), scheduler["state"])
+
+    @torch.no_grad()
+    def _load_omitted(self, values: Mapping[str, Tensor], shard: Shard) -> None:
+        live = self.model.omitted({}) if values else {}
+        for key in live.keys() & values.keys():
+            overwrite(live[key], shard(values[key], live[key]))
 
     def _load_modes(self, saved: Mapping[str, Any]) -> None:
         """It comes before the weights and `requires_grad`, since a layer's `train` may change those."""
@@ -306,8 +358,7 @@ class TrainState:
             if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
         # Schedulers come first, because loading one may set its optimizer's rates.
-        for name, schedule in self.schedules.items():
-            bare(schedule).load_state_dict(dict(saved["schedulers"][name]["state"]))
+        self._load_schedulers(saved["schedulers"])
         for name, optimizer in self.optimizers.items():
             load_optimizer(optimizer, saved["optimizers"][name], parameters, shard)
         if average := self.config.average:
@@ -322,14 +373,20 @@ class TrainState:
         make_room(self.model, weights)
         if formats.stored:
             place([self.module], self.optimizers.values(), None, formats.afterwards)
+        self.layer_attributes = dict(saved.get("transient layer attributes", {}))
+        layers = dict(self.model.layers()) if self.layer_attributes else {}
+        for (prefix, name), value in self.layer_attributes.items():
+            if prefix in layers:
+                vars(layers[prefix])[name] = value
         self._load_modes(saved)
-        known = self.model.weights()
-        self.model.load_weights({key: weights.get(key, value) for key, value in known.items()}, _unsharded)
-        if changed := sorted(weights.keys() ^ known.keys()):
+        if changed := sorted(weights.keys() ^ self.model.weights().keys()):
             raise SetupError(
-                f"The workers added or removed {changed[:5]}, which cannot be repeated in this process. The other "
-                "weights are in your model. Change its layers between two calls of `fit`, or train under `abreast run`."
+                f"The workers added or removed {changed[:5]}, which cannot be repeated in this process. Change the "
+                "model's layers between two calls of `fit`, or train under `abreast run`."
             )
+        self._check_optimizers(saved["optimizers"])
+        self.model.load_weights(weights, _unsharded)
+        self._load_omitted({**saved.get("omitted", {}), **saved.get("transient omitted", {})}, _unsharded)
         self.load_training_state(saved)
         for optimizer, attributes in zip(self._optimizer_layers(), saved["transient attributes"], strict=True):
             vars(optimizer).update(attributes)
@@ -340,6 +397,18 @@ class TrainState:
                     overwrite(buffer, value)
         for parameter in self.named_parameters().values():
             parameter.grad = None
+
+    def _check_optimizers(self, saved: Mapping[str, Any]) -> None:
+        """Finds what would fail in loading them, before any weight is overwritten."""
+        known = self.named_parameters()
+        for name, optimizer in self.optimizers.items():
+            groups, theirs = [len(group["params"]) for group in optimizer.param_groups], saved[name]["parameters"]
+            added = [key for keys in theirs[len(groups) :] for key in keys]
+            if list(map(len, theirs[: len(groups)])) != groups or not known.keys() >= set(added):
+                raise SetupError(
+                    "The workers changed which parameters an optimizer's groups hold, which cannot be repeated in this "
+                    "process. Add parameters of the model with `add_param_group`, or train under `abreast run`."
+                )
 
     def _check_fits(self, saved: Mapping[str, Any]) -> None:
         config = self.config

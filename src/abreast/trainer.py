@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from abreast import comm
+from abreast import comm, handback
 from abreast.building import UserObjects
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checks import split_callbacks
@@ -331,9 +331,10 @@ class Trainer:
             "call": call,
             "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
             "plan": plan,
+            "notes": handback.request_notes(call),
         }
         try:
-            call.outcome, *_ = run_workers(
+            results = run_workers(
                 plan,
                 _run_in_worker,
                 parts,
@@ -344,25 +345,30 @@ class Trainer:
                 uses_compiler=build or any(type(each) not in fused.KINDS for each in state.optimizers.values()),
             )
         finally:
-            if call.outcome.state:
+            if call.outcome.state:  # rank 0 was a thread, and trained the caller's own objects
                 state.take_over(call.outcome.state)
+        call.outcome = results[0][0]
+        if error := handback.receive(state, call, plan, [reply for _, reply in results]):
+            raise error
         return call.outcome
 
 
-def _run_in_worker(parts: dict[str, Any]) -> Outcome | None:
+def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Reply]:
     world, call, state = comm.current(), parts["call"], TrainState(parts["options"])
     assert world is not None
     state.take_over(parts["trained so far"])
     with comm.taking_turns(world):  # threads share the generators from which a model is built
-        state.attach(*UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state.seed))
+        given = UserObjects(parts["model"], parts["optimizer"], parts["scheduler"])
+        state.attach(*given.built(state.seed))
     answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
+    sender = handback.Sender(state, call, world, parts["plan"], given.built_in_workers, parts["notes"])
     try:
         run_call(call, state, parts["strategy"], world, to_caller)
-    except BaseException:
-        # Rank 0 may be a thread that trains the caller's own model. The caller's count of steps must then follow.
-        call.outcome.state = state.state_dict(model=False, user=False) if state.needed_afterwards else None
-        raise
-    if state.needed_afterwards:
-        call.outcome.state = to_device(state.state_dict(), CPU)
-    return call.outcome if answers else None
+    except BaseException as error:
+        if not (isinstance(error, Exception) and sender.trained and parts["strategy"].replicated):
+            # Rank 0 may be a thread that trains the caller's own model. The caller's count of steps must then follow.
+            call.outcome.state = state.state_dict(model=False, user=False) if state.needed_afterwards else None
+            raise
+        sender.note(error)
+    return call.outcome if answers else None, sender.reply()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import nn
 from torch.optim import Optimizer
 
+from abreast import tree
 from abreast._torch import mark_stepped
-from abreast.errors import check_count, unknown_name
+from abreast.errors import SetupError, check_count, unknown_name
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,52 @@ class OnMetric:
 
 def bare(schedule: Any) -> Any:
     return schedule.scheduler if isinstance(schedule, (PerEpoch, OnMetric)) else schedule
+
+
+HELD = "held by the scheduler"
+
+
+def save_scheduler(scheduler: Any, outer: tuple[Any, ...] = ()) -> Any:
+    """Its `state_dict`, with that of any scheduler that it holds, and without any optimizer or model.
+
+    A copy of the inner scheduler would set the rates of a copy of the optimizer.
+    """
+
+    def save(leaf: Any) -> Any:
+        if isinstance(leaf, (Optimizer, nn.Module)) or any(leaf is each for each in (scheduler, *outer)):
+            return {HELD: None}
+        return {HELD: save_scheduler(leaf, (scheduler, *outer))} if _is_scheduler(leaf) else leaf
+
+    return tree.map_leaves(save, scheduler.state_dict())
+
+
+def load_scheduler(scheduler: Any, saved: Any) -> None:
+    """The objects that it holds stay the same ones."""
+    scheduler.load_state_dict(dict(_with_held(saved, scheduler.state_dict())))
+
+
+def _with_held(saved: Any, live: Any) -> Any:
+    """`saved` with the held objects of `live`, a `state_dict` of the same form."""
+    if isinstance(saved, dict) and HELD in saved:
+        if not (_is_scheduler(live) or (saved[HELD] is None and live is not None)):
+            raise SetupError(
+                "The saved scheduler holds a scheduler, an optimizer or a model where this one holds none. Create "
+                "what it holds in its constructor."
+            )
+        if saved[HELD] is not None:
+            load_scheduler(live, saved[HELD])
+        return live
+    if type(saved) in (dict, OrderedDict):
+        own = live if isinstance(live, dict) else {}
+        return type(saved)((key, _with_held(value, own.get(key))) for key, value in saved.items())
+    if type(saved) in (list, tuple):
+        own = dict(enumerate(live)) if isinstance(live, (list, tuple)) else {}
+        return type(saved)(_with_held(value, own.get(index)) for index, value in enumerate(saved))
+    return saved
+
+
+def _is_scheduler(value: Any) -> bool:
+    return all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict"))
 
 
 def after_step(schedule: Any) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -42,7 +43,7 @@ def load_optimizer(
     }
     if copies:
         state["state"] = {**state["state"], **copies}
-    with casting_optimizer_state():
+    with casting_optimizer_state(), _keeping_groups(optimizer):
         optimizer.load_state_dict(state)
     # torch casts every state to its parameter's dtype, which would round a counter or another library's wider moment.
     for index, values in copies.items():
@@ -53,6 +54,19 @@ def load_optimizer(
                 if not (moment and is_torchs(optimizer)):
                     optimizer.state[held[index]][name] = value.to(loaded.device)
     follow_complex_parameters(optimizer)
+
+
+@contextmanager
+def _keeping_groups(optimizer: Optimizer) -> Iterator[None]:
+    """torch replaces the groups with new dicts. A callback or a scheduler may hold the old ones."""
+    inner = layers_of(optimizer)[-1]
+    groups = inner.param_groups
+    yield
+    if is_torchs(inner) and inner.param_groups is not groups:
+        for group, loaded in zip(groups, inner.param_groups, strict=True):
+            group.clear()
+            group.update(loaded)
+        inner.param_groups = groups
 
 
 def follow_complex_parameters(optimizer: Optimizer) -> None:

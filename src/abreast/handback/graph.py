@@ -1,0 +1,376 @@
+"""The mutable objects that a call can reach, each with its contents and with a path that finds it in another process.
+
+A worker's objects are unpickled copies of the caller's, so the same path leads to the copy and to the original.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import random
+import sys
+import sysconfig
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from itertools import islice
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast import _torch
+from abreast.handback import fingerprints
+from abreast.update.watch.holdings import is_metric
+
+WIDTH, MOST_NODES = 64, 50_000
+"""How many items of the data's containers are entered, and how many objects in all."""
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.device, range, CodeType})
+_CONSTANTS = (
+    np.generic,
+    Enum,
+    BuiltinFunctionType,
+    weakref.ref,
+    *weakref.ProxyTypes,
+    logging.Logger,
+    random.SystemRandom,
+)
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OURS_TO_ENTER = ("abreast.data.wrappers", "abreast.optim.schedules", "abreast.metrics", "abreast.history")
+_CONTAINERS = (OrderedDict, dict, list, deque, set, tuple)
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+}
+
+Part = Literal["attributes", "variables", "mapping", "sequence", "set", "array", "generator", "pickle", "fixed"]
+"""What of an object a node stands for. A "fixed" one is only referred to: it cannot change, or is the state's."""
+Link = tuple[Literal["attribute", "item", "position", "own"], Any]
+Path = tuple[Link, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    value: Any
+    part: Part
+    parent: Node | None
+    links: Path
+    """From the parent's value to this one."""
+    label: str
+    """A new name, or if it starts with "." or "[" what extends the parent's."""
+    side: str
+    """Who reaches it first: "callbacks", "stateful", "order", "model", "samples", "shards" or "step"."""
+    keys: tuple[str, ...] = ()
+    """For "variables", those that are watched."""
+    before: Any = None
+
+    def path(self) -> Path:
+        return tuple(link for node in reversed(list(self.ancestry())) for link in node.links)
+
+    def ancestry(self) -> Iterator[Node]:
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def name(self) -> str:
+        name = ""
+        for node in self.ancestry():
+            name = node.label + name
+            if node.label and node.label[0] not in ".[":
+                break
+        return name
+
+    def read(self) -> Any:
+        if self.part == "array":
+            return fingerprints.of_array(self.value, self.side in ("order", "samples", "shards"))
+        if self.part in ("generator", "pickle"):
+            is_generator = self.part == "generator"
+            return fingerprints.of_pickle(fingerprints.generator_state(self.value) if is_generator else self.value)
+        return contents(self.value, self.part, self.keys)
+
+
+def contents(value: Any, part: Part, keys: Iterable[str] = ()) -> Any:
+    """A shallow copy. It runs no code of the user's."""
+    if part == "attributes":
+        return attributes(value)
+    if part == "variables":
+        return {key: value[key] for key in keys if key in value}
+    if part == "mapping":
+        return dict(_base(value).items(value))
+    return list(_base(value).__iter__(value)) if part in ("sequence", "set") else None
+
+
+def _base(container: Any) -> Any:
+    if (own := type(container)) in _CONTAINERS:
+        return own
+    return next(kind for kind in _CONTAINERS if issubclass(own, kind))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return {key: item for key, item in vars(value).items() if not key.startswith(("__", "_abc"))}
+    found = {}
+    with suppress(AttributeError):
+        found = dict(object.__getattribute__(value, "__dict__"))
+    for key in ("cell_contents",) if kind is CellType else _slots(kind):
+        with suppress(AttributeError, ValueError):  # it is empty
+            found[key] = object.__getattribute__(value, key)
+    if issubclass(kind, nn.Module):
+        found["__class__"] = kind  # a parametrization changes it
+    return found
+
+
+def _slots(kind: type) -> list[str]:
+    if not hasattr(kind, "__slots__"):
+        return []
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return [key for key, member in members if type(member) is MemberDescriptorType]
+
+
+def write(value: Any, part: Part, wanted: Any, keys: Iterable[str] = ()) -> None:
+    """Gives the object the `contents` that are wanted, past any `__setattr__` or `__setitem__` of its own."""
+    if part in ("attributes", "variables"):
+        now, slots = contents(value, part, keys), ("cell_contents", "__class__", *_slots(type(value)))
+        for key in now.keys() - wanted.keys():
+            if part == "variables":
+                del value[key]
+            else:
+                (type if isinstance(value, type) else object).__delattr__(value, key)
+        for key, item in wanted.items():
+            if key in now and now[key] is item:
+                continue
+            if part == "variables":
+                value[key] = item
+            elif isinstance(value, type):
+                type.__setattr__(value, key, item)
+            elif key in slots:
+                object.__setattr__(value, key, item)
+            else:
+                vars(value)[key] = item
+        return
+    base = _base(value)
+    base.clear(value)
+    if part == "mapping":
+        for key, item in wanted.items():
+            base.__setitem__(value, key, item)
+    else:
+        (base.update if part == "set" else base.extend)(value, wanted)
+
+
+def follow(value: Any, path: Path) -> Any:
+    """Raises LookupError or AttributeError where this process's objects have no such place."""
+    for kind, key in path:
+        if kind == "own":
+            value = getattr(_torch, key)(value)
+        elif kind == "position":
+            value = list(dict.values(value))[key]
+        elif kind == "item":
+            value = contents(value, "variables", [key])[key] if isinstance(value, dict) else value[key]
+        else:
+            own = getattr(value, "__dict__", {})
+            value = own[key] if key in own else getattr(value, key)
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library(module: object) -> bool:
+    if str(module).partition(".")[0] in (*sys.stdlib_module_names, "abreast", "torch", "numpy"):
+        return module != "__main__"
+    return str(getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")).startswith(_INSTALLED)
+
+
+def is_abreasts(value: Any) -> bool:
+    """Such as a Run or a built-in callback, which holds nothing of the user's that its `state_dict` lacks."""
+    module = str(type(value).__module__)
+    return module.startswith("abreast.") and not module.startswith(_OURS_TO_ENTER) and not isinstance(value, nn.Module)
+
+
+@functools.lru_cache(maxsize=4096)
+def words_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that the code and its inner functions name, also as text for `setattr`."""
+    texts = [text for text in code.co_consts if type(text) is str and text.isidentifier()]
+    inner = [word for each in code.co_consts if type(each) is CodeType for word in words_in(each)]
+    return tuple(dict.fromkeys((*code.co_names, *texts, *inner)))
+
+
+def _is_transparent(kind: type) -> bool:
+    """Whether its attributes are its state. A library's class that pickles itself in its own way may have more."""
+    if issubclass(kind, (nn.Module, SimpleNamespace)) or not is_library(kind.__module__):
+        return True
+    if not (kind.__dictoffset__ or _slots(kind)):
+        return False
+    own = (vars(base) for base in kind.__mro__ if base is not object and not base.__module__.startswith("torch."))
+    return not any(name in members for members in own for name in ("__reduce__", "__reduce_ex__", "__getstate__"))
+
+
+class Graph:
+    """`roots` is where all paths start. The tensors of `model` and the optimizers' state belong to the TrainState."""
+
+    def __init__(self, roots: Mapping[str, Any], model: nn.Module | None, *, hashes: bool = True) -> None:
+        self.roots, self._hashes = roots, hashes
+        self.nodes: list[Node] = []
+        """Those that may change."""
+        self.known: dict[int, Node] = {}
+        """By the id of the object."""
+        self.words: set[str] = set()
+        """What the code of callbacks, schedulers, samplers and streams names."""
+        self.layers = set(map(id, model.modules())) if model is not None else set()
+        self.tensors = set(map(id, (*model.parameters(), *model.buffers()))) if model is not None else set()
+        self._variables: set[tuple[int, str]] = set()
+        self._queue: deque[Node] = deque()
+
+    def walk(self, side: str, starts: Iterable[tuple[str, Path]], stop: Iterable[int] = ()) -> None:
+        """Adds what is reached from each name and path, but not through the ids in `stop`."""
+        self._side, self._stop = side, {*stop, *(() if side == "model" else (*self.layers, *self.tensors))}
+        self._whole = side in ("callbacks", "stateful", "order")
+        for label, path in starts:
+            self._add(follow(self.roots, path), None, path, label)
+        while self._queue:
+            self._enter(self._queue.popleft())
+
+    def _add(self, value: Any, parent: Node | None, links: Path, label: str, *, fixed: bool = False) -> None:
+        kind = type(value)
+        if kind in ATOMS or id(value) in self.known or id(value) in self._stop or issubclass(kind, _CONSTANTS):
+            return
+        if kind is tuple and not value:
+            return
+        if issubclass(kind, type) and is_library(value.__module__):
+            return
+        self.known[id(value)] = node = Node(value, "fixed", parent, links, label, self._side)
+        if not fixed and id(value) not in self.tensors and (len(self.nodes) < MOST_NODES or id(value) in self.layers):
+            self._queue.append(node)
+
+    def _watch(self, node: Node, part: Part, keys: tuple[str, ...] = ()) -> Any:
+        if node.part != "fixed":  # a container with attributes is two nodes
+            node = Node(node.value, part, node.parent, node.links, node.label, node.side)
+        node.part, node.keys = part, keys
+        node.before = node.read() if self._hashes or part not in ("array", "generator", "pickle") else None
+        self.nodes.append(node)
+        return node.before
+
+    def _enter(self, node: Node) -> None:
+        value, kind = node.value, type(node.value)
+        if issubclass(kind, (Tensor, np.ndarray)):
+            self._watch(node, "array")
+        elif issubclass(kind, _CONTAINERS):
+            self._enter_container(node)
+            if kind.__dictoffset__ and not is_library(kind.__module__):
+                self._enter_object(node)
+        elif kind is FunctionType:
+            self._enter_function(node)
+        elif kind in _WRAPPERS:
+            for key in _WRAPPERS[kind]:
+                inner = getattr(value, key)
+                self._add(inner, node, (("attribute", key),), type(inner).__name__ if key == "__self__" else "")
+        elif issubclass(kind, Optimizer):
+            self._enter_optimizer(node)
+        elif issubclass(kind, fingerprints.GENERATORS):
+            self._watch(node, "generator")
+        elif issubclass(kind, ModuleType) or is_abreasts(value) or (is_metric(value) and not self._whole):
+            pass
+        elif kind is CellType or issubclass(kind, type) or _is_transparent(kind):
+            self._enter_object(node)
+        elif self._side in ("callbacks", "stateful") or (self._whole and hasattr(kind, "__next__")):
+            self._watch(node, "pickle")
+
+    def _enter_container(self, node: Node) -> None:
+        value = node.value
+        if isinstance(value, set):
+            self._watch(node, "set")
+            return
+        is_mapping = isinstance(value, dict)
+        items = value if isinstance(value, tuple) else self._watch(node, "mapping" if is_mapping else "sequence")
+        if not items:
+            return
+        named = self._side != "order" and node.label.lstrip(".") in self.words
+        width = MOST_NODES if self._side in ("callbacks", "stateful", "model") or named else WIDTH
+        pairs = items.items() if is_mapping else enumerate(items)
+        for position, (key, item) in enumerate(islice(pairs, width)):
+            if type(item) not in ATOMS:
+                link: Link = ("item", key) if type(key) in (str, int) else ("position", position)
+                self._add(item, node, (link,), f"[{link[1]!r}]")
+
+    def _enter_object(self, node: Node) -> None:
+        value = node.value
+        if isinstance(value, nn.Module):
+            self._enter_layer(node)
+        for key, item in self._watch(node, "attributes").items():
+            if type(item) not in ATOMS:
+                label = "" if type(value) is CellType else item.__name__ if key == "__class__" else f".{key}"
+                self._add(item, node, (("attribute", key),), label)
+            elif self._whole and type(item) is str:
+                self.words.add(item)
+        if isinstance(value, type):
+            for index, base in enumerate(value.__mro__):
+                self._add(base, node, (("attribute", "__mro__"), ("item", index)), base.__name__)
+            for key in ("__call__", "__iter__", "__next__", "__getitem__", "__getitems__", "__len__"):
+                self._add(vars(value).get(key), node, (("attribute", key),), f".{key}")
+        else:
+            self._add(type(value), node, (("attribute", "__class__"),), type(value).__name__)
+
+    def _enter_layer(self, node: Node) -> None:
+        """The tensors of a module that only the step uses are left out, since the Engine watches those."""
+        for table in ("own_modules", "own_parameters", "own_buffers"):
+            members = getattr(_torch, table)(node.value)
+            self.known[id(members)] = holder = Node(members, "fixed", node, (("own", table),), "", self._side)
+            watched = self._whole or table == "own_modules"
+            if isinstance(members, dict):  # a scripted module's are not
+                if watched or id(node.value) in self.layers:
+                    self._watch(holder, "mapping")
+                for key, item in members.items():
+                    self._add(item, holder, (("item", key),), f".{key}", fixed=not watched)
+
+    def _enter_optimizer(self, node: Node) -> None:
+        for key in ("param_groups", "state", "defaults"):
+            self._add(vars(node.value).get(key), node, (("attribute", key),), f".{key}", fixed=True)
+        for index, group in enumerate(node.value.param_groups):
+            links: Path = (("attribute", "param_groups"), ("item", index))
+            self._add(group, node, links, f".param_groups[{index}]", fixed=True)
+            for place, parameter in enumerate(group["params"]):
+                self._add(parameter, node, (*links, ("item", "params"), ("item", place)), "", fixed=True)
+
+    def _enter_function(self, node: Node) -> None:
+        function, code = node.value, node.value.__code__
+        if is_library(function.__globals__.get("__name__")):
+            self._add(vars(function).get("__wrapped__"), node, (("attribute", "__wrapped__"),), "")
+            return
+        words = words_in(code)
+        if self._whole and code.co_name != "__init__":
+            self.words.update(words)
+        for key, item in self._watch(node, "attributes").items():
+            self._add(item, node, (("attribute", key),), f"{function.__name__}.{key}")
+        for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+            self._add(cell, node, (("attribute", "__closure__"), ("item", index)), name)
+        for key in ("__defaults__", "__kwdefaults__"):
+            self._add(getattr(function, key), node, (("attribute", key),), f"{function.__name__}.{key}")
+        self._enter_variables(node, function.__globals__, (("attribute", "__globals__"),), words, "")
+
+    def _enter_variables(self, parent: Node, scope: dict[str, Any], links: Path, words: Any, prefix: str) -> None:
+        if keys := tuple(word for word in words if (id(scope), word) not in self._variables):
+            self._variables.update((id(scope), key) for key in keys)
+            node = Node(scope, "fixed", parent, links, prefix, self._side)
+            for key, item in self._watch(node, "variables", keys).items():
+                if not issubclass(type(item), ModuleType):
+                    self._add(item, node, (("item", key),), f"{prefix}.{key}" if prefix else key)
+                elif not is_library(item.__name__):
+                    self._enter_variables(node, vars(item), (("item", key), ("attribute", "__dict__")), words, key)
