@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from numbers import Number
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,7 +22,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from abreast import _torch
 from abreast.data.wrappers import unwrap
 from abreast.handback import fingerprints
-from abreast.handback.graph import ATOMS, Graph, Node, Path, attributes, follow, is_abreasts, is_library, words_in
+from abreast.handback.graph import (
+    ATOMS,
+    HASHED,
+    Graph,
+    Node,
+    Path,
+    attributes,
+    base_of,
+    follow,
+    is_abreasts,
+    is_library,
+    words_in,
+)
 from abreast.output import here
 from abreast.state import TrainState
 
@@ -132,17 +145,19 @@ def same(old: Any, new: Any) -> bool:
     return type(old) is type(new) and (type(old) in ATOMS or isinstance(old, np.generic)) and bool(old == new)
 
 
+def _all_same(old: Any, new: Any) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
 def differences(node: Node, before: Any, now: Any) -> list[Change]:
-    if node.part in ("array", "generator", "pickle"):
+    if node.part in HASHED:
         return [] if before == now else [Change(node, None, before, now)]
     if node.part in ("sequence", "set"):
-        equal = len(before) == len(now) and (all(map(operator.is_, before, now)) or all(map(same, before, now)))
-        return [] if equal else [Change(node, None, before, now)]
-    if len(before) == len(now) and all(map(operator.is_, before.values(), now.values())) and list(before) == list(now):
+        return [] if _all_same(before, now) else [Change(node, None, before, now)]
+    if _all_same(before, now) and _all_same(before.values(), now.values()):
         return []
     if node.part == "mapping":
-        equal = list(before) == list(now) and all(map(same, before.values(), now.values()))
-        return [] if equal else [Change(node, None, before, now)]
+        return [Change(node, None, before, now)]
     changes = (Change(node, key, before.get(key, Absent), now.get(key, Absent)) for key in {**before, **now})
     return [_with_default(change) for change in changes if not same(change.old, change.new)]
 
@@ -174,7 +189,7 @@ class Tracker:
     """Made before a rank starts its work. Ranks that are threads share all but the model, so `shared` watches less."""
 
     def __init__(self, state: TrainState, roots: Mapping[str, Any], shared: bool) -> None:
-        self.graph = graph = Graph(roots, state.module)
+        self.graph = graph = Graph(roots, state.module, hashes=not shared)
         data = _data_by_side(roots)
         by_piece = [id(follow(roots, path)) for side in ("samples", "shards") for _, path in data[side]]
         walk_state(graph, [*by_piece, *map(id, roots["data"].values())])
@@ -184,15 +199,20 @@ class Tracker:
             graph.walk(side, data[side])
         graph.walk("step", [] if shared else [("step", _at("step", index)) for index in range(len(roots["step"]))])
         self._state, self._left = state, dict(WATCHED_CALLS)
+        self._nodes = [n for n in graph.nodes if not shared or (n.side == "model" and n.part not in HASHED)]
         self._moves: dict[tuple[Node, Any], list[Move]] = {}
         self._has_callbacks = not all(map(is_abreasts, roots["callbacks"]))
+        self._originals = {name: id(each) for name, each in state.model.parameters().items()}
+        self._stand_ins = WeakValueDictionary[str, Tensor]()
         state.watch = lambda kind: self._watching(kind) if self._left[kind] else NOTHING
 
     @contextmanager
     def _watching(self, kind: str) -> Iterator[None]:
         """Around a call of the step, or the loading of a batch that does not start an epoch."""
+        if self._left == WATCHED_CALLS:
+            self._stand_ins.update(self._state.model.parameters())
         self._left[kind] -= 1
-        nodes = [node for node in self.graph.nodes if kind != "loading" or node.side == "samples"]
+        nodes = [node for node in self._nodes if kind != "loading" or node.side == "samples"]
         position, before = here.position, list(map(_glance, nodes))
         yield
         for node, old in zip(nodes, before, strict=True):
@@ -204,8 +224,14 @@ class Tracker:
                 move = Move(change.old, change.new, *((position.step, position.size) if position else (0, 0)))
                 self._moves.setdefault((node, change.key), []).append(move)
 
+    def known(self) -> dict[int, Node]:
+        """The objects that the caller has, by id. A strategy's sharded parameter stands for the original."""
+        known = self.graph.known
+        pairs = ((id(each), self._originals.get(name, 0)) for name, each in self._stand_ins.items())
+        return {stand_in: known[original] for stand_in, original in pairs if original in known} | known
+
     def changes(self) -> list[tuple[Change, Verdict]]:
-        found = [change for node in self.graph.nodes for change in differences(node, node.before, node.read())]
+        found = [change for node in self._nodes for change in differences(node, node.before, node.read())]
         reshaped = {id(change.node.parent.value) for change in found if self._reshapes(change) and change.node.parent}
         found = [change for change in found if self._reshapes(change) or not self._is_states(change)]
         by_piece = [id(_owner(c.node)) not in reshaped and self._is_by_piece(c) for c in found]
@@ -265,9 +291,9 @@ class Tracker:
 
     def _caches(self, change: Change) -> bool:
         """Whether it stores anything but numbers and text."""
-        if change.node.part in ("array", "generator", "pickle"):
+        if change.node.part in HASHED:
             return False
-        return _is_hooks(change.node) or not _is_plain(change.new)
+        return _is_hooks(change.node) or not is_plain(change.new)
 
     def _judge(self, change: Change, cached: bool) -> Verdict:
         """For a change that the pieces made."""
@@ -316,7 +342,7 @@ def _glance(node: Node) -> Any:
         return hash(node.read()) if value.nbytes < fingerprints.LARGE else 0
     if node.part in ("generator", "pickle"):
         return 0
-    if node.part in ("mapping", "sequence", "set") and not 0 < (size := len(value)) <= LONG:
+    if node.part in ("mapping", "sequence", "set") and not 0 < (size := base_of(value).__len__(value)) <= LONG:
         return size or ({} if node.part == "mapping" else [])
     return node.read()
 
@@ -341,9 +367,9 @@ def _is_hooks(node: Node) -> bool:
     return node.part == "mapping" and "_hooks" in node.label and isinstance(_owner(node), nn.Module)
 
 
-def _is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: Any, depth: int = 0) -> bool:
     if isinstance(value, (dict, list, tuple, set, deque)) and depth < 4:
-        return all(_is_plain(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+        return all(is_plain(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
     return type(value) in ATOMS or value is Absent or isinstance(value, np.generic)
 
 
@@ -369,4 +395,4 @@ def _is_record(change: Change) -> bool:
         return any(_is_scalar(b) or (not of_data and (a is not None or type(b) is list)) for a, b in changed)
     if old is None or old is Absent:
         return not of_data and _is_scalar(new)
-    return not (of_data and isinstance(new, (bool, str))) and (_is_scalar(new) or _is_plain(new) or type(new) is list)
+    return not (of_data and isinstance(new, (bool, str))) and (_is_scalar(new) or is_plain(new) or type(new) is list)

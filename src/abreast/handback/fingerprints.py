@@ -28,16 +28,21 @@ _WEIGHTS = np.arange(1, 2 * BLOCK // 8, 2, dtype=np.uint64) * np.uint64(0x9E3779
 def of_array(value: Any, is_data: bool) -> object:
     """A write through `.data` or NumPy leaves no trace but the bytes, so those are hashed."""
     if isinstance(value, np.ndarray):
-        if value.dtype.hasobject or (isinstance(value, np.memmap) and value.mode != "c"):  # the file is the caller's
+        is_file = isinstance(value, np.memmap) and value.mode != "c"  # the caller has the same one open
+        if is_file or value.dtype.hasobject or not (value.flags.writeable and value.size):
             return None
-        whole = value if value.flags.forc else np.ascontiguousarray(value)
-        return value.shape, value.dtype, _of_memory(whole.ctypes.data, whole.nbytes, is_data)
+        reach = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
+        start, size = value.ctypes.data + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + value.itemsize
+        digest = zlib.crc32(value.tobytes()) if size < LARGE else _of_memory(start, size, is_data)
+        return value.shape, value.dtype, digest
     if is_lazy(value):
         return "lazy"
     form = value.shape, value.dtype, value.device, value.requires_grad
     special = value.is_meta or value.is_quantized or value.layout != torch.strided
     if special or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return form, version_of(value)
+    if value.is_cpu and value.is_shared():
+        return form
     host = value if value.is_cpu else value.detach().cpu()
     extent = host.numel() and 1 + sum((size - 1) * step for size, step in zip(host.shape, host.stride(), strict=True))
     if extent > host.numel() and extent * host.element_size() < LARGE:  # the gaps hold other tensors' values
@@ -53,7 +58,7 @@ def version_of(tensor: Tensor) -> int:
 def _of_memory(address: int, size: int, is_data: bool) -> int:
     if not size:
         return 0
-    memory = (ctypes.c_char * size).from_address(address)
+    memory: Any = (ctypes.c_char * size).from_address(address)
     if size < LARGE:
         return zlib.crc32(memory)
     data = np.frombuffer(memory, np.uint8)

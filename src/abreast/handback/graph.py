@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import random
 import sys
 import sysconfig
@@ -39,7 +40,7 @@ from abreast.handback import fingerprints
 from abreast.update.watch.holdings import is_metric
 
 WIDTH, MOST_NODES = 64, 50_000
-"""How many items of the data's containers are entered, and how many objects in all."""
+"""How many items of the data's containers are entered, and how many objects in one walk."""
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.device, range, CodeType})
 _CONSTANTS = (
     np.generic,
@@ -63,6 +64,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 Part = Literal["attributes", "variables", "mapping", "sequence", "set", "array", "generator", "pickle", "fixed"]
 """What of an object a node stands for. A "fixed" one is only referred to: it cannot change, or is the state's."""
+HASHED = ("array", "generator", "pickle")
 Link = tuple[Literal["attribute", "item", "position", "own"], Any]
 Path = tuple[Link, ...]
 
@@ -115,11 +117,11 @@ def contents(value: Any, part: Part, keys: Iterable[str] = ()) -> Any:
     if part == "variables":
         return {key: value[key] for key in keys if key in value}
     if part == "mapping":
-        return dict(_base(value).items(value))
-    return list(_base(value).__iter__(value)) if part in ("sequence", "set") else None
+        return dict(base_of(value).items(value))
+    return list(base_of(value).__iter__(value)) if part in ("sequence", "set") else None
 
 
-def _base(container: Any) -> Any:
+def base_of(container: Any) -> Any:
     if (own := type(container)) in _CONTAINERS:
         return own
     return next(kind for kind in _CONTAINERS if issubclass(own, kind))
@@ -168,7 +170,7 @@ def write(value: Any, part: Part, wanted: Any, keys: Iterable[str] = ()) -> None
             else:
                 vars(value)[key] = item
         return
-    base = _base(value)
+    base = base_of(value)
     base.clear(value)
     if part == "mapping":
         for key, item in wanted.items():
@@ -227,7 +229,7 @@ class Graph:
     """`roots` is where all paths start. The tensors of `model` and the optimizers' state belong to the TrainState."""
 
     def __init__(self, roots: Mapping[str, Any], model: nn.Module | None, *, hashes: bool = True) -> None:
-        self.roots, self._hashes = roots, hashes
+        self.roots, self.hashes = roots, hashes
         self.nodes: list[Node] = []
         """Those that may change."""
         self.known: dict[int, Node] = {}
@@ -237,34 +239,41 @@ class Graph:
         self.layers = set(map(id, model.modules())) if model is not None else set()
         self.tensors = set(map(id, (*model.parameters(), *model.buffers()))) if model is not None else set()
         self._variables: set[tuple[int, str]] = set()
+        self._met: set[int] = set()
+        """The ids at which a walk has stopped."""
         self._queue: deque[Node] = deque()
 
     def walk(self, side: str, starts: Iterable[tuple[str, Path]], stop: Iterable[int] = ()) -> None:
         """Adds what is reached from each name and path, but not through the ids in `stop`."""
         self._side, self._stop = side, {*stop, *(() if side == "model" else (*self.layers, *self.tensors))}
+        self._most = math.inf if side == "model" else len(self.nodes) + MOST_NODES
         self._whole = side in ("callbacks", "stateful", "order")
         for label, path in starts:
             self._add(follow(self.roots, path), None, path, label)
         while self._queue:
-            self._enter(self._queue.popleft())
+            with suppress(Exception):  # an object that cannot be looked into, such as a proxy, is only referred to
+                self._enter(self._queue.popleft())
 
     def _add(self, value: Any, parent: Node | None, links: Path, label: str, *, fixed: bool = False) -> None:
         kind = type(value)
-        if kind in ATOMS or id(value) in self.known or id(value) in self._stop or issubclass(kind, _CONSTANTS):
+        if kind in ATOMS or id(value) in self.known or issubclass(kind, _CONSTANTS):
+            return
+        if id(value) in self._stop:
+            self._met.add(id(value))
             return
         if kind is tuple and not value:
             return
         if issubclass(kind, type) and is_library(value.__module__):
             return
         self.known[id(value)] = node = Node(value, "fixed", parent, links, label, self._side)
-        if not fixed and id(value) not in self.tensors and (len(self.nodes) < MOST_NODES or id(value) in self.layers):
+        if not fixed and id(value) not in self.tensors and len(self.nodes) + len(self._queue) < self._most:
             self._queue.append(node)
 
     def _watch(self, node: Node, part: Part, keys: tuple[str, ...] = ()) -> Any:
         if node.part != "fixed":  # a container with attributes is two nodes
             node = Node(node.value, part, node.parent, node.links, node.label, node.side)
         node.part, node.keys = part, keys
-        node.before = node.read() if self._hashes or part not in ("array", "generator", "pickle") else None
+        node.before = node.read() if self.hashes or part not in HASHED else None
         self.nodes.append(node)
         return node.before
 
@@ -299,10 +308,11 @@ class Graph:
             self._watch(node, "set")
             return
         is_mapping = isinstance(value, dict)
-        items = value if isinstance(value, tuple) else self._watch(node, "mapping" if is_mapping else "sequence")
+        items: Any = value if isinstance(value, tuple) else self._watch(node, "mapping" if is_mapping else "sequence")
         if not items:
             return
-        named = self._side != "order" and node.label.lstrip(".") in self.words
+        # Data is searched in full only where a callback may get at it.
+        named = id(value) in self._met if self._side == "order" else node.label.lstrip(".") in self.words
         width = MOST_NODES if self._side in ("callbacks", "stateful", "model") or named else WIDTH
         pairs = items.items() if is_mapping else enumerate(items)
         for position, (key, item) in enumerate(islice(pairs, width)):

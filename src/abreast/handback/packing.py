@@ -19,19 +19,23 @@ from torch import Tensor, nn
 from abreast.handback.graph import ATOMS, is_library
 from abreast.launcher.serialization import reducers
 
+ACCELERATORS = ("cuda", "xpu", "mps")
+
 
 class Packed(NamedTuple):
     pickles: bytes
     outside: list[Any]
-    devices: dict[int, torch.device]
-    """Where those of the outside tensors were that are not on the CPU."""
+    on_accelerator: set[int]
+    """The places of the outside tensors that were."""
+    ends: list[int]
+    """After each value, how many objects were outside."""
 
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, refer: Callable[[Any], Any] | None) -> None:
         super().__init__(stream, protocol=5)
         self.outside: list[Any] = []
-        self.devices: dict[int, torch.device] = {}
+        self.on_accelerator: set[int] = set()
         self._refer, self._places = refer, dict[int, tuple[int, Any]]()
 
     def persistent_id(self, value: Any) -> Any:
@@ -43,8 +47,8 @@ class _Pickler(cloudpickle.Pickler):
         if id(value) not in self._places:
             if not self._stays_outside(value):
                 return None
-            if issubclass(kind, Tensor) and value.device.type in ("cuda", "xpu", "mps"):
-                self.devices[len(self.outside)] = value.device
+            if issubclass(kind, Tensor) and value.device.type in ACCELERATORS:
+                self.on_accelerator.add(len(self.outside))
             self.outside.append(value.detach() if kind is Tensor and value.grad_fn else value)
             self._places[id(value)] = len(self.outside) - 1, value
         return self._places[id(value)][0]
@@ -75,9 +79,11 @@ def pack(values: Iterable[Any], refer: Callable[[Any], Any] | None = None) -> Pa
     """`refer` gives a tuple that stands for an object which the receiver has, or None."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, refer)
+    ends = []
     for value in values:
         pickler.dump(value)
-    return Packed(stream.getvalue(), pickler.outside, pickler.devices)
+        ends.append(len(pickler.outside))
+    return Packed(stream.getvalue(), pickler.outside, pickler.on_accelerator, ends)
 
 
 def unpack(packed: Packed, resolve: Callable[[Any], Any] | None = None) -> Iterator[Any]:
@@ -91,10 +97,10 @@ def unpack(packed: Packed, resolve: Callable[[Any], Any] | None = None) -> Itera
         yield unpickler.load()
 
 
-def move_to(packed: Packed, device: torch.device) -> None:
-    """Puts the tensors that were on an accelerator on `device`, where the same call in this process leaves them."""
-    for index, origin in packed.devices.items():
-        if origin.type == device.type:
+def move(packed: Packed, places: range, device: torch.device) -> None:
+    """Puts on `device` those of the outside tensors at these places that were on an accelerator."""
+    for index in places if device.type in ACCELERATORS else ():
+        if index in packed.on_accelerator:
             tensor = packed.outside[index]
             moved = tensor.detach().to(device)
             packed.outside[index] = nn.Parameter(moved, tensor.requires_grad) if type(tensor) is nn.Parameter else moved

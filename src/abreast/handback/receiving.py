@@ -21,43 +21,39 @@ from abreast.data import samplers
 from abreast.errors import AbreastWarning, SetupError
 from abreast.handback import fingerprints
 from abreast.handback.changes import Absent, roots_of
-from abreast.handback.graph import Path, attributes, contents, follow, is_abreasts, write
-from abreast.handback.packing import move_to, unpack
+from abreast.handback.graph import HASHED, Path, attributes, contents, follow, is_abreasts, write
+from abreast.handback.packing import move, unpack
 from abreast.handback.sending import Edit, Reply, data_of
 from abreast.handback.undo import Undo
 from abreast.launcher import Plan
 from abreast.launcher.failures import Failure, cause_among
 from abreast.loop import Call
 from abreast.optim.schedules import bare
-from abreast.placement import overwrite, swap_in
+from abreast.placement import CPU, overwrite, swap_in
 from abreast.state import TrainState
 
 MOST_NAMES = 6
 WARNINGS = {
     "pieces": (
-        "The step or the loading of samples changed {}. Each rank does that for its own pieces only, so no rank's "
-        "value is that of one process, and yours {}. Report values through `Output.logs`, `metrics=` or `predict`, or "
-        "keep them in a buffer of the model. If rank 0's value will do, pass an object that holds it in `stateful=`."
+        "The step or the loading of samples changed {}. Each rank does that for its own pieces only, so yours is not "
+        "what one process would leave. Report values through `Output.logs`, `metrics=` or `predict`, or keep them in "
+        "a buffer of the model. If rank 0's value will do, pass an object that holds it in `stateful=`."
     ),
     "shards": (
-        "Reading the sharded data changed {}. Each rank has its own, and yours {}, so another call starts from there. "
-        "Compute it in the data's `set_epoch`, or pass the object in `stateful=` if rank 0's value does for all."
+        "Reading the sharded data changed {}. Each rank has its own, so yours is as it was, and another call starts "
+        "from there. Compute it in the data's `set_epoch`, or use `stateful=` if rank 0's value does for all."
     ),
     "unsendable": (
-        "{} changed in the workers but cannot be brought back, so yours {}. Pass the object in `stateful=`, with a "
-        "`state_dict` that holds what matters. Set a handle to None when you have closed it."
+        "{} changed in the workers but cannot be brought back. Pass the object in `stateful=`, with a `state_dict` "
+        "that holds what matters. Set a handle to None when you have closed it."
     ),
     "built": (
-        "{} changed in the workers, but the model is built by a function, so yours {}. Keep the value in a buffer, or "
-        "pass the model itself."
+        "{} changed in the workers but is not brought back, since the model is built by a function. Keep the value "
+        "in a buffer, or pass the model itself."
     ),
     "restarted": (
         "The workers were restarted from a checkpoint, which does not hold {}, so yours lacks the steps before it. "
         "Give the callback `state_dict` and `load_state_dict`, or pass the object in `stateful=`."
-    ),
-    "threads": (
-        "Reading the data changed {}. These ranks are threads, which all read the same object, so it moved on once "
-        'for each of them. strategy="ddp" gives each rank its own.'
     ),
 }
 
@@ -72,7 +68,8 @@ def receive(state: TrainState, call: Call, plan: Plan, replies: Sequence[Reply])
         if reply.state is not None and reply.weights is not None:
             saved = next(unpack(reply.state))
             saved["weights"] = reply.weights | saved.pop("extra weights")
-        edits = _resolved(reply, roots, plan, [each.numbers for each in replies[1:]])
+            reply.weights = saved["weights"] | saved.get("omitted", {})
+        edits = _resolved(reply, state, roots, plan, [each.numbers for each in replies[1:]])
         if saved or edits:
             _take(state, roots, saved, edits)
     except Exception as error:
@@ -85,7 +82,7 @@ def receive(state: TrainState, call: Call, plan: Plan, replies: Sequence[Reply])
 
 
 def _resolved(
-    reply: Reply, roots: Mapping[str, Any], plan: Plan, numbers: list[dict[str, Any]]
+    reply: Reply, state: TrainState, roots: Mapping[str, Any], plan: Plan, numbers: list[dict[str, Any]]
 ) -> list[tuple[Any, Edit, Any]]:
     """Each edit with the object that it is for and its value. Nothing is changed yet."""
     if reply.values is None:
@@ -102,7 +99,12 @@ def _resolved(
     def leave(reason: str, edit: Edit) -> None:
         reply.left_behind.setdefault(reason, []).append((edit.name, (), None, None))
 
-    move_to(reply.values, plan.devices[0])
+    # A tensor stays on its accelerator, as after the same call in this process, unless it is now the model's.
+    ends = [0, *reply.values.ends]
+    split = ends[sum(edit.of_model for edit in reply.edits)]
+    home = next(state.module.parameters(), torch.empty(0)).device if state.attached and split else CPU
+    move(reply.values, range(split), home)
+    move(reply.values, range(split, ends[-1]), plan.devices[0])
     edits, values = [], unpack(reply.values, resolve)
     for index, edit in enumerate(reply.edits):
         lost.clear()
@@ -138,10 +140,15 @@ def _take(state: TrainState, roots: Mapping[str, Any], saved: dict[str, Any], ed
         last: list[Callable[[], None]] = []
         try:
             with state.keeping_progress_on_error():
+                for target, edit, value in edits:  # `load_state_dict` may need what a callback's `setup` has made
+                    if saved and edit.part == "attributes" and attributes(target).get(edit.key) is None:
+                        _apply(target, edit, value, undo)
                 state.load_users_state(saved)
                 for target, edit, value in edits:
-                    if edit.part in ("array", "generator", "pickle"):
+                    if edit.part in HASHED:
                         last.append(partial(_overwrite, target, edit, value))
+                    elif edit.part == "fixed":
+                        saved.get("transient layer attributes", {})[edit.key] = value
                     else:
                         _apply(target, edit, value, undo)
                 if saved:
@@ -181,7 +188,7 @@ def _overwrite(target: Any, edit: Edit, value: Any) -> None:
         else:
             _overwrite_tensor(target, *value)
     except Exception:  # too late to undo, and the rest is right
-        text = WARNINGS["unsendable"].format(edit.name, "is as it was")
+        text = WARNINGS["unsendable"].format(edit.name)
         warnings.warn(text, AbreastWarning, stacklevel=2)
 
 
@@ -203,9 +210,7 @@ def _warn(reply: Reply, roots: Mapping[str, Any], in_place: bool) -> None:
         names = list(dict.fromkeys(entry[0] for entry in entries if in_place or not _came_back(roots, *entry[1:])))
         if names:
             more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
-            text = WARNINGS[reason].format(
-                ", ".join(names[:MOST_NAMES]) + more, "is rank 0's" if in_place else "is as it was before the call"
-            )
+            text = WARNINGS[reason].format(", ".join(names[:MOST_NAMES]) + more)
             warnings.warn(text, AbreastWarning, stacklevel=5)
 
 

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from abreast import tree
 from abreast.errors import SetupError
-from abreast.handback.graph import Graph, is_abreasts
+from abreast.handback.changes import LONG
+from abreast.handback.fingerprints import LARGE
+from abreast.handback.graph import Graph, Node, is_abreasts
 from abreast.handback.packing import pack, unpack
 from abreast.launcher.serialization.diagnosis import serialization_error
 from abreast.model import Model
@@ -58,28 +62,36 @@ def rehearse(state: TrainState, graph: Graph) -> None:
     if state.model.loads_in_its_own_way() and not any(p.is_meta for p in state.module.parameters()):
         owners.append(("The model", state.module, lambda m: Model(m).weights(), _load_weights))
     for name, owner, save, load in owners:
-        # A copy of the object alone: what it refers to of the data, and of the model and its optimizers, is shared.
-        others = ("order", "samples", "shards", *(() if owner is state.module else ("model",)))
-        shared = {key: node.value for key, node in graph.known.items() if node.side in others and not _is_small(node)}
+        if isinstance(owner, DataLoader):  # its `state_dict` may start loader workers
+            continue
+        is_model = owner is state.module
+        shared = {key: node.value for key, node in graph.known.items() if _is_shared(node, graph, is_model)}
         try:
-            twin, saved = copy.deepcopy(owner, shared), save(owner)
-        except Exception:
+            twin = copy.deepcopy(owner, shared)
+            saved = save(owner if is_model else twin)
+        except Exception:  # it may need attributes that `setup` makes
             continue
         packed = _packed(name, saved)
         try:
             load(twin, *unpack(packed))
         except Exception as error:
             if isinstance(owner, nn.Module) or not _has_placeholders(saved):
-                raise explained(
+                raise _refusal(
                     error,
                     f"{name} cannot load its own state_dict: {type(error).__name__}: {error}. Workers hand their "
                     "results back that way, so nothing was trained. Mend its load_state_dict.",
                 ) from error
 
 
-def _is_small(node: Any) -> bool:
-    """Plain containers are copied, since a `load_state_dict` may append to them."""
-    return node.part in ("mapping", "sequence", "set") and node.side == "model"
+def _is_shared(node: Node, graph: Graph, copies_model: bool) -> bool:
+    """What an object refers to but its copy need not hold again: the model, its optimizers, and the bulk of data."""
+    value = node.value
+    if id(value) in graph.layers or id(value) in graph.tensors:
+        return not copies_model
+    if node.side not in ("order", "samples", "shards"):
+        return False
+    is_long = node.part in ("mapping", "sequence", "set") and len(value) > LONG
+    return is_long or isinstance(value, Optimizer) or (node.part == "array" and getattr(value, "nbytes", 0) >= LARGE)
 
 
 def _load_weights(module: nn.Module, weights: Any) -> None:
@@ -94,7 +106,7 @@ def _has_placeholders(saved: Any) -> bool:
     return children is not None and (not children or any(map(_has_placeholders, children)))
 
 
-def explained(error: Exception, text: str) -> Exception:
+def _refusal(error: Exception, text: str) -> Exception:
     """A SetupError with this text, that `except` catches as the class of `error` too."""
     for kind in type(error).__mro__:
         if issubclass(SetupError, kind):

@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from abreast.comm import World
 from abreast.data import samplers
 from abreast.data.transfer import to_device
+from abreast.engine import Engine
 from abreast.handback import fingerprints, rehearsal
-from abreast.handback.changes import WHOLE_RUN, Absent, Change, Tracker, numbers_in, roots_of, walk_model
-from abreast.handback.graph import ATOMS, Graph, Node, Part, Path, attributes, is_abreasts
+from abreast.handback.changes import (
+    LONG,
+    WHOLE_RUN,
+    Absent,
+    Change,
+    Tracker,
+    Verdict,
+    is_plain,
+    numbers_in,
+    roots_of,
+    walk_model,
+)
+from abreast.handback.graph import ATOMS, Graph, Node, Part, Path, attributes
 from abreast.handback.packing import Packed, pack
 from abreast.launcher import Plan, attempt
 from abreast.launcher.failures import Failure
 from abreast.launcher.serialization.diagnosis import serialization_error
 from abreast.loop import Call
+from abreast.optim.gradients import is_dtensor
 from abreast.optim.schedules import bare
 from abreast.placement import CPU
+from abreast.run import Run
 from abreast.state import TrainState
 
 STATES = ("model", "optimizers", "schedulers")
@@ -39,10 +53,22 @@ class Edit(NamedTuple):
     name: str
     path: Path
     part: Part
+    """With "fixed", `key` is a layer of a built model and its attribute."""
     key: Any
     kept: int = 0
     """How many of a sequence's first items stay."""
     compare: bool = False
+    """Whether it is a number that comes back only if all ranks have the same."""
+
+    @property
+    def of_model(self) -> bool:
+        return self.path[:1] == (("item", "model"),)
+
+
+class Pending(NamedTuple):
+    change: Change
+    edit: Edit
+    value: Any
 
 
 @dataclass
@@ -137,55 +163,64 @@ class Sender:
         if self._in_place and not self._builds:  # the user's objects are the caller's own
             self._call.outcome.state = to_device(state.state_dict(model=False, user=False), CPU)
             return
-        reply.weights = to_device(state.model.weights(), CPU)
         try:
-            saved = state.state_dict(user=not self._in_place)
-            del saved["weights"]
-            extras = {key: value for key, value in reply.weights.items() if not hasattr(value, "untyped_storage")}
-            reply.weights |= dict.fromkeys(extras)  # a layer's extra state is any object
-            saved = to_device({**saved, "extra weights": extras}, CPU)
+            saved = to_device(state.state_dict(user=not self._in_place), CPU)
+            reply.weights = saved.pop("weights")
+            extras = {key: value for key, value in reply.weights.items() if not isinstance(value, Tensor)}
+            reply.weights.update(dict.fromkeys(extras))  # a layer's extra state is any object
             try:
-                reply.state = pack([saved])
+                reply.state = pack([{**saved, "extra weights": extras}])
             except Exception as error:
-                raise serialization_error("The state", saved, error) from error
+                raise serialization_error("The state", {**saved, "weights": extras}, error) from error
         except Exception as error:
             reply.problem = Failure.of(self._world.rank, error)._replace(attributes=())
+            reply.weights = {key: value.detach().cpu() for key, value in state.model.omitted({}).items()}
 
     def _leave(self, reason: str, name: str, change: Change | None = None) -> None:
         number = change.new if change and type(change.new) in (int, float) else None
-        place = (change.node.path(), change.key) if change else ((), None)
-        self._reply.left_behind.setdefault(reason, []).append((name, *place, number))
+        path, key = (change.node.path(), change.key) if change else ((), None)
+        self._reply.left_behind.setdefault(reason, []).append((name, path, key, number))
 
     def _add_changes(self, tracker: Tracker) -> None:
-        edits: list[tuple[Change, Edit, Any]] = []
-        for change, verdict in tracker.changes():
+        changes, edits = tracker.changes(), list[Pending]()
+        for change, verdict in changes:
             node = change.node
             if verdict == "warn":
                 self._leave("shards" if node.side == "shards" else "pieces", change.name(), change)
-            elif verdict == "leave" or (not self._in_place and _is_left_out_of_pickle(change)):
+            elif verdict == "leave":
                 continue
-            elif self._in_place:
-                if node.path()[0][1] == "data" and not _is_sampler(node):
-                    self._leave("threads", change.name())
             elif self._builds and node.path()[0][1] in STATES:
-                self._keep_for_built(change)
-            else:
-                edits.append((change, *self._edit(change, verdict == "compare")))
+                edits += self._edit_of_built(change, verdict == "compare")
+            elif not self._in_place and not _is_left_out_of_pickle(change):
+                edits.append(self._edit(change, verdict == "compare"))
                 if attempt() and node.side == "callbacks" and _may_have_gaps(change):
                     self._leave("restarted", change.name())
-        if not self._in_place:
-            edits += self._held_objects(tracker.graph, [change.node for change, *_ in edits])
-            self._pack(tracker.graph, edits)
+        edits.sort(key=lambda each: not each.edit.of_model)  # so that a tensor which the model holds goes with it
+        refer = self._referring(tracker.known(), edits)
+        try:
+            self._reply.values = pack(self._values(tracker.graph, changes, edits), refer)
+        except Exception:
+            edits = [each for each in edits if self._can_go(each, refer)]
+            self._reply.values = pack(self._values(tracker.graph, changes, edits), refer)
 
-    def _keep_for_built(self, change: Change) -> None:
+    def _values(self, graph: Graph, changes: list[tuple[Change, Verdict]], edits: list[Pending]) -> list[Any]:
+        sent = {id(each.change) for each in edits if each.edit.part != "pickle"}
+        unsent = [change.node for change, _ in changes if id(change) not in sent]
+        edits = edits if self._in_place else [*edits, *self._held_objects(graph, edits, unsent)]
+        self._reply.edits = [each.edit for each in edits]
+        return [each.value for each in edits]
+
+    def _edit_of_built(self, change: Change, compare: bool) -> list[Pending]:
         """The caller's model is built anew, if at all. The TrainState carries plain values to its layers."""
         layers = {id(layer): name for name, layer in self._state.model.layers()}
-        if id(change.node.value) in layers and type(change.new) in ATOMS:
-            self._state.layer_attributes[layers[id(change.node.value)], change.key] = change.new
-        elif change.node.side == "model" and "_hooks" not in change.name():
+        if id(change.node.value) in layers and is_plain(change.new) and change.new is not Absent:
+            key = layers[id(change.node.value)], change.key
+            return [Pending(change, Edit(change.name(), (), "fixed", key, compare=compare), copy.deepcopy(change.new))]
+        if change.node.side == "model" and "_hooks" not in change.name():
             self._leave("built", change.name())
+        return []
 
-    def _edit(self, change: Change, compare: bool) -> tuple[Edit, Any]:
+    def _edit(self, change: Change, compare: bool) -> Pending:
         node, value, kept = change.node, change.new, 0
         if node.part == "array":
             value = node.value.detach() if hasattr(node.value, "detach") else node.value.view()
@@ -198,27 +233,27 @@ class Sender:
             pairs = zip(change.old, value, strict=False)
             kept = next((i for i, (a, b) in enumerate(pairs) if a is not b), min(len(change.old), len(value)))
             value = value[kept:]
-        return Edit(change.name(), node.path(), node.part, change.key, kept, compare), value
+        return Pending(change, Edit(change.name(), node.path(), node.part, change.key, kept, compare), value)
 
-    def _held_objects(self, graph: Graph, changed: list[Node]) -> list[tuple[Change, Edit, Any]]:
+    def _held_objects(self, graph: Graph, edits: list[Pending], unsent: list[Node]) -> Iterator[Pending]:
         """`load_state_dict` may replace an attribute with a copy. These edits put the caller's own object back."""
-        state, touched = self._state, {id(each.value) for node in changed for each in node.ancestry()}
+        state, touched = self._state, {id(node.value) for each in edits for node in each.change.node.ancestry()}
+        stale = {id(node.value) for each in unsent for node in each.ancestry()}
         schedulers = [] if self._builds else list(map(bare, state.schedules.values()))
-        edits = []
         for owner in (*state.callbacks().values(), *(state.config.stateful or {}).values(), *schedulers):
             node = graph.known.get(id(owner))
             if node is None or node.part != "attributes" or isinstance(owner, nn.Module):
                 continue
             for key, value in attributes(owner).items():
-                held = graph.known.get(id(value))
-                is_whole = held and (id(value) in touched or held.part in ("mapping", "sequence", "set", "array"))
-                if is_whole and node.before.get(key) is value:
+                if (held := graph.known.get(id(value))) is None or id(value) in stale:
+                    continue
+                unchanged = held.part == "array" or (held.part in ("mapping", "sequence", "set") and len(value) <= LONG)
+                if (unchanged or id(value) in touched) and node.before.get(key) is value:
                     change = Change(node, key, value, value)
-                    edits.append((change, Edit(change.name(), node.path(), "attributes", key), value))
-        return edits
+                    yield Pending(change, Edit(change.name(), node.path(), "attributes", key), value)
 
-    def _pack(self, graph: Graph, edits: list[tuple[Change, Edit, Any]]) -> None:
-        known = dict(graph.known)
+    def _referring(self, known: dict[int, Node], edits: list[Pending]) -> Callable[[Any], Any]:
+        """The function that gives the path of an object which the caller has."""
         for change, *_ in edits:  # the items of a long container, which need not travel because they moved
             if change.node.part in ("sequence", "mapping"):
                 is_mapping = change.node.part == "mapping"
@@ -229,36 +264,34 @@ class Sender:
 
         def refer(value: Any) -> Any:
             if (node := known.get(id(value))) is None:
-                if type(value).__name__ in ("Run", "Engine", "World") and is_abreasts(value):
-                    raise _NotTheCallers
+                if type(value) in (Run, Engine) or issubclass(type(value), World):
+                    raise _NotTheCallers(value)
+                if issubclass(type(value), Tensor) and is_dtensor(value):
+                    raise TypeError("A rank has only its shard.")
                 return None
             path = node.path()
             if self._builds and path[0][1] in STATES:
-                if isinstance(value, type) or type(value) is FunctionType:
+                if isinstance(value, (type, FunctionType)):
                     return None
-                raise _NotTheCallers
+                raise _NotTheCallers(value)
             return path
 
-        def goes(change: Change, value: Any) -> bool:
-            try:
-                pack([value], refer)
-            except _NotTheCallers:
-                return False
-            except Exception:
-                spent = isinstance(value, io.IOBase) and value.closed
-                if not spent and change.node.side in WHOLE_RUN and not change.name().endswith("._iterator"):
-                    self._leave("unsendable", change.name())
-                return False
-            return True
+        return refer
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of what will not be picklable in a later Python
-            try:
-                values = pack([value for *_, value in edits], refer)
-            except Exception:
-                edits = [each for each in edits if goes(each[0], each[2])]
-                values = pack([value for *_, value in edits], refer)
-        self._reply.edits, self._reply.values = [edit for _, edit, _ in edits], values
+    def _can_go(self, pending: Pending, refer: Callable[[Any], Any]) -> bool:
+        change, edit, value = pending
+        try:
+            pack([value], refer)
+        except _NotTheCallers as error:
+            if error.args[0] is not value and error.args[0] is not getattr(value, "__self__", None):  # it holds more
+                self._leave("unsendable", edit.name)
+            return False
+        except Exception:
+            spent = (isinstance(value, io.IOBase) and value.closed) or change.key == "_iterator"  # a loader's
+            if not spent and (change.node.side in WHOLE_RUN or change.key is not None):
+                self._leave("unsendable", edit.name)
+            return False
+        return True
 
 
 class _Reduced:
@@ -283,10 +316,6 @@ def _is_left_out_of_pickle(change: Change) -> bool:
         saved = owner.__getstate__()
         return isinstance(saved, Mapping) and saved.get(change.key) is None and change.new is not None
     return False
-
-
-def _is_sampler(node: Node) -> bool:
-    return any("sampler" in each.label for each in node.ancestry())
 
 
 def _may_have_gaps(change: Change) -> bool:
