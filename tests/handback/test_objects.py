@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import os
 import random
 import threading
 import types
@@ -361,3 +362,24 @@ def test_a_built_model_keeps_the_plain_values_that_a_callback_sets():
     trainer = abreast.Trainer(make_model, make_sgd, loss_of, devices=2, callbacks=[Annealing()], progress=False)
     assert warnings_of(trainer.fit, make_loader()) + warnings_of(trainer.fit, make_loader(), epochs=2) == []
     assert trainer.model[1].heat == 2
+
+
+def test_after_a_restart_a_sampler_is_right_and_a_list_with_a_gap_is_named(tmp_path):
+    class Dying(Callback):
+        def __init__(self):
+            self.steps = []
+
+        def on_step_end(self, run):
+            self.steps.append(run.step)
+            if run.step == 17 and run.world.rank == 1 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+
+    expected, model = make_model(), make_model()
+    plain_loop(expected, make_sgd(expected), make_loader(sampler=Rotating()), epochs=4)
+    loader = make_loader(sampler=Rotating())
+    trainer = trainer_for(model, callbacks=[Dying()], run_dir=tmp_path / "run", restarts=1)
+    trainer.fit(loader, epochs=2)
+    assert "does not hold Dying.steps," in warnings_of(trainer.fit, loader, epochs=4)[-1]
+    assert_same_weights(model, expected)
+    assert loader.sampler.passes == 4

@@ -106,16 +106,16 @@ def test_buffers_that_workers_fill_in_or_resize_come_back():
     assert (model[1].late.tolist(), model[1].resized.tolist()) == ([1] * 2, [1] * 3)
 
 
-def test_a_layer_added_in_the_workers_is_named_and_the_rest_is_kept():
+def test_a_layer_added_in_the_workers_comes_back():
     class Adder(abreast.callbacks.Callback):
         def on_fit_end(self, run):
             run.model.append(nn.Linear(3, 3))
 
     model, expected = make_model(), make_model()
     plain_loop(expected, make_sgd(expected), make_loader(), 2)
-    with pytest.raises(SetupError, match=r"3\.weight"):
-        fit(model, layout=(2, None), callbacks=[Adder()])
-    assert_same_weights(model, expected)
+    fit(model, layout=(2, None), callbacks=[Adder()])
+    assert_same_weights(model[:3], expected)
+    assert model[3].weight.shape == (3, 3)
 
 
 def test_master_weights_compile_into_one_graph():

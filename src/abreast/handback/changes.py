@@ -210,7 +210,8 @@ class Tracker:
     def _watching(self, kind: str) -> Iterator[None]:
         """Around a call of the step, or the loading of a batch that does not start an epoch."""
         if self._left == WATCHED_CALLS:
-            self._stand_ins.update(self._state.model.parameters())
+            live = self._state.model.parameters().items()
+            self._stand_ins.update({name: each for name, each in live if id(each) not in self.graph.tensors})
         self._left[kind] -= 1
         nodes = [node for node in self._nodes if kind != "loading" or node.side == "samples"]
         position, before = here.position, list(map(_glance, nodes))
