@@ -210,7 +210,7 @@ class TrainState:
         if model:
             saved = (self._save_model() if self.attached else self._model_state) | saved
         if user:
-            saved["callbacks"] = {name: callback.state_dict() for name, callback in self.callbacks().items()}
+            saved["callbacks"] = {name: callback.state_dict() for name, callback in self.stateful_callbacks().items()}
             saved["objects"] = {name: value.state_dict() for name, value in (self.config.stateful or {}).items()}
         return saved
 
@@ -245,7 +245,7 @@ class TrainState:
             "average": average.weights() if average else {},
         }
 
-    def callbacks(self) -> dict[str, Any]:
+    def stateful_callbacks(self) -> dict[str, Any]:
         """Those with a state, named by class and place among their kind, so that adding another keeps the names."""
         seen: Counter[str] = Counter()
         named = {}
@@ -327,7 +327,7 @@ class TrainState:
 
     def _load_objects(self, saved: Mapping[str, Any]) -> None:
         if "callbacks" in saved:
-            for name, callback in self.callbacks().items():
+            for name, callback in self.stateful_callbacks().items():
                 if name in saved["callbacks"]:
                     callback.load_state_dict(saved["callbacks"][name])
             for name, value in (self.config.stateful or {}).items():

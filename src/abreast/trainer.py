@@ -22,6 +22,7 @@ from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
 from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data
+from abreast.emergency import Destination
 from abreast.errors import SetupError, check_count
 from abreast.history import History
 from abreast.launcher import (
@@ -34,6 +35,7 @@ from abreast.launcher import (
     run_workers,
     to_caller,
 )
+from abreast.launcher.failures import add_note
 from abreast.loop import Call, Outcome, run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
@@ -199,7 +201,15 @@ class Trainer:
             elif is_main:
                 self._open_run(resume, stack, loggers)
             call.plan, call.listening = plan.describe(), bool(loggers) and loggers[0].active
-            outcome = self._run(call, plan, strategy, world, loggers[0].deliver if loggers else None)
+            call.destination = Destination.of(self._config.run_dir)
+            try:
+                outcome = self._run(call, plan, strategy, world, loggers[0].deliver if loggers else None)
+            except Exception as error:
+                if note := call.destination.describe():
+                    add_note(error, note)
+                raise
+            if self._config.restarts:
+                call.destination.discard()
         if signal := outcome.signal or signals.received:
             leave_interrupted(signal, self._config.run_dir is not None and not outcome.failed_save, is_main)
         if outcome.failed_save:

@@ -130,7 +130,7 @@ def _resolved(
 def _take(state: TrainState, roots: Mapping[str, Any], saved: dict[str, Any], edits: list[Any]) -> None:
     """What may fail comes first, and is undone if it does. Tensors are overwritten last."""
     with closing(Undo(state, roots)) as undo:
-        owners = [*state.callbacks().values(), *(state.config.stateful or {}).values()] if saved else []
+        owners = [*state.stateful_callbacks().values(), *(state.config.stateful or {}).values()] if saved else []
         owners += map(bare, state.schedules.values()) if saved and state.attached else []
         undo.keep_values(undo.arrays_of(owner for owner in owners if not is_abreasts(owner)))
         if saved and state.attached and state.loads_in_its_own_way():

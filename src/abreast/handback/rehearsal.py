@@ -27,7 +27,7 @@ Owner = tuple[str, Any, Callable[[Any], Any], Callable[[Any, Any], Any]]
 
 def _owners(state: TrainState) -> list[Owner]:
     """Those whose state is saved and loaded by code of the user's."""
-    named = [(f"The callback {type(each).__name__}", each) for each in state.callbacks().values()]
+    named = [(f"The callback {type(each).__name__}", each) for each in state.stateful_callbacks().values()]
     named += [(f"stateful[{name!r}]", each) for name, each in (state.config.stateful or {}).items()]
     owners: list[Owner] = [
         (name, each, lambda owner: owner.state_dict(), lambda owner, saved: owner.load_state_dict(saved))

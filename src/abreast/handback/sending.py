@@ -240,7 +240,7 @@ class Sender:
         state, touched = self._state, {id(node.value) for each in edits for node in each.change.node.ancestry()}
         stale = {id(node.value) for each in unsent for node in each.ancestry()}
         schedulers = [] if self._builds else list(map(bare, state.schedules.values()))
-        for owner in (*state.callbacks().values(), *(state.config.stateful or {}).values(), *schedulers):
+        for owner in (*state.stateful_callbacks().values(), *(state.config.stateful or {}).values(), *schedulers):
             node = graph.known.get(id(owner))
             if node is None or node.part != "attributes" or isinstance(owner, nn.Module):
                 continue
