@@ -256,6 +256,18 @@ def set_metadata(state_dict: Any, versions: Any) -> None:
     state_dict._metadata = versions
 
 
+def has_metadata(state_dict: Any) -> bool:
+    return hasattr(state_dict, "_metadata")
+
+
+def has_own_state_dict(module: nn.Module) -> bool:
+    """Whether this layer saves or loads through a method or a hook that is not torch's."""
+    names = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "set_extra_state")
+    if any(name in vars(module) or not getattr(type(module), name).__module__.startswith("torch.") for name in names):
+        return True
+    return bool(module._state_dict_hooks or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
 def shut_down_workers(iterator: Any) -> None:
     """Ends a DataLoader's workers now. Otherwise they live as long as any traceback that refers to the iterator."""
     iterator._shutdown_workers()

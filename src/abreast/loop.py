@@ -6,8 +6,8 @@ import copy
 import math
 import signal
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -74,6 +74,9 @@ class Call:
     destination: Destination | None = None
     """Where `fit` saves after a failure."""
     outcome: Outcome = field(default_factory=Outcome)
+    after_first_step: Callable[[], None] | None = None
+    ending: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Goes around the callbacks that follow training. A worker keeps their error until it has handed back."""
 
 
 def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, deliver: Deliver | None) -> None:
@@ -141,7 +144,8 @@ class Loop:
             stack.callback(self.records.flush)
             if self.checkpoints:
                 stack.callback(self.checkpoints.close, at_once=isinstance(sys.exc_info()[1], KeyboardInterrupt))
-            self.fire("teardown", self.call.stage)
+            with self.call.ending() if self.run.status != "running" and not sys.exc_info()[1] else nullcontext():
+                self.fire("teardown", self.call.stage)
 
     # Training
 
@@ -246,6 +250,8 @@ class Loop:
             if self.records.active:
                 self.records.add_step(result, rates)
             self.fire("on_step_end")
+            if self.call.after_first_step and state.step == self.first_step + 1:
+                self.call.after_first_step()
             if result.votes:
                 flags.accept(result.votes)
             elif state.step % self.steps_per_exchange == 0:
@@ -293,7 +299,8 @@ class Loop:
             reason = next(filter(None, self.world.all_gather_object(flags.stop_reason)), "A callback asked to stop.")
             run.emit("event", name="stop", message=reason)
         self._save_if_due("fit")
-        self.fire("on_fit_end")
+        with self.call.ending():
+            self.fire("on_fit_end")
         if self.listening:
             summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
             run.emit("summary", steps=state.step - self.first_step, **summary)

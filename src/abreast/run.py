@@ -57,6 +57,10 @@ class Run:
         self.status = "running"
         self._flags, self._records, self._checkpoints = flags, records, checkpoints
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Run:
+        """A callback may keep its last Run, and is copied for the threads of the next call."""
+        return self
+
     @property
     def step(self) -> int:
         """How many batches are finished."""

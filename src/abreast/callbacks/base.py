@@ -13,7 +13,7 @@ Record = dict[str, Any]
 class Callback:
     """Runs on every rank. Override the events that you need; each gets the `Run`.
 
-    With `state_dict` and `load_state_dict` a callback is checkpointed, and handed back from rank 0.
+    With `state_dict` and `load_state_dict` a callback is checkpointed. Its attributes come back from rank 0.
 
     Attributes:
         lightweight: A class may set this to True if it draws no random numbers and its `run.stop()` and `run.save()`

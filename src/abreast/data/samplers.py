@@ -27,11 +27,13 @@ from torch.utils.data import (
 
 from abreast.comm import World
 from abreast.data.hugging_face import is_hugging_face, must_stay_in_its_epoch
+from abreast.data.wrappers import unwrap
 from abreast.errors import DataError
 from abreast.rng import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 
 _STANDARD_PACKAGES = ("torch", "torchdata", "builtins", "numpy")
 _started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers iterated in this process
+_passes_made: dict[int, int] = {}
 
 
 def samplers_in(holder: Any) -> list[Any]:
@@ -100,8 +102,22 @@ def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.dev
         return
     with suppress(TypeError):  # it has __slots__
         _started[id(custom)] = custom
-    for earlier in range(epoch):
+    for earlier in range(_passes_made.pop(id(custom), 0), epoch):
         deque(iterate_seeded(sampler, seed, earlier, device), maxlen=0)
+
+
+def started_in(data: Any) -> list[int]:
+    """The places of the data's samplers that need no replay. Their state travels to workers and back."""
+    return [place for place, sampler in enumerate(samplers_in(unwrap(data)[0])) if id(sampler) in _started]
+
+
+def mark_started(data: Any, places: list[int], passes: int | None = None) -> None:
+    """Takes another process's `started_in`. A restarted worker still replays the epochs after the first `passes`."""
+    for place, sampler in enumerate(samplers_in(unwrap(data)[0]) if places else ()):
+        if place in places and passes is None:
+            _started[id(sampler)] = sampler
+        elif place in places and passes is not None:
+            _passes_made[id(sampler)] = passes
 
 
 def order_as_tensor(batch_sampler: Any, seed: int, epoch: int) -> Tensor | None:

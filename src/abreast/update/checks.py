@@ -138,7 +138,7 @@ class OutsideModules:
         if changed := self.changed():
             self.world.warn(
                 f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
-                "shared, saved or handed back. Pass the model as a dict of modules that includes it."
+                "shared between the ranks or saved. Pass the model as a dict of modules that includes it."
             )
 
 

@@ -161,11 +161,13 @@ class ModelRunner:
         if self.seeds:
             seed_all(self.state.seed, *seed_path, position.piece, device=device)
         here.position, self._ran = position, True
+        watch = self.state.watch
         try:
-            if self.formats.autocast is None:
-                return self.strategy.forward(step, data)
-            with torch.autocast(device.type, self.formats.autocast):
-                return self.strategy.forward(step, data)
+            with watch("training" if position.training else "evaluation") if watch else NOTHING:
+                if self.formats.autocast is None:
+                    return self.strategy.forward(step, data)
+                with torch.autocast(device.type, self.formats.autocast):
+                    return self.strategy.forward(step, data)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise

@@ -9,7 +9,7 @@ from abreast.data.feed import Feed, check_same_data
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
 from abreast.errors import DataError
-from abreast.update.runner import ModelRunner
+from abreast.update.runner import NOTHING, ModelRunner
 
 CONTENTS = "contents"
 """The fingerprint's key for digests of the data: as it was opened, and as it was last read. A resume ignores them."""
@@ -105,7 +105,8 @@ class TrainingData:
         self._current = None
         try:
             assert self._batches is not None
-            self._current = next(self._batches, None)
+            with state.watch("loading") if state.watch and not starts else NOTHING:
+                self._current = next(self._batches, None)
         except BaseException:
             self._batches = None  # a generator that raised would look like the epoch's end
             raise

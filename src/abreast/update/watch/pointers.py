@@ -1,6 +1,6 @@
 """Python numbers on the model's layers that the function of a BatchLoss moves on, such as the pointer of a queue.
 
-That happens once per batch, as in the plain loop. But such a number is neither saved nor handed back by workers.
+That happens once per batch, as in the plain loop. But such a number is not saved.
 """
 
 from __future__ import annotations

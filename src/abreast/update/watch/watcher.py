@@ -205,10 +205,10 @@ class Watcher:
         if pointers := {name for each in reports for name in each.pointers} - set(counters):
             self._warn(
                 "pointer",
-                f"The function of the BatchLoss moves {min(pointers)} on. A plain number is neither saved in a "
-                "checkpoint nor handed back by worker processes, so a resumed run or a second `fit` starts from the "
-                "old one. Keep it in a buffer, or give `stateful=` an object whose state_dict and load_state_dict "
-                "read and set it, and any other plain attribute that changes with it.",
+                f"The function of the BatchLoss moves {min(pointers)} on. A plain number is not saved in a "
+                "checkpoint, so a resumed run starts from the old one. Keep it in a buffer, or give `stateful=` an "
+                "object whose state_dict and load_state_dict read and set it, and any other plain attribute that "
+                "changes with it.",
             )
         if generators := [name for each in reports for name in each.generators]:
             self._warn(
