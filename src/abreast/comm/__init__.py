@@ -2,6 +2,7 @@
 
 A call goes from `world` through `dispatch` (containers, argument checks), `collectives` (shapes and dtypes) and
 `primitives` (padding) to a `Transport`. A `Channel` orders the calls and records them for the `watchdog`.
+`stalls` notices a rank that is stuck outside them.
 """
 
 from abreast import _torch  # noqa: F401 (refuses a torch that lacks what the imports below need)
@@ -19,6 +20,7 @@ from abreast.comm.lifecycle import (
     transport_name,
     watched,
 )
+from abreast.comm.stalls import watching
 from abreast.comm.threads import shares_process, taking_turns
 from abreast.comm.transport import Transport
 from abreast.comm.world import World, overlaps, sum_in_place, summable
@@ -47,4 +49,5 @@ __all__ = [
     "transport_name",
     "using",
     "watched",
+    "watching",
 ]

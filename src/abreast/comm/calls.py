@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import linecache
 import os
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -20,6 +22,11 @@ _COMM = os.path.dirname(__file__) + os.sep
 _ABREAST = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_RAW = tuple(
+    os.path.join(_TORCH, "distributed", name)
+    for name in ("distributed_c10d.py", "rendezvous.py", "_functional_collectives.py")
+)
+_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy", "pudb")
 
 
 def describe(signature: Signature) -> str:
@@ -51,7 +58,62 @@ def call_site(frame: FrameType | None) -> str:
     return internal
 
 
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def entry_point(frame: FrameType | None) -> object:
+    """The innermost line of abreast in the stack, with the function that it called."""
+    called = None
+    for each in outwards(frame):
+        if each.f_code.co_filename.startswith(_ABREAST):
+            return each.f_code, each.f_lineno, called
+        called = each.f_code
+    return called
+
+
+def raw_call(frame: FrameType | None) -> str:
+    """The call of torch.distributed that the stack ends in, or ""."""
+    if frame is None or not torch.distributed.is_available():
+        return ""
+    if frame.f_code.co_filename in _RAW:
+        names = [each.f_code.co_name for each in outwards(frame) if each.f_code.co_filename in _RAW]
+        return f"torch.distributed.{names[-1]}"
+    file = frame.f_code.co_filename
+    if torch.distributed.is_initialized() and not file.startswith((_ABREAST, _STDLIB)):
+        # An asynchronous call's `wait` is native and has no frame, unlike that of an Event or a process.
+        line = linecache.getline(file, frame.f_lineno or 0)
+        return "wait() of an asynchronous call" if ".wait()" in line and "os.wait()" not in line else ""
+    return ""
+
+
+def seen_before(frame: FrameType) -> bool:
+    """Whether this very call of torch.distributed was passed here before, and not just one like it.
+
+    A reference to the frame would keep its tensors alive, so it is marked with a flag that only a tracer reads.
+    """
+    if frame.f_code.co_filename not in _RAW:
+        return True
+    seen, frame.f_trace_lines = not frame.f_trace_lines, False
+    return seen
+
+
+def in_debugger(frame: FrameType | None) -> bool:
+    """Whether the stack ends at a debugger's prompt. A debugger that only runs the script is further out."""
+    for each in outwards(frame):
+        if each.f_code.co_filename.startswith(_ABREAST):
+            break
+        if str(each.f_globals.get("__name__")).partition(".")[0] in _DEBUGGERS:
+            return True
+    return False
+
+
 def format_stack(frame: FrameType | None) -> str:
+    """The innermost calls, without those that carry out a collective."""
+    inside = list(takewhile(lambda each: each.f_code.co_filename.startswith(_COMM), outwards(frame)))
+    frame = inside[-1] if inside else frame
     return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
 

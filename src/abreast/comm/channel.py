@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from abreast.comm.calls import Signature, by_rank, call_site, describe
+from abreast.comm.clock import Stopwatch
 from abreast.comm.nccl import NcclGroup
 from abreast.comm.objects import gather_bytes
 from abreast.comm.transport import TICK, Lost, Mismatch, Transport
@@ -36,13 +37,20 @@ class Monitor(Protocol):
     def announce(self, member: Member) -> None: ...
     def leave(self, timeout: float) -> None: ...
     def drop(self, member: Member) -> None: ...
+    def check_link(self, member: Member, call: Call, waited: float) -> None: ...
+    def explain_stall(self, member: Member, seconds: float, repeat: int) -> Future[str]: ...
+    def claim(self, key: str, text: str) -> Future[str]: ...
 
 
 class Member:
     """One rank's state, shared by its world and all its groups. The watchdog reads it from another thread."""
 
-    def __init__(self, rank: int, timeout: float) -> None:
-        self.rank, self.timeout = rank, timeout
+    def __init__(self, rank: int, timeout: float, first_on_node: bool = True) -> None:
+        self.rank, self.timeout, self.first_on_node = rank, timeout, first_on_node
+        self.pieces = 0
+        """The number of pieces begun, in training or evaluation."""
+        self.stalled = 0.0
+        """The seconds since this rank last made progress, while that is watched."""
         self.thread: int | None = None
         self.issued: dict[str, int] = {}
         """The number of calls so far, by channel name."""
@@ -132,7 +140,7 @@ class Channel:
         self.on_mismatch: Callable[[], None] = lambda: None
         self._background: tuple[Call, threading.Thread] | None = None
         self._running: Call | None = None
-        self._blocked: tuple[Call | None, float] = (None, 0.0)
+        self._blocked: tuple[Call | None, Stopwatch] = (None, Stopwatch())
         member.issued[name] = 0
         member.channels.append(weakref.ref(self))
         transport.tick = self._tick
@@ -240,11 +248,14 @@ class Channel:
         if call is None:
             return
         if self._blocked[0] is not call:
-            self._blocked = call, time.monotonic() - TICK
+            self._blocked = call, Stopwatch(TICK)
+        waited = self._blocked[1].read()
+        if member.watchdog:
+            member.watchdog.check_link(member, call, waited)
         if member.warning:
             text, member.warning = member.warning, None
             warnings.warn(text, AbreastWarning, stacklevel=1)
-        if time.monotonic() - self._blocked[1] > member.timeout - TICK:
+        if waited > member.timeout - TICK:
             explained = member.timeout > DIAGNOSIS_SECONDS or (member.report and member.report[0] is call)
             self._give_up(call, member.timeout_reason(), 0.0 if explained else DIAGNOSIS_SECONDS)
 

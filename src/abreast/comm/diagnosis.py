@@ -10,6 +10,8 @@ from typing import TypedDict
 
 from abreast.comm.calls import by_rank, format_ranks
 
+NO_ANSWER = "The other ranks cannot be asked: the link to the node of rank 0 is cut, or that node is gone or stopped."
+
 
 class CallState(TypedDict):
     channel: str
@@ -30,6 +32,10 @@ class State(TypedDict):
     waited: float
     site: str
     stack: str
+    raw: str  # the call of torch.distributed that the rank is in
+    pieces: int
+    stalled: float
+    debugged: bool
 
 
 def find_hang(states: dict[int, State], me: int, size: int) -> str | None:
@@ -54,7 +60,8 @@ def find_hang(states: dict[int, State], me: int, size: int) -> str | None:
 def late_ranks(states: dict[int, State], me: int, size: int) -> list[int]:
     """The ranks that `me` waits for, and that are not themselves waiting for another."""
     others = sorted(rank for rank, missing in _wait_graph(states, me, size).items() if not missing and rank != me)
-    return others or [rank for rank in range(size) if rank not in states or not states[rank]["fresh"]]
+    silent = [rank for rank in range(size) if rank not in states or not states[rank]["fresh"]]
+    return silent if set(others) <= set(silent) else others
 
 
 def explain(states: dict[int, State], late: list[int], size: int) -> str:
@@ -62,9 +69,45 @@ def explain(states: dict[int, State], late: list[int], size: int) -> str:
     table = _table(states, set(), size)
     if not late:
         return f"No rank is missing, so the link between them is slow or cut:\n{table}"
-    stacks = [(rank, states[rank]["stack"]) for rank in late[:3] if rank in states and states[rank]["fresh"]]
-    shown = "".join(f"\nThe stack of rank {rank}:\n{stack}" for rank, stack in stacks if stack)
-    return f"The wait is for {format_ranks(late)}:\n{table}{shown}"
+    return f"The wait is for {format_ranks(late)}:\n{table}{_stacks(states, late)}"
+
+
+def stall(states: dict[int, State], stalled: list[int], size: int, seconds: float) -> str:
+    """The warning about ranks that make no progress while no rank waits for them in a collective."""
+    who = "" if len(stalled) == size else f" on {format_ranks(stalled)}"
+    advice = _advice([rank for rank in stalled if states[rank]["raw"]])
+    shown = [*stalled, *(range(size) if any(states[rank]["raw"] for rank in stalled) else ())]
+    return f"{_no_progress(seconds)}{who}. {advice}\n{_table(states, set(), size)}{_stacks(states, shown)}"
+
+
+def stall_alone(state: State, rank: int, seconds: float, cut_off: bool) -> str:
+    """The same from one rank's state, as it has no peers or cannot ask them."""
+    advice = _advice([rank] if state["raw"] else [])
+    if cut_off:
+        return f"{_no_progress(seconds)} on rank {rank}. {advice}\n{NO_ANSWER}\nIts stack:\n{state['stack']}"
+    return f"{_no_progress(seconds)}, at {state['site']}. {advice}\nThe stack:\n{state['stack']}"
+
+
+def _no_progress(seconds: float) -> str:
+    return f"There has been no progress for {round(seconds, 1 if seconds < 10 else None):g} s"
+
+
+def _advice(raw: list[int]) -> str:
+    if raw:
+        return (
+            f"A call of torch.distributed has not returned on {format_ranks(raw)}. Unless another rank is only slow, "
+            "check that all ranks of the group make that call. It gives up at its process group's timeout."
+        )
+    return "That is fine if this work takes so long. If it is stuck, end the job, since `timeout` does not."
+
+
+def _stacks(states: dict[int, State], ranks: list[int]) -> str:
+    """The first three distinct stacks of these ranks."""
+    alike: dict[str, list[int]] = {}
+    for rank in dict.fromkeys(ranks):
+        if rank in states and states[rank]["fresh"] and states[rank]["stack"]:
+            alike.setdefault(states[rank]["stack"], []).append(rank)
+    return "".join(f"\nThe stack of {format_ranks(same)}:\n{stack}" for stack, same in list(alike.items())[:3])
 
 
 def _wait_graph(states: dict[int, State], me: int, size: int) -> dict[int, list[int]]:
@@ -99,5 +142,5 @@ def _activity(state: State | None, finished: int, stuck: bool) -> str:
         group = f" in the group {state['call']['ranks']}" if state["call"]["ranks"] else ""
         return f"{state['call']['text']}{group} at {state['site']}"
     if state and state["fresh"]:
-        return f"in no collective, at {state['site']}"
+        return f"in {state['raw'] or 'no collective'}, at {state['site']}"
     return "does not answer (it is dead, stopped, cut off, or in native code that holds the interpreter's lock)"

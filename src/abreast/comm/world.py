@@ -52,7 +52,9 @@ class World:
         self.local_rank = self.rank if local_rank is None else local_rank
         self.local_size = self.size if local_size is None else local_size
         self.node_rank, self.device = node_rank, torch.device(device)
-        self.channel = channel or Channel(transport, Member(self.rank, timeout), "world", range(self.size))
+        self.channel = channel or Channel(
+            transport, Member(self.rank, timeout, self.local_rank == 0), "world", range(self.size)
+        )
         self.transport, self.member = transport, self.channel.member
         self.sums = make_sums(self.channel)
         self.single_node = self.local_size == self.size
