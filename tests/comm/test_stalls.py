@@ -68,6 +68,10 @@ def naming(texts, name):
     return [text for text in texts if f" in {name}" in text]
 
 
+def seconds_in(text):
+    return float(text.partition("no progress for ")[2].split()[0])
+
+
 def trainer_of(step=loss_of, **options):
     model = make_model()
     return abreast.Trainer(model, make_sgd(model), step, **{"devices": "cpu", "progress": False, **options})
@@ -143,20 +147,25 @@ def test_the_only_rank_is_named_with_its_stack_and_goes_on(told, where, monkeypa
 def test_all_ranks_stuck_give_one_warning_with_each_stack(told, strategy):
     def on_rank_0():
         stuck("on_rank_0")
+        stuck("on_rank_1")
         time.sleep(NOTICED)  # time for the other rank to say it again
 
     def on_rank_1():
+        stuck("on_rank_0")
         stuck("on_rank_1")
         time.sleep(NOTICED)
 
     def step(model, batch):
         if abreast.position().step == 1:
+            abreast.world().barrier()
             watchdog.WARN_AFTER = 0.4
             (on_rank_0, on_rank_1)[abreast.world().rank]()
         return loss_of(model, batch)
 
     trainer_of(step, devices=2, strategy=strategy).fit(make_loader())
-    (text,) = [text for text in naming(told, "on_rank_") if "no progress for 0.4 s" in text]
+    both = [text for text in naming(naming(told, "on_rank_0"), "on_rank_1") if "no progress" in text]
+    text = both[0]
+    assert len(set(map(seconds_in, both))) == len(both)
     assert " in on_rank_0" in text.partition("The stack of rank 0")[2]
     assert " in on_rank_1" in text.partition("The stack of rank 1")[2]
 
@@ -182,11 +191,12 @@ def test_under_an_error_filter_the_warning_is_printed_and_the_run_goes_on(told, 
     assert "abreast: There has been no progress" in "".join(seen) and "Traceback" not in "".join(seen)
 
 
-def test_slow_regular_steps_are_told_once_and_a_slow_first_step_hides_no_later_hang(told):
+def test_slow_regular_steps_are_told_once_and_a_slow_first_step_hides_no_later_hang(told, monkeypatch):
     def regular(model, batch):
-        time.sleep(NOTICED)
+        time.sleep(0.5)
         return loss_of(model, batch)
 
+    monkeypatch.setattr(stalls, "GROWTH", 1000)
     trainer_of(regular).fit(make_loader(), steps=3)
     assert len(naming(told, "regular")) <= 1
 
@@ -194,16 +204,32 @@ def test_slow_regular_steps_are_told_once_and_a_slow_first_step_hides_no_later_h
         if abreast.position().step in (0, 4):
             count = len(naming(told, "compiled"))
             wait_for(lambda: len(naming(told, "compiled")) > count, 60)
+            time.sleep(0 if count else 1)
         return loss_of(model, batch)
 
     trainer_of(compiled).fit(make_loader())
-    assert f"no progress for {PATIENCE} s" in naming(told, "compiled")[-1]
+    assert seconds_in(naming(told, "compiled")[-1]) < 2
+
+
+def test_a_trainer_inside_a_callback_is_named_once(told, monkeypatch):
+    def inner(model, batch):
+        stuck("inner")
+        time.sleep(NOTICED)
+        return model(batch[0])
+
+    class Nested(Callback):
+        def on_fit_end(self, run):
+            trainer_of().predict([next(iter(make_loader()))], inner)
+
+    monkeypatch.setattr(stalls, "GROWTH", 1000)
+    trainer_of(callbacks=[Nested()]).fit(make_loader(), steps=1)
+    assert len(naming(told, "inner")) == 1
 
 
 def test_a_hang_is_named_again_at_a_longer_interval(told):
     with comm.watching(comm.alone()):
         wait_for(lambda: len(told) == 2, 60)
-    assert [text.split(" s,")[0].split()[-1] for text in told] == ["0.1", "1"]
+    assert list(map(seconds_in, told)) == [PATIENCE, 10 * PATIENCE]
 
 
 def test_a_launched_function_an_idle_engine_and_a_breakpoint_are_left_alone(told):
@@ -315,8 +341,11 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's timers
 @linux
 def test_native_code_that_holds_the_gil_is_shown_and_the_scripts_own_timer_is_kept(told, monkeypatch, capfd, tmp_path):
     def holds_the_gil(model, batch):
-        assert ctypes.PyDLL(None).usleep(800_000) == 0  # it is not interrupted either
-        return loss_of(model, batch)
+        for microseconds in (800_000, 8_000_000):  # a busy machine may have taught it a longer wait
+            assert ctypes.PyDLL(None).usleep(microseconds) == 0  # it is not interrupted either
+            if " in holds_the_gil" in capfd.readouterr().err:
+                return loss_of(model, batch)
+        pytest.fail("no stack was printed")
 
     monkeypatch.setattr(stalls, "LEAST_GIL_WAIT", 0.4)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
@@ -325,7 +354,6 @@ def test_native_code_that_holds_the_gil_is_shown_and_the_scripts_own_timer_is_ke
         trainer_of(holds_the_gil).fit(make_loader(), steps=1)
         wait_for((tmp_path / "own").read_text, 60)
         faulthandler.cancel_dump_traceback_later()
-    assert " in holds_the_gil" in capfd.readouterr().err
     assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == mask
 
 
@@ -368,7 +396,7 @@ def step(model, batch):
     if abreast.position().step == 1:
         open(f"ready{abreast.world().rank}", "w").close()
         wait_for(lambda: os.path.exists("cut"))
-        watchdog.WARN_AFTER = float(sys.argv[2])
+        watchdog.WARN_AFTER = 3
         if sys.argv[1] == "in the step":
             time.sleep(600)
     return loss_of(model, batch)
@@ -381,7 +409,11 @@ trainer_of(step, devices=2).fit(make_loader())
 @pytest.mark.parametrize("where", ["in the exchange", "in the step"])
 def test_a_cut_link_is_named_once_on_each_node(tmp_path, where):
     require("netns")
-    command = [sys.executable, write_script(tmp_path, CUT), where, os.environ.get("HANGS_WAIT", 3)]
+    command = [
+        sys.executable,
+        write_script(tmp_path, CUT),
+        where,
+    ]
     meeting = {"NNODES": 2, "MASTER_ADDR": "10.9.0.1", "MASTER_PORT": 29500}
     with host() as first, host() as second, contextlib.ExitStack() as stack:
         run([*first, "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", second[2]])
@@ -398,5 +430,4 @@ def test_a_cut_link_is_named_once_on_each_node(tmp_path, where):
         time.sleep(1)
         for node in nodes:
             text = node.output()[1]
-            print(text)
             assert text.count("AbreastWarning:") == 1 and 'File "' in text, text

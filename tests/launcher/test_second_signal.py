@@ -126,6 +126,7 @@ def test_a_second_signal_lets_a_step_of_the_usual_length_finish(said, tmp_path):
     assert checkpoints(tmp_path) == ["step-00000002"]
 
 
+@pytest.mark.filterwarnings("ignore:There has been no progress")
 @pytest.mark.parametrize("disk", ["slow", "stuck"])
 def test_a_save_is_given_up_only_once_it_has_been_called_stuck(said, tmp_path, monkeypatch, disk):
     write_file, over = writing.write_file, threading.Event()
@@ -136,7 +137,7 @@ def test_a_save_is_given_up_only_once_it_has_been_called_stuck(said, tmp_path, m
 
     def write(*arguments):
         if not over.is_set():
-            time.sleep(2 * SOON)
+            said("SIGTERM takes effect when the checkpoint is written")
             for _ in range(2):
                 os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(3 * SOON)
@@ -154,7 +155,6 @@ def test_a_save_is_given_up_only_once_it_has_been_called_stuck(said, tmp_path, m
         assert checkpoints(tmp_path) == (["step-00000001"] if disk == "slow" else [])
     finally:
         over.set()
-    assert "SIGTERM takes effect when the checkpoint is written" in said()
 
 
 def test_an_event_loops_wakeup_descriptor_gets_the_signals_and_is_put_back():
@@ -184,17 +184,20 @@ def step(model, batch):
     in_gloo()
 
 hurry()
+make_trainer()  # the optimizer's imports, once for all
 signals.NATIVE_WAIT, jobs, results = SOON, {}, {}
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
     if (pid := os.fork()) == 0:
+        sys.stderr = open(f"said-{os.getpid()}", "w")
         make_trainer(step, devices="cpu").fit(make_loader(num_workers=1))
     jobs[pid] = number
 wait_for(lambda: all(os.path.exists(f"blocked-{pid}") for pid in jobs))
 loaders = [child.pid for pid in jobs for child in psutil.Process(pid).children()]
-for _ in range(2):
-    time.sleep(1)
-    for pid, number in jobs.items():
-        os.kill(pid, number)
+for pid, number in jobs.items():
+    os.kill(pid, number)
+for pid, number in jobs.items():
+    wait_for(lambda: "send the signal again" in open(f"said-{pid}").read())
+    os.kill(pid, number)
 codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) - number for pid, number in jobs.items()]
 wait_for(lambda: not any(map(is_alive, loaders)), 30)
 print(json.dumps([codes, len(loaders)]))

@@ -30,6 +30,7 @@ class _Sentinel:
         self._stopping = threading.Event()
         self._checked = time.monotonic()
         self._filters: Any = None
+        self._ended: int | None = None
 
     def start(self) -> None:
         if self.checks and self._thread is None:
@@ -45,11 +46,8 @@ class _Sentinel:
         self._remove_filter()
         if thread is None or thread is threading.current_thread():
             return
-        deadline = time.monotonic() + 1.0  # it may be inside the user's handler of warnings
-        thread.join(1.0)
-        # Before Python 3.13 `join` returns a moment before the system's thread ends, which a fork would count.
-        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
-            time.sleep(0)
+        thread.join(1.0)  # it may be inside the user's handler of warnings
+        self._ended = None if thread.is_alive() else thread.native_id
 
     def _run(self, stopping: threading.Event) -> None:
         if hasattr(signal, "pthread_sigmask"):  # signals are the other threads' to take, but for `dumps.GilAlarm`
@@ -66,6 +64,10 @@ class _Sentinel:
     def before_fork(self) -> None:
         self.lock.acquire()
         self.stop()
+        # Before Python 3.13 `join` returns a moment before the system's thread ends, which a fork would count.
+        ended, self._ended, deadline = self._ended, None, time.monotonic() + 0.1
+        while ended and os.path.exists(f"/proc/self/task/{ended}") and time.monotonic() < deadline:
+            time.sleep(0.0001)
 
     def after_fork(self) -> None:
         try:

@@ -14,11 +14,12 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from itertools import dropwhile
 from types import FrameType
 
 from abreast import _torch
 from abreast.comm import calls, diagnosis, dumps, sentinel
-from abreast.comm.channel import Member
+from abreast.comm.channel import Member, Monitor
 from abreast.comm.clock import Stopwatch
 from abreast.comm.watchdog import patience, state_of, store_patience
 from abreast.comm.world import World
@@ -87,12 +88,18 @@ class Watch:
         """The longest pause that has ended during this piece or the one before."""
         return self._pace.usual(self.member.pieces)
 
+    @property
+    def innermost(self) -> bool:
+        """Whether the thread is not at work in another World's call, such as a Trainer that a callback runs."""
+        later = dropwhile(lambda watch: watch is not self, list(watches.values()))
+        return not any(watch is not self and watch.working and watch.thread == self.thread for watch in later)
+
     def frame(self) -> FrameType | None:
         return sys._current_frames().get(self.thread)  # noqa: SLF001 (documented)
 
     def say_once(self, key: str, text: str) -> None:
         """Prints the text, unless another rank has claimed the key."""
-        self._ask(self.member.watchdog and self.member.watchdog.claim(key, text), lambda: text, say)
+        self._ask(lambda watchdog: watchdog.claim(key, text), lambda: text, say)
 
     def _set_alarm(self) -> None:
         if self._has_alarm:
@@ -113,7 +120,7 @@ class Watch:
         if not (self.working or (raw and frame and calls.seen_before(frame))) or mark != self._mark:
             self._pace.add(paused, self._mark[0], self._place)
             self._restart(mark)
-        elif calls.in_debugger(frame):
+        elif calls.in_debugger(frame) or not self.innermost:
             self._restart(mark)
         else:
             member.stalled = paused
@@ -141,11 +148,14 @@ class Watch:
             text = diagnosis.stall_alone(state, member.rank, seconds, cut_off=member.watchdog is not None)
             return text if member.stalled >= seconds else ""
 
-        self._ask(member.watchdog and member.watchdog.explain_stall(member, seconds, self._told), alone, warn)
+        self._ask(lambda watchdog: watchdog.explain_stall(member, seconds, self._told), alone, warn)
 
-    def _ask(self, answer: Future[str] | None, otherwise: Callable[[], str], emit: Callable[[str], None]) -> None:
-        if answer is not None:
-            self._asked.append((answer, Stopwatch(), otherwise, emit))
+    def _ask(
+        self, question: Callable[[Monitor], Future[str]], otherwise: Callable[[], str], emit: Callable[[str], None]
+    ) -> None:
+        """Emits the watchdog's answer when it comes, or this rank's own words if there is none."""
+        if watchdog := self.member.watchdog:
+            self._asked.append((question(watchdog), Stopwatch(), otherwise, emit))
         elif text := otherwise():
             emit(text)
 

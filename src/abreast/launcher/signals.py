@@ -149,8 +149,10 @@ class _Escalation:
     def _enforce(self) -> None:
         """Exits if the main thread does not act on the end."""
         ending, raised = self._signals.ending, self._signals.raised
-        # After two Ctrl-C the clean-up may take its time, and the script may want to go on.
-        if self._protected or (raised and self._interrupts == 2 and self._events[-1] == signal.SIGINT):
+        # After two Ctrl-C the script may want to go on, so a long kernel and the clean-up may take their time.
+        twice = self._interrupts == 2 and self._events[-1] == signal.SIGINT
+        as_usual = any(0 < watch.member.stalled < 2 * watch.usual for watch in _watches())
+        if self._protected or (twice and (raised or as_usual)):
             self._since_ending = Stopwatch()
         elif self._since_ending.read() > (UNWIND_WAIT if raised else NATIVE_WAIT):
             if self._events[-1] != signal.SIGINT or not ("ipykernel" in sys.modules or hasattr(sys, "ps1")):
@@ -162,7 +164,7 @@ class _Escalation:
 
 
 def _watches() -> list[stalls.Watch]:
-    return [watch for watch in list(stalls.watches.values()) if watch.working]
+    return [watch for watch in list(stalls.watches.values()) if watch.working and watch.innermost]
 
 
 def _is_saving() -> bool:
