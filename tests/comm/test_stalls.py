@@ -170,6 +170,12 @@ def test_all_ranks_stuck_give_one_warning_with_each_stack(told, strategy):
     assert " in on_rank_1" in text.partition("The stack of rank 1")[2]
 
 
+def test_a_short_timeout_brings_the_warning_sooner_and_ends_nothing(told, monkeypatch):
+    monkeypatch.setattr(watchdog, "WARN_AFTER", 30.0)
+    trainer_of(stuck_step, timeout=0.4).fit(make_loader())
+    assert seconds_in(naming(told, "stuck_step")[0]) < 30
+
+
 def test_a_stuck_logger_is_named_by_the_caller(told):
     class Slow(Logger):
         def log(self, *_):

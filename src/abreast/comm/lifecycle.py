@@ -30,9 +30,9 @@ _open: dict[World, int] = {}
 """The worlds to close at exit, with their process ids: a forked child must not close its parent's."""
 
 
-def alone(device: torch.device | str = "cpu") -> World:
-    """A world of size 1."""
-    return World(Alone(), device=device)
+def alone(device: torch.device | str = "cpu", timeout: float = 1800.0) -> World:
+    """A world of size 1. It never waits, but `timeout` also decides how soon a stall is named."""
+    return World(Alone(), device=device, timeout=timeout)
 
 
 def connect(

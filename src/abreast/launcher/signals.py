@@ -30,7 +30,9 @@ STUCK_AFTER = 3.0
 """The seconds without progress after which a signal is said to wait, and a second one may end the job."""
 NATIVE_WAIT, UNWIND_WAIT = 2.0, 10.0
 """The seconds that the main thread gets to raise the exception, and then to leave the call."""
-_CHECKPOINT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "checkpoint", "")
+_SAVING = tuple(
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checkpoint", "emergency")
+)
 
 
 class Signals:
@@ -168,9 +170,9 @@ def _watches() -> list[stalls.Watch]:
 
 
 def _is_saving() -> bool:
-    """Whether any thread is in the code that writes checkpoints."""
+    """Whether any thread is in the code that writes checkpoints, or that prepares one after a failure."""
     frames = sys._current_frames().values()  # noqa: SLF001 (documented)
-    return any(each.f_code.co_filename.startswith(_CHECKPOINT) for frame in frames for each in calls.outwards(frame))
+    return any(each.f_code.co_filename.startswith(_SAVING) for frame in frames for each in calls.outwards(frame))
 
 
 def _gets_copies() -> bool:
