@@ -44,6 +44,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
         "torch.utils.data.dataloader": ["_MultiProcessingDataLoaderIter._shutdown_workers"],
         "torch.distributed": [
             "distributed_c10d._get_default_store",  # joining the user's process group
+            "distributed_c10d._world.pg_map",  # the user's groups, to see whether their calls make progress
             *("ProcessGroupGloo._Options._devices", "ProcessGroupGloo._Options._timeout"),  # listening on loopback
         ],
         "<Module>": [
@@ -391,6 +392,17 @@ def intercepting_operators(handle: Callable[[Any, tuple[Any, ...], dict[str, Any
             return handle(func, args, kwargs or {})
 
     return Intercepting()
+
+
+def raw_collectives_issued() -> int:
+    """A count that grows with each collective of torch.distributed. It tells a loop of calls from one long wait."""
+    total = 0
+    with contextlib.suppress(AttributeError, RuntimeError):
+        groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+        for group in groups:
+            with contextlib.suppress(RuntimeError):  # not every back end counts
+                total += group._get_sequence_number_for_group()
+    return total
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -6,7 +6,7 @@ Read `_update` first. It and the methods below it are all that happens to a grad
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -91,7 +91,8 @@ class Engine:
         plan, strategy = choose_plan(state.config, model)
         world = join_existing(plan, state.config)
         state.attach(model, optimizer, scheduler)
-        self._setup(state, strategy, world, preserve_rng=True)
+        with comm.watching(world):
+            self._setup(state, strategy, world, preserve_rng=True)
 
     @classmethod
     def from_state(cls, state: TrainState, strategy: Strategy, world: World) -> Engine:
@@ -107,7 +108,7 @@ class Engine:
         self._runner = runner = ModelRunner(state, strategy, world)  # places, shards and compiles the model
         self._strategy, self._mesh, self._runtime = runner.strategy, runner.mesh, runner.runtime
         self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
-        self._rng = (lambda: preserved(world.device)) if preserve_rng else lambda: NOTHING
+        self._rng = (lambda: _own_call(world)) if preserve_rng else lambda: NOTHING
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
         self._watcher = Watcher(runner)
@@ -513,13 +514,14 @@ class Engine:
             self._outside_modules = checks.OutsideModules(self.state, self.world)
         self.length(data)
         self._find_tensors()
-        while True:
-            with self._rng():
-                batch = self._data.next()
-            if batch is None:
-                break
-            yield batch
-            self._data.finish(batch)
+        with comm.watching(self.world, working=False):
+            while True:
+                with self._rng():
+                    batch = self._data.next()
+                if batch is None:
+                    break
+                yield batch
+                self._data.finish(batch)
         self._end_epoch()
 
     def epoch_values(self) -> dict[str, float]:
@@ -652,6 +654,13 @@ class Engine:
             self._buffers.close()
         finally:
             self._runner.close()
+
+
+@contextmanager
+def _own_call(world: World) -> Iterator[None]:
+    """A call from the user's own loop leaves the generators as they were, and is watched for a stall."""
+    with comm.watching(world), preserved(world.device):
+        yield
 
 
 def _copy_gradients(parameters: list[Tensor]) -> None:

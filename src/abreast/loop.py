@@ -23,6 +23,7 @@ from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import set_apart
 from abreast.launcher import attempt, catching_signals
+from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import OnMetric, rates_of
 from abreast.output import CALLBACKS
 from abreast.placement import uncast_afterwards
@@ -121,7 +122,7 @@ class Loop:
         with ExitStack() as stack:
             stack.callback(self.records.flush)
             if self.checkpoints:
-                stack.callback(self.checkpoints.close, at_once=isinstance(sys.exc_info()[1], KeyboardInterrupt))
+                stack.callback(self.checkpoints.close, at_once=ends_at_once(sys.exc_info()[1]))
             self.fire("teardown", self.call.stage)
 
     # Training

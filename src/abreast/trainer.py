@@ -193,6 +193,8 @@ class Trainer:
         is_main = plan.is_main if world is None else world.is_main
         with ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
+            if world is not None:
+                stack.enter_context(comm.watching(world))
             loggers: list[LoggerGroup] = []
             if world is not None and world.size > 1:
                 world.on_main(self._open_run, resume, stack, loggers)
@@ -312,8 +314,9 @@ class Trainer:
     def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
         config, state, build = self._config, self._state, self._given.built_in_workers
         if world is not None:
-            self._objects()
-            run_call(call, state, strategy, world, deliver)
+            with comm.watching(world):
+                self._objects()
+                run_call(call, state, strategy, world, deliver)
             return call.outcome
         # The user's objects come first and by name, so that one which cannot be sent is named in the error.
         parts = {

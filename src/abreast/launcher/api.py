@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -57,7 +58,7 @@ def launch(
     plan = plan_for(devices, _needs_of(strategy))
     if not plan.starts:
         joined = join(plan, timeout=timeout)
-        with comm.using(joined):
+        with comm.using(joined), comm.watching(joined, working=False):
             result = fn(*args)
         comm.check_device_results(joined)
         return joined.all_gather_object(result) if joined.size > 1 else [result]
@@ -90,6 +91,12 @@ def _call_and_gather(parts: dict[str, Any]) -> list[Any]:
     here = world()
     results = here.all_gather_object(_call(parts))
     return results if here.local_rank == 0 else []
+
+
+def _watched(fn: Callable[[dict[str, Any]], Any], parts: dict[str, Any]) -> Any:
+    """Names a stall of this rank. The function of a `launch` may compute for as long as it likes."""
+    with comm.watching(world(), working=fn not in (_call, _call_and_gather)):
+        return fn(parts)
 
 
 def world() -> World:
@@ -165,7 +172,7 @@ def run_workers(
     check_count("restarts", restarts, least=0)
     if restarts and (plan.workers == "threads" or plan.cluster):
         raise SetupError("restarts= serves worker processes on one node. Elsewhere use `abreast run --restarts`.")
-    task = RankCall(fn, parts, tuple(keep_shared), on_message, timeout, uses_compiler)
+    task = RankCall(partial(_watched, fn), parts, tuple(keep_shared), on_message, timeout, uses_compiler)
     if plan.workers == "threads":
         return list(backend_for(plan.needs).run_ranks(plan, task).values())
     return run_in_workers(plan, task, restarts)

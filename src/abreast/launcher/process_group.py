@@ -140,7 +140,7 @@ def alone(plan: Plan, timeout: float) -> World:
     pin(device)
     if plan.needs.process_group and not dist.is_initialized():
         init_default_group(rendezvous.local_store(), ALONE, device, timeout)
-    return comm.alone(device)
+    return comm.alone(device, timeout)
 
 
 def init_default_group(store: dist.Store, info: RankInfo, device: torch.device, timeout: float) -> None:

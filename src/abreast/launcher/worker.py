@@ -74,7 +74,8 @@ def work(caller: Channel, folder: str) -> None:
         try:
             settings.apply_switches(spec.switches)
             process_group.pin(spec.plan.devices[0])
-            parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
+            with comm.watching(comm.alone()):  # not with the call's timeout, which is not meant for imports
+                parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
             for fd in fds:
                 os.close(fd)
             caller.send(("loaded", warm_start.installed_modules(before)))
@@ -106,7 +107,7 @@ def work(caller: Channel, folder: str) -> None:
 
 
 def _run(caller: Channel, folder: str, spec: WorkerSpec, parts: dict[str, Any]) -> dict[int, Any]:
-    job.is_worker, job.restarts = True, spec.restarts
+    job.restarts = spec.restarts
     job.info, job.prefix = spec.info, spec.prefix
     job.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
     if spec.store:
@@ -164,6 +165,7 @@ def _signals_as_in_caller(catching: bool) -> Iterator[None]:
 def _reset_process(caller: Channel, spec: WorkerSpec) -> None:
     """Undoes the fork server's settings, and forwards warnings and log records to the caller."""
     gc.enable()
+    job.is_worker = True
     tempfile.tempdir = None
     torch.set_num_threads(spec.threads)
     sys.modules["__main__"] = types.ModuleType("__main__")

@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from abreast import comm
 from abreast.errors import AbreastWarning, CollectiveError, SetupError, WorkerError
 from abreast.launcher import process_group, serialization, settings, warm_start
 from abreast.launcher.backend import RankCall, backend_for
@@ -105,6 +106,7 @@ class WorkerGroup:
         self._done: set[int] = set()  # workers that are ready to exit, or have exited
         self._exited: set[int] = set()
         self._loaded = 0
+        self._loggers = comm.alone(timeout=specs[0].timeout)
         self._warned: set[tuple[str, str, int]] = set()
         self._pending_signals: list[int] = []
         self._deadline: float | None = None
@@ -122,6 +124,7 @@ class WorkerGroup:
             self._cleanup.callback(signals.listeners.remove, self._forward)
             if signals.received and not self._pending_signals:
                 self._pending_signals.append(signals.received)
+            self._cleanup.enter_context(comm.watching(self._loggers, working=False))
             streams = [self._stream("stdout"), self._stream("stderr")]
             if self._start(streams, signals):
                 self._serve_until(lambda: len(self._done) == len(self._specs))
@@ -243,7 +246,8 @@ class WorkerGroup:
             if self._loaded == len(self._specs):
                 self.on_loaded()
         elif kind == "message" and self._on_message is not None:
-            self._on_message(pickle.loads(details[0]))
+            with comm.watching(self._loggers):  # while one is stuck, the workers' warnings are not read
+                self._on_message(pickle.loads(details[0]))
         elif kind == "warning":
             self._warn(*details)
         elif kind == "log":

@@ -154,6 +154,7 @@ class ModelRunner:
         if self.seeds:
             seed_all(self.state.seed, *seed_path, position.piece, device=device)
         here.position, self._ran = position, True
+        self.world.member.pieces += 1  # progress, for `comm.watching`
         try:
             if self.formats.autocast is None:
                 return self.strategy.forward(step, data)
