@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from abreast import comm
 from abreast.errors import AbreastWarning, CollectiveError, SetupError, WorkerError
 from abreast.launcher import process_group, serialization, settings, warm_start
 from abreast.launcher.backend import RankCall, backend_for
@@ -111,6 +112,7 @@ class WorkerGroup:
         self._done: set[int] = set()  # workers that are ready to exit, or have exited
         self._exited: set[int] = set()
         self._loaded = 0
+        self._loggers = comm.alone(timeout=specs[0].timeout)
         self._warned: set[tuple[str, str, int]] = set()
         self._pending_signals: list[int] = []
         self._failed_at: float | None = None
@@ -129,6 +131,7 @@ class WorkerGroup:
             self._cleanup.callback(signals.listeners.remove, self._forward)
             if signals.received and not self._pending_signals:
                 self._pending_signals.append(signals.received)
+            self._cleanup.enter_context(comm.watching(self._loggers, working=False))
             streams = [self._stream("stdout"), self._stream("stderr")]
             if self._start(streams, signals):
                 self._serve_until(lambda: len(self._done) == len(self._specs) or self._has_unwound())
@@ -271,7 +274,8 @@ class WorkerGroup:
             if isinstance(message := pickle.loads(details[0]), Stage):
                 self._stages[index] = message, time.monotonic()
             elif self._on_message is not None:
-                self._on_message(message)
+                with comm.watching(self._loggers):  # while one is stuck, the workers' warnings are not read
+                    self._on_message(message)
         elif kind == "warning":
             self._warn(*details)
         elif kind == "log":

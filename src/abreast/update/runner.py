@@ -161,6 +161,7 @@ class ModelRunner:
         if self.seeds:
             seed_all(self.state.seed, *seed_path, position.piece, device=device)
         here.position, self._ran = position, True
+        self.world.member.pieces += 1  # progress, for `comm.watching`
         watch = self.state.watch
         try:
             with watch("training" if position.training else "evaluation") if watch else NOTHING:
