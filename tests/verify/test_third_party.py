@@ -1,6 +1,7 @@
 """What libraries do, and a model written for the test would not."""
 
 import importlib
+import json
 import sys
 import threading
 
@@ -24,12 +25,13 @@ def words(verdict):
     return " ".join(str(verdict).split())
 
 
-REGISTRY = {}
+REGISTRY = "abreast_test_term"
+"""An attribute of a library's module, which workers do not get."""
 
 
 def registered():
     """As in transformers, the constructor decides outside the model what the model returns."""
-    REGISTRY["extra term"] = True
+    setattr(json, REGISTRY, True)
     return make_model()
 
 
@@ -38,13 +40,13 @@ def class_weighted(model, batch):
 
 
 def with_extra_term(model, batch, loss=loss_of):
-    return loss(model, batch) + REGISTRY.get("extra term", 0) * model(batch[0]).square().mean()
+    return loss(model, batch) + getattr(json, REGISTRY, 0) * model(batch[0]).square().mean()
 
 
 @pytest.fixture
 def registry():
     yield
-    REGISTRY.clear()
+    vars(json).pop(REGISTRY, None)
 
 
 def test_a_builder_runs_in_the_workers_which_take_the_present_weights(registry):

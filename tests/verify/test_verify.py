@@ -273,9 +273,22 @@ def scaled(model, batch):
     return SCALE * loss_of(model, batch)
 
 
+class Forgetful:
+    scale = 1.0
+
+    def __call__(self, model, batch):
+        return self.scale * scaled(model, batch)
+
+    def __getstate__(self):
+        return {}
+
+
 def test_what_does_not_reach_the_workers_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 2.0)
-    verdict = verify(step=scaled)
+    step = Forgetful()
+    assert verify(step=step)
+    step.scale = 3.0
+    verdict = verify(step=step)
     assert (verdict.agree, verdict.equals_plain, verdict.causes) == (False, False, ("workers",)), verdict
 
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import logging
 import multiprocessing
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
+
+from abreast import _torch
 
 # Each is an attribute of torch. Both the old and the new TF32 settings are here: the old raise once the new are set.
 _ATTRIBUTES = (
@@ -32,12 +36,30 @@ _ATTRIBUTES = (
     "backends.mkldnn.deterministic",
     "utils.deterministic.fill_uninitialized_memory",
 )
+_COMPILER = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _cuda = torch.backends.cuda
+
+
+def _umask() -> int:
+    """It can only be read by setting it. A file that another thread makes meanwhile is private."""
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
-    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "anomaly": (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda pair: torch.set_anomaly_enabled(*pair),
+    ),
+    "denormals": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # it has no getter
+    "numpy errors": (
+        lambda: {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
+        lambda handling: np.seterr(**handling),
+    ),
+    "umask": (_umask, os.umask),
     "flash": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
     "efficient": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
     "math": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
@@ -55,6 +77,7 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
     "argv": (lambda: sys.argv, functools.partial(setattr, sys, "argv")),
     "log level": (lambda: logging.root.level, logging.root.setLevel),
+    "logging off": (lambda: logging.root.manager.disable, logging.disable),
     "start method": (
         # Python 3.14's default would have loader workers import torch afresh, and the user's script too.
         lambda: multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None),
@@ -75,6 +98,17 @@ _SWITCHES.update({path: _attribute(path) for path in _ATTRIBUTES})
 
 
 def read_switches() -> dict[str, Any]:
+    """For `apply_switches` and `as_in_caller`."""
+    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    scoped = {
+        "autocast": [(kind, torch.get_autocast_dtype(kind), True, torch.is_autocast_cache_enabled()) for kind in kinds],
+        "device": torch.get_default_device(),
+        "compiler": {name: _torch.changed_options(sys.modules[name]) for name in _COMPILER if name in sys.modules},
+    }
+    return {**_read(), **scoped}
+
+
+def _read() -> dict[str, Any]:
     values = {}
     for name, (read, _) in _SWITCHES.items():
         try:
@@ -85,11 +119,26 @@ def read_switches() -> dict[str, Any]:
 
 
 def apply_switches(values: dict[str, Any]) -> None:
-    present = read_switches()
+    present = _read()
     for name, value in values.items():
-        if present.get(name) != value or name == "start method":
+        if name in _SWITCHES and (present.get(name) != value or name == "start method"):
             _SWITCHES[name][1](value)
-            present = read_switches()  # some settings are views of others
+            present = _read()  # some settings are views of others
+
+
+@contextlib.contextmanager
+def as_in_caller(values: dict[str, Any], device: torch.device) -> Iterator[None]:
+    """The settings for the call itself. They come after the user's imports, which may set some too."""
+    apply_switches(values)
+    for name, options in values["compiler"].items():
+        for option, value in options.items():
+            setattr(importlib.import_module(name), option, value)
+    with contextlib.ExitStack() as stack:
+        if (default := values["device"]).type != "cpu":
+            stack.enter_context(device if device.type == default.type else default)
+        for arguments in values["autocast"]:
+            stack.enter_context(torch.autocast(*arguments))
+        yield
 
 
 def read_generators() -> tuple[Any, Any, bytes]:

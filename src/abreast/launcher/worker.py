@@ -33,6 +33,8 @@ from abreast.launcher.fork_server import Channel
 from abreast.launcher.plan import Plan
 from abreast.launcher.process_group import job
 from abreast.launcher.rendezvous import RankInfo
+from abreast.launcher.serialization import carrier
+from abreast.launcher.serialization.sources import ProgramFinder
 
 RECEIVED = True
 """The caller's acknowledgement of a payload. Its other messages are a reason to abort, and None to exit."""
@@ -74,13 +76,16 @@ def work(caller: Channel, folder: str) -> None:
         try:
             settings.apply_switches(spec.switches)
             process_group.pin(spec.plan.devices[0])
+            sys.meta_path.insert(0, ProgramFinder(spec.manifest.program, spec.restarts > 0))
             parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
             for fd in fds:
                 os.close(fd)
             caller.send(("loaded", warm_start.installed_modules(before)))
+            parts.pop(carrier.KEY)()
             _add_to_main(definitions)
             settings.apply_generators(spec.generators, spec.info.rank)
-            results = _run(caller, folder, spec, parts)
+            with settings.as_in_caller(spec.switches, spec.plan.devices[0]):
+                results = _run(caller, folder, spec, parts)
             named = {f"The result of rank {rank}": result for rank, result in results.items()}
             _send(caller, "results", named, definitions)
         except BaseException as error:

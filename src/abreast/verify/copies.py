@@ -8,16 +8,12 @@ cannot be copied keeps its value.
 from __future__ import annotations
 
 import io
-import os
 import pickle
 import random
-import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -28,39 +24,11 @@ from abreast import _torch
 from abreast.data.transfer import copy_batch
 from abreast.launcher.serialization import reducers
 from abreast.launcher.serialization.diagnosis import names_used
+from abreast.launcher.serialization.origins import has_users_code, is_users, namespace
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 COPIED_DATA = 1 << 24
 """How many bytes of the data each copy gets for itself. All copies share the rest."""
-_LIBRARIES = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-)
-
-
-def _is_users(module: object) -> bool:
-    file = getattr(sys.modules.get(str(module)), "__file__", None)
-    if module == "__main__" or module not in sys.modules:
-        return True
-    if not isinstance(file, str) or file.startswith(_LIBRARIES) or "site-packages" in file:
-        return False
-    return not _is_installed(file, str(module).partition(".")[0])
-
-
-@cache
-def _is_installed(file: str, package: str) -> bool:
-    """As by pip's --target. An editable install is not, since it is mostly the user's own project."""
-    tops = (path for path in (Path(file), *Path(file).parents) if path.stem == package)
-    return any(top.name in _installed_in(top.parent) for top in tops)
-
-
-@cache
-def _installed_in(folder: Path) -> set[str]:
-    names = set()
-    for record in folder.glob("*.dist-info/RECORD"):
-        with suppress(OSError):
-            names |= {line.split(",")[0].split("/")[0] for line in record.read_text(errors="replace").splitlines()}
-    return names
 
 
 def _kept(*arguments: Any) -> Any:
@@ -171,19 +139,30 @@ class _Pickler(pickle.Pickler):
             self._follow(obj)
             return _kept, (self._keep(obj),)
         if (reduced := reducers.reduction(obj)) is not None:
-            return reduced
+            return (self._whole(obj) if issubclass(kind, torch.optim.Optimizer) else None) or reduced
         if isinstance(obj, GENERATORS):
             self.generators.append(obj)
         elif isinstance(obj, types.MethodType):  # pickle would look it up by name
             return types.MethodType, (obj.__func__, obj.__self__)
         try:
-            default = obj.__reduce_ex__(5)
+            default = self._whole(obj) or obj.__reduce_ex__(5)
         except Exception:
             if isinstance(obj, (Tensor, nn.Module)):
                 raise
             self.complete = False
             return _kept, (self._keep(obj),)
         return (_kept, (self._keep(obj),)) if isinstance(default, str) else default
+
+    def _whole(self, obj: Any) -> Any:
+        """The caller's copy has what the user's own pickling leaves out. Or it would hide what the workers lack."""
+        methods = (
+            getattr(type(obj), name, None) for name in ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+        )
+        if self._expendable or not any(map(has_users_code, methods)) or isinstance(obj, (Tensor, Enum)):
+            return None
+        if issubclass(type(obj), torch.optim.Optimizer):
+            return reducers.with_attributes(obj, reducers.optimizer_attributes(obj), reducers.restore_optimizer)
+        return reducers.with_attributes(obj, namespace(obj))
 
     def _keep(self, obj: Any) -> int:
         if id(obj) not in self._seen:
@@ -199,7 +178,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(code, type):
             for base in code.__bases__:
                 self._follow(base)
-            for name, value in vars(code).items() if _is_users(code.__module__) else ():
+            for name, value in vars(code).items() if is_users(code.__module__) else ():
                 kind = type(value)  # a proxy may raise when it is asked for any attribute, even for its class
                 method = value.__func__ if issubclass(kind, (classmethod, staticmethod, types.MethodType)) else value
                 if type(function := value.fget if issubclass(kind, property) else method) is types.FunctionType:
@@ -209,7 +188,7 @@ class _Pickler(pickle.Pickler):
             return
         if isinstance(inner := getattr(code, "__wrapped__", None), types.FunctionType):
             self._follow(inner)
-        users = _is_users(code.__globals__.get("__name__"))
+        users = is_users(code.__globals__.get("__name__"))
         for cell in code.__closure__ or () if users or "<locals>" in code.__qualname__ else ():
             with suppress(ValueError):  # an empty cell
                 self._note(cell, "cell_contents")
@@ -221,7 +200,7 @@ class _Pickler(pickle.Pickler):
                 for name in filter(scope.__contains__, names):
                     if not issubclass(type(value := scope[name]), types.ModuleType):
                         self._note(scope, name)
-                    elif _is_users(value.__name__) and not any(vars(value) is each for each in scopes):
+                    elif is_users(value.__name__) and not any(vars(value) is each for each in scopes):
                         scopes.append(vars(value))
 
     def _note(self, owner: Any, name: str) -> None:

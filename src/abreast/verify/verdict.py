@@ -55,9 +55,9 @@ CAUSES = {
     "`backward` function that is not linear, or an optimizer that draws random numbers.",
     "process/rounds": "A gather or sync_batchnorm sees only the pieces of one round, and a batch takes several rounds. "
     "Leave micro_batch_size out, or replace the gather with abreast.BatchLoss, which sees the whole batch.",
-    "workers": "The workers compute something else than this process does, on the same batch. Something outside the "
-    "model does not reach them, such as a variable of an imported module that the script or a library's constructor "
-    "has set. Give the Trainer a function that builds the model, which then runs in each worker, or set it in a "
+    "workers": "The workers compute something else than this process does, on the same batch. Something does not "
+    "reach them, such as a variable that is set inside a library, or an attribute that a `__getstate__` leaves out. "
+    "Give the Trainer a function that builds the model, which then runs in each worker, or set it in a "
     "callback's `setup`. Then verify again, since this may hide other causes.",
     "resume": "A run that is stopped and resumed goes on differently: {detail}. Something that training changes is in "
     "no checkpoint. Keep it in a persistent buffer or in the optimizer's state, or pass its owner in `stateful=`.",
