@@ -25,6 +25,7 @@ from abreast.callbacks import Callback
 from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher import serialization
 from tests.reference import assert_same_weights, make_loader, make_model, make_sgd, plain_loop
+from tests.support.accelerator import ACCELERATOR
 
 X = torch.linspace(-1, 1, 4)
 
@@ -74,7 +75,9 @@ SETTINGS = """
 """
 MODELS = """
     import dataclasses, enum, functools, threading, typing
-    import torch
+    import importlib, os, sys, torch
+    from os import environ
+    from sys import path
     from . import settings
     from .settings import OPTIONS, SIZES, UNSET
 
@@ -126,6 +129,8 @@ MODELS = """
                 "class": (net(), net.name(), Kind.A.value, Pair().left, Shape().sizes),
                 "registry": {key: value() for key, value in settings.REGISTRY.items()},
                 "functions": (total(), cached(), helper(), connection()),
+                "a library's own": (environ is os.environ, path is sys.path),
+                "by a computed name": importlib.import_module("lab.zoo." + name.lower()).size(),
                 "made again": (settings.DATABASE.execute("select 1").fetchone(), settings.SOURCE.fileno() > 0),
             }
 """
@@ -135,6 +140,7 @@ def test_the_users_modules_are_as_they_were_at_the_call(write):
     write("lab.__init__", "")
     settings, late = write("lab.settings", SETTINGS), write("lab.late", "VALUE = 0")
     models = write("lab.models", MODELS)
+    write("lab.zoo.dynamic", "SIZE = 0\ndef size(): return SIZE").SIZE = 6
     write("plugin", "from lab.settings import REGISTRY\ndef seven(): return 7\nREGISTRY['plugin'] = seven")
     settings.RATE, settings.ARGS, settings.DYNAMIC = 2, settings.argparse.Namespace(lr=0.5), "second"
     settings.SIZES.append(2)
@@ -157,6 +163,8 @@ def test_the_users_modules_are_as_they_were_at_the_call(write):
             "class": ((20, True, False), "base", 1, 0, []),
             "registry": {"plugin": 7, "local": 2},
             "functions": (2, 4, "around the original", False),
+            "a library's own": (True, True),
+            "by a computed name": 6,
             "made again": ((1,), True),
         }
 
@@ -288,11 +296,40 @@ def test_patches_and_global_hooks_are_in_force_until_they_are_undone(write):
     assert agreed(lambda: (on_import.forward.__name__, two_steps()))[1] == plain
 
 
+def test_one_librarys_patch_of_another_and_a_librarys_constants_are_in_force(write, tmp_path):
+    (tmp_path / "both-1.dist-info").mkdir()
+    (tmp_path / "both-1.dist-info" / "RECORD").write_text("installed_layers.py,,\ninstalled_kernels.py,,")
+    text = """
+        import torch
+        GAIN, TABLE = 1, {"offset": 0}
+        def activation(x): return x
+        class Layer(torch.nn.Module):
+            def forward(self, x): return GAIN * activation(x) + TABLE["offset"]
+    """
+    layers = write("installed_layers", text)
+    write("installed_kernels", "def fused(x): return 2 * x\ndef apply(module): module.activation = fused")
+    text = """
+        import installed_kernels, installed_layers
+        def prepare():
+            installed_kernels.apply(installed_layers)
+            installed_layers.GAIN, installed_layers.TABLE["offset"] = 3, 1
+    """
+    write("preparation", text).prepare()
+    assert agreed(layers.Layer(), 1) == 7
+
+
 def test_a_patch_that_cannot_be_sent_is_named(monkeypatch):
     lock = threading.Lock()
     monkeypatch.setattr(nn.Identity, "forward", lambda self, x: lock and x)
     with pytest.raises(SetupError, match=r"Identity\.forward cannot be sent.*lock"):
         on_two(lambda model: model(1), nn.Identity())
+
+
+def test_a_global_hook_that_cannot_be_sent_is_named():
+    lock = threading.Lock()
+    hook = register_optimizer_step_post_hook(lambda *_: lock)
+    with hook, pytest.raises(SetupError, match=r"global hooks.*optimizer_post_hooks.*variable lock.*abreast run"):
+        on_two(int)
 
 
 def test_process_settings_are_the_callers():
@@ -313,6 +350,15 @@ def test_process_settings_are_the_callers():
         undo.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
         undo.enter_context(torch.autocast("cpu", torch.bfloat16))
         assert all(now != before for now, before in zip(agreed(look), plain, strict=True))
+
+
+@pytest.mark.gpu(count=2)
+def test_a_default_accelerator_is_each_workers_own():
+    def look():
+        return torch.ones(1).device == abreast.world().device, abreast.world().all_gather_object(1)
+
+    with ACCELERATOR:
+        assert abreast.launch(look, devices=2, timeout=60) == [(True, [1, 1])] * 2
 
 
 class Scaled(torch.optim.SGD):

@@ -59,7 +59,7 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         lambda: {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
         lambda handling: np.seterr(**handling),
     ),
-    "umask": (_umask, os.umask),
+    "umask": (_umask, lambda mask: os.umask(mask)),
     "flash": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
     "efficient": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
     "math": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),

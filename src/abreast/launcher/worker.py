@@ -81,7 +81,7 @@ def work(caller: Channel, folder: str) -> None:
             for fd in fds:
                 os.close(fd)
             caller.send(("loaded", warm_start.installed_modules(before)))
-            parts.pop(carrier.KEY)()
+            carrier.unpack(parts)
             _add_to_main(definitions)
             settings.apply_generators(spec.generators, spec.info.rank)
             with settings.as_in_caller(spec.switches, spec.plan.devices[0]):

@@ -14,7 +14,7 @@ from abreast.data.checks import check_data
 from abreast.data.transfer import to_device
 from abreast.errors import SetupError, check_count
 from abreast.launcher import Plan, plan_for, run_workers
-from abreast.launcher.serialization import serialize
+from abreast.launcher.serialization import serialize, with_carrier
 from abreast.placement import CPU
 from abreast.state import TrainState
 from abreast.strategies import resolve
@@ -114,9 +114,9 @@ def _references(parts: dict[str, Any], for_workers: dict[str, Any], real: Setup,
     """They run in this process, as the user's own loop would, so that what fails to reach the workers shows."""
     lab = Lab(parts, comm.alone(device))
     if not lab.originals.complete:  # says what cannot be sent, before any of it is used up
-        serialize({**parts, **for_workers}).close()
+        serialize(with_carrier({**parts, **for_workers})).close()
         try:
-            serialize(parts).close()
+            serialize(with_carrier(parts)).close()
         except SetupError as error:
             raise SetupError(
                 "`verify` runs on copies of the built model, optimizer and scheduler, and one of them cannot be "

@@ -13,6 +13,7 @@ import enum
 import functools
 import importlib
 import math
+import operator
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -25,9 +26,9 @@ from abreast.errors import SetupError
 from abreast.launcher.serialization import functions, origins, patches, sources
 from abreast.launcher.serialization.origins import PLAIN, is_named, is_users, namespace, signature
 from abreast.launcher.serialization.probe import Probe, TooLarge
-from abreast.launcher.serialization.variables import REMEDY, Names, Unsent, Variable, members_of, take_over
+from abreast.launcher.serialization.variables import REMEDY, Names, Unsent, Variable, length, members_of, take_over
 
-KEY = "The state of the program's modules"
+HOOKS, KEY = "torch's global hooks", "A variable of the program's modules"
 SMALL = 1 << 16
 """A global that no code names is sent if it has at most these bytes, since code may still look it up by a string."""
 DEEPEST = 6
@@ -36,16 +37,25 @@ _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def with_carrier(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """A worker that has loaded these parts calls the one under KEY, and then has the caller's variables."""
-    return {**parts, KEY: Carrier()}
+    """The parts to serialize. A worker that has loaded them passes them to `unpack`."""
+    model = parts.get("model")
+    return {**parts, HOOKS: _torch.global_hooks(), KEY: Carrier(isinstance(model, (nn.Module, Mapping)))}
+
+
+def unpack(parts: dict[str, Any]) -> None:
+    """Takes out what `with_carrier` added, and gives this process the caller's variables and hooks."""
+    take_over(parts.pop(KEY))
+    _torch.set_global_hooks(parts.pop(HOOKS))
 
 
 class Carrier:
-    def __init__(self) -> None:
+    def __init__(self, has_model: bool) -> None:
+        self._has_model = has_model
+        """Without one, the workers may build theirs from any layer."""
         self._sources = sources.users_sources()
         self.by_value = sources.not_to_import(self._sources)
         """The names of the modules that workers must not import."""
-        running = [code for code, scope in sources.top_levels() if scope.get("__name__") == "__main__"]
+        running = sources.code_of_script()
         self._assigned = _assigned(frozenset((*self._sources.values(), *running)))
         self._met: dict[int, Any] = {}
         self._cells: dict[int, functions.Cell] = {}
@@ -55,7 +65,6 @@ class Carrier:
         self._held: dict[str, types.ModuleType] = {}  # those that were met as objects
         self._searched: set[str] = set()  # those in which code looks up names that it computes
         self._libraries: list[Any] = []
-        self._has_model = False
         self._waiting: list[tuple[Any, Any, Any, str]] = []
         self._sent: set[tuple[Any, Any]] = set()
         self._patches: dict[int, Any] = {}
@@ -67,11 +76,9 @@ class Carrier:
     def reduction(self, obj: Any, pickler: Any) -> tuple[Any, ...] | None:
         """Notes an object that is being pickled. Returns its `__reduce__` value, or None to leave that to others."""
         kind = type(obj)
-        if kind is _Rest:
-            return _chain, self._next_batch()
-        if obj is self:
+        if obj is self or kind is _Rest:
             pickler.sharing = True  # a large global is then in memory once
-            return _finish, (_torch.global_hooks(), _Rest())
+            return operator.add, self._next_batch()
         self._met[id(obj)] = obj
         if kind is types.FunctionType:
             self._meet_function(obj, pickler)
@@ -83,8 +90,6 @@ class Carrier:
                 self._used.add(name)
             else:
                 self._libraries.append(obj)
-        elif issubclass(kind, nn.Module):
-            self._has_model = True
         elif callable(obj) and (wrapped := namespace(obj).get("__wrapped__")):  # as by functools.cache
             self._waiting.append((None, None, wrapped, ""))
         if (reduced := self._reduce(obj)) and kind is types.FunctionType and self._how(obj) == "value":
@@ -139,6 +144,11 @@ class Carrier:
             for each in (name, f"{package}.{name}", f"{package.rpartition('.')[0]}.{name}"):
                 if each in self._sources and name not in own_globals:
                     self._held[each] = self._sources[each].module
+        if "import_module" in names:  # as in import_module(f"models.{name}")
+            starts = tuple(name for name in names if name.endswith("."))
+            for each in (each for each in self._sources if each in names or each.startswith(starts)):
+                self._held[each] = self._sources[each].module
+                self._searched.add(each)
         home = origins.home_of(function)
         if not _LOOKS_UP.isdisjoint(names):
             held = (function.__globals__.get(name) for name in own_globals)
@@ -191,6 +201,8 @@ class Carrier:
         if name is None:  # it only has to be met
             return value if owner is not None else Variable({}, "", self._packed(value, label, "keep"))
         is_module = type(owner) is types.ModuleType
+        if is_module and (place := self._in_library(owner, value)):
+            return Variable(_Module(owner), name, place)
         # Code that looks a name up may never ask for this one.
         needed = not is_module or name in self._names
         packed = self._packed(value, label, "refuse" if needed else "keep", name=name)
@@ -198,11 +210,23 @@ class Carrier:
             raise SetupError(f"{label} cannot be sent to another process ({packed.reason}). {REMEDY}")
         return Variable(_Module(owner) if is_module else owner, name, packed)
 
+    def _in_library(self, module: types.ModuleType, value: Any) -> patches.Place | None:
+        """Where a library has an object that the module imported from it. A copy would not be the library's own."""
+        if type(value) in PLAIN or issubclass(type(value), (type, types.FunctionType, types.ModuleType)):
+            return None
+        for home, _, name in (each.rpartition(".") for each in self._sources[module.__name__].imports):
+            if namespace(library := sys.modules.get(home)).get(name) is value and not is_users(home):
+                self._libraries.append(library)
+                return patches.Place(home, name)
+        return None
+
     def _unnamed_globals(self) -> Iterator[Variable]:
         for module_name, module in list(self._held.items()):
             for name, value in list(vars(module).items()):
                 is_code = issubclass(type(value), (type, types.FunctionType, types.ModuleType))
                 if is_code or _is_reserved(name) or {(id(module), name), (module_name, name)} & self._sent:
+                    continue
+                if self._in_library(module, value):
                     continue
                 self._sent.add((module_name, name))  # code that is met later may still name it
                 yield Variable(_Module(module), name, self._packed(value, f"{module_name}.{name}", "keep", SMALL))
@@ -230,7 +254,7 @@ class Carrier:
         try:
             probe.run(value)
         except TooLarge:
-            return Unsent(label, signature(value), "", "delete")
+            return Unsent(label, (signature(value), length(value)), "", "delete")
         except Exception as error:
             reason = f"it is a {type(value).__name__}: {error}"
         else:
@@ -286,19 +310,6 @@ class _Globals:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vars, (self._module,)
-
-
-def _chain(batch: list[Any], rest: list[Any]) -> list[Any]:
-    return batch + rest
-
-
-def _finish(hooks: Any, variables: list[Any]) -> Any:
-    return functools.partial(_take_over, variables, hooks)
-
-
-def _take_over(variables: list[Any], hooks: Any) -> None:
-    take_over(variables)
-    _torch.set_global_hooks(hooks)
 
 
 def _is_reserved(name: str) -> bool:

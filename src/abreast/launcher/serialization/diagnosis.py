@@ -13,19 +13,23 @@ import cloudpickle
 import torch
 
 from abreast.errors import SetupError
-from abreast.launcher.serialization import reducers
+from abreast.launcher.serialization import carrier, reducers
+from abreast.launcher.serialization.variables import REMEDY
 
 
 def serialization_error(key: str, value: Any, error: Exception) -> SetupError:
     if isinstance(error.__cause__ or error, RecursionError):
         return SetupError(f"{key} cannot be sent to another process: it is nested too deeply. Flatten it.")
+    if key == carrier.KEY:
+        return SetupError(str(error) if isinstance(error, SetupError) else f"{key} cannot be sent: {error}. {REMEDY}")
     path, seen = key, {id(value)}
     while found := next(((s, v) for s, v in _members(value) if id(v) not in seen and _fails(v, seen)), None):
         path, value = path + found[0], found[1]
         seen.add(id(value))
     return SetupError(
         f"{path} (of type {type(value).__name__}) cannot be sent to another process: {error}. Create it where it is "
-        "used, leave it out in __getstate__, or start the script with `abreast run`, which sends nothing."
+        "used, leave it out in __getstate__, give the Trainer a function that builds the model, or start the script "
+        "with `abreast run`, which sends nothing."
     )
 
 

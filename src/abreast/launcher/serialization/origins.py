@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import site
+import os
 import sys
 import sysconfig
 import types
@@ -18,8 +18,7 @@ from torch import Tensor
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _STANDARD = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-_LIBRARIES = tuple(str(Path(folder, "_"))[:-1] for folder in (Path(__file__).parents[2], *_STANDARD))
-_LIBRARIES += tuple(site.getsitepackages())
+_LIBRARIES = tuple(os.path.join(each, "") for each in (str(Path(__file__).parents[2]), *_STANDARD))
 
 
 def _imported_on_start() -> frozenset[str]:
@@ -44,7 +43,12 @@ def is_users(module: object) -> bool:
 @functools.cache
 def _is_users_file(file: str, module: str) -> bool:
     package = module.partition(".")[0]
-    if file.startswith(_LIBRARIES) or "site-packages" in file or module in ON_START or package in ("torch", "numpy"):
+    if (
+        file.startswith(_LIBRARIES)
+        or "-packages" + os.sep in file
+        or module in ON_START
+        or package in ("torch", "numpy")
+    ):
         return False
     # As by pip's --target. An editable install is not, since it is mostly the user's own project.
     tops = (path for path in (Path(file), *Path(file).parents) if path.stem == package)

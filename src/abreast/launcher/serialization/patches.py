@@ -12,6 +12,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,11 @@ class Assigned(NamedTuple):
     """What the user's code may set, as far as it can be read from that code."""
 
     attributes: frozenset[str] = frozenset()
+    classes: frozenset[str] = frozenset()
+    """Those that are named in code that sets attributes."""
     keys: frozenset[str] = frozenset()
+    packages: frozenset[str] = frozenset()
+    """Those that it may import, and so may have asked to patch another."""
 
 
 class Patch(NamedTuple):
@@ -69,9 +74,12 @@ _LOCALS = {code for name, code in dis.opmap.items() if "LOAD_FAST" in name}
 
 
 def assigned_in(codes: Iterable[types.CodeType]) -> Assigned:
-    attributes, keys = set(), set()
+    found: tuple[set[str], ...] = (set(), set(), set(), set())
+    everywhere, classes, keys, packages = found
     for code in codes:
         words, data = {each for each in code.co_consts if type(each) is str}, code.co_code
+        attributes: set[str] = set()
+        packages |= {name.partition(".")[0] for name in code.co_names}
         if not _SETTERS.isdisjoint(code.co_names):
             attributes |= {word.rpartition(".")[2] for word in words}
         if dis.opmap["STORE_SUBSCR"] in data[::2] or any("register" in name for name in code.co_names):
@@ -82,15 +90,17 @@ def assigned_in(codes: Iterable[types.CodeType]) -> Assigned:
                 attributes.add(code.co_names[data[at - 1] << 8 | data[at + 1]])
             elif not (is_method and data[at - 2] in _LOCALS):
                 attributes.add(code.co_names[data[at + 1]])
-    return Assigned(frozenset(name for name in attributes if not name.startswith("__")), frozenset(keys))
+        everywhere |= attributes
+        classes |= {word for name in (*code.co_names, *words) for word in name.split(".") if attributes}
+    return Assigned(*map(frozenset, found))
 
 
 class _Survey(NamedTuple):
     """What one namespace held when it was last searched. It keeps none of the values alive."""
 
     contents: int
-    changed: dict[str, bool]
-    """The names of the values that are out of place, and whether the code is the user's."""
+    changed: dict[str, str]
+    """The names of the values that are out of place, and the package of their code, or "" for the user's."""
     nearby: list[str]
     """The names of its modules and classes."""
     registries: list[str]
@@ -111,9 +121,9 @@ def _survey(owner: Any, table: Mapping[Any, Any], package: str) -> _Survey:
         if issubclass(kind, types.ModuleType):
             survey.nearby.append(name)
         elif has_users_code(value):
-            survey.changed[name] = True
-        elif _is_out_of_place(owner, name, value, package):
-            survey.changed[name] = False
+            survey.changed[name] = ""
+        elif (other := _other_package(value, package)) and _has_its_own(owner, name):
+            survey.changed[name] = other
         elif issubclass(kind, type):
             survey.nearby.append(name)
         elif issubclass(kind, Mapping) and not name.startswith("__"):
@@ -122,20 +132,33 @@ def _survey(owner: Any, table: Mapping[Any, Any], package: str) -> _Survey:
     return survey
 
 
-def _is_out_of_place(owner: Any, name: str, value: Any, package: str) -> bool:
-    """Whether it is another library's replacement, such as a fused kernel."""
-    if type(value) is not types.FunctionType and not issubclass(type(value), type):
-        return False
-    others = [each for each in layers(value) if _is_foreign(author(each) or package, package)]
-    # A module also holds what it imports, under its own name.
-    is_method = issubclass(type(owner), type) and type(value) is types.FunctionType
-    return bool(others) and (is_method or package == "torch" or value.__name__ != name)
+def _other_package(value: Any, package: str) -> str:
+    """The library that a function or a class is from, unless its code is to be expected in `package`."""
+    if type(value) is types.FunctionType or issubclass(type(value), type):
+        for module in filter(None, map(author, layers(value))):
+            top = module.partition(".")[0]
+            familiar = top in (package, "torch", "numpy", "abreast") or top in sys.stdlib_module_names
+            if not familiar and module in sys.modules and module not in ON_START:
+                return top
+    return ""
 
 
-def _is_foreign(module: str, package: str) -> bool:
-    top = module.partition(".")[0]
-    familiar = top in (package, "torch", "numpy", "abreast", "typing_extensions") or top in sys.stdlib_module_names
-    return not familiar and module in sys.modules and module not in ON_START
+def _has_its_own(owner: Any, name: str) -> bool:
+    """Whether another library's code under this name replaces something, as a fused kernel does, and is no import."""
+    if issubclass(type(owner), type):
+        if any(name in namespace(base) for base in owner.__mro__[1:]):
+            return True
+    elif any(owner is each for each in ALWAYS):
+        return not name.startswith("_")
+    return name in _defined_in(str(namespace(sys.modules.get(_name_of(owner))).get("__file__")))
+
+
+@functools.cache
+def _defined_in(file: str) -> set[str]:
+    try:
+        return set(re.findall(r"(?:\n|\n    )(?:def|class) (\w+)", Path(file).read_text(errors="replace")))
+    except OSError:
+        return set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,24 +174,23 @@ def _name_of(owner: Any) -> Any:
 
 
 def layer_classes() -> list[type]:
-    """Those that a function might build a model from. torch's own are in `torch.nn`, which is always searched."""
+    """Those that a function might build a model from, without the many that torch has for its own purposes."""
     found: list[type] = [nn.Module]
     for each in found:
         found += type.__subclasses__(each)
-    return [each for each in found if not str(_name_of(each)).startswith("torch.")]
+    return [each for each in found if (name := str(_name_of(each)))[:6] != "torch." or name[6:17] == "nn.modules."]
 
 
-def find(used: Iterable[Any], names: set[str], assigned: Assigned) -> Iterator[Patch]:
+def find(used: list[Any], names: set[str], assigned: Assigned) -> Iterator[Patch]:
     """The patches in these classes and modules, in the modules of those classes, and in what those modules hold.
 
     From a module that is only named by code, it follows only the attributes that are in `names`.
     """
     seen: dict[int, int] = {}
-    waiting: list[tuple[Any, int]] = [(nn, 1), *((each, 0) for each in ALWAYS)]
-    for each in used:
-        waiting.append((each, 0))
-        for kind in each.__mro__ if issubclass(type(each), type) else ():
-            waiting += [(kind, 0), (sys.modules.get(_name_of(kind)), int(kind.__module__ != "torch"))]
+    waiting: list[tuple[Any, int]] = [(each, 0) for each in ALWAYS]
+    waiting += [(each, 0) for each in used]
+    kinds = {id(kind): kind for each in used if issubclass(type(each), type) for kind in each.__mro__}
+    waiting += [(sys.modules.get(name), int(name != "torch")) for name in set(map(_name_of, kinds.values()))]
     for owner, reach in waiting:
         if (before := seen.get(id(owner), -1)) >= reach:
             continue
@@ -179,13 +201,19 @@ def find(used: Iterable[Any], names: set[str], assigned: Assigned) -> Iterator[P
         survey = _survey(owner, table, module.partition(".")[0])
         for name in survey.nearby if reach else names.intersection(survey.nearby):
             waiting.append((table.get(name), 0))
-        if before >= 0 or (is_class and look_up(module, owner.__qualname__) is not owner):
+        waiting += [(base, 0) for base in owner.__bases__] if is_class else []
+        suspects = {name for name, package in survey.changed.items() if not package or package in assigned.packages}
+        if not is_class or owner.__name__ in assigned.classes:
+            suspects |= {
+                name for name in table.keys() & assigned.attributes if _is_setting(name, table[name], is_class)
+            }
+        if before >= 0 or not (suspects or survey.registries):
+            continue
+        if is_class and look_up(module, owner.__qualname__) is not owner:
             continue
         prefix = f"{owner.__qualname__}." if is_class else ""
-        waiting += [(base, 0) for base in owner.__bases__] if is_class else []
-        for name in survey.changed.keys() | (table.keys() & assigned.attributes):
-            if name in survey.changed or _is_setting(name, table[name], is_class):
-                yield Patch(owner, name, table[name], f"{module}.{prefix}{name}", survey.changed.get(name, False))
+        for name in suspects:
+            yield Patch(owner, name, table[name], f"{module}.{prefix}{name}", survey.changed.get(name) == "")
         for name in survey.registries:
             waiting.append((type(table[name]), 0))
             yield from _entries(table[name], Place(module, prefix + name), assigned, seen)
@@ -195,6 +223,8 @@ def _is_setting(name: str, value: Any, in_class: bool) -> bool:
     """The user's code assigns to some attribute of this name. Sending one that it did not change does no harm."""
     if type(value) in PLAIN:
         return not name.startswith("_") and (in_class or name.isupper())
+    if name.startswith("__") and type(value) is not types.FunctionType:
+        return False
     kinds = (types.FunctionType, types.BuiltinFunctionType, functools.partial, functools.partialmethod, type)
     return issubclass(type(value), (*kinds, staticmethod, classmethod, property))
 
@@ -211,7 +241,7 @@ def _entries(registry: Any, place: Place, assigned: Assigned, seen: dict[int, in
         table = dict(dict.items(registry))  # a subclass may build its values when they are asked for
         changed = _survey_of_registry(registry, table)
         for key in changed | (table.keys() & assigned.keys):
-            if key in changed or callable(table[key]):
+            if key in changed or callable(table[key]) or (type(table[key]) in PLAIN and place.path.isupper()):
                 yield Patch(place, key, table[key], f"{place.module}.{place.path}[{key!r}]", key in changed)
 
 

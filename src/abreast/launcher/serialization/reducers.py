@@ -28,7 +28,7 @@ from abreast.launcher.serialization import hugging_face
 from abreast.launcher.serialization.origins import is_named, is_users, namespace
 
 # `from random import choice` names a method of the global generator. A copy of that would never be seeded.
-_HOMES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
+_HOMES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"), ("os", "environ")]
 
 _FORGETFUL = (collections.defaultdict, collections.Counter, random.Random, np.ndarray)
 """Their pickles leave out the attributes of a subclass."""
@@ -38,13 +38,13 @@ def _global(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-_GLOBAL_GENERATORS = {id(_global(*home)): home for home in _HOMES}
+_SINGLETONS = {id(_global(*home)): home for home in _HOMES}
 
 
 def reduction(obj: Any) -> tuple[Any, ...] | None:
     """A replacement for the object's `__reduce__` value, or None if it needs none."""
     kind: Any = type(obj)
-    if home := _GLOBAL_GENERATORS.get(id(obj)):
+    if home := _SINGLETONS.get(id(obj)):
         return _global, home
     if issubclass(kind, Tensor):
         if kind in (nn.UninitializedParameter, nn.UninitializedBuffer):

@@ -15,6 +15,8 @@ import os
 import sys
 import time
 import types
+import warnings
+import zipimport
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -52,7 +54,8 @@ class Source:
     @functools.cached_property
     def imports(self) -> set[str]:
         """The modules that its top level imports."""
-        found, constants, package = set(), [None, None], vars(self.module).get("__package__")
+        found, package = set(), vars(self.module).get("__package__")
+        constants: list[Any] = [None, None]
         for step in dis.get_instructions(self.code) if self.code else ():
             if step.opname == "IMPORT_NAME":
                 level, members = constants[-2:]
@@ -87,7 +90,9 @@ def users_sources() -> dict[str, Source]:
     for name in sys.modules.keys() - _libraries:
         own = namespace(module := sys.modules.get(name))
         if not is_users(name) or not str(own.get("__file__")).endswith(".py"):
-            _libraries.update([name] if "__file__" in own else ())
+            _libraries.add(name)
+        elif type(own.get("__loader__")) is zipimport.zipimporter:
+            continue
         elif module is not None and own.get("__name__") == name:
             known = _sources.get(name)
             if known is None or known.module is not module or known.spec is not own.get("__spec__"):  # a reload
@@ -98,17 +103,32 @@ def users_sources() -> dict[str, Source]:
 
 def note_running_imports() -> None:
     """Notes the modules whose import is what trains. A worker that imported one would train again."""
-    for code, scope in top_levels():
+    for code, scope in _top_levels():
         if (name := scope.get("__name__")) != "__main__" and code.co_filename == scope.get("__file__"):
             _ran_abreast.add(str(name))
 
 
-def top_levels() -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
+def _top_levels() -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
     """The code and globals of the scripts, cells and imports that this thread is running."""
     frame: Any = sys._getframe()  # noqa: SLF001
     while frame := frame.f_back:
         if frame.f_code.co_name == "<module>":
             yield frame.f_code, frame.f_globals
+
+
+def code_of_script() -> list[types.CodeType]:
+    """The script's code, or in a notebook that of the cells that have run."""
+    cells = namespace(sys.modules["__main__"]).get("In")
+    earlier = map(_compiled, cells) if type(cells) is list and "IPython" in sys.modules else ()
+    return [*filter(None, earlier), *(code for code, scope in _top_levels() if scope.get("__name__") == "__main__")]
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(cell: str) -> types.CodeType | None:
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they were shown when it ran
+        return compile(cell, "<cell>", "exec")
+    return None
 
 
 def not_to_import(sources: dict[str, Source]) -> set[str]:
@@ -166,7 +186,8 @@ class Program(NamedTuple):
     @classmethod
     def of(cls, used: Iterable[str], sources: dict[str, Source], by_value: set[str]) -> Program:
         """It has the modules that are used, and those that they may import."""
-        names, waiting = [name for name in used if name in sources], {}
+        names = [name for name in used if name in sources]
+        waiting: dict[str, list[str]] = {}  # the others, by the last part of their names
         for name in sources.keys() - names:
             waiting.setdefault(name.rpartition(".")[2], []).append(name)
         for name in names:

@@ -91,9 +91,15 @@ def members_of(value: Any) -> Iterator[tuple[Any, Any]]:
     return enumerate(value) if type(value) in (list, tuple) else iter(list(_table(value).items()))
 
 
+def length(value: Any) -> int:
+    return len(value) if type(value) in (list, tuple, dict, set, str, bytes) else 0
+
+
 def _merged(fresh: Any, sent: Any) -> Any:
     if type(sent) is not Unsent:
         return sent
+    if sent.otherwise == "delete":
+        return fresh if (signature(fresh), length(fresh)) == sent.signature else MISSING
     if fresh is MISSING or signature(fresh) != sent.signature:
         return _in_place_of(fresh, sent)
     if sent.members is None:
@@ -117,4 +123,4 @@ def _in_place_of(fresh: Any, sent: Unsent) -> Any:
         raise SetupError(f"{text} {REMEDY}")
     if sent.otherwise == "warn":
         warnings.warn(f"{text} The workers run without it. {REMEDY}", AbreastWarning, stacklevel=1)
-    return MISSING if sent.otherwise == "delete" else fresh
+    return fresh
