@@ -107,12 +107,14 @@ MODELS = """
         return add, lambda: count
     add, total = counter()
 
-    OFFSET, _connection, _files = 0, None, {}
+    OFFSET, _connection, _opened, _files = 0, None, False, {}
+    environ["LAB_MODE"] = "default"
     @functools.cache
     def cached(): return OFFSET
     def connection():
-        global _connection
-        _connection = _connection or threading.Lock()
+        global _connection, _opened
+        if not _opened:
+            _connection, _opened = threading.Lock(), True
         _files["a"] = threading.Lock()
         return _connection.locked()
     def helper(): return "original"
@@ -128,15 +130,16 @@ MODELS = """
                 "identity": (net.options is OPTIONS is settings.OPTIONS, net.sizes is SIZES is settings.SIZES),
                 "class": (net(), net.name(), Kind.A.value, Pair().left, Shape().sizes),
                 "registry": {key: value() for key, value in settings.REGISTRY.items()},
-                "functions": (total(), cached(), helper(), connection()),
-                "a library's own": (environ is os.environ, path is sys.path),
+                "functions": (total(), cached(), helper(), connection() or _connection.locked()),
+                "a library's own": (environ is os.environ, path is sys.path, environ["LAB_MODE"]),
                 "by a computed name": importlib.import_module("lab.zoo." + name.lower()).size(),
                 "made again": (settings.DATABASE.execute("select 1").fetchone(), settings.SOURCE.fileno() > 0),
             }
 """
 
 
-def test_the_users_modules_are_as_they_were_at_the_call(write):
+def test_the_users_modules_are_as_they_were_at_the_call(write, monkeypatch):
+    monkeypatch.setenv("LAB_MODE", "")
     write("lab.__init__", "")
     settings, late = write("lab.settings", SETTINGS), write("lab.late", "VALUE = 0")
     models = write("lab.models", MODELS)
@@ -151,6 +154,7 @@ def test_the_users_modules_are_as_they_were_at_the_call(write):
     models.Net.forward.__wrapped__.__defaults__ = (5, settings.UNSET)
     original = models.helper
     models.helper = functools.wraps(original)(lambda: f"around the {original()}")
+    os.environ["LAB_MODE"] = "chosen"
     models.add()
     models.connection()
     net = models.Net()
@@ -163,7 +167,7 @@ def test_the_users_modules_are_as_they_were_at_the_call(write):
             "class": ((20, True, False), "base", 1, 0, []),
             "registry": {"plugin": 7, "local": 2},
             "functions": (2, 4, "around the original", False),
-            "a library's own": (True, True),
+            "a library's own": (True, True, "chosen"),
             "by a computed name": 6,
             "made again": ((1,), True),
         }

@@ -127,6 +127,15 @@ def apply_switches(values: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
+def surroundings_kept() -> Iterator[None]:
+    """An import of the user's may set a variable or the directory, which the caller has changed since."""
+    environ, directory = dict(os.environ), os.getcwd()
+    yield
+    os.environ.update({name: value for name, value in environ.items() if os.environ.get(name) != value})
+    os.chdir(directory)
+
+
+@contextlib.contextmanager
 def as_in_caller(values: dict[str, Any], device: torch.device) -> Iterator[None]:
     """The settings for the call itself. They come after the user's imports, which may set some too."""
     apply_switches(values)

@@ -77,7 +77,8 @@ def work(caller: Channel, folder: str) -> None:
             settings.apply_switches(spec.switches)
             process_group.pin(spec.plan.devices[0])
             sys.meta_path.insert(0, ProgramFinder(spec.manifest.program, spec.restarts > 0))
-            parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
+            with settings.surroundings_kept():
+                parts, definitions = serialization.deserialize(spec.manifest, fds, device=spec.plan.devices[0])
             for fd in fds:
                 os.close(fd)
             caller.send(("loaded", warm_start.installed_modules(before)))

@@ -193,7 +193,10 @@ class Carrier:
             for name, value in list(vars(module).items()):
                 if (name in self._names or module_name in self._searched) and not _is_reserved(name):
                     self._wait(module, name, value, f"{module_name}.{name}")
-        waiting, self._waiting = self._waiting, []
+        # Code comes first, since what becomes of a variable depends on the functions that set it.
+        waiting = [each for each in self._waiting if callable(each[2]) or type(each[2]) is types.ModuleType]
+        taken = set(map(id, waiting := waiting or self._waiting))
+        self._waiting = [each for each in self._waiting if id(each) not in taken]
         batch = [self._variable(*each) for each in waiting] or [*self._unnamed_globals(), *self._library_patches()]
         return (batch, _Rest()) if batch else ([], [])
 
@@ -203,12 +206,20 @@ class Carrier:
         is_module = type(owner) is types.ModuleType
         if is_module and (place := self._in_library(owner, value)):
             return Variable(_Module(owner), name, place)
+        if is_module and type(value) is bool and self._guards_unsent(owner, name):
+            return Variable({}, "", None)
         # Code that looks a name up may never ask for this one.
         needed = not is_module or name in self._names
         packed = self._packed(value, label, "refuse" if needed else "keep", name=name)
         if type(packed) is Unsent and is_module and owner.__name__ in self.by_value and needed:
             raise SetupError(f"{label} cannot be sent to another process ({packed.reason}). {REMEDY}")
         return Variable(_Module(owner) if is_module else owner, name, packed)
+
+    def _guards_unsent(self, module: types.ModuleType, flag: str) -> bool:
+        """Whether the flag is set together with a global that stays behind, as after opening it on first use."""
+        together = (_globals_set_by(code) for code in self._code if flag in _names_in(code)[1])
+        others = (vars(module).get(name) for names in together if flag in names for name in names)
+        return any(type(self._packed(value, "", "keep")) is Unsent for value in others)
 
     def _in_library(self, module: types.ModuleType, value: Any) -> patches.Place | None:
         """Where a library has an object that the module imported from it. A copy would not be the library's own."""
@@ -333,6 +344,11 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     steps = (step for each in codes for step in dis.get_instructions(each))
     own = frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
     return frozenset(names if _LOOKS_UP.isdisjoint(names) else names | strings), own
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_set_by(code: types.CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL"}
 
 
 def _fills(code: types.CodeType, name: Any, inside: bool) -> bool:

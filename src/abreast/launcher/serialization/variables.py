@@ -66,7 +66,10 @@ def _assign(owner: Any, name: Any, value: Any) -> None:
     if (value := _merged(fresh, value)) is fresh:
         return
     if issubclass(type(owner), type):
-        setattr(owner, name, value)
+        try:
+            type.__setattr__(owner, name, value)  # a metaclass may forbid it, or take it for a new field
+        except TypeError:  # that metaclass is native
+            setattr(owner, name, value)
     elif type(owner) is types.FunctionType:
         target, name = (owner.__closure__[name], "cell_contents") if type(name) is int else (owner, name)  # type: ignore[index]
         setattr(target, name, value)
