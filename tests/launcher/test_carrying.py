@@ -24,7 +24,7 @@ import abreast
 from abreast.callbacks import Callback
 from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher import serialization
-from tests.reference import assert_same_weights, make_loader, make_model, make_sgd, plain_loop
+from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 from tests.support.accelerator import ACCELERATOR
 
 X = torch.linspace(-1, 1, 4)
@@ -298,6 +298,20 @@ def test_patches_and_global_hooks_are_in_force_until_they_are_undone(write):
         undo.enter_context(register_optimizer_step_post_hook(shrink))
         assert agreed(two_steps) != plain
     assert agreed(lambda: (on_import.forward.__name__, two_steps()))[1] == plain
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_patch_to_an_optimizers_class_is_not_passed_by(devices, monkeypatch):
+    model, plain, original = make_model(), make_model(), torch.optim.SGD.step
+
+    def step(self):
+        self.param_groups[0]["lr"] /= 2
+        original(self)
+
+    monkeypatch.setattr(torch.optim.SGD, "step", step)
+    abreast.Trainer(model, make_sgd(model), loss_of, devices=["cpu"] * devices, progress=False).fit(make_loader())
+    plain_loop(plain, make_sgd(plain), make_loader())
+    assert_same_weights(model.state_dict(), plain)
 
 
 def test_one_librarys_patch_of_another_and_a_librarys_constants_are_in_force(write, tmp_path):
