@@ -7,6 +7,7 @@ the names that every strategy needs. Names that have a fallback where they are u
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -32,6 +33,8 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
             *("autograd.graph.Node._input_metadata", "_C._autograd.SavedTensor"),  # reading a loss's graph
+            "utils._config_module.ConfigModule._get_dict",  # the compiler's options, which workers take over
+            "Tensor._make_subclass",  # unpickling a subclass of Parameter
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -306,7 +309,16 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         or _optimizers._global_optimizer_pre_hooks
         or _optimizers._global_optimizer_post_hooks
         or (patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"))
+        or _is_patched(type(optimizer).step)
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _is_patched(step: Any) -> bool:
+    """Whether a class's `step`, or one that it wraps, is not torch's own."""
+    if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        return True
+    return hasattr(step, "__wrapped__") and _is_patched(step.__wrapped__)
 
 
 def install_step_hooks(optimizer: torch.optim.Optimizer) -> None:
@@ -317,6 +329,40 @@ def install_step_hooks(optimizer: torch.optim.Optimizer) -> None:
 def mark_stepped(optimizer: Any) -> None:
     """Schedulers learn of a step by patching `optimizer.step`, which wrappers and fused kernels pass by."""
     optimizer._opt_called = True
+
+
+def global_hooks() -> dict[str, Any]:
+    """The hooks that run for every module or optimizer, which have no getter, and the id that the next hook gets."""
+    tables = {
+        f"{module.__name__}.{name}": value
+        for module in (nn.modules.module, _optimizers)
+        for name, value in vars(module).items()
+        if name.startswith("_global_")
+    }
+    return {**tables, "next id": torch.utils.hooks.RemovableHandle.next_id}
+
+
+def set_global_hooks(hooks: dict[str, Any]) -> None:
+    handles = torch.utils.hooks.RemovableHandle  # a new hook must not take the id of one that came with the model
+    handles.next_id = max(handles.next_id, hooks.pop("next id"))
+    for path, value in hooks.items():
+        module, _, name = path.rpartition(".")
+        if isinstance(table := getattr(sys.modules[module], name), dict):  # other modules have imported it
+            table.clear()
+            table.update(value)
+        else:
+            setattr(sys.modules[module], name, value)
+
+
+def changed_options(config: Any) -> dict[str, Any]:
+    """The plain options of one of the compiler's config modules that differ from their defaults."""
+    changed = config._get_dict(skip_default=True)
+    return {name: value for name, value in changed.items() if isinstance(value, (int, float, str, type(None)))}
+
+
+def make_subclass(kind: Any, data: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of that class, without its constructor. `as_subclass` would give a view."""
+    return Tensor._make_subclass(kind, data, requires_grad)
 
 
 def reduced_parameters(wrapper: Any) -> tuple[list[Tensor], int]:

@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def test_the_kernels_give_the_optimizers_own_result_and_state(kind, options, mon
     optimizer, its_optimizer = (kind(m.parameters(), lr=0.01, **options) for m in (model, expected))
     train(expected, its_optimizer, kind.step, range(5))
     with monkeypatch.context() as patch:
-        patch.setattr(kind, "step", None)
+        patch.setattr(sys.modules[kind.step.__module__], "sgd" if kind is SGD else "adam", None)  # `step` calls it
         train(model, optimizer, fused.try_step, range(2))
         state = copy.deepcopy(optimizer.state_dict())
         for values in state["state"].values():  # as a checkpoint gives them back

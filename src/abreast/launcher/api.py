@@ -17,6 +17,7 @@ from abreast.launcher.backend import RankCall, backend_for, backend_named, make_
 from abreast.launcher.environment import Cluster
 from abreast.launcher.plan import CPU, Devices, Hardware, Plan, parse_devices
 from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
+from abreast.launcher.serialization.sources import note_running_imports
 from abreast.launcher.worker_group import run_in_workers
 from abreast.strategies.needs import Needs
 
@@ -138,6 +139,7 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
 
 def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:
     """The World of a plan that starts nothing. Joining is collective, and happens once per transport and device."""
+    note_running_imports()
     cluster, current = plan.cluster, comm.current()
     if current is not None and cluster and (cluster.launcher == "threads" or current.device.type == "xla"):
         if plan.needs.process_group or plan.needs.transport not in ("auto", comm.transport_name(current)):

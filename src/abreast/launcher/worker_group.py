@@ -42,7 +42,8 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
     backend, catching = backend_for(plan.needs), state.active is not None
     count = backend.worker_count(plan)
     warm_start.get_server(backend.preload, compiler=task.uses_compiler)  # it imports while the task is serialized
-    with contextlib.closing(serialization.serialize({**task.parts, "": task.fn}, shared=task.shared)) as payload:
+    parts = serialization.with_carrier({**task.parts, "": task.fn})
+    with contextlib.closing(serialization.serialize(parts, shared=task.shared)) as payload:
         specs = _specs(plan, task, count, payload.manifest, catching)
         with catching_signals() as signals:
             for attempt in range(restarts + 1):

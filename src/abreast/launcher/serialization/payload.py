@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import io
 import linecache
 import marshal
@@ -28,7 +27,8 @@ import torch
 from abreast import _torch
 from abreast.errors import SetupError
 from abreast.launcher.fork_server import BLOCK
-from abreast.launcher.serialization import reducers
+from abreast.launcher.serialization import reducers, sources
+from abreast.launcher.serialization.carrier import KEY as CARRIER
 from abreast.launcher.serialization.diagnosis import serialization_error
 
 _ALIGNMENT = 64
@@ -43,6 +43,8 @@ class Manifest(NamedTuple):
     keys: list[str]
     pickled: tuple[int, int]
     buffers: list[_Span]
+    program: Any = None
+    """The code of the user's modules, if the payload has a carrier."""
 
 
 class Payload(NamedTuple):
@@ -63,6 +65,7 @@ def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: 
     """Puts the parts named in `shared` in the shared file. For a reply, `known` are the request's definitions."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, known)
+    pickler.carrier = carrier = parts.get(CARRIER)
     keys = sorted(parts, key=lambda key: key not in shared)  # so a dataset is shared whoever else refers to it
     try:
         with pickler.sending_modules_by_value:
@@ -78,6 +81,7 @@ def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: 
             pickler.dump(definitions)
         pickler.sharing = False
         manifest = Manifest(keys, pickler.write(stream.getbuffer())[1:], pickler.buffers)
+        manifest = manifest._replace(program=carrier and carrier.program())
         for file in pickler.files:
             file.flush()
     except BaseException:
@@ -144,6 +148,7 @@ class _Pickler(cloudpickle.Pickler):
         self._known = {id(definition): index for index, definition in enumerate(known)}
         self._storages: dict[int, tuple[torch.UntypedStorage, _Span]] = {}
         self._by_value = {"__main__": True}
+        self.carrier: Any = None
 
     def write(self, data: memoryview) -> _Span:
         file = self.files[self.sharing]
@@ -159,6 +164,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._known:
             return _stored, (self._known[id(obj)],)
+        if self.carrier and (reduced := self.carrier.reduction(obj, self)):
+            return reduced
         kind = type(obj)
         if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and diagnoses need
             return _code, (marshal.dumps(obj), _source_of(obj))
@@ -186,34 +193,12 @@ class _Pickler(cloudpickle.Pickler):
     def _goes_by_value(self, name: str) -> bool:
         if name not in self._by_value:
             module = sys.modules.get(name)
-            self._by_value[name] = module is not None and not _can_be_imported(module)
+            self._by_value[name] = module is not None and not sources.can_be_imported(module, self.carrier)
             if self._by_value[name] and name not in cloudpickle.list_registry_pickle_by_value():
                 with contextlib.suppress(ValueError):
                     cloudpickle.register_pickle_by_value(module)
                     self.sending_modules_by_value.callback(cloudpickle.unregister_pickle_by_value, module)
         return self._by_value[name]
-
-
-def _can_be_imported(module: types.ModuleType) -> bool:
-    """Not if it was loaded from a path off sys.path, nor if its import is what is starting the workers."""
-    spec, file = vars(module).get("__spec__"), vars(module).get("__file__")
-    if getattr(spec, "_initializing", False):
-        return False
-    if spec is None and file is None:
-        return "." in module.__name__  # extension modules make submodules like that
-    return not isinstance(file, str) or _is_found(module.__name__.partition(".")[0], file, tuple(sys.path), os.getcwd())
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_found(package: str, file: str, path: tuple[str, ...], directory: str) -> bool:
-    for finder in sys.meta_path:
-        if type(finder).__module__.startswith("_pytest") or not hasattr(finder, "find_spec"):
-            continue
-        if (spec := finder.find_spec(package, None)) is not None:
-            places = spec.submodule_search_locations or [spec.origin or ""]
-            real = os.path.realpath(file)
-            return not spec.has_location or any(real.startswith(os.path.realpath(place)) for place in places)
-    return False
 
 
 class _Unpickler(pickle.Unpickler):
