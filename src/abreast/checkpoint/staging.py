@@ -1,26 +1,75 @@
-"""The CPU copy of the state that the background thread writes while training continues."""
+"""The copy of the state from which the background thread finishes a save while training continues.
+
+It is a buffer in memory, or else the files themselves, in the system's cache.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import os
+import shutil
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+import time
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+
+from abreast.checkpoint.disk import BLOCK, FileInfo
+from abreast.checkpoint.tensorfile import serialize
 
 ALIGNMENT = 64
+MIN_DIRECT_BYTES = 64 << 20
+GRACE_SECONDS, SECONDS_PER_BYTE = 0.2, 0.5e-9
+"""How long a direct write may sleep. A file system that needs longer is not just filling its cache."""
+
+
+class CachedFile:
+    """A file whose bytes the system has taken. Iterating reads them back."""
+
+    def __init__(self, path: Path) -> None:
+        # It stays open, since closing a file on NFS waits for the server.
+        self.file = open(path, "x+b", buffering=0)  # noqa: SIM115
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.file.seek(0)
+        while block := self.file.read(BLOCK // 8):
+            yield block
+
+    def finish(self, blocks: Iterable[bytes | memoryview]) -> FileInfo:
+        """Syncs and closes it. Returns the size and checksum of `blocks`, which are its own."""
+        with self.file:
+            digest = hashlib.sha256()
+            for block in blocks:
+                digest.update(block)
+            os.fsync(self.file.fileno())
+            return {"bytes": self.file.tell(), "sha256": digest.hexdigest()}
+
+    def __del__(self) -> None:
+        with suppress(AttributeError, OSError):  # after a save that failed at an earlier file
+            self.file.close()
 
 
 class StagingBuffer:
-    """One buffer, reused by every save, since page faults in new memory cost several times as much as the copy."""
+    """One buffer, reused by every save, since page faults in new memory cost several times as much as the copy.
 
-    def __init__(self) -> None:
+    With `direct`, a large state on the CPU needs no buffer for as long as `write_directly` is quick. That is for a
+    host whose memory already holds a model for each of several ranks.
+    """
+
+    def __init__(self, *, direct: bool = False) -> None:
+        self._direct = direct
         self._memory = np.empty(0, np.uint8)
         self._prefault: threading.Thread | None = None
 
     def reserve(self, tensors: Mapping[str, Tensor]) -> None:
         """Allocates the buffer and pre-faults its pages in a thread, so that the first copy is as fast as the rest."""
+        if self._goes_directly(tensors.values()):
+            return
         memory = self._allocate({_identity(tensor): tensor for tensor in tensors.values()}.values())
         self._prefault = threading.Thread(target=memory.fill, args=(0,), name="checkpoint memory", daemon=True)
         self._prefault.start()
@@ -36,6 +85,41 @@ class StagingBuffer:
             start += _aligned_bytes(tensor)
         return {name: copies[identity] for name, identity in identities.items()}
 
+    def write_directly(
+        self, folder: Path, files: Mapping[str, Mapping[str, Tensor]], *, patient: bool
+    ) -> dict[str, CachedFile] | None:
+        """Writes these files of tensors in the new `folder`, without syncing. If it returns None, use `copy`.
+
+        Unless `patient`, it gives up on a slow file system, for this save and all later ones.
+        """
+        if not self._goes_directly([tensor for tensors in files.values() for tensor in tensors.values()]):
+            return None
+        deadline, written = _seconds_asleep() + GRACE_SECONDS, {}
+        # A full disk is left for the background thread to find, which reports it.
+        with suppress(OSError), ExitStack() as undo:
+            folder.mkdir(parents=True)
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            for name, tensors in files.items():
+                written[name] = CachedFile(folder / name)
+                file = undo.enter_context(written[name].file)
+                plain = {key: tensor.detach().resolve_conj().resolve_neg() for key, tensor in tensors.items()}
+                for chunk in serialize(plain):
+                    rest = memoryview(chunk)
+                    while rest.nbytes:
+                        if not patient and _seconds_asleep() > deadline:
+                            self._direct = False
+                            return None
+                        count = file.write(rest[:BLOCK])
+                        rest, deadline = rest[count:], deadline + count * SECONDS_PER_BYTE
+            undo.pop_all()
+            return written
+        return None
+
+    def _goes_directly(self, tensors: Collection[Tensor]) -> bool:
+        if not self._direct or not all(tensor.is_cpu and type(tensor) in (Tensor, Parameter) for tensor in tensors):
+            return False
+        return sum(tensor.nbytes for tensor in tensors) >= MIN_DIRECT_BYTES
+
     def _allocate(self, tensors: Iterable[Tensor]) -> np.ndarray:
         if self._prefault is not None:
             self._prefault.join()
@@ -44,6 +128,14 @@ class StagingBuffer:
             # NumPy asks for huge pages. The slack, for state that grows, takes no memory until it is touched.
             self._memory = np.empty(needed + needed // 16 + ALIGNMENT, np.uint8)
         return self._memory[-self._memory.ctypes.data % ALIGNMENT :][:needed]
+
+
+def _seconds_asleep() -> float:
+    """A clock that stands while this thread computes or waits for a core, so that a busy host is no slow disk."""
+    queued = 0.0
+    with suppress(OSError, IndexError):
+        queued = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return time.monotonic() - time.thread_time() - queued
 
 
 def _aligned_bytes(tensor: Tensor) -> int:

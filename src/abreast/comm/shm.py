@@ -81,7 +81,10 @@ class SharedMemoryTransport(Transport):
     def all_reduce(self, flat: Tensor, op: str) -> Tensor:
         if flat.nbytes <= self._slot_bytes // 16:
             return fold(self._publish(flat), op)
-        result = self._buffers.empty(len(flat), flat.dtype)
+        return self._reduce(flat, op, self._buffers.empty(len(flat), flat.dtype))
+
+    def _reduce(self, flat: Tensor, op: str, result: Tensor) -> Tensor:
+        """`result` may be `flat` itself."""
         for start, chunk in self._chunks(flat):
             slots, out = self._publish(chunk), result[start : start + len(chunk)]
             if self.size == 2:
@@ -160,6 +163,9 @@ class SharedMemoryTransport(Transport):
         if blocks:
             self._sync()
         for flat in rest:
+            if flat.is_cpu:
+                self._reduce(flat, "sum", flat)
+                continue
             for _, chunk in self._chunks(flat):
                 chunk.copy_(self.all_reduce(chunk, "sum"))
 

@@ -12,18 +12,21 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from abreast import comm
-from abreast._torch import foreach_copy
+from abreast._torch import foreach_copy, storage_users
 from abreast.comm import World
 from abreast.errors import unknown_name
 from abreast.optim.gradients import check_number, gradients_of, total_norm
 from abreast.runtime import Number
 from abreast.state import TrainState
 from abreast.strategies.base import PieceLoss, Strategy
+from abreast.strategies.heap import HeapTrimmer
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
 
 LABEL = "gradient exchange"
 WORTH_A_HOOK = 1 << 15
+SUMMED_WHERE_IT_LIES = 32 << 20
+"""A CPU gradient of so many bytes gets new pages in every pass. A copy in a bucket would only double its memory."""
 
 
 class Bucket:
@@ -36,12 +39,15 @@ class Bucket:
         self.awaited = 0
         """How many of its gradients the running backward pass has yet to give."""
 
-    def take(self, parameter: Tensor, taken: set[int]) -> None:
+    def take(self, parameter: Tensor, taken: set[int], trimmer: HeapTrimmer | None) -> None:
         """Moves one gradient in while it is still in the cache. The next one can then reuse its memory."""
         if parameter.grad is not None and not parameter.grad.is_sparse:
             self.view_of[id(parameter)].copy_(parameter.grad)
             taken.add(id(parameter))
+            storage = parameter.grad.untyped_storage() if trimmer and type(parameter.grad) is Tensor else None
             parameter.grad = None
+            if trimmer and storage is not None:
+                trimmer.discard(storage)
 
     def fill(self, taken: set[int]) -> None:
         """Moves the dense gradients in, and adds their parameters' ids to `taken`."""
@@ -59,6 +65,34 @@ class Bucket:
                 parameter.grad = None
         if views:
             foreach_copy(views, gradients)
+
+    def empty(self) -> None:
+        """Called before each pass."""
+
+
+class LoneBucket(Bucket):
+    """The bucket of one large CPU parameter. It has no memory of its own, and uses that of each pass's gradient."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameters, self.awaited = [parameter], 0
+        self.empty()
+
+    def fill(self, taken: set[int]) -> None:
+        (parameter,) = self.parameters
+        if parameter.grad is None or parameter.grad.is_sparse:
+            self.flat = parameter.new_zeros(parameter.numel())
+        else:
+            gradient, parameter.grad = parameter.grad.detach().resolve_conj().resolve_neg().contiguous(), None
+            storage, start = gradient.untyped_storage(), gradient.storage_offset()
+            self.flat = gradient.new_empty(0).set_(storage, start, (gradient.numel(),), (1,))
+            del gradient
+            if storage_users(storage) > 1 or not storage.resizable():  # another gradient, or one that a hook has kept
+                self.flat = self.flat.clone()
+            taken.add(id(parameter))
+        self.view_of = {id(parameter): self.flat.view(parameter.shape)}
+
+    def empty(self) -> None:
+        self.flat, self.view_of = self.parameters[0].new_empty(0), {}
 
 
 def _shaped(part: Tensor, parameter: Tensor) -> Tensor:
@@ -105,10 +139,13 @@ class DDP(Strategy):
         self.awaiting: dict[int, Bucket] = {}
         self.sent: list[Any] = []
         self.taken: set[int] = set()
+        self.trimmer: HeapTrimmer | None = None
 
     def prepare(self, parameters: list[Tensor]) -> None:
         if self.group.size == 1:
             return
+        for bucket in self.buckets:
+            bucket.empty()
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         task, wanted = tuple(map(id, parameters)), [(id(parameter), parameter.shape) for parameter in trainable]
         if self.layouts.get(task, (None,))[0] != wanted:  # the first pass, or layers were frozen, thawed or grown
@@ -121,9 +158,13 @@ class DDP(Strategy):
         layers = self.state.module.modules()
         sparse = {id(p) for layer in layers if getattr(layer, "sparse", None) is True for p in layer.parameters(False)}
         groups: list[list[Tensor]] = []
+        lone: list[Bucket] = []
         filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
         for parameter in reversed(parameters):  # roughly the order in which backward reaches them
             if id(parameter) in sparse:
+                continue
+            if self._stays_alone(parameter):
+                lone.append(LoneBucket(parameter))
                 continue
             group, size = filling.get(parameter.dtype, ([], 0))
             if not group or size >= self.bucket_bytes:
@@ -133,7 +174,14 @@ class DDP(Strategy):
             filling[parameter.dtype] = group, size + parameter.nbytes
             if (self.overlaps or self._taken_early(parameter)) and id(parameter) not in self.hooks:
                 self.hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
-        return [Bucket(self.group, group) for group in groups]
+        early = sum(parameter.nbytes for group in groups for parameter in group if self._taken_early(parameter))
+        self.trimmer = HeapTrimmer.for_gradients(early) or self.trimmer
+        return [*(Bucket(self.group, group) for group in groups), *lone]
+
+    def _stays_alone(self, parameter: Tensor) -> bool:
+        """Not while backward runs, which may yet read the gradient's memory."""
+        large = parameter.is_cpu and parameter.nbytes >= SUMMED_WHERE_IT_LIES
+        return large and not self.overlaps and type(parameter) is torch.nn.Parameter and parameter.is_contiguous()
 
     def backward(self, piece: PieceLoss) -> AbstractContextManager[Tensor | None]:
         return self._overlapping(piece) if self.hooks and piece.overlap else super().backward(piece)
@@ -143,6 +191,8 @@ class DDP(Strategy):
         for bucket in self.buckets:
             bucket.awaited = len(bucket.parameters)
             self.awaiting.update(dict.fromkeys(bucket.view_of, bucket))
+        if self.trimmer:
+            self.trimmer.start_backward()
         try:
             with super().backward(piece) as loss:
                 yield loss
@@ -155,7 +205,7 @@ class DDP(Strategy):
     def _arrived(self, parameter: Tensor) -> None:
         if bucket := self.awaiting.pop(id(parameter), None):
             if self._taken_early(parameter):
-                bucket.take(parameter, self.taken)
+                bucket.take(parameter, self.taken, self.trimmer)
             bucket.awaited -= 1
             # The last bucket travels with the totals.
             while self.overlaps and len(self.sent) < len(self.buckets) - 1 and not self.buckets[len(self.sent)].awaited:

@@ -1,7 +1,8 @@
 """Pickling with cloudpickle, with the bytes of tensors and arrays out of band.
 
 Those bytes go in two anonymous files, which a crash cannot leave behind. The receiver reads the private file into its
-own memory, and maps the shared one copy-on-write, so that all workers use one copy of a dataset.
+own memory, and maps the shared one copy-on-write, so that all workers use one copy of a dataset. What lies in
+a memory-mapped file is in neither: the receiver maps that file.
 """
 
 from __future__ import annotations
@@ -18,21 +19,28 @@ import pickle
 import sys
 import tempfile
 import types
+import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from abreast import _torch
-from abreast.errors import SetupError
+from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher.fork_server import BLOCK
 from abreast.launcher.serialization import reducers
 from abreast.launcher.serialization.diagnosis import serialization_error
+from abreast.launcher.serialization.mapped import Mappings
 
 _ALIGNMENT = 64
 _SMALL_BUFFER = 4096
+_WORTH_RELEASING = 1 << 16
+_SMALL_SHARED = 1 << 20
+_MAX_TORCH_SHARED = 64
 _Span = tuple[bool, int, int]
 """Whether some bytes are in the shared file, their offset, and their size."""
 
@@ -45,21 +53,71 @@ class Manifest(NamedTuple):
     buffers: list[_Span]
 
 
+class _Mapped(NamedTuple):
+    """Where a storage lies in a mapped file."""
+
+    memory: Any
+    offset: int
+    size: int
+
+
+class _InSharedMemory(NamedTuple):
+    """A storage that each rank shares with its own loader workers. Ranks do not share it, since each one updates it."""
+
+    span: _Span
+
+
 class Payload(NamedTuple):
     manifest: Manifest
     files: list[IO[bytes]]
+    """The private file, the shared one, and then the mapped files that are held open."""
     definitions: list[Any]
     """The classes and functions that were pickled by value. A reply refers to them by index, and so keeps identity."""
+    large: list[tuple[str, int, torch.UntypedStorage]]
+    """The large storages in the private file, each with its part's key and its offset."""
+    checksums: list[int]
+    """Those of `large`, once their bytes have been released."""
 
     def fds(self) -> list[int]:
-        return [file.fileno() for file in self.files]
+        return [file.fileno() for file in self.files[:2]]
+
+    def release(self) -> None:
+        """Frees the copy of the large tensors, which this process still has. `refill` must come before the next use."""
+        if self.checksums or not self.large or not (hasattr(os, "memfd_create") and hasattr(mmap, "MADV_REMOVE")):
+            return
+        with contextlib.suppress(OSError), mmap.mmap(self.fds()[0], 0) as memory:
+            for _, offset, storage in self.large:
+                skipped = -offset % mmap.PAGESIZE
+                size = (storage.nbytes() - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+                memory.madvise(mmap.MADV_REMOVE, offset + skipped, size)
+        self.checksums.extend(_checksum(storage.cpu()) for _, _, storage in self.large)
+
+    def refill(self) -> None:
+        """Writes again what `release` freed. The pickle, with all code and other state, is still the first one."""
+        changed = set()
+        for (key, offset, storage), checksum in zip(self.large, self.checksums, strict=False):
+            on_host = storage.cpu()
+            if _checksum(on_host) != checksum:
+                changed.add(key)
+            self.files[0].seek(offset)
+            self.files[0].write(_bytes_of(on_host))
+        self.files[0].flush()
+        self.checksums.clear()
+        if changed:
+            warnings.warn(
+                f"Tensors of {', '.join(sorted(changed))} were changed in this process during the call, by a logger or "
+                "another thread. The restarted workers get the new values, unless a checkpoint replaces them. Make "
+                "such changes to a copy.",
+                AbreastWarning,
+                stacklevel=2,
+            )
 
     def close(self) -> None:
         for file in self.files:
             file.close()
 
 
-def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] = ()) -> Payload:
+def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] | None = None) -> Payload:
     """Puts the parts named in `shared` in the shared file. For a reply, `known` are the request's definitions."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, known)
@@ -67,7 +125,7 @@ def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: 
     try:
         with pickler.sending_modules_by_value:
             for key in keys:
-                pickler.sharing = key in shared
+                pickler.key, pickler.sharing = key, key in shared
                 try:
                     pickler.dump(parts[key])
                 except OSError:
@@ -81,10 +139,10 @@ def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: 
         for file in pickler.files:
             file.flush()
     except BaseException:
-        for file in pickler.files:
+        for file in (*pickler.files, *pickler.mappings.held):
             file.close()
         raise
-    return Payload(manifest, pickler.files, definitions)
+    return Payload(manifest, [*pickler.files, *pickler.mappings.held], definitions, pickler.large, [])
 
 
 def deserialize(
@@ -113,6 +171,11 @@ def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
+def _checksum(storage: torch.UntypedStorage) -> int:
+    """It runs at the memory's speed, which zlib's do not."""
+    return int(np.frombuffer(_bytes_of(storage), np.uint64, storage.nbytes() // 8).sum())
+
+
 def _stored(*arguments: Any) -> Any:
     """Stands for `_Contents.stored` in the pickle."""
     raise pickle.UnpicklingError("A payload can only be opened by deserialize().")
@@ -132,17 +195,20 @@ def _code(data: bytes, source: Any) -> types.CodeType:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, stream: IO[bytes], known: Sequence[Any]) -> None:
+    def __init__(self, stream: IO[bytes], known: Sequence[Any] | None) -> None:
         # The callback must not hold the pickler, or a cycle would keep all that was pickled alive.
         pickler = weakref.proxy(self)
         super().__init__(stream, protocol=5, buffer_callback=lambda buffer: pickler.take(buffer))
         self.files = [_anonymous_file(), _anonymous_file()]
-        self.sharing = False
+        self.key, self.sharing = "", False
+        self.mappings = Mappings()
+        self.large: list[tuple[str, int, torch.UntypedStorage]] = []
         self.buffers: list[_Span] = []
         self.definitions: dict[int, Any] = {}
         self.sending_modules_by_value = contextlib.ExitStack()
-        self._known = {id(definition): index for index, definition in enumerate(known)}
-        self._storages: dict[int, tuple[torch.UntypedStorage, _Span]] = {}
+        self._known = {id(definition): index for index, definition in enumerate(known or ())}
+        self._is_reply, self._has_persistent_loader = known is not None, False
+        self._storages: dict[int, tuple[torch.UntypedStorage, _Span | _Mapped | _InSharedMemory]] = {}
         self._by_value = {"__main__": True}
 
     def write(self, data: memoryview) -> _Span:
@@ -166,6 +232,13 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_storage(_torch.untyped_storage(obj), obj.dtype)
         if kind is torch.UntypedStorage:
             return self._reduce_storage(obj, torch.uint8)  # typed on arrival, as in torch's own pickles
+        # Of a reply, only a memmap stays mapped: a result should not depend on a file unless its type says so.
+        if (kind is np.memmap or (kind is np.ndarray and not self._is_reply)) and (
+            reduced := self.mappings.reduce_array(obj)
+        ):
+            return reduced
+        if issubclass(kind, DataLoader):
+            self._has_persistent_loader |= bool(getattr(obj, "persistent_workers", False))
         if (reduced := reducers.reduction(obj)) is not None:
             return reduced
         if kind is types.ModuleType:
@@ -178,10 +251,30 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
         if id(storage) not in self._storages:  # torch has one Python object for each storage
-            on_host = storage.cpu()
-            data = _bytes_of(on_host) if on_host.nbytes() else memoryview(b"")
-            self._storages[id(storage)] = storage, self.write(data)
+            self._storages[id(storage)] = storage, self._place(storage)
         return _stored, (self._storages[id(storage)][1], storage.device.type, dtype)
+
+    def _place(self, storage: torch.UntypedStorage) -> _Span | _Mapped | _InSharedMemory:
+        size, in_shared_memory = storage.nbytes(), False
+        if size and storage.device.type == "cpu" and not self._is_reply:
+            in_shared_memory = storage.is_shared()  # also true of all that torch.from_file maps
+            borrowed = in_shared_memory or not storage.resizable()
+            if region := borrowed and self.mappings.region(storage, storage.data_ptr(), size):
+                by_torch = in_shared_memory and region.shared and storage.filename is None
+                in_shared_memory = by_torch or region.is_shared_memory
+                # Only data writes to its file. Each rank would apply its update to weights that did.
+                if not in_shared_memory and (
+                    found := self.mappings.locate(region, storage.data_ptr(), size, write_through=self.sharing)
+                ):
+                    return _Mapped(*found, size)
+        on_host = storage.cpu()
+        span = self.write(_bytes_of(on_host) if size else memoryview(b""))
+        if size >= _WORTH_RELEASING and not self.sharing:
+            self.large.append((self.key, span[1], storage))
+        # A large dataset stays in memory once, if the loader's workers are forked anew and so see each epoch's values.
+        if in_shared_memory and (not self.sharing or size <= _SMALL_SHARED or self._has_persistent_loader):
+            return _InSharedMemory(span)
+        return span
 
     def _goes_by_value(self, name: str) -> bool:
         if name not in self._by_value:
@@ -232,7 +325,8 @@ class _Contents:
     def __init__(self, fds: Sequence[int], known: Sequence[Any], device: torch.device | None) -> None:
         self._private, self._known, self._device = fds[0], known, device
         self._shared = mmap.mmap(fds[1], 0, access=mmap.ACCESS_COPY) if os.fstat(fds[1]).st_size else b""
-        self._storages: dict[_Span, torch.UntypedStorage] = {}
+        self._storages: dict[Any, torch.UntypedStorage] = {}
+        self._in_shared_memory = 0
 
     def buffer(self, shared: bool, offset: int, size: int) -> memoryview:
         if shared:
@@ -249,14 +343,37 @@ class _Contents:
         if isinstance(place, int):
             return self._known[place]
         if place not in self._storages:
-            shared, offset, size = place
-            if shared and size:
-                storage = torch.frombuffer(self._shared, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
-            else:
-                storage = torch.UntypedStorage(size, device="cpu")
-                if size:
-                    self._read(_bytes_of(storage), offset)
+            storage = self._load(place)
             if self._device is not None and kind == self._device.type != "cpu":
                 storage = storage.to(device=self._device)
             self._storages[place] = storage
         return torch.storage.TypedStorage(wrap_storage=self._storages[place], dtype=dtype, _internal=True)
+
+    def _load(self, place: _Span | _Mapped | _InSharedMemory) -> torch.UntypedStorage:
+        if isinstance(place, _Mapped):
+            return _storage_in(*place)
+        if isinstance(place, _InSharedMemory):
+            return self._share(self._load(place.span))
+        shared, offset, size = place
+        if shared and size:
+            return _storage_in(self._shared, offset, size)
+        storage = torch.UntypedStorage(size, device="cpu")
+        if size:
+            self._read(_bytes_of(storage), offset)
+        return storage
+
+    def _share(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """torch's shared memory takes a descriptor and room in /dev/shm. Forks share an anonymous map just as well."""
+        self._in_shared_memory += 1
+        if storage.nbytes() <= _SMALL_SHARED and self._in_shared_memory <= _MAX_TORCH_SHARED:
+            with contextlib.suppress(RuntimeError):
+                return storage.share_memory_()
+        return _storage_in(mmap.mmap(-1, storage.nbytes()), 0, storage.nbytes()).copy_(storage)
+
+
+def _storage_in(memory: Any, offset: int, size: int) -> torch.UntypedStorage:
+    with contextlib.ExitStack() as stack:
+        if memoryview(memory).readonly:  # torch has warned the sender of that already
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+        return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset).untyped_storage()

@@ -1,0 +1,69 @@
+"""Keeps the gradients that DDP has copied into its buckets from piling up in the C heap.
+
+glibc often cannot reuse a freed tensor's memory for the next one of the same size, because a small allocation has
+taken the slack that alignment needs. It then grows the heap by a gradient for each layer, and keeps the pages.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+from collections import deque
+
+import torch
+
+from abreast._torch import storage_users
+
+MIN_TOTAL = 64 << 20
+"""A model with fewer bytes of gradients is left alone."""
+MIN_BYTES = 256 << 10
+
+
+class HeapTrimmer:
+    """Returns a gradient's pages to the system if it made the process grow.
+
+    Memory that the allocator does reuse must stay, since faulting it in again costs more than computing a gradient.
+    So a gradient keeps its pages if it lies where one of the last few was trimmed: an eighth of `total` bytes.
+    """
+
+    @staticmethod
+    def for_gradients(total: int) -> HeapTrimmer | None:
+        wanted = total >= MIN_TOTAL and sys.platform == "linux" and os.path.exists("/proc/self/statm")
+        return HeapTrimmer(total) if wanted else None
+
+    def __init__(self, total: int) -> None:
+        self._madvise = ctypes.CDLL(None).madvise
+        self._recent: deque[range] = deque()
+        self._recent_bytes, self._window = 0, total // 8
+        self._resident = _private_bytes()
+
+    def start_backward(self) -> None:
+        self._resident = _private_bytes()
+
+    def discard(self, storage: torch.UntypedStorage) -> None:
+        """Call it with the last reference to a gradient's memory. If a tensor still uses that, nothing happens."""
+        size = storage.nbytes()
+        if size < MIN_BYTES:
+            return
+        before, self._resident = self._resident, _private_bytes()
+        if self._resident - before < size // 2 or storage_users(storage) or not storage.resizable():
+            return
+        start = storage.data_ptr()
+        if any(start + size // 2 in place for place in self._recent):
+            return
+        skipped = -start % mmap.PAGESIZE
+        length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        self._madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        self._resident -= length
+        self._recent.append(range(start, start + size))
+        self._recent_bytes += size
+        while self._recent_bytes > self._window and len(self._recent) > 1:
+            self._recent_bytes -= len(self._recent.popleft())
+
+
+def _private_bytes() -> int:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read(256).split()
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
