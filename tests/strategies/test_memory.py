@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+import warnings
 import weakref
 
 import pytest
@@ -77,6 +78,25 @@ def test_the_buckets_are_freed_after_a_wait_that_the_watchdog_has_looked_at(fold
         assert bucket() is None
     finally:
         gc.enable()
+
+
+@together
+def test_sparse_buffers_are_rank_0s_and_stay_sparse(folder):
+    def build(layout, rank):
+        model = make_model()
+        model.register_buffer("mix", torch.ones(5, 5).double().tril(rank).to_sparse(layout=layout))
+        return model
+
+    def loss(model, batch):
+        return loss_of(model, ((model.mix @ batch[0].T).T, batch[1]))
+
+    for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse ")
+            model, expected = build(layout, abreast.world().rank), build(layout, 0)
+            abreast.Trainer(model, make_sgd(model), loss, progress=False).fit(make_loader())
+        plain_loop(expected, make_sgd(expected), make_loader(), loss=loss)
+        assert_same_weights(model, expected)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="trims on Linux only")

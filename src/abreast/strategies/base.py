@@ -180,7 +180,14 @@ def broadcast_state(state: TrainState, world: World) -> None:
 def broadcast_tensors(state: TrainState, world: World) -> None:
     """Gives every rank the parameters and buffers of rank 0."""
     tensors: list[Tensor] = [*state.named_parameters().values(), *shared_buffers(state.module, world)]
-    for chunk in _chunks(each for each in tensors if not (is_lazy(each) or each.is_meta or each.is_sparse)):
+    tensors = [each for each in tensors if not (is_lazy(each) or each.is_meta)]
+    for sparse in (each for each in tensors if each.layout is not torch.strided):
+        value = world.broadcast_object(sparse.detach().cpu() if world.is_main else None)
+        if not world.is_main:
+            if not sparse.is_sparse:  # a compressed layout must first get room for as many values
+                sparse.resize_as_sparse_(value.to(sparse.device))
+            sparse.copy_(value)
+    for chunk in _chunks(each for each in tensors if each.layout is torch.strided):
         values = world.broadcast([tensor.detach() for tensor in chunk])
         if not world.is_main:
             for tensor, value in zip(chunk, values, strict=True):

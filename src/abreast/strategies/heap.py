@@ -19,6 +19,7 @@ from abreast._torch import storage_users
 MIN_TOTAL = 64 << 20
 """A model with fewer bytes of gradients is left alone."""
 MIN_BYTES = 256 << 10
+_MADV_HUGEPAGE = 14  # which a Python built on an old system does not name
 
 
 class HeapTrimmer:
@@ -55,7 +56,9 @@ class HeapTrimmer:
             return
         skipped = -start % mmap.PAGESIZE
         length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        self._madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        # Huge pages make it several times cheaper to fault the memory in again.
+        for advice in (mmap.MADV_DONTNEED, _MADV_HUGEPAGE):
+            self._madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), advice)
         self._resident -= length
         self._recent.append(range(start, start + size))
         self._recent_bytes += size
