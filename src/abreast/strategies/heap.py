@@ -26,7 +26,7 @@ class HeapTrimmer:
     """Returns a gradient's pages to the system if it made the process grow.
 
     Memory that the allocator does reuse must stay, since faulting it in again costs more than computing a gradient.
-    So a gradient keeps its pages if it lies where one of the last few was trimmed: an eighth of `total` bytes.
+    So a gradient keeps its pages if it lies where one of the last few was trimmed: a twelfth of `total` bytes.
     """
 
     @staticmethod
@@ -37,7 +37,7 @@ class HeapTrimmer:
     def __init__(self, total: int) -> None:
         self._madvise = ctypes.CDLL(None).madvise
         self._recent: deque[range] = deque()
-        self._recent_bytes, self._window = 0, total // 8
+        self._recent_bytes, self._window = 0, total // 12
         self._resident = _private_bytes()
 
     def start_backward(self) -> None:
@@ -62,7 +62,7 @@ class HeapTrimmer:
         self._resident -= length
         self._recent.append(range(start, start + size))
         self._recent_bytes += size
-        while self._recent_bytes > self._window and len(self._recent) > 1:
+        while self._recent_bytes > self._window:
             self._recent_bytes -= len(self._recent.popleft())
 
 
