@@ -122,7 +122,7 @@ def samples_of(name, megabytes, arguments):
             root, samples = psutil.Process(child.pid), []
             while child.stdout.read(1) is None:
                 samples.append(sample(root, devices))
-                time.sleep(0.005)
+                time.sleep(0.01)
     if child.returncode:
         sys.exit(f"The case {name} failed.")
     if arguments.trace:

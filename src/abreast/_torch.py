@@ -32,6 +32,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
             *("autograd.graph.Node._input_metadata", "_C._autograd.SavedTensor"),  # reading a loss's graph
+            "_C._storage_Use_Count",  # whether a gradient's memory is anyone else's
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -240,6 +241,11 @@ def has_compiled() -> bool:
     """Whether torch.compile has traced anything in this process."""
     module = sys.modules.get("torch._dynamo.convert_frame")
     return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage. Nothing public says whether memory may be overwritten unseen."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:

@@ -99,7 +99,7 @@ class CheckpointManager:
             if score is not None and self._is_best(score):
                 names, self._best = [*names, BEST], score["value"]
             if names:
-                writer.start(self._snapshot(), names, score=score, ties=self._ties)
+                writer.start(self._snapshot(), names, last=last, score=score, ties=self._ties)
         elif not self._rehearsed:  # state that cannot be stored should show after one step, not after hours
             writer.rehearse(self._snapshot())
         self._rehearsed = True

@@ -24,7 +24,7 @@ from abreast.checkpoint.disk import FileInfo, write_file
 from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manifest import SHARDS, TENSORS, TREE, WEIGHTS, shard_name, write_manifest
-from abreast.checkpoint.staging import StagingBuffer
+from abreast.checkpoint.staging import CachedFile, StagingBuffer
 from abreast.checkpoint.tensorfile import serialize
 from abreast.checkpoint.together import together
 from abreast.errors import CheckpointError
@@ -62,7 +62,7 @@ class Writer:
 
     def __init__(self, folder: RunFolder, world: World, *, keep: int | None = None) -> None:
         self._folder, self._world, self._keep = folder, world, keep
-        self._staging = StagingBuffer()
+        self._staging = StagingBuffer(direct=world.local_size > 1)
         self._lock = ExitStack()
         self.write: Write | None = None
         if world.is_main:
@@ -79,7 +79,7 @@ class Writer:
 
         together(self._world, dry_run, here=self._world.is_main)
 
-    def start(self, snapshot: Mapping[str, Any], names: Sequence[str], **metadata: Any) -> None:
+    def start(self, snapshot: Mapping[str, Any], names: Sequence[str], *, last: bool = False, **metadata: Any) -> None:
         """Collective: copies the state and starts writing it. Call `wait` between two calls."""
         world = self._world
         encoded: EncodedSnapshot | None = None
@@ -95,7 +95,8 @@ class Writer:
         self.write = write = Write(snapshot["step"], names, scratch, sharded)
         if encoded is None:
             return
-        files = self._stage_files(encoded, sharded)
+        files = None if sharded else self._write_directly(encoded, scratch, last)
+        files = files or self._stage_files(encoded, sharded)
         metadata = {"step": snapshot["step"], "epoch": snapshot["epoch"], **metadata}
         if sharded and not self._create_shared_folder(write):
             return
@@ -103,6 +104,13 @@ class Writer:
             target=self._write_files, args=(write, files, metadata), name="checkpoint", daemon=True
         )
         write.thread.start()
+
+    def _write_directly(self, encoded: EncodedSnapshot, scratch: Path, last: bool) -> dict[str, Chunks] | None:
+        """Spares the copy in memory, where the staging buffer can do that. The `last` save is waited for anyway."""
+        state = dict(encoded.tensors)
+        weights = {name: state.pop(name) for name in encoded.weight_names if name in state}
+        written = self._staging.write_directly(scratch, {WEIGHTS: weights, TENSORS: state}, patient=last)
+        return None if written is None else {**written, TREE: _serialize_json(encoded.tree)}
 
     def _stage_files(self, encoded: EncodedSnapshot, sharded: bool) -> dict[str, Chunks]:
         """Copies this rank's tensors, and returns each of its files as bytes that are produced lazily."""
@@ -146,9 +154,12 @@ class Writer:
     def _write_files(self, write: Write, files: dict[str, Chunks], metadata: dict[str, Any]) -> None:
         try:
             if not write.sharded:
-                write.scratch.mkdir(parents=True)
+                write.scratch.mkdir(parents=True, exist_ok=True)
             receipts = {
-                name: write_file(write.scratch / name, _cancellable(write, data)) for name, data in files.items()
+                name: data.finish(_cancellable(write, data))
+                if isinstance(data, CachedFile)
+                else write_file(write.scratch / name, _cancellable(write, data))
+                for name, data in files.items()
             }
             if self._world.is_main:
                 self._commit(write, receipts, metadata)

@@ -201,6 +201,7 @@ class Watchdog:
     def _state(self, member: Member) -> diagnosis.State:
         call, issued = _current_call(member), dict(member.issued)
         frames = sys._current_frames()  # noqa: SLF001 (documented)
+        del frames[threading.get_ident()]  # a cycle, which would keep the others' variables, such as gradients, alive
         main = frames.get(threading.main_thread().ident or 0)
         frame = frames.get(member.thread or 0, main)
         site = call_site(frame)

@@ -46,9 +46,10 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
         specs = _specs(plan, task, count, payload.manifest, catching)
         with catching_signals() as signals:
             for attempt in range(restarts + 1):
+                payload.refill()
                 group = WorkerGroup([spec._replace(restarts=attempt) for spec in specs], payload, task.on_message)
-                if attempt == restarts:
-                    group.on_loaded = payload.close  # frees the serialized copy of the model
+                # Either frees the serialized copy of the model.
+                group.on_loaded = payload.close if attempt == restarts else payload.release
                 group.run(signals)
                 cause = cause_among(group.failures) if group.failures else None
                 if cause is None or not cause.died or signals.received or attempt == restarts:

@@ -35,9 +35,11 @@ class HeapTrimmer:
         return HeapTrimmer(total) if wanted else None
 
     def __init__(self, total: int) -> None:
-        self._madvise = ctypes.CDLL(None).madvise
+        self._libc = ctypes.CDLL(None)
         self._recent: deque[range] = deque()
         self._recent_bytes, self._window = 0, total // 12
+        self._kept: list[range] = []
+        self._most_kept = total // 7
         self._resident = _private_bytes()
 
     def start_backward(self) -> None:
@@ -53,17 +55,25 @@ class HeapTrimmer:
             return
         start = storage.data_ptr()
         if any(start + size // 2 in place for place in self._recent):
+            self._keep(range(start, start + size))
             return
         skipped = -start % mmap.PAGESIZE
         length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         # Huge pages make it several times cheaper to fault the memory in again.
         for advice in (mmap.MADV_DONTNEED, _MADV_HUGEPAGE):
-            self._madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), advice)
+            self._libc.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), advice)
         self._resident -= length
         self._recent.append(range(start, start + size))
         self._recent_bytes += size
         while self._recent_bytes > self._window:
             self._recent_bytes -= len(self._recent.popleft())
+
+    def _keep(self, new: range) -> None:
+        """The allocator abandons a place after a while. Only it knows which are free, so it is asked to trim them."""
+        self._kept = [*(place for place in self._kept if new[len(new) // 2] not in place), new]
+        if sum(map(len, self._kept)) > self._most_kept and hasattr(self._libc, "malloc_trim"):
+            self._libc.malloc_trim(ctypes.c_size_t(0))
+            self._kept, self._resident = [new], _private_bytes()
 
 
 def _private_bytes() -> int:
