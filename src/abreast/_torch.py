@@ -35,6 +35,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("autograd.graph.Node._input_metadata", "_C._autograd.SavedTensor"),  # reading a loss's graph
             "utils._config_module.ConfigModule._get_dict",  # the compiler's options, which workers take over
             "Tensor._make_subclass",  # unpickling a subclass of Parameter
+            "_C._storage_Use_Count",  # whether a gradient's memory is anyone else's
             "Tensor._version",  # noticing a write to a dataset's tensor
             *("Tensor._base", "Tensor._indices", "Tensor._values"),  # views, and sparse tensors without coalescing
         ],
@@ -244,6 +245,11 @@ def has_compiled() -> bool:
     """Whether torch.compile has traced anything in this process."""
     module = sys.modules.get("torch._dynamo.convert_frame")
     return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage. Nothing public says whether memory may be overwritten unseen."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
