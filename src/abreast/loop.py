@@ -305,6 +305,8 @@ class Loop:
         if self.listening:
             summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
             run.emit("summary", steps=state.step - self.first_step, **summary)
+        elif self.survivor and not self.checkpoints:  # nothing else would show a death after the last step
+            self.world.barrier()
 
     # The history
 

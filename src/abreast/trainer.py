@@ -85,7 +85,7 @@ class Trainer:
         compile: True, or a dict of `torch.compile`'s options.
         execution: "eager" waits for the device once per step. "no-read" and "cuda-graph" let the device decide.
         nodes: The node count, where the launcher sets only `NODE_RANK`.
-        restarts: How often to start again from the last checkpoint after a worker dies.
+        restarts: How often to start again from the last finished step after a worker dies. It needs `run_dir`.
         timeout: The seconds that a rank waits for the others; 1,800 by default.
 
     Example:

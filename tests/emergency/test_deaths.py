@@ -89,6 +89,14 @@ def test_without_a_run_dir_the_error_names_a_folder_that_resumes(tmp_path, tempo
     assert list(temporary.glob("abreast-run-*")) == [folder]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_without_a_run_dir_a_death_after_the_last_step_loses_nothing(tmp_path, temporary, monkeypatch, rank):
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    with pytest.raises(WorkerError, match="Step 3 is saved in"):
+        make_trainer(devices=TWO, callbacks=[Faults(tmp_path, [("on_fit_end", 3, rank)])]).fit(make_loader(), steps=3)
+    assert_same_weights(saved_weights(next(temporary.glob("abreast-run-*"))), plain_weights(3))
+
+
 def test_a_batch_of_two_updates_is_saved_whole_or_not_at_all(tmp_path):
     def build():
         models = {"a": make_model(nn.BatchNorm1d(8)), "b": make_model(seed=1)}

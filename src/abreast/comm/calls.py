@@ -6,7 +6,9 @@ import functools
 import hashlib
 import linecache
 import os
+import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -26,6 +28,7 @@ _RAW = tuple(
     os.path.join(_TORCH, "distributed", name)
     for name in ("distributed_c10d.py", "rendezvous.py", "_functional_collectives.py")
 )
+_SAVING = ("abreast.checkpoint.", "abreast.emergency.")
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy", "pudb")
 
 
@@ -58,10 +61,21 @@ def call_site(frame: FrameType | None) -> str:
     return internal
 
 
+def frame_of(thread: int | None) -> FrameType | None:
+    """The table is not kept: with the caller's own frame it is a cycle, which keeps other threads' tensors alive."""
+    return sys._current_frames().get(thread or 0)  # noqa: SLF001 (documented)
+
+
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_saving() -> bool:
+    """Whether any thread is in the code that writes checkpoints, or that prepares one after a failure."""
+    frames = (each for thread in threading.enumerate() for each in outwards(frame_of(thread.ident)))
+    return any(str(each.f_globals.get("__name__")).startswith(_SAVING) for each in frames)
 
 
 def entry_point(frame: FrameType | None) -> object:

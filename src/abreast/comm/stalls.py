@@ -95,7 +95,7 @@ class Watch:
         return not any(watch is not self and watch.working and watch.thread == self.thread for watch in later)
 
     def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self.thread)  # noqa: SLF001 (documented)
+        return calls.frame_of(self.thread)
 
     def say_once(self, key: str, text: str) -> None:
         """Prints the text, unless another rank has claimed the key."""

@@ -23,7 +23,7 @@ from types import FrameType
 import torch.distributed as dist
 
 from abreast.comm import diagnosis, dumps
-from abreast.comm.calls import call_site, describe, format_stack, in_debugger, outwards, raw_call
+from abreast.comm.calls import call_site, describe, format_stack, frame_of, in_debugger, outwards, raw_call
 from abreast.comm.channel import Call, Member
 from abreast.comm.clock import Stopwatch
 
@@ -282,9 +282,8 @@ class Watchdog:
 def state_of(member: Member, request: int, stack: bool = False) -> diagnosis.State:
     """What the member is doing now. An answer to a request has its stack too, unless it is in a collective."""
     call, issued = _current_call(member), dict(member.issued)
-    frames = sys._current_frames()  # noqa: SLF001 (documented)
-    main = frames.get(threading.main_thread().ident or 0)
-    frame = frames.get(member.thread or 0, main)
+    main = frame_of(threading.main_thread().ident)
+    frame = frame_of(member.thread) or main
     site = call_site(frame)
     if not site:  # an accelerator's backward runs on a thread of torch's
         frame, site = main, call_site(main)
@@ -314,7 +313,7 @@ def _awaited(frame: FrameType | None) -> str:
     """The stacks of what this frame waits for: a thread that it joins, such as a checkpoint's, or loader workers."""
     for each in outwards(frame):
         if each.f_code is threading.Thread.join.__code__:
-            joined = sys._current_frames().get(each.f_locals["self"].ident)  # noqa: SLF001 (documented)
+            joined = frame_of(each.f_locals["self"].ident)
             return f"\nIt waits for a thread that is at:\n{format_stack(joined)}" if joined else ""
         if each.f_globals.get("__name__") == "torch.utils.data.dataloader":
             stacks = dumps.children.loader_stacks()[:3]

@@ -12,7 +12,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 import uuid
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -20,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from abreast.comm.calls import is_saving
 from abreast.errors import CollectiveError
 from abreast.launcher.source_digests import imported_files, read_digests
 
@@ -91,7 +91,7 @@ class AgentLink:
             elif reason := read(self.folder / FAILED):
                 self._abort(reason)
             with contextlib.suppress(OSError):
-                if _is_saving():
+                if is_saving():
                     saving.touch()
                 else:
                     saving.unlink()
@@ -105,12 +105,6 @@ class AgentLink:
                 sys.stderr.writelines(f"{line}\n" for line in str(error).splitlines() if "run_dir=" in line)
                 return
         self._outer_hook(kind, error, trace)
-
-
-def _is_saving() -> bool:
-    stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001 (documented)
-    modules = (str(frame.f_globals.get("__name__")) for stack in stacks for frame, _ in stack)
-    return any(module.startswith(("abreast.checkpoint.", "abreast.emergency.")) for module in modules)
 
 
 def _reset_connections(hosts: Collection[str], spared_port: str | None) -> None:

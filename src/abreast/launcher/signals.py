@@ -30,9 +30,6 @@ STUCK_AFTER = 3.0
 """The seconds without progress after which a signal is said to wait, and a second one may end the job."""
 NATIVE_WAIT, UNWIND_WAIT = 2.0, 10.0
 """The seconds that the main thread gets to raise the exception, and then to leave the call."""
-_SAVING = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checkpoint", "emergency")
-)
 
 
 class Signals:
@@ -80,7 +77,7 @@ class _Escalation:
         numbers = self._arrivals()
         if not (numbers or self._events):
             return
-        if not _is_saving():
+        if not calls.is_saving():
             self._saving = None
         elif self._saving is None:
             stalled = min((watch.member.stalled for watch in _watches()), default=0.0)
@@ -167,12 +164,6 @@ class _Escalation:
 
 def _watches() -> list[stalls.Watch]:
     return [watch for watch in list(stalls.watches.values()) if watch.working and watch.innermost]
-
-
-def _is_saving() -> bool:
-    """Whether any thread is in the code that writes checkpoints, or that prepares one after a failure."""
-    frames = sys._current_frames().values()  # noqa: SLF001 (documented)
-    return any(each.f_code.co_filename.startswith(_SAVING) for frame in frames for each in calls.outwards(frame))
 
 
 def _gets_copies() -> bool:
