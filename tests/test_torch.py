@@ -70,7 +70,7 @@ def test_the_table_has_the_private_names_that_the_source_takes_from_torch():
     uses = re.findall(r"^\s*from torch\b(?:\S* import .*)|\b(?:torch|nn|dist)\.[\w.]+", source, re.MULTILINE)
     used = {word for use in uses for word in re.findall(r"\b_[a-zA-Z]\w*", use)}
     assert "_fused_sgd_" in used
-    assert used - listed == {"_dynamo"}  # only looked up in sys.modules
+    assert used - listed == {"_dynamo", "_functorch", "_inductor"}  # only looked up in sys.modules
 
 
 def test_the_oldest_release_is_the_one_that_the_package_requires():

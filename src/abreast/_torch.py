@@ -378,10 +378,14 @@ def set_global_hooks(hooks: dict[str, Any]) -> None:
             setattr(sys.modules[module], name, value)
 
 
-def changed_options(config: Any) -> dict[str, Any]:
-    """The plain options of one of the compiler's config modules that differ from their defaults."""
-    changed = config._get_dict(skip_default=True)
-    return {name: value for name, value in changed.items() if isinstance(value, (int, float, str, type(None)))}
+def compiler_options() -> dict[str, dict[str, Any]]:
+    """By imported config module of the compiler, the plain options that differ from their defaults."""
+    names = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+    changed = {name: sys.modules[name]._get_dict(skip_default=True) for name in names if name in sys.modules}
+    return {
+        name: {key: value for key, value in options.items() if isinstance(value, (int, float, str, type(None)))}
+        for name, options in changed.items()
+    }
 
 
 def make_subclass(kind: Any, data: Tensor, requires_grad: bool) -> Tensor:

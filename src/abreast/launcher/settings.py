@@ -36,7 +36,6 @@ _ATTRIBUTES = (
     "backends.mkldnn.deterministic",
     "utils.deterministic.fill_uninitialized_memory",
 )
-_COMPILER = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _cuda = torch.backends.cuda
 
 
@@ -103,7 +102,7 @@ def read_switches() -> dict[str, Any]:
     scoped = {
         "autocast": [(kind, torch.get_autocast_dtype(kind), True, torch.is_autocast_cache_enabled()) for kind in kinds],
         "device": torch.get_default_device(),
-        "compiler": {name: _torch.changed_options(sys.modules[name]) for name in _COMPILER if name in sys.modules},
+        "compiler": _torch.compiler_options(),
     }
     return {**_read(), **scoped}
 
