@@ -9,8 +9,6 @@ import functools
 import logging
 import math
 import random
-import sys
-import sysconfig
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,6 +35,7 @@ from torch.optim import Optimizer
 
 from abreast import _torch
 from abreast.handback import fingerprints
+from abreast.launcher.serialization.origins import is_users
 from abreast.update.watch.holdings import is_metric
 
 WIDTH, MOST_NODES = 64, 50_000
@@ -51,7 +50,6 @@ _CONSTANTS = (
     logging.Logger,
     random.SystemRandom,
 )
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OURS_TO_ENTER = ("abreast.data.wrappers", "abreast.optim.schedules", "abreast.metrics", "abreast.history")
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -196,9 +194,8 @@ def follow(value: Any, path: Path) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: object) -> bool:
-    if str(module).partition(".")[0] in (*sys.stdlib_module_names, "abreast", "torch", "numpy"):
-        return module != "__main__"
-    return str(getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")).startswith(_INSTALLED)
+    """By the same line as on the way out, so that the variables which workers are sent can come back."""
+    return not is_users(module)
 
 
 def is_abreasts(value: Any) -> bool:
