@@ -76,7 +76,7 @@ def test_abreast_run_on_two_hosts_restarts_both_after_a_death_on_one(hosts, tmp_
         for node in nodes:
             node.finish(200)
     assert jobs.places(tmp_path) == TWO_BY_TWO
-    assert [report["from"] for report in jobs.reports(tmp_path)] == [4] * 4
+    assert [report["from"] for report in jobs.reports(tmp_path)] == [6] * 4
     jobs.assert_plain_result(tmp_path, callers=2)
 
 
@@ -109,5 +109,5 @@ def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(h
         assert time.monotonic() - began < timeout + 20
     run([*hosts[1], "ip", "link", "set", "wire", "up"])
     resumed = weights(cut)
-    assert [report["from"] for report in jobs.reports(cut)] == [4] * 4
+    assert [report["from"] for report in jobs.reports(cut)] == [6] * 4
     assert_same_weights(resumed, weights(tmp_path / "unbroken"), 0)

@@ -220,8 +220,8 @@ class _Agent:
         ranks, me = self.ranks, self.me
         if me.state != "running":
             return
-        for number in self.signals[:]:
-            ranks.send(number)
+        for number, times in Counter(self.signals[:]).items():
+            ranks.send(number, times)
         if self.signals.count(signal.SIGINT) > 1:
             ranks.kill()
         if self.signals:

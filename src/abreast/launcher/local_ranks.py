@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -65,7 +66,7 @@ class LocalRanks:
         self._folder, self._sources, self._reaper = folder, sources, reaper
         self._running: list[_Rank] = []
         self._files: set[str] = set()
-        self._sent: set[int] = set()
+        self._sent: Counter[int] = Counter()
         self._asked_at: float | None = None
         self._aborted: set[str] = set()
         self.finished = 0
@@ -112,10 +113,10 @@ class LocalRanks:
             return 3
         return 2 if self._sent else 1 if code > 0 else 0
 
-    def send(self, number: int) -> None:
-        """Passes a signal on, once: the ranks would take another Ctrl-C for a second one."""
-        if number not in self._sent:
-            self._sent.add(number)
+    def send(self, number: int, times: int = 1) -> None:
+        """Passes a signal on, unless the ranks have had it so many times. A second one ends those that are stuck."""
+        if self._sent[number] < times:
+            self._sent[number] = times
             # On Windows the console has told each rank, and os.kill would end it before it has saved.
             for each in () if WINDOWS else self._running:
                 with contextlib.suppress(OSError):
