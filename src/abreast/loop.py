@@ -158,7 +158,8 @@ class Loop:
             self.state.modes_restored = resumed is not None and self.state.step > 0
             self.length = self.engine.length(call.data)
             with self._keeping_position():
-                if self._reached() and (emergency is None or self._past_goal()):
+                cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
+                if self._reached() and (not cut_short or self._past_goal()):
                     run.status = "finished"
                     self.world.warn(
                         f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -187,7 +187,8 @@ class Trainer:
         loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
         epochs = 1 if epochs is None and steps is None else epochs
         call = Call("fit", train, None, loaders, epochs, steps, resume, validate_every, trial_batches)
-        self._check_fit(call)
+        with self._watching():
+            self._check_fit(call)
         optimizers = self._state.optimizers if self._state.attached else ()
         call.steps_by_loader = self._config.eval_steps_are_by_loader(loaders, optimizers)
         plan, strategy = self._plan()
@@ -292,7 +293,8 @@ class Trainer:
             raise SetupError("resume=True needs the folder of the run. Give the Trainer a run_dir.")
 
     def _infer(self, call: Call) -> Any:
-        check_data(call.data, 1)
+        with self._watching():
+            check_data(call.data, 1)
         plan, strategy = self._plan()
         return self._run(call, plan, strategy, self._join(plan), None).value
 
@@ -319,7 +321,15 @@ class Trainer:
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
                 folder.check_fresh(restarted=bool(attempt()))
         loggers.append(LoggerGroup(self._loggers, run_dir=run_dir, progress=self._config.progress))
-        stack.callback(loggers[0].close)
+        stack.callback(self._close_loggers, loggers[0])
+
+    def _close_loggers(self, loggers: LoggerGroup) -> None:
+        with self._watching():
+            loggers.close()
+
+    def _watching(self) -> AbstractContextManager[object]:
+        """Names a stall in the user's code where this process is no rank, or not yet."""
+        return comm.watching(comm.alone(timeout=timeout_of(self._config)))
 
     def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
         config, state, build = self._config, self._state, self._given.built_in_workers

@@ -181,8 +181,33 @@ def test_a_stuck_logger_is_named_by_the_caller(told):
         def log(self, *_):
             stuck("log")
 
+        def close(self, *_):
+            uploading()
+
+    def uploading():
+        stuck("uploading")
+
     trainer_of(devices=2, callbacks=[Slow()]).fit(make_loader(), steps=1)
-    assert naming(told, "log")
+    assert naming(told, "log") and naming(told, "uploading")
+
+
+def test_data_that_is_stuck_before_any_worker_starts_is_named(told):
+    caller = os.getpid()
+
+    def listing_files():
+        os.getpid() != caller or stuck("listing_files")
+
+    class Remote(list):
+        def __len__(self):
+            listing_files()
+            return list.__len__(self)
+
+        def __reduce__(self):
+            stuck("__reduce__")
+            return list, (self[:],)
+
+    trainer_of(devices=2).fit(DataLoader(Remote(make_loader().dataset), 8), steps=1)
+    assert naming(told, "listing_files") and naming(told, "__reduce__")
 
 
 def test_under_an_error_filter_the_warning_is_printed_and_the_run_goes_on(told, capsys):

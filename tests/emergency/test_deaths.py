@@ -97,6 +97,19 @@ def test_without_a_run_dir_a_death_after_the_last_step_loses_nothing(tmp_path, t
     assert_same_weights(saved_weights(next(temporary.glob("abreast-run-*"))), plain_weights(3))
 
 
+def test_a_restart_after_a_death_in_on_fit_end_calls_it_again(tmp_path):
+    class Export(Callback):
+        def on_fit_end(self, run):
+            (tmp_path / f"exported-{run.world.rank}").touch()
+
+    callbacks, run_dir = [Faults(tmp_path, [("on_fit_end", 3, 0)]), Export()], tmp_path / "run"
+    trainer = make_trainer(devices=TWO, callbacks=callbacks, run_dir=run_dir, restarts=1)
+    _, warned = quietly(trainer.fit, make_loader(), steps=3)
+    assert (tmp_path / "exported-0").exists() and not any("nothing to train" in text for text in warned)
+    assert logged(run_dir, "end") and [record["step"] for record in logged(run_dir, "step")] == [1, 2, 3]
+    assert_same_weights(trainer.model, plain_weights(3))
+
+
 def test_a_batch_of_two_updates_is_saved_whole_or_not_at_all(tmp_path):
     def build():
         models = {"a": make_model(nn.BatchNorm1d(8)), "b": make_model(seed=1)}

@@ -129,3 +129,39 @@ def test_other_ways_to_train(tmp_path, options):
     expected, optimizer, scheduler = build()
     plain_loop(expected, optimizer, make_loader(), 2, scheduler=scheduler)
     assert_same_weights(model, expected)
+
+
+def halve_momentum(run):
+    for state in run.engine.optimizers[""].state.values():
+        state["momentum_buffer"].data.mul_(0.5)
+
+
+def forget_momentum(run):
+    run.engine.optimizers[""].state.clear()
+
+
+def shrink(run):
+    run.model[0].weight.data.mul_(0.9)
+
+
+@pytest.mark.parametrize(
+    ("event", "meddle", "steps", "saved"),
+    [
+        ("on_epoch_start", halve_momentum, [5], 3),
+        ("on_step_start", forget_momentum, [5], 3),
+        ("on_step_start", shrink, [5], 3),  # too late to be learned, and torch does not count the write
+        ("on_gradients", shrink, range(10), 5),
+    ],
+)
+def test_what_a_hook_wrote_for_the_unfinished_step_is_never_done_twice(tmp_path, event, meddle, steps, saved):
+    def fit(*callbacks, **options):
+        meddler = Callback()
+        setattr(meddler, event, lambda run, *_: run.step in steps and meddle(run))
+        trainer = make_trainer(callbacks=[meddler, *callbacks], **options)
+        trainer.fit(make_loader(), epochs=2, resume="run_dir" in options)
+        return trainer.model
+
+    options = {"run_dir": tmp_path / "run"}
+    with pytest.raises(ZeroDivisionError, match=f"Step {saved} is saved"):
+        fit(Checkpoint(every=3), Faults(tmp_path, [("on_gradients", 5, None)], fail), devices=TWO, **options)
+    assert_same_weights(fit(**options), fit())

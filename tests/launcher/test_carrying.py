@@ -173,6 +173,42 @@ def test_the_users_modules_are_as_they_were_at_the_call(write, monkeypatch):
         }
 
 
+def test_what_caches_dispatch_tables_and_a_threads_variables_hold_is_the_callers(write):
+    lab = write(
+        "hidden",
+        """
+        import contextvars, functools, threading, types
+        SCALE, LOCAL, CONTEXT = 1, threading.local(), contextvars.ContextVar("scale", default=1)
+        LOCAL.scale = 1
+
+        @functools.lru_cache
+        def settings(name="train", *, depth=1): return types.SimpleNamespace(scale=1)
+
+        @functools.cache
+        def scale(): return SCALE
+
+        @functools.cache
+        def lock(): return threading.Lock()
+
+        @functools.singledispatch
+        def weight(value): return 1
+
+        FIRST = settings(), scale()
+
+        def read():
+            cached = [each.scale for each in (settings(), settings("test"), settings(("a", 1), depth=2), settings(2))]
+            return cached, scale(), weight(0), LOCAL.scale, CONTEXT.get(), lock().locked(), FIRST[0] is settings()
+        """,
+    )
+    lab.settings().scale, lab.settings("test").scale, lab.settings(("a", 1), depth=2).scale = 2, 3, 4
+    lab.SCALE, lab.LOCAL.scale = 5, 7
+    lab.scale.cache_clear()
+    lab.weight.register(int, lambda value: 6)
+    lab.CONTEXT.set(8)
+    lab.lock()
+    assert agreed(lab.read) == ([2, 3, 4, 1], 5, 6, 7, 8, False, True)
+
+
 def test_a_large_global_is_sent_only_if_it_is_used_and_then_shared(write):
     tables = write("tables", "USED = UNUSED = None\ndef total(): return USED.sum()\ndef other(): return UNUSED")
     tables.USED, tables.UNUSED = torch.ones(1 << 18), torch.ones(1 << 20)

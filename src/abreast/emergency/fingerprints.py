@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,10 +31,15 @@ class Fingerprints:
         now = Fingerprints(self._tensors if tensors is None else tensors, self._by_value).read()
         return {name for name, old in self.read().items() if now.get(name) != old}
 
-    def read(self) -> dict[str, object]:
+    def unlike(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        """The names of those whose values are not the ones that were noted `by_value`, however they were written."""
+        now = Fingerprints({name: tensors[name] for name in self._tensors}, by_value=True).read()
+        return {name for name, old in self.read().items() if now[name][-1] != old[-1]}
+
+    def read(self) -> dict[str, tuple[Any, ...]]:
         if not self._sums:
             return dict(zip(self._tensors, self._counts, strict=True))
-        sums = torch.stack([total.to(self._sums[0].device) for total in self._sums]).tolist()
+        sums = torch.stack([total.to(self._sums[0].device, torch.int64) for total in self._sums]).tolist()
         return dict(zip(self._tensors, zip(self._counts, sums, strict=True), strict=True))
 
 
@@ -42,4 +48,4 @@ def _sum_of_bits(tensor: Tensor) -> Tensor:
     values = tensor.detach().resolve_conj().resolve_neg()
     values = torch.view_as_real(values) if values.is_complex() else values
     kind = _INTEGERS[values.element_size()]
-    return values.view(kind).sum(dtype=kind).long()
+    return values.view(kind).sum(dtype=kind)

@@ -25,7 +25,7 @@ from abreast.update.undo import Hyperparameters
 
 OPENING_A_STEP = frozenset({"on_step_start", "on_gradients"})
 EVERY_STEP = OPENING_A_STEP | {"on_step_end"}
-UNDONE = frozenset({"on_epoch_start", "on_step_start", "on_validation_start"})
+UNDONE = OPENING_A_STEP | {"on_epoch_start", "on_validation_start"}
 """The events long after which a failure may come. What they are known to write is copied first."""
 FIRST_CALLS = 3
 """How often an event that comes in every step has its writes found by value."""
@@ -35,7 +35,7 @@ SMALL_TENSORS, SMALL_BYTES = 32, 1 << 20
 """So many of the tensors in the user's state are copied, if they are so small. The rest are only watched."""
 SLOW_SECONDS, SLOW_SHARE, SLOW_TIMES = 0.005, 0.1, 3
 """The user's state is no longer copied once that took this long, and this share of the time, so often in a row."""
-RATES = "a learning rate"
+RATES, OPTIMIZER_STATE = "a learning rate", "an optimizer's state"
 
 
 @dataclass
@@ -49,6 +49,8 @@ class _Mark:
     watched: dict[str, Tensor] = field(default_factory=dict)
     fingerprints: Fingerprints | None = None
     """Of the tensors in `user` that are not copies."""
+    weights: Fingerprints | None = None
+    """By value, since a hook of any step may write through `.data`. They are compared only after a failure."""
     copies: dict[str, Tensor] = field(default_factory=dict)
     problem: str = ""
 
@@ -67,11 +69,14 @@ class Rewind:
         self._tensors: dict[str, Tensor] = {}
         self._buffers: dict[str, tuple[Mapping[str, Any], str]] = {}
         """Where to find each buffer anew, since an assignment replaces it."""
+        self._unchecked: set[str] = set()
+        """Those of the tensors that are no weights: the user's, and buffers that are not saved."""
         self._writes: defaultdict[str, set[str]] = defaultdict(set)
         self._calls: Counter[str] = Counter()
         self._slow: Counter[bool] = Counter()
         self._marked_at = dict.fromkeys((True, False), time.monotonic())
-        self._before: tuple[Fingerprints, list[Any]] | None = None
+        self._before: tuple[Fingerprints, list[Any], dict[str, Any]] | None = None
+        self._by_value = True
         self.event: str | None = None
         """The one whose hooks are running."""
 
@@ -102,6 +107,15 @@ class Rewind:
                 for table in [_torch.own_buffers(layer)]
                 for name in table
             }
+            self._unchecked = mark.watched.keys() | {
+                f"{path}.{name}".lstrip(".")
+                for path, layer in state.module.named_modules()
+                for name in _torch.own_buffers(layer)
+                if not _torch.is_persistent(layer, name)
+            }
+        if OPENING_A_STEP & self._hooks.keys():
+            weights = {name: each for name, each in self._look_again().items() if name not in self._unchecked}
+            mark.weights = Fingerprints(weights, by_value=True)
 
     def _look_again(self) -> dict[str, Tensor]:
         found = {path: table.get(name) for path, (table, name) in self._buffers.items()}
@@ -160,13 +174,17 @@ class Rewind:
             elif sum(self._tensors[name].nbytes for name in names) <= MAX_BYTES:
                 mark.copies |= {name: self._tensors[name].detach().clone() for name in names}
         self._calls[event] += 1
-        self._before = Fingerprints(self._tensors, not frequent or self._calls[event] <= FIRST_CALLS), self._rates()
+        self._by_value = not frequent or self._calls[event] <= FIRST_CALLS
+        self._before = Fingerprints(self._tensors, self._by_value), self._rates(), self._moments()
         self.event = event
 
     def leaving(self) -> None:
         event, self.event = self.event, None
         assert event is not None and self._before is not None
-        if written := self._before[0].written(self._look_again()):
+        written = self._before[0].written(self._look_again())
+        if self._moments() != self._before[2]:
+            written.add(OPTIMIZER_STATE)
+        if written:
             self._writes[event] |= written
             if (mark := self._current()) and (lost := written - mark.copies.keys()):
                 mark.problem = f"a callback's {event} had written to {min(lost)}"
@@ -176,6 +194,14 @@ class Rewind:
     def _rates(self) -> list[Any]:
         groups = (group for optimizer in self._state.optimizers.values() for group in optimizer.param_groups)
         return [rate for group in groups if not isinstance(rate := group.get("lr"), Tensor)]
+
+    def _moments(self) -> dict[str, Any]:
+        """A fingerprint of the optimizers' state, which a hook may write, replace or clear."""
+        states = (state for optimizer in self._state.optimizers.values() for state in optimizer.state.values())
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        tensors = {str(k): value for k, value in enumerate(values) if isinstance(value, Tensor) and is_dense(value)}
+        numbers = [value for value in values if isinstance(value, (int, float)) and value == value]
+        return {**Fingerprints(tensors, self._by_value).read(), "numbers": numbers}
 
     def _current(self) -> _Mark | None:
         mark, state = self._mark, self._state
@@ -198,6 +224,8 @@ class Rewind:
             raise CheckpointError(mark.problem)
         if mark.fingerprints and (lost := mark.fingerprints.written() - mark.copies.keys()):
             raise CheckpointError(f"{min(lost)} had been written to")
+        if mark.weights and (lost := mark.weights.unlike(self._look_again() | mark.copies)):
+            raise CheckpointError(f"a callback had written to {min(lost)}")
         live = Hyperparameters(self._state)
         mark.hyperparameters.restore()
         try:

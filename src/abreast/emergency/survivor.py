@@ -162,6 +162,6 @@ class Survivor:
         state = self._state
         return (
             f"The training metrics of epoch {state.epoch} ({', '.join(state.config.metrics or ())}) lack the samples "
-            f"that a lost rank had counted up to step {state.step}. The loss, the logs and the validation are exact, "
+            f"that a failed rank had counted up to step {state.step}. The loss, the logs and the validation are exact, "
             "so let schedulers and early stopping follow one of those."
         )

@@ -25,6 +25,7 @@ from abreast.handback import fingerprints
 from abreast.handback.graph import (
     ATOMS,
     HASHED,
+    OPTIMIZER_STATE,
     Graph,
     Node,
     Path,
@@ -33,8 +34,8 @@ from abreast.handback.graph import (
     follow,
     is_abreasts,
     is_library,
-    words_in,
 )
+from abreast.optim.state import PLAIN_ATTRIBUTES
 from abreast.output import here
 from abreast.state import TrainState
 
@@ -86,6 +87,7 @@ def roots_of(state: TrainState, data: Mapping[str, Any], fn: Any) -> dict[str, A
         "step": [config.step, config.eval_step, config.backward, fn],
         "clip": config.clip,
         "average": config.average,
+        "hooks": {name: table for name, table in _torch.global_hooks().items() if isinstance(table, dict)},
     }
     if state.attached:
         roots |= {"model": state.model.given, "optimizers": state.optimizers, "schedulers": state.schedules}
@@ -100,11 +102,17 @@ def walk_state(graph: Graph, stop: list[int]) -> None:
     """The objects that have a say in the whole run."""
     roots = graph.roots
     optimizers = [("optimizer", _at("optimizers", name)) for name in roots.get("optimizers", ())]
-    graph.walk("order", [*optimizers, ("average", _at("average"))], stop)
+    graph.walk("order", [("average", _at("average"))], stop)
+    graph.walk("callbacks", optimizers, [*stop, *map(id, roots["stateful"].values())])
     graph.walk("stateful", [(f"stateful[{name!r}]", _at("stateful", name)) for name in roots["stateful"]], stop)
     callbacks = [(type(each).__name__, _at("callbacks", index)) for index, each in enumerate(roots["callbacks"])]
     schedulers = [("scheduler", _at("schedulers", name)) for name in roots.get("schedulers", ())]
-    graph.walk("callbacks", [*callbacks, *schedulers, ("clip", _at("clip"))], stop)
+    graph.walk("callbacks", [*callbacks, *schedulers, ("clip", _at("clip")), *_global_hooks(roots, "optim")], stop)
+
+
+def _global_hooks(roots: Mapping[str, Any], package: str) -> list[tuple[str, Path]]:
+    tables = (name for name, table in roots["hooks"].items() if table and name.startswith(f"torch.{package}."))
+    return [("torch's global hooks", _at("hooks", name)) for name in tables]
 
 
 def walk_model(graph: Graph) -> None:
@@ -197,7 +205,8 @@ class Tracker:
         walk_model(graph)
         for side in () if shared else ("samples", "shards"):
             graph.walk(side, data[side])
-        graph.walk("step", [] if shared else [("step", _at("step", index)) for index in range(len(roots["step"]))])
+        steps = [("step", _at("step", index)) for index in range(len(roots["step"]))]
+        graph.walk("step", [] if shared else [*steps, *_global_hooks(roots, "nn")])
         self._state, self._left = state, dict(WATCHED_CALLS)
         self._nodes = [n for n in graph.nodes if not shared or (n.side == "model" and n.part not in HASHED)]
         self._moves: dict[tuple[Node, Any], list[Move]] = {}
@@ -255,6 +264,8 @@ class Tracker:
     def _is_states(self, change: Change) -> bool:
         if self._table(change.node):
             return True
+        if id(change.node.value) in self.graph.optimizers:
+            return change.key in OPTIMIZER_STATE or isinstance(change.new, PLAIN_ATTRIBUTES)
         return change.key == "training" and id(change.node.value) in self.graph.layers
 
     def _reshapes(self, change: Change) -> bool:
@@ -281,14 +292,7 @@ class Tracker:
             return True
         if node.side in WHOLE_RUN or (self._has_callbacks and _is_hooks(node)):
             return False
-        words = self.graph.words | {"set_epoch"}
-        methods = [item for owner in node.ancestry() for item in _methods(owner.value)]
-        while named := [method for name, method in methods if name in words]:
-            methods = [(name, method) for name, method in methods if name not in words]
-            words = words.union(*(words_in(method.__code__) for method in named))
-        labels = (each.label.lstrip(".") for each in node.ancestry() if each.label and each.label[0] != "[")
-        is_named = change.key is not None and type(node.value) is not CellType
-        return (change.key if is_named else next(labels, "")) not in words
+        return not self.graph.is_named(node, None if type(node.value) is CellType else change.key)
 
     def _caches(self, change: Change) -> bool:
         """Whether it stores anything but numbers and text."""
@@ -358,12 +362,6 @@ def _owner(node: Node) -> Any:
     return None
 
 
-def _methods(value: Any) -> list[tuple[str, FunctionType]]:
-    members = (item for base in type(value).__mro__ if base is not nn.Module for item in vars(base).items())
-    found = ((name, member.fset if type(member) is property else member) for name, member in members)
-    return [(name, member) for name, member in found if type(member) is FunctionType and name != "__init__"]
-
-
 def _is_hooks(node: Node) -> bool:
     return node.part == "mapping" and "_hooks" in node.label and isinstance(_owner(node), nn.Module)
 
@@ -385,6 +383,8 @@ def _is_record(change: Change) -> bool:
     """Whether it counts or collects, where a cache or a handle only fills an empty place."""
     node, old, new = change.node, change.old, change.new
     of_data = node.side in ("samples", "shards")
+    if node.part == "array" and of_data and node.value.dtype == object:
+        return False
     if node.part == "array":
         return not of_data or _is_tally(node.value) or (node.value.ndim == 1 and "bool" not in str(node.value.dtype))
     if node.part == "set":

@@ -16,12 +16,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast import _torch
+from abreast.launcher.serialization.payload import own_shared_memory
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 LARGE = 1 << 18
 """From this many bytes on, the kernel is asked which pages were written."""
 BLOCK, SAMPLED_BLOCKS = 4096, 1024
-LONGEST_PICKLE = 1 << 20
+LONGEST_PICKLE = 1 << 26
 _WEIGHTS = np.arange(1, 2 * BLOCK // 8, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -29,8 +30,10 @@ def of_array(value: Any, is_data: bool) -> object:
     """A write through `.data` or NumPy leaves no trace but the bytes, so those are hashed."""
     if isinstance(value, np.ndarray):
         is_file = isinstance(value, np.memmap) and value.mode != "c"  # the caller has the same one open
-        if is_file or value.dtype.hasobject or not (value.flags.writeable and value.size):
+        if is_file or not (value.flags.writeable and value.size):
             return None
+        if value.dtype.hasobject:
+            return of_pickle(value)
         reach = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
         start, size = value.ctypes.data + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + value.itemsize
         digest = zlib.crc32(value.tobytes()) if size < LARGE else _of_memory(start, size, is_data)
@@ -41,8 +44,6 @@ def of_array(value: Any, is_data: bool) -> object:
     special = value.is_meta or value.is_quantized or value.layout != torch.strided
     if special or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return form, version_of(value)
-    if value.is_cpu and value.is_shared():
-        return form
     host = value if value.is_cpu else value.detach().cpu()
     extent = host.numel() and 1 + sum((size - 1) * step for size, step in zip(host.shape, host.stride(), strict=True))
     if extent > host.numel() and extent * host.element_size() < LARGE:  # the gaps hold other tensors' values
@@ -63,7 +64,8 @@ def _of_memory(address: int, size: int, is_data: bool) -> int:
         return zlib.crc32(memory)
     data = np.frombuffer(memory, np.uint8)
     edges = zlib.crc32(data[-max(mmap.PAGESIZE, BLOCK) :].data, zlib.crc32(data[: mmap.PAGESIZE].data))
-    written = _has_private_pages(address + mmap.PAGESIZE, size - 2 * mmap.PAGESIZE)
+    is_own = any(address in place for place in own_shared_memory)
+    written = is_own or _has_private_pages(address + mmap.PAGESIZE, size - 2 * mmap.PAGESIZE)
     if written is False:
         return edges
     blocks = data[: size - size % BLOCK].view(np.uint64).reshape(-1, BLOCK // 8)

@@ -36,6 +36,7 @@ from torch.optim import Optimizer
 from abreast import _torch
 from abreast.handback import fingerprints
 from abreast.launcher.serialization.origins import is_users
+from abreast.optim.wrappers import layers_of
 from abreast.update.watch.holdings import is_metric
 
 WIDTH, MOST_NODES = 64, 50_000
@@ -50,7 +51,10 @@ _CONSTANTS = (
     logging.Logger,
     random.SystemRandom,
 )
-_OURS_TO_ENTER = ("abreast.data.wrappers", "abreast.optim.schedules", "abreast.metrics", "abreast.history")
+_OURS_TO_ENTER = tuple(
+    f"abreast.{name}" for name in ("callbacks.base", "data.wrappers", "optim.schedules", "metrics", "history")
+)
+OPTIMIZER_STATE = ("param_groups", "state", "defaults", "step")
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
@@ -212,6 +216,13 @@ def words_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*code.co_names, *texts, *inner)))
 
 
+@functools.lru_cache(maxsize=256)
+def _methods(kind: type) -> list[tuple[str, FunctionType]]:
+    members = (item for base in kind.__mro__ if base is not nn.Module for item in vars(base).items())
+    found = ((name, member.fset if type(member) is property else member) for name, member in members)
+    return [(name, member) for name, member in found if type(member) is FunctionType and name != "__init__"]
+
+
 def _is_transparent(kind: type) -> bool:
     """Whether its attributes are its state. A library's class that pickles itself in its own way may have more."""
     if issubclass(kind, (nn.Module, SimpleNamespace)) or not is_library(kind.__module__):
@@ -235,6 +246,8 @@ class Graph:
         """What the code of callbacks, schedulers, samplers and streams names."""
         self.layers = set(map(id, model.modules())) if model is not None else set()
         self.tensors = set(map(id, (*model.parameters(), *model.buffers()))) if model is not None else set()
+        self.optimizers = {id(layer) for each in roots.get("optimizers", {}).values() for layer in layers_of(each)}
+        """The Trainer's own. Any other is an object like the rest."""
         self._variables: set[tuple[int, str]] = set()
         self._met: set[int] = set()
         """The ids at which a walk has stopped."""
@@ -288,16 +301,31 @@ class Graph:
             for key in _WRAPPERS[kind]:
                 inner = getattr(value, key)
                 self._add(inner, node, (("attribute", key),), type(inner).__name__ if key == "__self__" else "")
-        elif issubclass(kind, Optimizer):
+        elif id(value) in self.optimizers:
             self._enter_optimizer(node)
         elif issubclass(kind, fingerprints.GENERATORS):
             self._watch(node, "generator")
         elif issubclass(kind, ModuleType) or is_abreasts(value) or (is_metric(value) and not self._whole):
             pass
-        elif kind is CellType or issubclass(kind, type) or _is_transparent(kind):
+        elif kind is CellType or issubclass(kind, (type, Optimizer)) or _is_transparent(kind):
             self._enter_object(node)
-        elif self._side in ("callbacks", "stateful") or (self._whole and hasattr(kind, "__next__")):
+        elif self._is_worth_pickling(node):
             self._watch(node, "pickle")
+
+    def _is_worth_pickling(self, node: Node) -> bool:
+        if self._side in ("callbacks", "stateful") or (self._whole and hasattr(type(node.value), "__next__")):
+            return True
+        return self._side in ("samples", "order") and self.is_named(node)  # such as a table of labels
+
+    def is_named(self, node: Node, key: str | None = None) -> bool:
+        """Whether code that runs once per batch or epoch names it, or calls a method of its owners that does."""
+        words = self.words | {"set_epoch"}
+        methods = [item for owner in node.ancestry() for item in _methods(type(owner.value))]
+        while named := [method for name, method in methods if name in words]:
+            methods = [(name, method) for name, method in methods if name not in words]
+            words = words.union(*(words_in(method.__code__) for method in named))
+        labels = (each.label.lstrip(".") for each in node.ancestry() if each.label and each.label[0] != "[")
+        return (next(labels, "") if key is None else key) in words
 
     def _enter_container(self, node: Node) -> None:
         value = node.value
@@ -309,8 +337,9 @@ class Graph:
         if not items:
             return
         # Data is searched in full only where a callback may get at it.
-        named = id(value) in self._met if self._side == "order" else node.label.lstrip(".") in self.words
-        width = MOST_NODES if self._side in ("callbacks", "stateful", "model") or named else WIDTH
+        in_full = self._side in ("callbacks", "stateful", "model") or len(items) <= WIDTH
+        in_full = in_full or (id(value) in self._met if self._side == "order" else self.is_named(node))
+        width = MOST_NODES if in_full else WIDTH
         pairs = items.items() if is_mapping else enumerate(items)
         for position, (key, item) in enumerate(islice(pairs, width)):
             if type(item) not in ATOMS:
@@ -348,13 +377,20 @@ class Graph:
                     self._add(item, holder, (("item", key),), f".{key}", fixed=not watched)
 
     def _enter_optimizer(self, node: Node) -> None:
-        for key in ("param_groups", "state", "defaults"):
+        """Its groups and state are the TrainState's. Its hooks and a subclass's attributes are the user's."""
+        for key in OPTIMIZER_STATE:
             self._add(vars(node.value).get(key), node, (("attribute", key),), f".{key}", fixed=True)
         for index, group in enumerate(node.value.param_groups):
             links: Path = (("attribute", "param_groups"), ("item", index))
             self._add(group, node, links, f".param_groups[{index}]", fixed=True)
             for place, parameter in enumerate(group["params"]):
                 self._add(parameter, node, (*links, ("item", "params"), ("item", place)), "", fixed=True)
+        if not is_abreasts(node.value):
+            self._enter_object(node)
+            return
+        for key, inner in vars(node.value).items():
+            if id(inner) in self.optimizers:
+                self._add(inner, node, (("attribute", key),), "")
 
     def _enter_function(self, node: Node) -> None:
         function, code = node.value, node.value.__code__

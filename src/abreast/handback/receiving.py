@@ -181,6 +181,8 @@ def _overwrite(target: Any, edit: Edit, value: Any) -> None:
             fingerprints.set_generator_state(target, value)
         elif edit.part == "pickle" and hasattr(type(target), "__setstate__"):
             target.__setstate__(value.__reduce_ex__(4)[2])
+            if fingerprints.of_pickle(target) != fingerprints.of_pickle(value):
+                raise ValueError("Some of its state goes to its constructor.")
         elif edit.part == "pickle":
             target[:] = value
         elif isinstance(target, np.ndarray):

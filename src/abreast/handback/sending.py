@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from abreast.comm import World
@@ -216,7 +217,7 @@ class Sender:
         if id(change.node.value) in layers and is_plain(change.new) and change.new is not Absent:
             key = layers[id(change.node.value)], change.key
             return [Pending(change, Edit(change.name(), (), "fixed", key, compare=compare), copy.deepcopy(change.new))]
-        if change.node.side == "model" and "_hooks" not in change.name():
+        if (change.node.side == "model" and "_hooks" not in change.name()) or _is_optimizers_own(change):
             self._leave("built", change.name())
         return []
 
@@ -288,6 +289,7 @@ class Sender:
             return False
         except Exception:
             spent = (isinstance(value, io.IOBase) and value.closed) or change.key == "_iterator"  # a loader's
+            spent |= type(value).__module__.partition(".")[0] in ("_csv", "tqdm")  # they only write
             if not spent and (change.node.side in WHOLE_RUN or change.key is not None):
                 self._leave("unsendable", edit.name)
             return False
@@ -319,7 +321,18 @@ def _is_left_out_of_pickle(change: Change) -> bool:
 
 
 def _may_have_gaps(change: Change) -> bool:
-    """Whether it is a callback's list or count that no checkpoint holds."""
+    """Whether it is a list or count, of a callback or an optimizer, that no checkpoint holds."""
     root = list(change.node.ancestry())[-1]
     grown = change.node.part in ("sequence", "array") or (type(change.old) is int and type(change.new) is int)
+    if root.links[0][1] in ("optimizers", "hooks"):
+        return grown and (root.links[0][1] == "hooks" or _is_optimizers_own(change))
     return grown and root.links[0][1] == "callbacks" and not hasattr(root.value, "state_dict")
+
+
+def _is_optimizers_own(change: Change) -> bool:
+    """Whether it is an optimizer's list or object, which torch's `state_dict` leaves out."""
+    root = list(change.node.ancestry())[-1]
+    if root.links[0][1] != "optimizers" or change.node is root or change.node.label.endswith("_hooks"):
+        return False
+    is_plain_tensor = change.node.parent is root and isinstance(change.node.value, Tensor)
+    return not is_plain_tensor and type(root.value).state_dict is Optimizer.state_dict

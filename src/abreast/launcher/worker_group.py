@@ -48,8 +48,9 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
     backend, catching = backend_for(plan.needs), state.active is not None
     count = backend.worker_count(plan)
     warm_start.get_server(backend.preload, compiler=task.uses_compiler)  # it imports while the task is serialized
-    parts = serialization.with_carrier({**task.parts, "": task.fn})
-    with contextlib.closing(serialization.serialize(parts, shared=task.shared)) as payload:
+    with comm.watching(comm.alone()):  # not with the call's timeout, which is not meant for a large dataset
+        payload = serialization.serialize(serialization.with_carrier({**task.parts, "": task.fn}), shared=task.shared)
+    with contextlib.closing(payload):
         specs = _specs(plan, task, count, payload.manifest, catching)
         with catching_signals() as signals:
             for attempt in range(restarts + 1):

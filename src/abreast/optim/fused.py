@@ -33,11 +33,13 @@ def try_step(optimizer: Optimizer) -> bool:
         for group, found in zip(optimizer.param_groups, work, strict=True):
             if found and found[0]:
                 (_sgd if kind is SGD else _adam)(optimizer.state, group, *found)
+    _torch.mark_stepped(optimizer)
     return True
 
 
 def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
     """A step that the device leaves out where `skip` is 1, with each group's rate from the device too."""
+    _torch.mark_stepped(optimizer)
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         by_dtype: dict[torch.dtype, list[Tensor]] = {}  # a call of a kernel takes only one
         for parameter in group["params"]:
@@ -52,6 +54,7 @@ def step_unless(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None
 
 def step_and_undo_if(optimizer: Optimizer, skip: Tensor, rates: list[Tensor]) -> None:
     """`step_unless` for kernels that cannot skip. It goes parameter by parameter, so that the copies stay small."""
+    _torch.mark_stepped(optimizer)
     apply, undo = _sgd if type(optimizer) is SGD else _adam, skip.bool()
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):

@@ -13,6 +13,7 @@ from abreast._torch import casting_optimizer_state
 from abreast.optim.gradients import parameters_of
 from abreast.optim.wrappers import is_torchs, layers_of
 
+PLAIN_ATTRIBUTES = (int, float, Tensor)
 Shard = Callable[[Tensor, Tensor], Tensor]
 """Given a full tensor and the parameter that it belongs to, returns this rank's shard of it."""
 
@@ -86,4 +87,4 @@ def _copy(value: Any, parameter: Tensor, shard: Shard) -> Any:
 
 def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """The numbers and tensors that a custom optimizer may keep outside its `state_dict`."""
-    return {name: value for name, value in vars(optimizer).items() if isinstance(value, (int, float, Tensor))}
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, PLAIN_ATTRIBUTES)}

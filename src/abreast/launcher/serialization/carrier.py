@@ -15,15 +15,17 @@ import importlib
 import math
 import operator
 import sys
+import threading
 import types
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from abreast import _torch
 from abreast.errors import SetupError
-from abreast.launcher.serialization import functions, origins, patches, sources
+from abreast.launcher.serialization import decorated, functions, origins, patches, sources
 from abreast.launcher.serialization.origins import PLAIN, is_named, is_users, namespace, signature
 from abreast.launcher.serialization.probe import Probe, TooLarge
 from abreast.launcher.serialization.variables import REMEDY, Names, Unsent, Variable, length, members_of, take_over
@@ -92,6 +94,8 @@ class Carrier:
                 self._libraries.append(obj)
         elif callable(obj) and (wrapped := namespace(obj).get("__wrapped__")):  # as by functools.cache
             self._waiting.append((None, None, wrapped, ""))
+        if callable(obj) and (id(obj), None) not in self._sent and (kept := decorated.kept_by(obj)):
+            self._wait(obj, None, kept, "")
         if (reduced := self._reduce(obj)) and kind is types.FunctionType and self._how(obj) == "value":
             pickler.definitions[id(obj)] = obj  # so that it comes back as itself
         return reduced
@@ -201,6 +205,9 @@ class Carrier:
         return (batch, _Rest()) if batch else ([], [])
 
     def _variable(self, owner: Any, name: Any, value: Any, label: str) -> Any:
+        if type(value) is decorated.Kept:
+            sendable = [entry for entry in value.entries if self._packed(entry, "", "keep", depth=DEEPEST) is entry]
+            return value._replace(entries=sendable) if sendable or not value.entries else Variable({}, "", None)
         if name is None:  # it only has to be met
             return value if owner is not None else Variable({}, "", self._packed(value, label, "keep"))
         is_module = type(owner) is types.ModuleType
@@ -330,7 +337,8 @@ def _is_reserved(name: str) -> bool:
 def _has_members(value: Any) -> bool:
     """A library's object, such as a connection, is kept whole."""
     kind = type(value)
-    if kind in (list, tuple) or issubclass(kind, (dict, nn.Module, types.SimpleNamespace, argparse.Namespace)):
+    holders = (dict, nn.Module, types.SimpleNamespace, argparse.Namespace, threading.local, ContextVar)
+    if kind in (list, tuple) or issubclass(kind, holders):
         return True
     return is_users(kind.__module__) and not issubclass(kind, type) and type(namespace(value)) is dict
 

@@ -41,6 +41,8 @@ _SMALL_BUFFER = 4096
 _WORTH_RELEASING = 1 << 16
 _SMALL_SHARED = 1 << 20
 _MAX_TORCH_SHARED = 64
+own_shared_memory: list[range] = []
+"""In a worker, the addresses of its copies of the caller's shared tensors. To the kernel they look like files."""
 _Span = tuple[bool, int, int]
 """Whether some bytes are in the shared file, their offset, and their size."""
 
@@ -352,8 +354,11 @@ class _Contents:
         self._in_shared_memory += 1
         if storage.nbytes() <= _SMALL_SHARED and self._in_shared_memory <= _MAX_TORCH_SHARED:
             with contextlib.suppress(RuntimeError):
-                return storage.share_memory_()
-        return _storage_in(mmap.mmap(-1, storage.nbytes()), 0, storage.nbytes()).copy_(storage)
+                storage.share_memory_()
+        if not storage.is_shared():
+            storage = _storage_in(mmap.mmap(-1, storage.nbytes()), 0, storage.nbytes()).copy_(storage)
+        own_shared_memory.append(range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
+        return storage
 
 
 def _storage_in(memory: Any, offset: int, size: int) -> torch.UntypedStorage:

@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from abreast import _torch
+from abreast.launcher.process_group import job
 from abreast.launcher.serialization import hugging_face
 from abreast.launcher.serialization.origins import is_named, is_users, namespace
 
@@ -78,9 +79,35 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
         return np.memmap, (obj.filename, obj.dtype, obj.mode.replace("w", "r"), obj.offset, obj.shape, order)
     elif kind is not types.ModuleType and issubclass(kind, types.ModuleType) and obj in sys.modules.values():
         return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn
+    elif kind is weakref.ref and obj.__callback__ is None and isinstance(target := obj(), (Tensor, nn.Module)):
+        return _weak_reference, (target,)
+    elif _needs_arguments(kind):
+        return _blank, (kind,), *obj.__reduce_ex__(5)[2:]
     elif _loops_on_load(kind):
         return with_attributes(obj, {})
     return hugging_face.reduction(obj)
+
+
+_weakly_held: list[Any] = []
+
+
+def _weak_reference(target: Any) -> weakref.ref[Any]:
+    if job.is_worker:  # what keeps it alive in the caller may not have been sent
+        _weakly_held.append(target)
+    return weakref.ref(target)
+
+
+def _needs_arguments(kind: Any) -> bool:
+    """pickle calls `__new__` without any, unless the class says otherwise."""
+    if type(new := kind.__new__) is not types.FunctionType or kind in copyreg.dispatch_table:
+        return False
+    as_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    told = hasattr(kind, "__getnewargs__") or hasattr(kind, "__getnewargs_ex__")
+    return as_usual and not told and new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
+
+
+def _blank(kind: Any) -> Any:
+    return next(base for base in kind.__mro__ if type(base.__new__) is not types.FunctionType).__new__(kind)
 
 
 def _native_class(kind: type) -> tuple[Any, ...] | None:
@@ -135,6 +162,8 @@ def _pickles(value: Any, owner: Any) -> bool:
 
 def _restore_attributes(obj: Any, saved: tuple[Any, dict[str, Any], Any]) -> None:
     state, attributes, restore = saved
+    if restore is _complete_optimizer:  # torch's `__setstate__` needs some that a subclass's `__getstate__` may drop
+        vars(obj).update({name: value for name, value in attributes.items() if name != "step"})
     _set_state(obj, state)
     if restore is None:
         namespace(obj).update(attributes)

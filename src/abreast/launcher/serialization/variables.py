@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import types
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher.serialization import functions
+from abreast.launcher.serialization.decorated import Kept
 from abreast.launcher.serialization.origins import cell_values, has_users_code, is_users, namespace, signature
 
 MISSING = object()
@@ -44,9 +47,11 @@ class Names(NamedTuple):
     names: list[str]
 
 
-def take_over(batch: list[Variable | Names]) -> None:
+def take_over(batch: list[Variable | Names | Kept]) -> None:
     for each in batch:
-        if isinstance(each, Names):
+        if isinstance(each, Kept):
+            each.restore()
+        elif isinstance(each, Names):
             for name in namespace(each.owner).keys() - each.names:
                 if has_users_code(namespace(each.owner)[name]):
                     delattr(each.owner, name)
@@ -87,10 +92,14 @@ def _get(owner: Any, name: Any) -> Any:
 
 
 def _table(owner: Any) -> Any:
+    if issubclass(type(owner), threading.local):  # this thread's
+        return vars(owner)
     return owner if issubclass(type(owner), dict) else namespace(owner)
 
 
 def members_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    if type(value) is ContextVar:
+        return iter([] if (held := value.get(MISSING)) is MISSING else [("value", held)])
     return enumerate(value) if type(value) in (list, tuple) else iter(list(_table(value).items()))
 
 
@@ -106,6 +115,10 @@ def _merged(fresh: Any, sent: Any) -> Any:
     if fresh is MISSING or signature(fresh) != sent.signature:
         return _in_place_of(fresh, sent)
     if sent.members is None:
+        return fresh
+    if type(fresh) is ContextVar:
+        if (held := _merged(fresh.get(MISSING), sent.members.get("value", MISSING))) is not MISSING:
+            fresh.set(held)
         return fresh
     if type(fresh) in (list, tuple):
         items = (_merged(fresh[index] if index < len(fresh) else MISSING, item) for index, item in sent.members.items())
