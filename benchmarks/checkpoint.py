@@ -1,9 +1,10 @@
 """How long a checkpoint stalls training, against torch.save with fsync, and how much memory it takes.
 
-python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--folder DIR]
+python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--processes 1] [--folder DIR]
 
 It fails unless the median stall is at most a third of torch.save's time and memory grows by at most one copy of the
-state (and 10% for the allocator). Choose a folder on the disk that your runs use.
+state (and 10% for the allocator). For the memory of several processes, see memory.py. Choose a folder on the disk that
+your runs use.
 """
 
 import argparse
@@ -48,9 +49,9 @@ def step(model, x):
     return model(x).square().mean()
 
 
-def train(model, optimizer, steps, *callbacks, run_dir=None):
+def train(model, optimizer, steps, processes, *callbacks, run_dir=None):
     clock, data = Clock(), DataLoader(torch.randn(64 * (steps + 1), WIDTH), batch_size=64)
-    options = {"devices": "cpu", "callbacks": [clock, *callbacks], "run_dir": run_dir, "progress": False}
+    options = {"devices": ["cpu"] * processes, "callbacks": [clock, *callbacks], "run_dir": run_dir, "progress": False}
     abreast.Trainer(model, optimizer, step, **options).fit(data, steps=steps)
     return clock
 
@@ -68,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--saves", type=int, default=7)
+    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
 
@@ -77,10 +79,11 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     size, steps = 3 * sum(p.nbytes for p in model.parameters()), EVERY * arguments.saves + 1
 
-    train(model, optimizer, steps)
+    train(model, optimizer, steps, arguments.processes)
     before = peak_bytes()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        clock = train(model, optimizer, steps, Checkpoint(every=EVERY, keep=2, best=False), run_dir=folder)
+        saving = Checkpoint(every=EVERY, keep=2, best=False)
+        clock = train(model, optimizer, steps, arguments.processes, saving, run_dir=folder)
         growth = peak_bytes() - before
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))
@@ -90,6 +93,8 @@ def main():
     print(f"torch.save with fsync      {plain * 1e3:.0f} ms (median of {arguments.saves})")
     for name, stall in {"median": median(stalls), "first save": stalls[0], "longest": max(stalls)}.items():
         print(f"stall, {name:<20}{stall * 1e3:.0f} ms, {stall / plain:.2f} of that")
+    if arguments.processes > 1:
+        return int(median(stalls) > plain / 3)
     print(f"peak memory                {growth / 1e6:+.0f} MB, {growth / size:.2f} copies of the state")
     return int(median(stalls) > plain / 3 or growth > 1.1 * size)
 

@@ -320,7 +320,8 @@ class Graph:
     def is_named(self, node: Node, key: str | None = None) -> bool:
         """Whether code that runs once per batch or epoch names it, or calls a method of its owners that does."""
         words = self.words | {"set_epoch"}
-        methods = [item for owner in node.ancestry() for item in _methods(type(owner.value))]
+        kinds: list[type] = [type(owner.value) for owner in node.ancestry()]
+        methods = [item for kind in kinds for item in _methods(kind)]
         while named := [method for name, method in methods if name in words]:
             methods = [(name, method) for name, method in methods if name not in words]
             words = words.union(*(words_in(method.__code__) for method in named))
