@@ -15,6 +15,7 @@ from tests.support.processes import Job, is_alive, wait_for, write_script
 SCRIPT = """
 import collections, os, pathlib, time
 import torch, abreast
+from safetensors import safe_open
 from torch.utils.data import DataLoader, Dataset
 from tests.reference import loss_of, make_data, make_model, make_sgd
 
@@ -46,6 +47,7 @@ torch.save(trainer.model.state_dict(), "weights.pt")
 
 gathered = abreast.launch(lambda: abreast.world().all_gather_object(Sample(1, 2)), devices=["cpu"] * 2)
 assert type(gathered[1][0]) is Sample
+assert abreast.launch(lambda: safe_open, devices=["cpu"] * 2)[1] is safe_open  # a class that names no module
 SCALE = 0
 assert not abreast.launch(lambda model: model, trainer.model, devices=["cpu"] * 2)[1](Samples.data[:][0]).any()
 

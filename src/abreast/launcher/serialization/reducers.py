@@ -117,10 +117,10 @@ def _native_class(kind: type) -> tuple[Any, ...] | None:
         type(each) in descriptors and each.__objclass__ is kind for each in vars(kind).values()
     ):
         return None
-    for name, module in list(sys.modules.items()):
-        if name != "__main__" and namespace(module).get(kind.__name__) is kind:
-            return _global, (name, kind.__name__)
-    return None
+    # A worker does not run the script, which multiprocessing also lists under a second name.
+    others = (item for item in list(sys.modules.items()) if item[1] is not sys.modules.get("__main__"))
+    homes = [name for name, module in others if namespace(module).get(kind.__name__) is kind]
+    return (_global, (min(homes, key=is_users), kind.__name__)) if homes else None
 
 
 def _loops_on_load(kind: type) -> bool:
