@@ -8,10 +8,12 @@ XLA := ABREAST_REQUIRE_BACKENDS=1 PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/src .venv
 NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
 SIMULATOR := $(BIN)/python -m tests.simulator
 GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
-CORE_TESTS := $(addprefix tests/,comm data metrics optim update test_trainer.py checkpoint)
+CORE_TESTS := $(addprefix tests/,comm data metrics optim update test_trainer.py checkpoint launcher/test_carrying.py)
 TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py tests/test_torch.py
-# These start many processes and depend little on the versions, so only `make test` runs them.
+# These take long and depend little on the versions, so only `make test` runs them.
 ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_state.py) \
+	--ignore tests/metrics/test_against_sklearn.py \
+	--deselect tests/data/test_through_trainer.py::test_any_size_and_cut_equals_the_plain_loop \
 	--deselect tests/checkpoint/test_resume.py::test_a_new_process_resumes_from_every_step_to_the_same_bits
 
 .PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu

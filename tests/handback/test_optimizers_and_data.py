@@ -4,7 +4,6 @@ import itertools
 import weakref
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -86,6 +85,7 @@ class Labels(Dataset):
 
     def __init__(self):
         self.samples = make_data(100)
+        pd = pytest.importorskip("pandas")
         self.frame, self.rows = pd.DataFrame({"y": [0.0] * 100}), [{"y": 0} for _ in range(100)]
         self.objects = np.zeros(100, object)
         self.shared = [torch.zeros(size).share_memory_() for size in (100, 100_000)]

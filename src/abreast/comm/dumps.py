@@ -12,6 +12,7 @@ import functools
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -101,8 +102,8 @@ class Children:
 
     def before_fork(self) -> None:
         if self.users and self._file is None:
-            with suppress(OSError, AttributeError):
-                self._file = os.memfd_create("abreast stacks")
+            with suppress(OSError), tempfile.TemporaryFile() as file:
+                self._file = os.dup(file.fileno())
 
     def in_child(self) -> None:
         if self.users and self._file is not None and signal.getsignal(signal.SIGWINCH) == signal.SIG_DFL:

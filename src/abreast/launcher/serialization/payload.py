@@ -87,7 +87,7 @@ class Payload(NamedTuple):
 
     def release(self) -> None:
         """Frees the copy of the large tensors, which this process still has. `refill` must come before the next use."""
-        if self.checksums or not self.large or not (hasattr(os, "memfd_create") and hasattr(mmap, "MADV_REMOVE")):
+        if self.checksums or not self.large or not hasattr(mmap, "MADV_REMOVE"):
             return
         with contextlib.suppress(OSError), mmap.mmap(self.fds()[0], 0) as memory:
             for _, offset, storage in self.large:
@@ -168,6 +168,7 @@ def deserialize(
 
 
 def _anonymous_file() -> IO[bytes]:
+    """In memory, where Python has that call. conda's builds lack it even on Linux."""
     if hasattr(os, "memfd_create"):  # unlike /dev/shm, not limited to 64 MB in a container
         return open(os.memfd_create("abreast"), "w+b")
     return tempfile.TemporaryFile()
