@@ -389,7 +389,9 @@ def test_native_code_that_holds_the_gil_is_shown_and_the_scripts_own_timer_is_ke
 
 
 @linux
-def test_a_suspended_job_is_neither_warned_nor_timed_out(told, capfd):
+def test_a_suspended_job_is_neither_warned_nor_timed_out(told, capfd, monkeypatch):
+    monkeypatch.setattr(watchdog, "WARN_AFTER", 30.0)  # for the caller, which may take a while to pickle the call
+
     def work():
         world = abreast.world()
         pids = world.all_gather_object(os.getpid())
