@@ -2,17 +2,19 @@
 # Installs what `make test-backends` and `make test-newest` need on Debian or Ubuntu. Running it again changes nothing.
 #
 #   system    Slurm, munge, Open MPI and iproute2; no service is started or enabled
+#   s3        SeaweedFS, an S3 server, linked as ./.venv/bin/weed
 #   horovod   built once into a cached wheel, and installed into ./.venv unless BUILD_ONLY is set
 #   xla       the oldest Python and torch that abreast supports, with PyTorch/XLA, linked as ./.venv-xla
 #   newest    the highest Python that abreast declares, with the newest release of torch, as ./.venv-newest
 #
-# Usage: scripts/setup-backends.sh [system] [horovod] [xla] [newest]     (the first three by default)
+# Usage: scripts/setup-backends.sh [system] [s3] [horovod] [xla] [newest]     (all but the last by default)
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast
 python=$PWD/.venv/bin/python
 horovod_version=0.28.1
+seaweedfs_version=4.18
 xla_version=2.9.0
 oldest_python=3.10
 newest_python=3.15
@@ -46,6 +48,16 @@ install_system() {
             case $package in slurmctld | slurmd | munge) as_root systemctl disable "$package" ;; esac
         done
     fi
+}
+
+install_s3() {
+    local env=$cache/seaweedfs-$seaweedfs_version
+    if [ ! -x "$env/bin/weed" ]; then
+        command -v micromamba >/dev/null || { echo "The S3 server comes from conda-forge. Install micromamba." >&2 && exit 1; }
+        rm -rf "$env"
+        micromamba create -q -y -p "$env" --override-channels -c conda-forge "seaweedfs=$seaweedfs_version"
+    fi
+    ln -sf "$env/bin/weed" .venv/bin/weed
 }
 
 install_horovod() {
@@ -121,11 +133,11 @@ install_newest() {
     .venv-newest/bin/python -c 'import platform, torch; print("Python", platform.python_version(), "torch", torch.__version__)'
 }
 
-[ $# -gt 0 ] || set -- system horovod xla
+[ $# -gt 0 ] || set -- system s3 horovod xla
 for part in "$@"; do
     case $part in
-    system | horovod | xla | newest) ;;
-    *) echo "Unknown part '$part'. Choose from: system, horovod, xla, newest." >&2 && exit 2 ;;
+    system | s3 | horovod | xla | newest) ;;
+    *) echo "Unknown part '$part'. Choose from: system, s3, horovod, xla, newest." >&2 && exit 2 ;;
     esac
 done
 [ -x "$python" ] || { echo "There is no ./.venv yet. 'make test-backends' makes it and then runs this script." >&2 && exit 1; }

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,6 +16,7 @@ from abreast.optim.averaging import EMA
 from abreast.optim.clipping import Clip
 from abreast.optim.gradients import check_number
 from abreast.precision import Formats, Precision
+from abreast.storage.paths import Location
 from abreast.tasks import Step, named_steps
 
 Backward = Callable[[Tensor, str, bool], object]
@@ -47,7 +47,7 @@ class Config:
     timeout: float | None
     callbacks: Sequence[object] = ()
     """Without the loggers, which stay in the calling process."""
-    run_dir: Path | None = None
+    run_dir: Location | None = None
     progress: bool = False
     stateful: Mapping[str, Any] | None = None
     nodes: int | None = None

@@ -16,10 +16,12 @@ from typing import Any, Literal, cast
 from abreast import comm
 from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
+from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, Moment
 from abreast.comm import World
 from abreast.data.wrappers import Data
 from abreast.emergency import Destination, Survivor
+from abreast.emergency.interruption import Interruption
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
@@ -29,6 +31,7 @@ from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import OnMetric, rates_of
 from abreast.output import CALLBACKS
 from abreast.placement import uncast_afterwards
+from abreast.resume import resume
 from abreast.rng import preserved, seed_all
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState
@@ -74,6 +77,8 @@ class Call:
     """Whether a logger or the progress display wants records."""
     destination: Destination | None = None
     """Where `fit` saves after a failure."""
+    unsaved: bool = False
+    """Whether the state is ahead of the checkpoints, since the call before could not write its last one."""
     outcome: Outcome = field(default_factory=Outcome)
     after_first_step: Callable[[], None] | None = None
     ending: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -114,7 +119,9 @@ class Loop:
         run_dir = self.state.config.run_dir
         self.checkpoints = None
         if run_dir is not None:
-            self.checkpoints = CheckpointManager(run_dir, self.world, self._state_dict, self.records.add)
+            mains = call.destination.folder if call.destination else RunFolder(run_dir)
+            folder = RunFolder(run_dir, mains.bucket, mains.generation)  # each node may have its own path
+            self.checkpoints = CheckpointManager(folder, self.world, self._state_dict, self.records.add)
         self.run = Run(engine, list(call.val), self.flags, self.records, self.checkpoints)
         callbacks = cast(list[Callback], self.state.config.callbacks)
         self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
@@ -156,10 +163,12 @@ class Loop:
             flags.received_signal = lambda: signals.received
             resumed, emergency = self._resume()
             self.state.modes_restored = resumed is not None and self.state.step > 0
+            if emergency is None and (row := self.state.due_row):
+                emergency = {"row": None if row == "last" else row, "stop": None, "warnings": {}, "best": None}
             self.length = self.engine.length(call.data)
             with self._keeping_position():
                 cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
-                if self._reached() and (not cut_short or self._past_goal()):
+                if self._reached() and (not cut_short or self._past_goal()) and not call.unsaved:
                     run.status = "finished"
                     self.world.warn(
                         f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to "
@@ -170,6 +179,9 @@ class Loop:
                 with self._saving_on_failure():
                     if emergency is not None:
                         self._catch_up(emergency)
+                    elif call.unsaved:
+                        flags.save, self.new_row = True, self._counted_row()
+                        self._save_if_due("step")
                     while not (flags.stop or flags.signal or self._reached()):
                         self._epoch()
                     try:
@@ -219,7 +231,9 @@ class Loop:
             state.model.call_train_overrides()  # now, so that the modes which callbacks set have the last word
         self.fire("on_fit_start")
         if self.checkpoints:
-            self.checkpoints.open(self._moment(), state.model.ties())
+            if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
+                self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
+            self.checkpoints.open(self._moment(), state.model.weights(), state.model.ties(), saved=not call.unsaved)
         if self.listening:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
@@ -267,16 +281,15 @@ class Loop:
     def _close_step(self) -> bool:
         """Validates and saves if that is due. Returns whether the epoch goes on."""
         last = self.state.batch == self.length
-        if not last:
-            self._add_due_row()
+        if not last and self._add_due_row():
             self._save_if_due("step")
         return not (self.flags.signal or (self.flags.stop and not last) or self._reached())
 
     def _close_epoch(self) -> None:
         self.state.closing_epoch = True
         try:
-            self._add_due_row()
-            self._save_if_due("epoch")
+            if self._add_due_row():
+                self._save_if_due("epoch")
         finally:
             self.state.closing_epoch = False
 
@@ -288,19 +301,19 @@ class Loop:
             # A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run
             # was paused does not change its result.
             finished = run.status == "finished"
-            if finished and self.call.val:
-                self.fire("on_validation_start")
-            self._measure(validate=finished)
-            state.provisional = True
-            run.emit("validation", values=self._values())
-            if finished and self.call.val:
-                self.fire("on_validation_end")
+            if self._measure(validate=finished):
+                state.provisional = True
+                run.emit("validation", values=self._values())
+                if finished and self.call.val:
+                    self.fire("on_validation_end")
+            else:
+                state.due_row, run.status = "last", "interrupted"
         if flags.signal:
             run.emit("event", name="stop", message=f"Interrupted by {signal.Signals(flags.signal).name}.")
         elif run.status == "stopped":
             reason = next(filter(None, self.world.all_gather_object(flags.stop_reason)), "A callback asked to stop.")
             run.emit("event", name="stop", message=reason)
-        self._save_if_due("fit")
+        self._save_if_due("signal" if flags.signal else "fit")
         with self.call.ending():
             self.fire("on_fit_end")
         if self.listening:
@@ -314,16 +327,22 @@ class Loop:
     def _has_row(self) -> bool:
         return bool(self.state.history) and self.state.history[-1]["step"] == self.state.step
 
-    def _add_due_row(self) -> None:
+    def _counted_row(self) -> Mapping[str, Any]:
+        return self.state.history[-1] if self._has_row() and not self.state.provisional else {}
+
+    def _add_due_row(self) -> bool:
+        """Returns False if a signal has cut its validation short."""
         if (kind := self.due_row) is None:
-            return
+            return True
         self._mark(whole=True)
-        if self.call.val:
-            self.fire("on_validation_start")
         if self._has_row():  # a loader with no length ended on a step that was just validated
+            if self.call.val:
+                self.fire("on_validation_start")
             self.run.logs = self.state.history[-1]
+        elif not self._measure(validate=True):
+            self.state.due_row = kind
+            return False
         else:
-            self._measure(validate=True)
             for schedule in self.state.schedules.values():
                 if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
                     raise SetupError(
@@ -340,19 +359,30 @@ class Loop:
         if self.rewind:
             self.rewind.forget()
         self.flags.exchange()
+        return True
 
-    def _measure(self, validate: bool) -> None:
-        engine = self.engine
-        row = {"epoch": self.state.current_epoch, "step": engine.step, **engine.epoch_values()}
-        if validate and self.call.val:
+    def _measure(self, validate: bool) -> bool:
+        """Adds a row to the history, unless a signal cuts its validation short."""
+        engine, names = self.engine, list(self.call.val) if validate else []
+        if names and self.flags.signal:
+            return False
+        interruption = Interruption(engine, self.flags, self.strict_hooks if names else {})
+        if names:
+            with interruption.hooks():
+                self.fire("on_validation_start")
             self.records.flush()
-            began = perf_counter()
-            for name in self.call.val:
+        row = {"epoch": self.state.current_epoch, "step": engine.step, **engine.epoch_values()}
+        began = perf_counter()
+        with interruption.batches():
+            for name in names:
                 values = {f"{name}_{key}": value for key, value in self._validate(name).items()}
                 row.update({set_apart(column): row[column] for column in values if column in row}, **values)
+        if names:
             engine.timer.seconds["validation"] += perf_counter() - began
-        self.state.history.append(row)
-        self.run.logs, self.new_row = row, row if validate else {}
+        if not interruption.happened:
+            self.state.history.append(row)
+            self.run.logs, self.new_row = row, row if validate else {}
+        return not interruption.happened
 
     def _validate(self, name: str, batches: int | None = None) -> dict[str, float]:
         step = self.state.config.eval_steps[name] if self.call.steps_by_loader else None
@@ -371,7 +401,7 @@ class Loop:
         self.engine.synchronize()
         return self.state.state_dict()
 
-    def _save_if_due(self, after: Literal["step", "epoch", "fit"]) -> None:
+    def _save_if_due(self, after: Literal["step", "epoch", "fit", "signal"]) -> None:
         """Called wherever the state is consistent."""
         if self.checkpoints:
             began = perf_counter()
@@ -381,22 +411,14 @@ class Loop:
 
     def _resume(self) -> tuple[str | None, dict[str, Any] | None]:
         """Loads the newest checkpoint if that is wanted. Returns what to tell the user, and what it left unfinished."""
-        saved = self.checkpoints.newest() if self.checkpoints and (self.call.resume or attempt()) else None
-        # After a call that ended on this checkpoint, the objects are that plus whatever the script has changed since.
-        if saved is None or (self.state.at_goal and saved["cursor"]["step"] == self.state.step):
+        if self.checkpoints is None:
             return None, None
-        before = self._script_choices()
-        self.engine.load_state_dict(saved)
-        self.run.logs = self.state.history[-1] if self.state.history else {}
-        note = " The checkpoint's learning rates and frozen layers replace the script's."
-        note = note if self._script_choices() != before else ""
-        return f"Resumed from step {self.state.step}.{note}", saved.get("emergency")
-
-    def _script_choices(self) -> list[float]:
-        """What people edit in a script before they resume."""
-        groups = [group for optimizer in self.state.optimizers.values() for group in optimizer.param_groups]
-        rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
-        return [*rates, *(parameter.requires_grad for parameter in self.state.module.parameters())]
+        self.checkpoints.check_reachable(self.state.model.weights)
+        if not (self.call.resume or attempt()):
+            return None, None
+        message, emergency = resume(self.run, self.checkpoints, self.call.unsaved)
+        self.call.unsaved &= message is None
+        return message, emergency
 
     @contextmanager
     def _keeping_position(self) -> Iterator[None]:
@@ -448,8 +470,7 @@ class Loop:
         for text in filter(None, emergency["warnings"].values()):
             self.run.emit("event", name="emergency", message=text)
             self.world.warn(text)
-        self.due_row = emergency["row"]
-        self.new_row = state.history[-1] if self._has_row() and not state.provisional else {}
+        self.due_row, state.due_row, self.new_row = emergency["row"], None, self._counted_row()
         if self.checkpoints:
             self.checkpoints.follow_emergency(emergency["best"], self.new_row)
         if emergency["stop"] is not None:

@@ -16,6 +16,7 @@ from abreast.errors import CheckpointError, check_count, unknown_name
 from abreast.history import set_apart
 from abreast.state import TrainState
 from abreast.stats import Result
+from abreast.storage.paths import for_users
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 SECONDS_BETWEEN_DELIVERIES = 0.2
@@ -32,7 +33,7 @@ class Run:
         engine: This rank's `Engine`.
         model: This rank's model, as the step gets it.
         world: This rank's `World`.
-        run_dir: The Trainer's, as a Path, or None.
+        run_dir: The Trainer's: a Path, a URL as text, or None.
         history: The `History` so far.
         logs: Its newest row, or an empty dict.
         result: The last batch's `Result`, or None before the first.
@@ -50,7 +51,8 @@ class Run:
         checkpoints: CheckpointManager | None,
     ) -> None:
         self.engine, self.model, self.world = engine, engine.model, engine.world
-        self.run_dir, self.history = engine.state.config.run_dir, engine.state.history
+        run_dir = engine.state.config.run_dir
+        self.run_dir, self.history = None if run_dir is None else for_users(run_dir), engine.state.history
         self.validation_names = tuple(validation_names)
         self.logs: dict[str, Any] = self.history[-1] if self.history else {}
         self.result: Result | None = None

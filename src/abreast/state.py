@@ -70,6 +70,8 @@ class TrainState:
         self.history = History()
         self.provisional = False
         """Whether the history's last row is from an unfinished epoch, and is dropped if the run goes on."""
+        self.due_row: str | None = None
+        """The kind of row whose validation a signal has cut short. The next `fit` begins with it."""
         self.at_goal = False
         """Whether the last `fit` returned without passing its total of steps or epochs."""
 
@@ -86,6 +88,8 @@ class TrainState:
         """Whether this rank's model is used after the call, so that a sharded one must be gathered."""
         self.layer_attributes: dict[tuple[str, str], Any] = {}
         """For a model that a function builds, the plain values that workers have set, by layer and name."""
+        self.before_evaluating: Callable[[], None] | None = None
+        """Is called before each batch of a fit's validation, which it may end by raising."""
         self.watch: Callable[[str], AbstractContextManager[None]] | None = None
         """Goes around the step and the loading of a batch, on a worker that must learn what they change."""
 
@@ -203,8 +207,9 @@ class TrainState:
             },
             "built shapes": self._built_shapes.state_dict(),
             "last_epoch": self.last_epoch,
-            "history": [dict(row) for row in self.history],
+            "history": list(self.history),
             "provisional": self.provisional,
+            **({"due row": self.due_row} if self.due_row else {}),
             "transient at goal": self.at_goal,
         }
         if model:
@@ -263,7 +268,7 @@ class TrainState:
     def load_state_dict(self, saved: Mapping[str, Any], shard: Shard) -> None:
         """Resumes from a checkpoint. One that does not fit this run is refused before anything is changed."""
         self._check_fits(saved)
-        self._load_modes(saved)
+        self.load_modes(saved)
         self._built_shapes.fit(saved["weights"], saved.get("built shapes", {}))
         self.model.load_weights(saved["weights"], shard)
         self._load_omitted(saved.get("omitted", {}), shard)
@@ -322,6 +327,7 @@ class TrainState:
         self.log_owners = {name: list(owners) for name, owners in update.get("log_owners", {}).items()}
         self.skips, self.means, self.metric_states = dict(update["skips"]), Means(update["means"]), update["metrics"]
         self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
+        self.due_row = saved.get("due row")
         if "history" in saved:
             self.history[:], self.provisional = [dict(row) for row in saved["history"]], saved["provisional"]
 
@@ -343,20 +349,23 @@ class TrainState:
         for key in live.keys() & values.keys():
             overwrite(live[key], shard(values[key], live[key]))
 
-    def _load_modes(self, saved: Mapping[str, Any]) -> None:
+    def load_modes(self, saved: Mapping[str, Any]) -> None:
         """It comes before the weights and `requires_grad`, since a layer's `train` may change those."""
         self.model.set_modes(self.model.modes_with(saved["in eval mode"]))
 
+    def load_frozen(self, saved: Mapping[str, Any]) -> None:
+        frozen = set(saved["frozen"])
+        for name, parameter in self.named_parameters().items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+
     @torch.no_grad()
     def load_training_state(self, saved: Mapping[str, Any], shard: Shard = _unsharded) -> None:
-        self._load_modes(saved)
+        self.load_modes(saved)
         parameters = self.named_parameters()
         for name, value in saved["outsiders"].items():
             parameters[name].copy_(shard(value, parameters[name]))
-        frozen = set(saved["frozen"])
-        for name, parameter in parameters.items():
-            if parameter.requires_grad == (name in frozen):
-                parameter.requires_grad_(name not in frozen)
+        self.load_frozen(saved)
         # Schedulers come first, because loading one may set its optimizer's rates.
         self._load_schedulers(saved["schedulers"])
         for name, optimizer in self.optimizers.items():
@@ -378,7 +387,7 @@ class TrainState:
         for (prefix, name), value in self.layer_attributes.items():
             if prefix in layers:
                 vars(layers[prefix])[name] = value
-        self._load_modes(saved)
+        self.load_modes(saved)
         if changed := sorted(weights.keys() ^ self.model.weights().keys()):
             raise SetupError(
                 f"The workers added or removed {changed[:5]}, which cannot be repeated in this process. Change the "

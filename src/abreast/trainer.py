@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -36,6 +37,7 @@ from abreast.launcher import (
     to_caller,
 )
 from abreast.launcher.failures import add_note
+from abreast.launcher.signals import ends_at_once
 from abreast.loop import Call, Outcome, run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
@@ -43,6 +45,8 @@ from abreast.placement import CPU
 from abreast.precision import Precision
 from abreast.run import Deliver
 from abreast.state import TrainState
+from abreast.storage.paths import as_location
+from abreast.storage.remote import without_retries
 from abreast.strategies import Strategy
 from abreast.tasks import Step
 from abreast.update.checks import check_strategy
@@ -73,7 +77,7 @@ class Trainer:
         seed: By default rank 0's `torch.initial_seed()`, and on resume the checkpoint's.
         metrics: A dict of metrics by name. They are fed from `Output.preds` and `Output.target`.
         callbacks: Callbacks, which run on every rank, and loggers, which stay in this process.
-        run_dir: The folder for checkpoints and the log.
+        run_dir: The folder for checkpoints and the log, or a URL such as "s3://bucket/run".
         progress: Whether to show the start-up line, the progress display and the summary.
         eval_step: The step for validation, `evaluate` and `predict`, if not `step`. It may be a dict with the keys
             of the optimizers, or with the names of the validation loaders.
@@ -122,9 +126,12 @@ class Trainer:
         restarts: int = 0,
         timeout: float | None = None,
     ) -> None:
-        run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        callbacks, self._loggers = split_callbacks(callbacks, run_dir)
-        self._config = Config.from_arguments(locals())
+        place = None if run_dir is None else as_location(run_dir)
+        place = place.absolute() if isinstance(place, Path) else place
+        callbacks, self._loggers = split_callbacks(callbacks, place)
+        self._config = Config.from_arguments(locals() | {"run_dir": place})
+        self._unsaved = False
+        """Whether the last `fit` could not write its last checkpoint."""
         self._state = TrainState(self._config)
         self._given = UserObjects(model, optimizer, scheduler)
         plan, strategy = self._plan()
@@ -199,18 +206,20 @@ class Trainer:
             if world is not None:
                 stack.enter_context(comm.watching(world))
             loggers: list[LoggerGroup] = []
+            folder = None if self._config.run_dir is None else RunFolder(self._config.run_dir)
             if world is not None and world.size > 1:
-                world.on_main(self._open_run, resume, stack, loggers)
+                world.on_main(self._open_run, folder, resume, stack, loggers)
             elif is_main:
-                self._open_run(resume, stack, loggers)
+                self._open_run(folder, resume, stack, loggers)
             call.plan, call.listening = plan.describe(), bool(loggers) and loggers[0].active
-            call.destination = Destination.of(self._config.run_dir)
+            call.destination, call.unsaved = Destination.of(folder), self._unsaved
             try:
                 outcome = self._run(call, plan, strategy, world, loggers[0].deliver if loggers else None)
             except Exception as error:
                 if note := call.destination.describe():
                     add_note(error, note)
                 raise
+            self._unsaved = outcome.failed_save is not None
             if self._config.restarts:
                 call.destination.discard()
         if signal := outcome.signal or signals.received:
@@ -311,20 +320,19 @@ class Trainer:
             self._state.attach(*self._built)
         return self._built
 
-    def _open_run(self, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
-        run_dir = self._config.run_dir
-        if run_dir is not None:
-            folder = RunFolder(run_dir)
-            stack.enter_context(folder.lock())
+    def _open_run(self, folder: RunFolder | None, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
+        run_dir, claim = self._config.run_dir, None
+        if folder is not None:
+            claim = stack.enter_context(folder.lock())
             trained = self._state.data_fingerprint is not None and not self._state.resumed
             reached = self._state.step if trained else -1
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
                 folder.check_fresh(restarted=bool(attempt()))
-        loggers.append(LoggerGroup(self._loggers, run_dir=run_dir, progress=self._config.progress))
+        loggers.append(LoggerGroup(self._loggers, run_dir=run_dir, progress=self._config.progress, claim=claim))
         stack.callback(self._close_loggers, loggers[0])
 
     def _close_loggers(self, loggers: LoggerGroup) -> None:
-        with self._watching():
+        with self._watching(), without_retries() if ends_at_once(sys.exc_info()[1]) else nullcontext():
             loggers.close()
 
     def _watching(self) -> AbstractContextManager[object]:

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from collections import deque
@@ -7,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from abreast.checkpoint.disk import sha256_of
-from abreast.checkpoint.folder import RunFolder, step_name
-from abreast.checkpoint.manifest import write_manifest
+from abreast.checkpoint import resuming
+from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.manifest import step_name, write_manifest
 from abreast.checkpoint.writing import Writer
 from abreast.comm import alone
 
@@ -25,9 +26,14 @@ def write(run_dir, snapshot, *, keep=None, world=None, names=None):
     writer = Writer(RunFolder(run_dir), world or alone(CPU), keep=keep)
     try:
         writer.start(snapshot, names or [step_name(snapshot["step"])])
-        return writer.wait()
+        return wait(writer)
     finally:
         writer.close()
+
+
+def wait(writer):
+    (write,) = writer.finished(wait=True)
+    return write
 
 
 def save(run_dir, snapshot, **options):
@@ -35,8 +41,8 @@ def save(run_dir, snapshot, **options):
     return Path(run_dir, "checkpoints", step_name(snapshot["step"]))
 
 
-def newest(run_dir):
-    return RunFolder(run_dir).newest(alone(CPU))
+def newest(run_dir, world=None):
+    return resuming.newest(RunFolder(run_dir), world or alone(CPU))
 
 
 def listing(run_dir):
@@ -56,7 +62,8 @@ def rewrite(path, name, text):
     old = json.loads((path / "manifest.json").read_text())
     (path / name).write_text(text)
     (path / "manifest.json").unlink()
-    files = {name: {"bytes": (path / name).stat().st_size, "sha256": sha256_of(path / name)} for name in old["files"]}
+    contents = {name: (path / name).read_bytes() for name in old["files"]}
+    files = {name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in contents.items()}
     write_manifest(path, {"step": old["step"], "epoch": old["epoch"]}, files)
 
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from abreast.checkpoint import staging
-from abreast.checkpoint.folder import RunFolder, step_name
+from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.manifest import step_name
 from abreast.checkpoint.reading import read
 from abreast.checkpoint.writing import Writer
 from abreast.comm import alone
-from tests.checkpoint.helpers import CPU, listing, snapshot
+from tests.checkpoint.helpers import CPU, listing, snapshot, wait
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def run(tmp_path, monkeypatch):
         expected = [{name: value.detach().clone() for name, value in part.items()} for part in (weights, state)]
         writer.start(snapshot(step, weights, state), [step_name(step)], **options)
         matrix.zero_()
-        if (failure := writer.wait().failure) is None:
+        if (failure := wait(writer).failure) is None:
             saved = read(tmp_path / "checkpoints" / step_name(step))
             torch.testing.assert_close([dict(saved["weights"]), saved["state"]], expected, rtol=0, atol=0)
         return failure

@@ -11,11 +11,22 @@ from abreast.checkpoint.decoding import DECODERS
 from abreast.checkpoint.manifest import VERSION
 from abreast.checkpoint.reading import read
 from abreast.cli import main
-from tests.checkpoint.golden.make import HERE, STOP, Box, make_loader, make_parts, make_trainer, others, values
+from tests.checkpoint.golden.make import (
+    HERE,
+    STOP,
+    Box,
+    make_loader,
+    make_parts,
+    make_trainer,
+    others,
+    since_version_2,
+    values,
+)
 from tests.checkpoint.helpers import assert_identical
 from tests.reference import assert_same_weights, plain_loop
 
 RUNS = [f"v{version}-{layout}" for version in range(1, VERSION + 1) for layout in ("plain", "sharded")]
+RUNS += [f"v{version}-history" for version in range(2, VERSION + 1)]
 CHECKPOINT = f"checkpoints/step-{STOP:08d}"
 
 
@@ -46,11 +57,19 @@ def test_the_commands_open_it(tmp_path, name):
     assert_same_weights(load_file(tmp_path / "weights.safetensors"), after(STOP))
 
 
-def test_every_type_of_value_is_in_it_and_comes_back():
+def test_the_older_rows_of_the_history_come_from_its_parts():
+    assert "cell/0" not in (HERE / "v2-history" / CHECKPOINT / "state.json").read_text()
+    first, _ = read(HERE / "v2-history" / CHECKPOINT)["state"]["history"]
+    assert (first["step"], first["cell/299"]) == (3, 299.5)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_type_of_value_is_in_it_and_comes_back(version):
     path = HERE / f"v{VERSION}-plain" / CHECKPOINT
     assert all(f'"$":"{tag}"' in (path / "state.json").read_text() for tag in DECODERS)
-    box = read(HERE / "v1-plain" / CHECKPOINT)["state"]["objects"]["box"]
-    assert_identical({key: box[key] for key in values()}, values())
+    box = read(HERE / f"v{version}-plain" / CHECKPOINT)["state"]["objects"]["box"]
+    expected = values() | (since_version_2() if version > 1 else {})
+    assert_identical({key: box[key] for key in expected}, expected)
 
     def draws(python, own, legacy, modern):
         return python.random(), torch.rand(1, generator=own).item(), legacy.rand(), modern.random()

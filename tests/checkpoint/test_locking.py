@@ -11,7 +11,7 @@ import pytest
 
 from abreast.checkpoint import locking
 from abreast.checkpoint.folder import RunFolder
-from abreast.errors import AbreastWarning, CheckpointError
+from abreast.errors import CheckpointError
 from tests.checkpoint.helpers import newest
 from tests.checkpoint.runs import trainer_for
 from tests.reference import make_loader
@@ -41,14 +41,15 @@ def test_the_lock_and_a_plain_flock_of_the_file_exclude_each_other(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gives_one_warning(tmp_path, monkeypatch, code):
+def test_a_file_system_without_locks_keeps_a_second_job_out_all_the_same(tmp_path, monkeypatch, code):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.warns(AbreastWarning, match="cannot be locked") as caught:
+    with RunFolder(tmp_path).lock(), pytest.raises(CheckpointError, match="in use"):
         trainer_for(tmp_path).fit(make_loader(), resume=True)
-    assert len(caught) == 1 and newest(tmp_path)["step"] == 5
+    trainer_for(tmp_path).fit(make_loader(), resume=True)
+    assert newest(tmp_path)["step"] == 5
 
 
 HOLDER = """

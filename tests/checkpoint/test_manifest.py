@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from abreast.checkpoint.manifest import VERSION
 from abreast.checkpoint.reading import read
 from abreast.errors import CheckpointError
 from tests.checkpoint.helpers import listing, newest, save, snapshot
@@ -13,8 +14,10 @@ def edit_manifest(path, **changes):
 
 def test_a_newer_format_is_an_error_and_is_not_taken_for_damage(tmp_path):
     save(tmp_path, snapshot(1))
-    edit_manifest(save(tmp_path, snapshot(2)), version=2)
-    with pytest.raises(CheckpointError, match=r"version 2, which is newer than version 1.*Upgrade"):
+    edit_manifest(save(tmp_path, snapshot(2)), version=VERSION + 1)
+    with pytest.raises(
+        CheckpointError, match=rf"version {VERSION + 1}, which is newer than version {VERSION}.*Upgrade"
+    ):
         newest(tmp_path)
     assert listing(tmp_path) == ["step-00000001", "step-00000002"]
 

@@ -12,12 +12,11 @@ from safetensors.torch import load_file
 import abreast
 from abreast.callbacks import EarlyStopping
 from abreast.checkpoint import reading
-from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.reading import read
 from abreast.cli import main
 from abreast.errors import CheckpointError
 from abreast.tree import map_tensors
-from tests.checkpoint.helpers import assert_identical, fill, listing, save, snapshot, truncate, write
+from tests.checkpoint.helpers import assert_identical, fill, listing, newest, save, snapshot, truncate, write
 from tests.checkpoint.runs import At, assert_same_run, rich_run, stop
 from tests.reference import make_loader, make_model, make_sgd, plain_loop
 
@@ -57,14 +56,14 @@ def cases(root):
     live, found["whole"] = sharded_snapshot(2)
     for step in (0, 1, 2):
         save(root / "run é", live | {"step": step}, keep=2, world=world)
-    found["in memory"] = RunFolder(root / "run é").newest(world)
+    found["in memory"] = newest(root / "run é", world)
     reading.LARGE = 0
-    found["through a file"] = map_tensors(torch.clone, RunFolder(root / "run é").newest(world))
+    found["through a file"] = map_tensors(torch.clone, newest(root / "run é", world))
 
     own = root / f"node-{world.rank}"
     found["unshared"] = refusal(lambda: save(own, live, world=world))
     save(own, snapshot(7), world=world)
-    found["plain unshared"] = map_tensors(torch.clone, RunFolder(own).newest(world))
+    found["plain unshared"] = map_tensors(torch.clone, newest(own, world))
     found["unstorable"] = refusal(lambda: save(own, snapshot(8, state={"f": print}), world=world))
     dist.destroy_process_group()
     return found
@@ -139,8 +138,7 @@ def filling_up(root, disk):
     outcomes = []
     for pages in range(7):  # two shards, a receipt, two files of state and the manifest
         ballast = world.on_main(fill, disk, pages * os.sysconf("SC_PAGE_SIZE"))
-        outcomes.append((write(disk, live | {"step": 2}, keep=1, world=world).failure, listing(disk)))
-        world.barrier()
+        outcomes.append((write(disk, live | {"step": 2}, keep=1, world=world).failure, world.on_main(listing, disk)))
         world.on_main(ballast.unlink)
     dist.destroy_process_group()
     return outcomes

@@ -26,7 +26,7 @@ def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tmp
     live["state"]["seen"].append(2)
     assert not list(tmp_path.glob("checkpoints/step-*"))
     gate.set()
-    assert writer.close().failure is None
+    assert [write.failure for write in writer.close()] == [None]
     assert_identical(newest(tmp_path), make())
 
 

@@ -20,7 +20,7 @@ def run(tmp_path):
 def test_it_describes_the_newest_checkpoint_of_a_run(run, capsys):
     assert main(["inspect", str(run), "--weights"]) == 0
     text = capsys.readouterr().out
-    for part in ("step 8, finished epochs 2", "version 1", "3 entries, 7 values", "loss 0.25", "float32 [2, 3]"):
+    for part in ("step 8, finished epochs 2", "version 2", "3 entries, 7 values", "loss 0.25", "float32 [2, 3]"):
         assert part in text
     assert "engine (optimizers), history" in text and "\x1b" not in text
 

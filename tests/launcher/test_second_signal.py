@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import abreast
-from abreast.checkpoint import writing
+from abreast.checkpoint import write as writing
 from abreast.comm import sentinel, watchdog
 from abreast.launcher import catching_signals, signals
 from tests.launcher.jobs import fit, make_trainer, plain_weights

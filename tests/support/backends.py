@@ -5,10 +5,12 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 MODULES = {"horovod": "horovod", "xla": "torch_xla"}
+WEED = os.path.join(os.path.dirname(sys.executable), "weed")
 PROGRAMS = {
     "slurm": ("slurmctld", "slurmd", "srun", "sbatch", "scontrol", "munged", "mungekey"),
     "mpi": ("mpirun",),
@@ -32,6 +34,8 @@ def require(*names):
 @functools.cache
 def missing(name):
     """Why the back end cannot be used, or None. It imports nothing."""
+    if name == "s3":
+        return None if os.path.exists(WEED) else f"{WEED} not found (see scripts/setup-backends.sh)"
     if name in MODULES:
         found = importlib.util.find_spec(MODULES[name])
         return None if found else f"{MODULES[name]} is not installed (see scripts/setup-backends.sh)"

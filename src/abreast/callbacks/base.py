@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -54,6 +55,9 @@ class Callback:
 
     def teardown(self, run: Run, stage: str) -> None:
         """The `stage` is over, perhaps through an error, so other ranks may be gone."""
+
+    def on_checkpoint(self, run: Run, path: Path | str) -> None:
+        """The checkpoint at `path`, a folder or a URL, is whole. It stays there at least until this returns."""
 
 
 class Logger:

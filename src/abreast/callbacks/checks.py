@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Callback, Logger
@@ -11,9 +10,10 @@ from abreast.callbacks.checkpointing import Checkpoint
 from abreast.callbacks.gradients import Gradients
 from abreast.config import is_stateful
 from abreast.errors import SetupError
+from abreast.storage.paths import Location
 
 
-def split_callbacks(given: Iterable[Any], run_dir: Path | None) -> tuple[list[Callback], list[Logger]]:
+def split_callbacks(given: Iterable[Any], run_dir: Location | None) -> tuple[list[Callback], list[Logger]]:
     if not isinstance(given, Iterable) or isinstance(given, (str, Mapping)):
         raise TypeError(f"`callbacks` must be a list, not a {type(given).__name__}. Write callbacks=[...].")
     callbacks, loggers = [], []

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from abreast.callbacks.base import Callback
 from abreast.callbacks.loggers.files import locate
+from abreast.checkpoint.tensorfile import serialize
 from abreast.errors import check_count, unknown_name
 from abreast.optim.gradients import as_real, widened
+from abreast.storage.paths import put
 
 if TYPE_CHECKING:
     from abreast.run import Run
@@ -85,12 +87,7 @@ class Gradients(Callback):
             for name, histogram in found.items():
                 run.emit("histogram", name=f"gradient/{name}", **histogram)
         else:
-            from safetensors.torch import save_file
-
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft = self._folder / ".new"
-            save_file(found, draft)
-            draft.replace(self._folder / f"step-{run.step:08}.safetensors")
+            put(self._folder / f"step-{run.step:08}.safetensors", serialize(found))
 
 
 def _real(gradient: Tensor) -> Tensor:

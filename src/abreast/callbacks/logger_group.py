@@ -6,28 +6,40 @@ import json
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from os import PathLike
-from pathlib import Path
 
 from abreast.callbacks.base import Logger, Record
-from abreast.callbacks.loggers.files import FileLogger, is_superseded
+from abreast.callbacks.loggers.files import FileLogger, Given, is_superseded
 from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
+from abreast.checkpoint.manager import SAVING
 from abreast.errors import AbreastWarning
 from abreast.run import IN_ORDER
+from abreast.storage.claims import Claim
+from abreast.storage.mirror import upload_now
+from abreast.storage.paths import as_location
 
 TAIL_BYTES = 1 << 20
 
 
 class LoggerGroup:
-    """The user's loggers, the run's JSON Lines log and the progress display. One that raises is dropped."""
+    """The user's loggers, the run's JSON Lines log and the progress display. One that raises is dropped.
 
-    def __init__(self, loggers: Sequence[Logger], *, run_dir: str | PathLike[str] | None, progress: bool) -> None:
-        self._loggers = list(loggers)
-        paths = [logger.resolve_path(run_dir).resolve() for logger in loggers if isinstance(logger, FileLogger)]
+    Once the `claim` on `run_dir` is lost to another job, `deliver` raises, which ends the fit.
+    """
+
+    def __init__(
+        self, loggers: Sequence[Logger], *, run_dir: Given, progress: bool, claim: Claim | None = None
+    ) -> None:
+        self._loggers, self._claim = list(loggers), claim
+        files = [logger for logger in loggers if isinstance(logger, FileLogger)]
+        paths = [logger.resolve_path(run_dir).resolve() for logger in files]
         if len(set(paths)) < len(paths):
             raise ValueError(f"Two loggers would write to {max(paths, key=paths.count)}. Give each its own path.")
-        if run_dir is not None and not (paths and Path(run_dir, LOG_NAME).resolve() in paths):
-            self._loggers.insert(0, JSONLinesLogger())
+        self._own_log: FileLogger | None = None
+        if run_dir is not None and (own := (as_location(run_dir) / LOG_NAME).resolve()) in paths:
+            self._own_log = files[paths.index(own)]
+        elif run_dir is not None:
+            self._own_log = JSONLinesLogger()
+            self._loggers.insert(0, self._own_log)
         if progress:
             from abreast.callbacks.progress import Progress  # imports tqdm
 
@@ -35,17 +47,22 @@ class LoggerGroup:
         self.active = bool(self._loggers)
         self._open: list[Logger] = []
         self._started = False
-        self._own_log, self._last = None if run_dir is None else Path(run_dir, LOG_NAME), (0, 0)
+        self._last = (0, 0)
 
     def deliver(self, records: Sequence[Record]) -> None:
         """Logs and flushes the records. A "start" record closes the loggers and opens them again."""
-        begin = 0
+        if self._claim and self._claim.lost:
+            raise self._claim.lost
+        saving = any(record["kind"] == SAVING for record in records)
+        begin, records = 0, [record for record in records if record["kind"] != SAVING] if saving else records
         for index, record in enumerate(records):
             if record["kind"] == "start":
                 self._log(records[begin:index])
                 self._start(record)
                 begin = index + 1
         self._log(records[begin:])
+        if saving:
+            upload_now()
 
     def close(self) -> None:
         self._started = False
@@ -67,10 +84,11 @@ class LoggerGroup:
 
     def _last_in_file(self) -> tuple[int, int] | None:
         """How far an earlier process got, as far as the run's own log tells."""
-        if self._own_log is None or not self._own_log.is_file() or not self._own_log.stat().st_size:
+        path = self._own_log.local_path if self._own_log else None
+        if path is None or not path.is_file() or not path.stat().st_size:
             return None
-        with self._own_log.open("rb") as file:
-            file.seek(max(0, self._own_log.stat().st_size - TAIL_BYTES))
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - TAIL_BYTES))
             lines = file.read().splitlines()
         for line in reversed(lines):
             with suppress(ValueError, KeyError, TypeError):  # a line that is cut off, or a record of another kind

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from abreast.callbacks.base import Callback
 from abreast.callbacks.loggers.files import locate
 from abreast.errors import check_count
+from abreast.storage.paths import drafting
 
 if TYPE_CHECKING:
     from abreast.run import Run
@@ -76,7 +76,7 @@ class Profile(Callback):
     def _write(self, run: Run) -> None:
         profiler, self._profiler = self._profiler, None
         profiler.stop()
-        path = Path(self._folder, f"steps-{self._first}-{run.step}-rank-{run.world.rank}.json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(path))
+        path = self._folder / f"steps-{self._first}-{run.step}-rank-{run.world.rank}.json"
+        with drafting(path) as draft:
+            profiler.export_chrome_trace(str(draft))
         run.emit("event", name="profile", message=f"wrote the trace {path}")

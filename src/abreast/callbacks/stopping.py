@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast.callbacks.base import Callback
 from abreast.callbacks.monitor import Monitor
+from abreast.checkpoint.encoding import identity
 from abreast.errors import check_count
 from abreast.model import Model
 
@@ -71,6 +74,26 @@ class EarlyStopping(Callback):
         if self._state["waited"] >= self._patience:
             run.world.warn(f"This run has already stopped early: {self._reason()}. Raise patience to go on.")
             run.stop(self._reason())
+        elif self._state.pop("restored", False) and self.holds_best(run):
+            run.world.warn(
+                f"restore_best has put the weights of step {self.best_step} in the model, and training goes on from "
+                f"them with the optimizer of step {run.step}, so this is not the unbroken run. To go on from the last "
+                "weights, give the Trainer a run_dir and pass resume=True."
+            )
+
+    def holds_best(self, run: Run) -> bool:
+        """Whether the model has the best weights, and those are not the last step's."""
+        if (best := self._state["weights"]) is None or self.best_step == run.step:
+            return False
+        with _in_modes(run, self._state.get("in eval mode")):
+            now = run.engine.weights()
+            dense = [key for key, value in best.items() if _is_dense(value)]
+            return all(_is_dense(now.get(key)) and now[key].cpu().equal(best[key]) for key in dense)
+
+    def undo_restore(self, run: Run, last: Mapping[str, Any]) -> None:
+        """Takes the weights of the `last` checkpoint, if the model still has the best ones that the fit ended with."""
+        if self._state.pop("restored", False) and self.holds_best(run):
+            _load(run, last)
 
     def on_validation_end(self, run: Run) -> None:
         if run.status == "running":  # else this row is dropped if the run goes on, and must not use up patience
@@ -120,13 +143,29 @@ class EarlyStopping(Callback):
         if state["weights"] is None:
             run.world.warn(f"The weights of step {self.best_step} cannot be restored: restore_best was off back then.")
             return False
-        model = Model(run.model)
-        with model.keeping_modes():
-            if (in_eval_mode := state.get("in eval mode")) is not None:  # a layer's weights may depend on its mode
-                model.set_modes(model.modes_with(in_eval_mode))
-            run.engine.load_weights(state["weights"])
-        run.engine.load_weights(state["average"], average=True)
+        _load(run, state)
+        state["restored"] = True  # after the last checkpoint, which holds the last weights
         return True
+
+
+@contextmanager
+def _in_modes(run: Run, in_eval_mode: Any) -> Iterator[None]:
+    """A layer's weights may depend on its mode."""
+    model = Model(run.model)
+    with model.keeping_modes():
+        if in_eval_mode is not None:
+            model.set_modes(model.modes_with(in_eval_mode))
+        yield
+
+
+def _load(run: Run, saved: Mapping[str, Any]) -> None:
+    with _in_modes(run, saved.get("in eval mode")):
+        run.engine.load_weights(saved["weights"])
+    run.engine.load_weights(saved["average"], average=True)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value) and value.layout is torch.strided
 
 
 def _fresh() -> dict[str, Any]:
@@ -135,8 +174,13 @@ def _fresh() -> dict[str, Any]:
 
 
 def _copies(values: dict[str, Any]) -> dict[str, Any]:
-    """Replaces each value with a copy on the host."""
+    """Replaces each value with a copy on the host. Tied ones stay tied."""
+    first: dict[Hashable, str] = {}
+    firsts = {key: first.setdefault(identity(value), key) for key, value in values.items() if _is_dense(value)}
     for key, value in values.items():
-        is_plain = isinstance(value, Tensor) and not is_lazy(value)
-        values[key] = value.detach().to("cpu", copy=True) if is_plain else copy.deepcopy(value)
+        if firsts.get(key, key) != key:
+            values[key] = values[firsts[key]]
+        else:
+            is_plain = isinstance(value, Tensor) and not is_lazy(value)
+            values[key] = value.detach().to("cpu", copy=True) if is_plain else copy.deepcopy(value)
     return values

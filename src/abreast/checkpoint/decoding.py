@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import json
 import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Sequence
@@ -33,7 +34,7 @@ def decode(node: Any, get_tensor: Callable[[str], Any]) -> Any:
     tag = fields.pop("$")
     if tag not in DECODERS:
         raise ValueError(f"it holds a value of the unknown type {tag!r}")
-    if tag in ("tensor", "numpy.array"):
+    if tag in ("tensor", "numpy.array", "table"):
         fields["data"] = get_tensor(fields.pop("name"))
     return DECODERS[tag](**fields)
 
@@ -45,7 +46,9 @@ def _torch_dtype(text: str) -> torch.dtype:
     return dtype
 
 
-def _tensor(data: Any, dtype: str | None = None, shape: Any = None, order: Any = None) -> Any:
+def _tensor(data: Any, dtype: str | None = None, shape: Any = None, order: Any = None, tied: bool = False) -> Any:
+    if tied:
+        data = data.clone()
     if dtype is not None:
         kind = _torch_dtype(dtype)
         data = (data.clone().view(kind) if data.numel() else data.new_empty(0, dtype=kind)).reshape(shape)
@@ -125,6 +128,7 @@ DECODERS: dict[str, Callable[..., Any]] = {
     "range": lambda items: range(*items),
     "slice": lambda items: slice(*items),
     "dict": lambda items: dict(items),
+    "table": lambda data: json.loads(data.numpy().tobytes()),
     "ordereddict": _ordered_dict,
     "counter": lambda items: Counter(dict(items)),
     "defaultdict": _default_dict,

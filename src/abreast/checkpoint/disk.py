@@ -1,4 +1,4 @@
-"""Durable file operations: writes with fsync, renames and checksums."""
+"""Durable file operations: writes and reads with checksums, synced folders and renames."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import errno
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
-BLOCK = 8 << 20
+from abreast.storage.paths import Content, Location, write
+
 IN_USE: tuple[type[OSError], ...] = (PermissionError,) if os.name == "nt" else ()
 """What Windows raises on renaming a folder while any process has a file in it open or mapped."""
 IN_USE_SECONDS = 5.0
@@ -23,19 +24,24 @@ class FileInfo(TypedDict):
     sha256: str
 
 
-def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileInfo:
-    """Writes a new file and syncs it. Returns its size and checksum."""
-    digest, size = hashlib.sha256(), 0
-    # Unbuffered, so that a loader worker forked meanwhile inherits nothing that it could flush.
-    with open(path, "xb", buffering=0) as file:
-        for chunk in chunks:
-            rest = memoryview(chunk)
-            while rest.nbytes:
-                written = file.write(rest[:BLOCK])
-                digest.update(rest[:written])
-                rest, size = rest[written:], size + written
-        os.fsync(file.fileno())
-    return {"bytes": size, "sha256": digest.hexdigest()}
+def write_file(path: Location | None, content: Content, sync: bool = True) -> FileInfo:
+    """Returns the size and checksum of `content`, which it writes to `path` if there is one."""
+    info = FileInfo(bytes=0, sha256="")
+
+    def measured() -> Iterator[bytes | memoryview]:
+        digest, size = hashlib.sha256(), 0
+        for chunk in content:
+            digest.update(chunk)
+            size += len(chunk)
+            yield chunk
+        info.update({"bytes": size, "sha256": digest.hexdigest()})
+
+    if path is None:
+        for _ in measured():
+            pass
+    else:
+        write(path, Content(measured, content.size), sync=sync)
+    return info
 
 
 def sync_folder(path: Path) -> None:
@@ -63,11 +69,3 @@ def rename(old: Path, new: Path) -> None:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(BLOCK):
-            digest.update(block)
-    return digest.hexdigest()

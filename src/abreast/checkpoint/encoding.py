@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import base64
+import json
 import math
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Hashable, Mapping, Sized
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -24,6 +25,8 @@ from abreast.errors import CheckpointError
 from abreast.tree import MAX_DEPTH
 
 MAX_VALUES = 10_000_000
+TABLE_ABOVE = 1000
+"""A dict with more named numbers than this, such as a confusion matrix's cells, is stored in one piece."""
 FACTORIES = (list, dict, set, tuple, int, float, bool, str, Counter, OrderedDict, deque)
 BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", torch.Size: "size"}
@@ -39,6 +42,19 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory."""
+    if tensor.device.type not in ("cpu", "cuda", "mps") or is_sharded(tensor):  # these have no addresses
+        return id(tensor)
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
+
+
+def as_tensor(value: object) -> Tensor:
+    """The bytes of a value's JSON."""
+    return torch.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), dtype=torch.uint8)
+
+
 class EncodedSnapshot:
     """A snapshot as `tree`, a JSON-serializable copy, and `tensors` by name, which share the original's memory."""
 
@@ -50,6 +66,9 @@ class EncodedSnapshot:
             if _is_plain_tensor(value) and is_storable(key, value):
                 self.tensors[key] = value.detach()
         self.weight_names = list(self.tensors)
+        # A rank reads only its part of what is in the shards, so nothing else may refer to that.
+        sharded = any(map(is_sharded, self.tensors.values()))
+        self._stored = {} if sharded else {identity(tensor): name for name, tensor in self.tensors.items()}
         self.tree = {
             "weights": {
                 key: _tag("tensor", name=key) if key in self.tensors else self._encode(value, ("weights", key))
@@ -95,6 +114,8 @@ class EncodedSnapshot:
         return [self._encode(value, (*path, index)) for index, value in enumerate(values)]
 
     def _mapping(self, value: Any, path: KeyPath) -> dict[str, Any]:
+        if _is_table(value):
+            return _tag("table", name=self._add_tensor(as_tensor(value), path))
         self._count(value, path)
         if type(value) is dict and "$" not in value and all(type(key) is str for key in value):
             return {key: self._encode(item, (*path, key)) for key, item in value.items()}
@@ -133,7 +154,11 @@ class EncodedSnapshot:
             and all(p.is_replicate() for p in cast(Any, tensor).placements)
         ):
             tensor = cast(Any, tensor).to_local()  # every rank has all of it
-        node = _tag("tensor", name=self._add_tensor(tensor, path))
+        if (name := self._stored.get(key := identity(tensor))) is not None:
+            node = _tag("tensor", name=name, tied=True)
+        else:
+            self._stored[key] = self._add_tensor(tensor, path)
+            node = _tag("tensor", name=self._stored[key])
         if tensor.dtype not in DTYPES:
             if is_sharded(tensor):
                 raise _cannot_save(path, f"safetensors cannot hold shards of {tensor.dtype}", "Use another dtype.")
@@ -192,6 +217,11 @@ class EncodedSnapshot:
 
 def _tag(tag: str, **fields: Any) -> dict[str, Any]:
     return {"$": tag, **fields}
+
+
+def _is_table(value: Mapping[Any, Any]) -> bool:
+    large = type(value) is dict and len(value) > TABLE_ABOVE
+    return large and set(map(type, value)) == {str} and set(map(type, value.values())) <= {int, float}
 
 
 def _is_plain_tensor(value: object) -> bool:

@@ -1,148 +1,298 @@
-"""A run directory: locking it, and listing, committing, pruning and resuming its checkpoints.
+"""A run directory: claiming it, and listing, committing and pruning its checkpoints.
 
-Every change is a rename, so `step-*` and `best` are complete checkpoints no matter when the job is killed.
+A checkpoint is whole once it has its manifest, wherever the job is killed. On a file system it is written under a
+scratch name and renamed, so that `step-*` and `best` never name anything else. A bucket cannot rename. There a new name
+is written in place, and one that is taken is overwritten from a whole copy, which a file `.copying-NAME` points to.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
-from abreast.checkpoint.disk import IN_USE, rename, sync_folder, write_file
-from abreast.checkpoint.locking import locked
-from abreast.checkpoint.manifest import MANIFEST, Damaged, Manifest, read_manifest, shard_paths, verify
-from abreast.checkpoint.reading import is_large, load
-from abreast.checkpoint.tensorfile import map_shards, serialize
-from abreast.checkpoint.together import together
+from abreast.checkpoint.disk import IN_USE, FileInfo, rename, sync_folder
+from abreast.checkpoint.locking import LOCK_PATIENCE, locked
+from abreast.checkpoint.manifest import MANIFEST, Manifest, read_manifest, step_of, write_manifest
 from abreast.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from abreast.comm import World
+from abreast.storage import paths
+from abreast.storage.claims import Claim, check_generation, drop_claims, is_claimed
+from abreast.storage.paths import SCRATCH, Content, Location, as_location, remove_folder
+from abreast.storage.remote import RemotePath, without_retries
 
 BEST = "best"
-SCRATCH, REPLACED, DAMAGED = ".scratch-", ".replaced-", "damaged-"
-_PATIENCE = float(os.environ.get("ABREAST_LOCK_PATIENCE") or 0)
-"""The seconds that `abreast run` lets a restarted job wait for a lock, since a lost node may still be saving."""
+REPLACED, COPYING, DAMAGED = ".replaced-", ".copying-", "damaged-"
+_PATIENCE = float(os.environ.get(LOCK_PATIENCE) or 0)
 ORPHAN_SECONDS = 15.0 + _PATIENCE
 
 
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    """`bucket` and `generation` are what `lock` has found, in this process or another of the job."""
+
+    def __init__(self, path: str | os.PathLike[str] | RemotePath, bucket: bool = False, generation: int = 0) -> None:
+        self.path = as_location(path)
+        self.bucket, self.generation = bucket or isinstance(self.path, RemotePath), generation
         self.checkpoints = self.path / "checkpoints"
         self.emergency = self.path / ".emergency"
         """Where the ranks that outlive a failure agree on who saves."""
-        self._refused = self.path / ".refused"
+        self._refused, self._committed = self.path / ".refused", False
+
+    # Claiming
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Locks the run directory against other jobs, and cleans up after a killed one."""
+    def lock(self) -> Iterator[Claim]:
+        """Checks that it can take a checkpoint, keeps other jobs out, and cleans up after a killed one."""
+        with ExitStack() as stack:
+            try:
+                with without_retries():
+                    self._check_place()
+                claim = stack.enter_context(Claim(self.path, patience=_PATIENCE))
+                self.generation = claim.generation
+                if claim.took_over:  # a network file system may keep a dead node's locks for ever
+                    drop_claims(self.path, "writer")
+                    for name in (".lock", ".writer"):
+                        (self.path / name).unlink(missing_ok=True)
+                if isinstance(self.path, Path) and not self.bucket:  # the first release knows only this lock
+                    stack.enter_context(locked(self.path / ".lock", _PATIENCE))
+                self.bucket |= paths.is_bucket(self.checkpoints)
+                with self.writing():
+                    self.recover()
+                remove_folder(self.emergency)
+            except OSError as error:
+                raise self._unusable(error) from error
+            yield claim
+
+    def _unusable(self, error: OSError) -> CheckpointError:
+        remedy = "Choose a folder in which files can be written and deleted."
+        if isinstance(self.path, RemotePath):
+            remedy = "" if "abreast[" in str(error) or "bucket does not" in str(error) else _STORE_REMEDY
+        return CheckpointError(f"Cannot use {self.path} as a run_dir: {str(error).rstrip('.')}. {remedy}".strip())
+
+    def _check_place(self) -> None:
+        if any("\ud800" <= character <= "\udfff" for character in str(self.path)):
+            raise CheckpointError(
+                f"The name of the run_dir {str(self.path)!a} is not UTF-8, so safetensors could not read its "
+                "checkpoints. Rename it."
+            )
+        if isinstance(self.path, RemotePath):
+            self.path.connect()
         self._check_not_nested()
-        with locked(self.path / ".lock", _PATIENCE):
-            with self.writing():
-                self.recover()
-            shutil.rmtree(self.emergency, ignore_errors=True)
-            yield
+        self.bucket = paths.is_bucket(self.path)
+        if isinstance(self.path, RemotePath):
+            paths.write(probe := self.path / paths.scratch_name(), Content.of(b"probe"))
+            probe.read_bytes()
+            probe.unlink()
+            if (local := RunFolder(Path(str(self.path)).absolute())).steps() and not self.whole():
+                raise CheckpointError(
+                    f"{self.path} holds no checkpoint, but the local folder {local.path} does: an earlier abreast took "
+                    "the URL for a folder's name. Upload that folder to the URL, or move it away."
+                )
 
     def _check_not_nested(self) -> None:
         """Refuses a checkpoint or a `checkpoints` folder as run_dir, where a resume would silently start over."""
-        inside = self.path.parent if os.path.exists(self.path / MANIFEST) else self.path
-        if inside.name == "checkpoints" and any(inside.glob(f"step-*/{MANIFEST}")):
+        inside = self.path.parent if (self.path / MANIFEST).exists() else self.path
+        if inside.name == "checkpoints" and RunFolder(inside.parent).steps():
             raise CheckpointError(
                 f"The run_dir {self.path} is among the checkpoints of a run. To continue that run, pass "
                 f"run_dir={str(inside.parent)!r} and resume=True."
             )
 
+    def check_reachable(self) -> None:
+        """In another process than the one that holds the claim: raises unless this is the same place."""
+        try:
+            with without_retries():
+                same = not (self.bucket and self.generation) or is_claimed(self.path)
+        except OSError as error:
+            raise self._unusable(error) from error
+        if not same:
+            raise CheckpointError(
+                f"The run_dir {self.path} is another place for this process than for the one that began the run. Give "
+                "all nodes the same store and settings. One that lives in a process's memory cannot be shared."
+            )
+
+    def check_room(self, nbytes: int) -> None:
+        if isinstance(self.path, Path) and not self.bucket:  # a mounted bucket makes up its size
+            total, _, free = shutil.disk_usage(self.path)
+            if total and free < nbytes:
+                raise CheckpointError(
+                    f"A checkpoint needs at least {nbytes:,} bytes, but the disk of {self.path} has only {free:,} "
+                    "free. Make room, or choose another run_dir."
+                )
+
     def writing(self, seconds: float = ORPHAN_SECONDS) -> AbstractContextManager[None]:
         """The lock of rank 0, which can briefly outlive a killed launcher. The next job waits for it."""
-        return locked(self.path / ".writer", seconds, warn=False)  # `lock` has warned
+        return self.exclusive(self.path, "writer", seconds)
+
+    @contextmanager
+    def exclusive(self, folder: Location, name: str, seconds: float) -> Iterator[None]:
+        """A file lock where there are any, since it is free the moment that its holder dies. Elsewhere a claim."""
+        with ExitStack() as stack:
+            if self.bucket or not stack.enter_context(locked(cast(Path, folder / f".{name}"), seconds)):
+                stack.enter_context(Claim(folder, name, seconds))
+            yield
 
     def check_fresh(self, *, restarted: bool = False) -> None:
         """Raises if there are checkpoints. A restarted job may have its own, unless this error caused the restart."""
         if restarted and not self._refused.exists():
             return
-        if found := [name for name in self._names() if name.startswith(("step-", BEST, REPLACED, DAMAGED))]:
+        others = [name for name in paths.names(self.checkpoints) if name.startswith((REPLACED, DAMAGED))]
+        if found := sorted([*others, *self.whole()]):
             with suppress(OSError):
-                self._refused.touch()
-            raise CheckpointError(
-                f"The run_dir {self.path} holds an earlier run ({self.checkpoints / found[-1]}). "
-                "Pass resume=True to continue it, or choose another run_dir."
-            )
+                paths.write(self._refused, Content.of(b""), sync=False)
+            raise earlier_run(self.path, self.checkpoints / found[-1])
 
-    def steps(self) -> dict[int, Path]:
+    # Listing
+
+    def whole(self) -> dict[str, Location]:
+        """Where each checkpoint is, by name: the best, and then the steps, oldest first."""
+        if self.bucket:
+            files = paths.sizes(self.checkpoints)
+            present = {name.partition("/")[0] for name in files}
+            named = {name for name in present if files.get(f"{name}/{MANIFEST}")}  # a mount may show it empty at first
+        else:
+            present = named = set(paths.names(self.checkpoints))
+        found = {name: self.checkpoints / name for name in named if name == BEST or step_of(name) is not None}
+        for name, source in self._copies(present).items():
+            if not (self.checkpoints / name / MANIFEST).exists() and (source / MANIFEST).exists():
+                found[name] = source
+        return dict(sorted(found.items(), key=lambda item: (item[0] != BEST, step_of(item[0]))))
+
+    def steps(self) -> dict[int, Location]:
         """The checkpoints by step, oldest first."""
-        matches = filter(None, (re.fullmatch(r"step-([0-9]{8,})", name) for name in self._names()))
-        return dict(sorted((int(match[1]), self.checkpoints / match[0]) for match in matches))
+        return {step: path for name, path in self.whole().items() if (step := step_of(name)) is not None}
 
-    def _names(self) -> list[str]:
-        return sorted(os.listdir(self.checkpoints)) if self.checkpoints.is_dir() else []
+    def newest_manifest(self) -> Manifest:
+        """That of the highest step, unverified. It is empty if there is none that can be read."""
+        with suppress(CheckpointError):
+            if steps := self.steps():
+                return read_manifest(steps[max(steps)])
+        return {}
+
+    def _copies(self, present: set[str]) -> dict[str, Location]:
+        """The source of each copy that is unfinished."""
+        found = {}
+        for pointer in (name for name in present if name.startswith(COPYING)):
+            with suppress(FileNotFoundError):
+                name, source = (
+                    pointer.removeprefix(COPYING),
+                    (self.checkpoints / pointer).read_bytes().decode("latin-1"),
+                )
+                if (name == BEST or step_of(name) is not None) and source in present and source != name:
+                    found[name] = self.checkpoints / source
+        return found
+
+    # Changing
 
     def recover(self) -> None:
-        """Rolls back an interrupted commit and deletes scratch folders. The caller must hold the writer lock."""
-        for name in self._names():
+        """Finishes or rolls back an interrupted commit, and deletes what is not whole. It needs the writer lock."""
+        self.finish_copies()
+        whole = self.whole()
+        for name in paths.names(self.checkpoints):
             path, original = self.checkpoints / name, self.checkpoints / name.removeprefix(REPLACED)
-            if name.startswith(REPLACED) and not original.exists():
-                path.rename(original)
-            elif name.startswith((REPLACED, SCRATCH)):
+            if name.startswith(REPLACED) and original.name not in whole:
+                self._move(path, original)
+            elif name.startswith((REPLACED, SCRATCH)) or (
+                name not in whole and (name == BEST or step_of(name) is not None)
+            ):
                 self.remove(path)
 
-    def scratch(self) -> Path:
+    def finish_copies(self) -> None:
+        present = set(paths.names(self.checkpoints))
+        for name, source in self._copies(present).items():
+            self._copy(source, self.checkpoints / name)
+        for pointer in (name for name in present if name.startswith(COPYING)):
+            (self.checkpoints / pointer).unlink(missing_ok=True)
+
+    def scratch(self) -> Location:
         """A new path for a temporary folder."""
-        return self.checkpoints / f"{SCRATCH}{uuid.uuid4().hex}"
+        return self.checkpoints / paths.scratch_name()
 
-    def remove(self, path: Path) -> None:
-        """Renames a folder before deleting it, so that a half-deleted checkpoint never keeps its name."""
-        if not path.name.startswith(SCRATCH):
-            path = path.rename(self.scratch())
-        if path.is_symlink():
-            path.unlink()
-        shutil.rmtree(path, ignore_errors=True)
+    def remove(self, path: Location) -> None:
+        """Deletes a folder so that a half-deleted one is never taken for a checkpoint."""
+        if self.bucket:
+            (path / MANIFEST).unlink(missing_ok=True)
+        elif not path.name.startswith(SCRATCH):
+            path = cast(Path, path).rename(cast(Path, self.scratch()))
+        remove_folder(path)
 
-    def commit(self, written: Path, name: str) -> None:
-        """Syncs a written checkpoint and renames it to `name`. An existing one is deleted only afterwards."""
-        self._refused.unlink(missing_ok=True)
+    def commit(
+        self, written: Location, names: Sequence[str], metadata: Mapping[str, Any], files: Mapping[str, FileInfo]
+    ) -> None:
+        """Gives the files in `written` their manifest, and these names. What had a name is kept until then."""
+        if self.generation:
+            check_generation(self.path, self.generation)
+        if not self._committed:
+            self._refused.unlink(missing_ok=True)
+            self._committed = True
+        if not self.bucket:
+            write_manifest(written, metadata, files)
+            try:
+                for name in names[1:]:  # first, since a resume from before it comes to the same best again
+                    self._link(cast(Path, written), name)
+            finally:
+                self._rename(cast(Path, written), names[0])
+            return
+        copies = [name for name in names if name != written.name]
+        for name in copies:
+            paths.write(self.checkpoints / f"{COPYING}{name}", Content.of(written.name.encode()))
+        write_manifest(written, metadata, files)
+        if copies:
+            self.finish_copies()
+        if written.name not in names:
+            self.remove(written)
+
+    def _rename(self, written: Path, name: str) -> None:
         for folder, _, _ in os.walk(written):
             sync_folder(Path(folder))
-        target, replaced = self.checkpoints / name, self.checkpoints / f"{REPLACED}{name}"
+        target, replaced = written.with_name(name), written.with_name(f"{REPLACED}{name}")
         if target.exists():
             rename(target, replaced)
         try:
             rename(written, target)
         except OSError:
-            self.recover()
+            if replaced.exists():
+                rename(replaced, target)
             raise
-        sync_folder(self.checkpoints)
-        sync_folder(self.path)
+        sync_folder(target.parent)
+        sync_folder(target.parent.parent)
         if replaced.exists():
             self.remove(replaced)
 
-    def commit_copy(self, source: str, name: str) -> None:
+    def _link(self, source: Path, name: str) -> None:
         """Commits a checkpoint under a second name, with hard links where the file system has them."""
 
         def link(old: str, new: str) -> None:
             try:
                 os.link(old, new)
             except OSError:
-                with open(old, "rb") as file:
-                    write_file(Path(new), iter(lambda: file.read(8 << 20), b""))
+                paths.copy(Path(old), Path(new), 0)
 
-        copy = self.scratch()
+        copy = cast(Path, self.scratch())
         try:
-            shutil.copytree(self.checkpoints / source, copy, copy_function=link)
-            self.commit(copy, name)
+            shutil.copytree(source, copy, copy_function=link)
+            self._rename(copy, name)
         finally:
             self.remove(copy)
+
+    def _copy(self, source: Location, target: Location, *, whole: bool = True) -> None:
+        """Replaces `target`, with the manifest last. If the source must be `whole` and is not, nothing changes."""
+        files = paths.sizes(source)
+        if whole and not files.get(MANIFEST):
+            return
+        if self.bucket or target.exists():
+            self.remove(target)
+        for group in (files.keys() - {MANIFEST}, files.keys() & {MANIFEST}):
+            paths.each(lambda name: paths.copy(source / name, target / name, files[name]), group)
+
+    def _move(self, source: Location, target: Location) -> None:
+        if self.bucket:
+            self._copy(source, target, whole=False)
+            self.remove(source)
+        else:
+            cast(Path, source).rename(cast(Path, target))
 
     def prune(self, keep: int, step: int) -> None:
         """Keeps the last `keep` checkpoints up to `step`, which has just been written."""
@@ -150,98 +300,17 @@ class RunFolder:
             with suppress(*IN_USE):  # the next save tries again
                 self.remove(path)
 
-    def set_aside(self, path: Path) -> Path:
-        """Renames a damaged checkpoint to `damaged-*`, where it is never read or deleted."""
-        names = (f"{DAMAGED}{path.name}{f'.{n}' if n else ''}" for n in itertools.count())
-        return path.rename(next(self.checkpoints / name for name in names if not (self.checkpoints / name).exists()))
-
-    def newest_valid(self) -> tuple[Path | None, Manifest, dict[Path, str]]:
-        """The newest checkpoint that verifies, its manifest, and the error of each newer one. Read-only."""
-        damaged: dict[Path, str] = {}
-        for path in reversed(self.steps().values()):
-            try:
-                return path, verify(path), damaged
-            except Damaged as error:
-                damaged[path] = str(error)
-        if damaged:
-            raise CheckpointError(
-                f"{' '.join(damaged.values())} No whole checkpoint is left in {self.path}. Restore one from a backup, "
-                "or start again in another run_dir. Checkpoint(keep=2) or more leaves one to fall back on."
-            )
-        return None, {}, damaged
-
-    def newest(self, world: World) -> dict[str, Any] | None:
-        """Collective: loads the snapshot of the newest valid checkpoint, or returns None if there is none."""
-        name, manifest, warnings = together(world, self._choose_resume, here=world.is_main)[0]
-        for warning in warnings:
-            world.warn(warning)
-        if name is None:
-            return None
-        path = self.checkpoints / name
-        if not all(world.all_gather_object(_has_manifest(path, manifest))):  # nodes that share no file system
-            return world.broadcast_object(together(world, lambda: load(path, manifest), here=world.is_main)[0])
-        if shard_paths(path, manifest) and is_large(manifest):
-            return self._load_joined_on_disk(path, manifest, world)
-        return load(path, manifest)
-
-    def _choose_resume(self) -> tuple[str | None, Manifest, list[str]]:
-        """The name and manifest of the checkpoint to resume, and warnings. Sets damaged ones aside."""
-        with self.writing():
-            self.recover()
-        path, manifest, damaged = self.newest_valid()
-        if path is None:
-            warning = f"{self.checkpoints} holds only the best checkpoint, which is never resumed. The run starts over."
-            return None, manifest, [warning] if BEST in self._names() else []
-        warnings = [
-            f"{how} It is now called {self.set_aside(broken).name}, and the run resumes from {path.name}."
-            for broken, how in damaged.items()
-        ]
-        return path.name, manifest, warnings
-
-    def _load_joined_on_disk(self, path: Path, manifest: Manifest, world: World) -> dict[str, Any]:
-        """Joins the shards on disk, once per node, so that no rank needs memory for the whole state."""
-        scratch = world.node.broadcast_object(self.scratch())
-        joined = scratch / "joined.safetensors"
-
-        def join() -> None:
-            try:
-                scratch.mkdir()
-                write_file(joined, serialize(map_shards(shard_paths(path, manifest))))
-            except OSError as error:
-                raise CheckpointError(f"Cannot join the shards of {path}: {error}. Free some room there.") from error
-
-        try:
-            together(world, join, here=world.node.is_main)
-            snapshot = load(path, manifest, joined=joined)
-            world.node.barrier()
-        finally:
-            if world.node.is_main:
-                self.remove(scratch)  # mapped tensors stay valid after their file is deleted
-        return snapshot
+    def set_aside(self, path: Location) -> Location:
+        """Moves a damaged checkpoint to `damaged-*`, where it is never read or deleted."""
+        self._move(path, aside := paths.free_name(self.checkpoints / f"{DAMAGED}{path.name}"))
+        return aside
 
 
-def _has_manifest(path: Path, manifest: Manifest) -> bool:
-    with suppress(CheckpointError):
-        return read_manifest(path) == manifest
-    return False
+_STORE_REMEDY = "Check its address, and that the credentials allow listing, reading, writing and deleting there."
 
 
-def locate(path: Path, *, best: bool = False) -> tuple[Path, Manifest, list[str]]:
-    """Resolves a checkpoint or run directory to a verified checkpoint, its manifest, and the errors of skipped ones."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Give a checkpoint or a run's folder.")
-    if (path / MANIFEST).exists() or (path.resolve().parent.name == "checkpoints" and path.is_dir()):
-        if best:
-            raise NotADirectoryError(f"--best needs a run's folder, but {path} is one checkpoint.")
-        return path, verify(path), []
-    folder = RunFolder(path)
-    if not folder.checkpoints.is_dir():
-        folder.checkpoints = path
-    if best and (folder.checkpoints / BEST).is_dir():
-        return folder.checkpoints / BEST, verify(folder.checkpoints / BEST), []
-    found, manifest, damaged = (None, {}, {}) if best else folder.newest_valid()
-    if found is None:
-        raise FileNotFoundError(
-            f"There is no {'best ' * best}checkpoint in {path}. Give a run's folder or RUN_DIR/checkpoints/step-N."
-        )
-    return found, manifest, list(damaged.values())
+def earlier_run(run_dir: Location, found: object) -> CheckpointError:
+    return CheckpointError(
+        f"The run_dir {run_dir} holds an earlier run ({found}). "
+        "Pass resume=True to continue it, or choose another run_dir."
+    )

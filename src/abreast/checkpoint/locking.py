@@ -9,16 +9,18 @@ from __future__ import annotations
 import os
 import socket
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from abreast.errors import AbreastWarning, CheckpointError
+from abreast.errors import CheckpointError
+from abreast.storage.claims import in_use
 
 HOLDER_OFFSET = 1 if os.name == "nt" else 0  # Windows locks the first byte, and then nobody else may read it
 HOLDER_BYTES = 200
+LOCK_PATIENCE = "ABREAST_LOCK_PATIENCE"
+"""Set by `abreast run`: the seconds to wait for the run_dir, since a lost node may still be saving."""
 
 _held: set[FileIO] = set()
 
@@ -34,10 +36,10 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def locked(path: Path, timeout: float = 0.0, *, warn: bool = True) -> Iterator[None]:
+def locked(path: Path, timeout: float = 0.0) -> Iterator[bool]:
     """Holds the file's lock, waiting up to `timeout` seconds for it. The file stays: removing it would be a race.
 
-    On a file system without locks it goes on unlocked, with a warning if `warn`.
+    On a file system without locks it goes on unlocked, and gives False.
     """
     from filelock import unlock_descriptor  # slow to import, and only a run_dir needs it
 
@@ -48,13 +50,11 @@ def locked(path: Path, timeout: float = 0.0, *, warn: bool = True) -> Iterator[N
         raise CheckpointError(f"Cannot use {path.parent} as a run_dir: {error}. Choose a writable folder.") from error
     _held.add(file)
     try:
-        try:
+        held = False
+        with suppress(OSError):
             _acquire(file, path, time.monotonic() + timeout)
-        except OSError as error:
-            if warn:
-                text = f"{path.parent} cannot be locked ({error}), so nothing keeps a second job from writing there."
-                warnings.warn(text, AbreastWarning, stacklevel=1)
-        yield
+            held = True
+        yield held
     finally:
         if file in _held:
             with suppress(OSError):
@@ -72,10 +72,7 @@ def _acquire(file: FileIO, path: Path, deadline: float) -> None:
             holder = ""
             with suppress(OSError):  # on an SMB share a lock also keeps readers out
                 holder = file.read(HOLDER_BYTES).decode(errors="replace").strip("\0 ")
-            raise CheckpointError(
-                f"The run_dir {path.parent} is in use: another job ({holder or 'unknown process'}) holds its lock. "
-                "Wait for that job, end it, or choose another run_dir."
-            )
+            raise in_use(path.parent, holder)
         time.sleep(0.05)
     with suppress(OSError):  # only for the message above, and the disk may be full
         file.write(f"process {os.getpid()} on {socket.gethostname()}".ljust(HOLDER_BYTES).encode())

@@ -5,12 +5,12 @@ It is a buffer in memory, or else the files themselves, in the system's cache.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
+import tempfile
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from abreast.checkpoint.disk import BLOCK, FileInfo
+from abreast.checkpoint.disk import FileInfo, write_file
+from abreast.checkpoint.encoding import identity
 from abreast.checkpoint.tensorfile import serialize
+from abreast.storage.paths import BLOCK, Content
 
 ALIGNMENT = 64
 MIN_DIRECT_BYTES = 64 << 20
@@ -29,29 +31,37 @@ GRACE_SECONDS, SECONDS_PER_BYTE = 0.2, 0.5e-9
 
 
 class CachedFile:
-    """A file whose bytes the system has taken. Iterating reads them back."""
+    """A file whose bytes the system has taken. Iterating reads them back. Without a `path` it is a temporary one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None = None) -> None:
         # It stays open, since closing a file on NFS waits for the server.
-        self.file = open(path, "x+b", buffering=0)  # noqa: SIM115
+        self.file = open(path, "x+b", buffering=0) if path else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def __iter__(self) -> Iterator[bytes]:
         self.file.seek(0)
         while block := self.file.read(BLOCK // 8):
             yield block
 
-    def finish(self, blocks: Iterable[bytes | memoryview]) -> FileInfo:
-        """Syncs and closes it. Returns the size and checksum of `blocks`, which are its own."""
+    def finish(self, content: Content) -> FileInfo:
+        """Syncs and closes it. Returns the size and checksum of `content`, which is its own."""
         with self.file:
-            digest = hashlib.sha256()
-            for block in blocks:
-                digest.update(block)
+            info = write_file(None, content)
             os.fsync(self.file.fileno())
-            return {"bytes": self.file.tell(), "sha256": digest.hexdigest()}
+            return info
 
     def __del__(self) -> None:
         with suppress(AttributeError, OSError):  # after a save that failed at an earlier file
             self.file.close()
+
+
+def spool(content: Content) -> Content:
+    """The same bytes in a temporary file, which goes when nothing refers to it."""
+    cached = CachedFile()
+    for chunk in content:
+        rest = memoryview(chunk)
+        while rest.nbytes:
+            rest = rest[cached.file.write(rest) :]
+    return Content(lambda: cached, content.size)
 
 
 class StagingBuffer:
@@ -70,20 +80,20 @@ class StagingBuffer:
         """Allocates the buffer and pre-faults its pages in a thread, so that the first copy is as fast as the rest."""
         if self._goes_directly(tensors.values()):
             return
-        memory = self._allocate({_identity(tensor): tensor for tensor in tensors.values()}.values())
+        memory = self._allocate({identity(tensor): tensor for tensor in tensors.values()}.values())
         self._prefault = threading.Thread(target=memory.fill, args=(0,), name="checkpoint memory", daemon=True)
         self._prefault.start()
 
     def copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Contiguous CPU copies, valid until the next call. Tied tensors are copied once."""
-        identities = {name: _identity(tensor) for name, tensor in tensors.items()}
+        identities = {name: identity(tensor) for name, tensor in tensors.items()}
         distinct = {identities[name]: tensor for name, tensor in tensors.items()}
         memory, copies, start = torch.from_numpy(self._allocate(distinct.values())), {}, 0
-        for identity, tensor in distinct.items():
+        for key, tensor in distinct.items():
             view = memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            copies[identity] = view.copy_(tensor)
+            copies[key] = view.copy_(tensor)
             start += _aligned_bytes(tensor)
-        return {name: copies[identity] for name, identity in identities.items()}
+        return {name: copies[key] for name, key in identities.items()}
 
     def write_directly(
         self, folder: Path, files: Mapping[str, Mapping[str, Tensor]], *, patient: bool
@@ -102,14 +112,13 @@ class StagingBuffer:
             for name, tensors in files.items():
                 written[name] = CachedFile(folder / name)
                 file = undo.enter_context(written[name].file)
-                plain = {key: tensor.detach().resolve_conj().resolve_neg() for key, tensor in tensors.items()}
-                for chunk in serialize(plain):
+                for chunk in serialize(tensors):
                     rest = memoryview(chunk)
                     while rest.nbytes:
                         if not patient and _seconds_asleep() > deadline:
                             self._direct = False
                             return None
-                        count = file.write(rest[:BLOCK])
+                        count = file.write(rest)
                         rest, deadline = rest[count:], deadline + count * SECONDS_PER_BYTE
             undo.pop_all()
             return written
@@ -140,11 +149,3 @@ def _seconds_asleep() -> float:
 
 def _aligned_bytes(tensor: Tensor) -> int:
     return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def _identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
-    if tensor.device.type not in ("cpu", "cuda", "mps"):  # lazy devices have no addresses
-        return id(tensor)
-    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), *view

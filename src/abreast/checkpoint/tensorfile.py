@@ -9,13 +9,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from abreast.errors import CheckpointError
+from abreast.storage.paths import Content
+from abreast.storage.remote import RemotePath
 
 DTYPES = {
     torch.float64: "F64",
@@ -39,10 +41,33 @@ MAX_HEADER = 100_000_000  # the library's limit when reading
 SHARDING = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for each shard's offsets
 
 
+class RemoteShard(NamedTuple):
+    """A shard in a file that is not downloaded. Slicing it fetches just those rows."""
+
+    path: RemotePath
+    start: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def read(self, region: tuple[slice, ...]) -> Tensor:
+        first, last = (region[0].start, region[0].stop) if region else (0, 1)
+        row = self.shape[1:].numel() * self.dtype.itemsize
+        data = bytearray(self.path.read_bytes(self.start + first * row, self.start + last * row))
+        rows = torch.frombuffer(data, dtype=torch.uint8).view(self.dtype).view(last - first, *self.shape[1:])
+        return rows[(slice(None), *region[1:])] if region else rows[0]
+
+
+Shard = tuple[Sequence[int], Any]
+"""The offsets in a full tensor, and a Tensor or a RemoteShard."""
+
+
 class TensorShards:
     """A tensor as pairs of offsets and shard. Only `full` allocates it, so a large model need not fit in memory."""
 
-    def __init__(self, shards: Sequence[tuple[Sequence[int], Tensor]], dtype: torch.dtype | None = None) -> None:
+    def __init__(self, shards: Sequence[Shard], dtype: torch.dtype | None = None) -> None:
         self.shards = [(offsets, shard) for offsets, shard in shards if shard.numel()] or list(shards[:1])
         ends = [[o + n for o, n in zip(offsets, shard.shape, strict=True)] for offsets, shard in self.shards]
         self.shape = torch.Size(max(along) for along in zip(*ends, strict=True))
@@ -51,10 +76,16 @@ class TensorShards:
         if sum(shard.numel() for _, shard in self.shards) != self.shape.numel():
             raise ValueError(f"the shards do not fill a tensor of shape {tuple(self.shape)}")
 
-    def full(self) -> Tensor:
+    def full(self, needed: Sequence[range] | None = None) -> Tensor:
+        """With `needed`, a range for each dimension, the rest is left unwritten, and so takes no memory."""
         full = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for offsets, shard in self.shards:
-            full[tuple(slice(o, o + n) for o, n in zip(offsets, shard.shape, strict=True))] = shard
+            along = zip(offsets, shard.shape, needed or map(range, self.shape), strict=True)
+            overlap = [(max(o, wanted.start), min(o + n, wanted.stop), o) for o, n, wanted in along]
+            if all(start < stop for start, stop, _ in overlap):
+                region = tuple(slice(start - o, stop - o) for start, stop, o in overlap)
+                values = shard.read(region) if isinstance(shard, RemoteShard) else shard[region]
+                full[tuple(slice(start, stop) for start, stop, _ in overlap)] = values
         return full
 
 
@@ -66,8 +97,14 @@ def is_storable(name: str, value: Any) -> bool:
 
 def serialize(
     tensors: Mapping[str, Tensor | TensorShards], offsets: Mapping[str, Sequence[int]] | None = None
-) -> Iterator[bytes | memoryview]:
+) -> Content:
     """The bytes of a file that holds these tensors. With `offsets` it is one rank's file of shards."""
+    return Content(lambda: _chunks(tensors, offsets), sum(tensor.nbytes for tensor in tensors.values()))
+
+
+def _chunks(
+    tensors: Mapping[str, Tensor | TensorShards], offsets: Mapping[str, Sequence[int]] | None
+) -> Iterator[bytes | memoryview]:
     metadata = {"format": "pt"}
     if offsets is not None:
         sharding = {name: {"saved_offsets": list(offsets[name])} for name in tensors}
@@ -93,12 +130,24 @@ def serialize(
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
-def map_shards(paths: Iterable[Path]) -> dict[str, TensorShards]:
-    """Memory-maps the ranks' files, and groups their shards by tensor name."""
-    found: dict[str, list[tuple[Sequence[int], Tensor]]] = {}
+def read_header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(int.from_bytes(file.read(8), "little"))
+
+
+def map_shards(paths: Iterable[Path], headers: Mapping[RemotePath, bytes] | None = None) -> dict[str, TensorShards]:
+    """Memory-maps the ranks' files, and groups their shards by tensor name. Those in `headers` stay in the store."""
+    found: dict[str, list[Shard]] = {}
+    dtypes = {text: dtype for dtype, text in DTYPES.items()}
+    for remote, text in (headers or {}).items():
+        header = json.loads(text)
+        for name, entry in json.loads(header["__metadata__"][SHARDING]).items():
+            start, shape = 8 + len(text) + header[name]["data_offsets"][0], torch.Size(header[name]["shape"])
+            shard = RemoteShard(remote, start, shape, dtypes[header[name]["dtype"]])
+            found.setdefault(name, []).append((entry["saved_offsets"], shard))
     for path in paths:
         with safe_open(path, "pt") as file:
             for name, entry in json.loads(file.metadata()[SHARDING]).items():

@@ -5,18 +5,25 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abreast.errors import SetupError
+from abreast.storage.paths import Location, as_location, drafting, put, reach, size_of
+
+if TYPE_CHECKING:
+    from abreast.checkpoint.reading import Opened
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a checkpoint, or a run's folder for its newest whole one")
-    parser.add_argument("output", type=Path, help="a .safetensors file, or .pt, .pth or .bin for torch.save's format")
+    parser.add_argument(
+        "path", type=as_location, help="a checkpoint, or a run's folder or URL for its newest whole one"
+    )
+    parser.add_argument(
+        "output", type=as_location, help="a .safetensors file, or .pt, .pth or .bin for torch.save's format"
+    )
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint instead")
     parser.add_argument("--average", action="store_true", help="write the averaged weights instead")
     parser.add_argument(
@@ -27,16 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output = arguments.output
-    _check_output(output, arguments.force)
+    _check_output(arguments.output, arguments.force)
 
-    from abreast.checkpoint.folder import locate
-    from abreast.checkpoint.reading import load
+    from abreast.checkpoint.reading import opened
 
-    path, manifest, damaged = locate(arguments.path, best=arguments.best)
-    for message in damaged:
+    with opened(arguments.path, best=arguments.best) as checkpoint:
+        _export(checkpoint, arguments)
+    return 0
+
+
+def _export(checkpoint: Opened, arguments: argparse.Namespace) -> None:
+    path, manifest, snapshot, skipped = checkpoint
+    for message in skipped:
         print(f"abreast export: {message} Taking {path.name} instead.", file=sys.stderr)
-    snapshot = load(path, manifest, lazy=True)
     weights = snapshot["weights"]
     if arguments.average:
         average = snapshot["state"].get("engine", {}).get("average")
@@ -46,13 +56,13 @@ def run(arguments: argparse.Namespace) -> int:
         weights = {key: average.get(ties.get(key, key), value) for key, value in weights.items()}
     if arguments.dtype:
         weights = {key: _converted(key, value, arguments.dtype) for key, value in weights.items()}
-    _write(weights, output)
-    print(f"Wrote the weights of step {snapshot['step']} to {output} ({output.stat().st_size:,} bytes).")
-    return 0
+    _write(weights, arguments.output)
+    print(f"Wrote the weights of step {snapshot['step']} to {arguments.output} ({size_of(arguments.output):,} bytes).")
 
 
-def _check_output(output: Path, force: bool) -> None:
-    if output.suffix.lower() not in SUFFIXES or output.is_dir():
+def _check_output(output: Location, force: bool) -> None:
+    reach(output)
+    if Path(output.name).suffix.lower() not in SUFFIXES or output.is_dir():
         raise SetupError(f"The output must be a file that ends in {', '.join(SUFFIXES)}, which {output} is not.")
     if (output.parent / "manifest.json").exists() and (output.parent / "state.json").exists():
         raise SetupError(f"{output} is inside a checkpoint, which must stay as it is. Choose another folder.")
@@ -78,10 +88,9 @@ def _converted(key: str, value: Any, dtype: str) -> Any:
     return TensorShards(shards, target)
 
 
-def _write(weights: dict[str, Any], output: Path) -> None:
+def _write(weights: dict[str, Any], output: Location) -> None:
     import torch
 
-    from abreast.checkpoint.disk import write_file
     from abreast.checkpoint.tensorfile import TensorShards, is_storable, serialize
 
     def full(value: Any) -> Any:
@@ -89,21 +98,16 @@ def _write(weights: dict[str, Any], output: Path) -> None:
             return value.full()
         return value.clone() if type(value) is torch.Tensor else value  # torch.save stores a view's whole storage
 
-    as_safetensors = output.suffix.lower() == ".safetensors"
+    as_safetensors = output.name.lower().endswith(".safetensors")
     if as_safetensors and (unsupported := [key for key, value in weights.items() if not is_storable(key, value)]):
         raise SetupError(f"A safetensors file cannot hold {', '.join(unsupported[:5])}. Export to a .pt file instead.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         if as_safetensors:
-            write_file(partial, serialize(weights))
+            put(output, serialize(weights), sync=True)
         else:
-            with open(partial, "xb") as file:
+            with drafting(output) as draft, open(draft, "xb") as file:
                 torch.save({key: full(value) for key, value in weights.items()}, file)
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(output)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         raise OSError(f"Cannot write {output}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)

@@ -7,14 +7,19 @@ import json
 import math
 import sys
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abreast.callbacks.formatting import printable
+from abreast.storage.paths import as_location
+
+if TYPE_CHECKING:
+    from abreast.checkpoint.reading import Opened
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a checkpoint, or a run's folder for its newest whole one")
+    parser.add_argument(
+        "path", type=as_location, help="a checkpoint, or a run's folder or URL for its newest whole one"
+    )
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint instead")
     parser.add_argument("--weights", action="store_true", help="list each weight with its dtype and shape")
     parser.add_argument("--json", action="store_true", help="print JSON, which always lists the weights")
@@ -22,21 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from abreast.checkpoint.folder import locate
+    from abreast.checkpoint.reading import opened
 
-    path, manifest, damaged = locate(arguments.path, best=arguments.best)
-    for message in damaged:
-        print(f"abreast inspect: {message}", file=sys.stderr)
-    summary = _summarize(path, manifest)
+    with opened(arguments.path, best=arguments.best) as checkpoint:
+        for message in checkpoint.skipped:
+            print(f"abreast inspect: {message}", file=sys.stderr)
+        summary = _summarize(checkpoint)
     print(json.dumps(summary, indent=1) if arguments.json else _as_text(summary, arguments.weights))
-    return 1 if damaged else 0
+    return 1 if checkpoint.skipped else 0
 
 
-def _summarize(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    from abreast.checkpoint.manifest import shard_paths, total_bytes
-    from abreast.checkpoint.reading import load
+def _summarize(checkpoint: Opened) -> dict[str, Any]:
+    from abreast.checkpoint.manifest import shard_names, total_bytes
 
-    snapshot = load(path, manifest, lazy=True)
+    path, manifest, snapshot, _ = checkpoint
     state = snapshot["state"] if isinstance(snapshot["state"], dict) else {}
     weights = {key: _describe_weight(value) for key, value in snapshot["weights"].items()}
     row = {str(key): x for key, x in (state.get("history") or [{}])[-1].items() if type(x) in (int, float)}
@@ -44,7 +48,7 @@ def _summarize(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
         "path": str(path),
         **{key: manifest.get(key) for key in ("version", "step", "epoch", "time", "abreast", "torch", "score")},
         "bytes": total_bytes(manifest),
-        "shards": len(shard_paths(path, manifest)),
+        "shards": len(shard_names(manifest)),
         "values": sum(math.prod(weight["shape"]) for weight in weights.values() if weight["shape"] is not None),
         "state": {str(key): _keys(value) for key, value in state.items()},
         "logs": {key: value if math.isfinite(value) else None for key, value in row.items()},

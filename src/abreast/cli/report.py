@@ -5,17 +5,21 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from pathlib import Path
 
 from abreast.errors import SetupError
 from abreast.report.page import MAX_RUNS, damage, page
 from abreast.report.reading import RunLog
+from abreast.storage.paths import Content, as_location, reach, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The page holds curves, confusion matrices, the time split and events, and needs no other file."
     parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN_DIR", help=f"a run folder or its log; up to {MAX_RUNS} are compared"
+        "runs",
+        nargs="+",
+        type=as_location,
+        metavar="RUN_DIR",
+        help=f"a run's folder, URL or log; up to {MAX_RUNS} are compared",
     )
     parser.add_argument(
         "-o",
@@ -29,7 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     if len(arguments.runs) > MAX_RUNS:
         raise SetupError(f"A page compares at most {MAX_RUNS} runs, not {len(arguments.runs)}. Name fewer.")
     logs = list({log.path.resolve(): log for log in map(RunLog, arguments.runs)}.values())
-    output = Path(arguments.output or (logs[0].path.parent if len(logs) == 1 else ""))
+    output = as_location(arguments.output or (logs[0].path.parent if len(logs) == 1 else ""))
+    if arguments.output:
+        reach(output)
     if output.is_dir() or str(arguments.output).endswith(("/", os.sep)):
         output /= "report.html"
     if any(output.resolve() == log.path.resolve() for log in logs):
@@ -41,7 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
     if str(output) == "-":
         sys.stdout.buffer.write(data)
         return 0
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(data)
+    write(output, Content.of(data), sync=False)
     print(output)
     return 0

@@ -1,7 +1,7 @@
 """The state as it was before the user's hooks began a step or a validation that a failure then cut short.
 
 A resume calls those hooks again, so the checkpoint must not hold what they have done already. The live objects are
-left as they are: the earlier values are put into the `state_dict`.
+left as they are, unless the call goes on: the earlier values are put into the `state_dict`.
 """
 
 from __future__ import annotations
@@ -211,6 +211,21 @@ class Rewind:
     def must_finish_event(self) -> bool:
         """`on_step_end` is not called again after a resume, since it may need what the step has left."""
         return self.event == "on_step_end" and bool(self._ending_has_state or self._writes["on_step_end"])
+
+    @property
+    def can_go_back(self) -> bool:
+        return (mark := self._current()) is not None and not mark.problem and not any(self._writes.values())
+
+    def go_back(self) -> None:
+        """Takes the live objects back to a `whole` mark, after hooks that wrote to no tensor."""
+        mark, state = self._current(), self._state
+        assert mark is not None
+        mark.hyperparameters.restore()
+        for kind, states in mark.user.items():
+            for name, saved in states.items():
+                self._owners[kind][name].load_state_dict(saved)
+        state.load_modes(mark.saved)
+        state.load_frozen(mark.saved)
 
     def state_dict(self) -> dict[str, Any]:
         """The TrainState's, as of the mark. Raises CheckpointError, with the reason, if that is lost."""

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from abreast.checkpoint.folder import RunFolder, step_name
+from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, nested
+from abreast.checkpoint.manifest import step_name
 from abreast.checkpoint.reading import read
 from abreast.checkpoint.writing import write_alone
 from abreast.emergency.election import Destination, Election
@@ -110,7 +111,7 @@ class Survivor:
 
     def _write(self, election: Election, snapshot: dict[str, Any], merit: list[int], offers_metrics: bool) -> None:
         """Writes the snapshot if no rank has written a better one. That one may still lack this rank's metrics."""
-        state, world, folder = self._state, self._world, RunFolder(self._destination.path)
+        state, world, folder = self._state, self._world, self._destination.folder
         position, has_metrics = (state.step, state.epoch), bool(state.config.metrics) and state.batch > 0
         if has_metrics and offers_metrics:
             election.offer(*position, state.metric_states or {})
@@ -138,8 +139,8 @@ class Survivor:
     def _wait_for_periodic(self, folder: RunFolder) -> None:
         """Two ranks must not commit under one name at once."""
         if self._checkpoints and self._checkpoints.saved_step == self._state.step:
-            path, deadline = folder.checkpoints / step_name(self._state.step), time.monotonic() + PENDING_SECONDS
-            while not path.exists() and time.monotonic() < deadline:
+            deadline = time.monotonic() + PENDING_SECONDS
+            while self._state.step not in folder.steps() and time.monotonic() < deadline:
                 with suppress(CheckpointError), folder.writing(0.05):
                     return
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import inspect
+import math
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from abreast import tree
 from abreast._torch import mark_stepped
@@ -133,6 +139,30 @@ def scale_lr(
             setattr(part, name, [rate * factor for rate in getattr(part, name)])
         if hasattr(part, "eta_min"):
             part.eta_min *= factor
+
+
+def settings_of(scheduler: Any) -> dict[str, Any]:
+    """What the constructors of torch's schedulers in it were given, as far as they keep it, by name."""
+    found = {}
+    for place, part in enumerate(_parts(bare(scheduler))):
+        if type(part).__module__.startswith("torch."):
+            for name in inspect.signature(type(part)).parameters.keys() - {"last_epoch"}:
+                value = vars(part).get(name, vars(part).get(f"_{name}"))
+                value = sorted(value.elements()) if isinstance(value, Counter) else value
+                if all(isinstance(each, (int, float, str)) for each in (value if type(value) is list else [value])):
+                    found[f"{name} of its {type(part).__name__} (part {place})" if place else name] = copy(value)
+    return found
+
+
+def strays_from_its_rates(scheduler: Any) -> bool:
+    """Whether a LambdaLR's functions, which are the script's and are not saved, would have given other rates."""
+    if type(own := bare(scheduler)) is not LambdaLR:
+        return False
+    return any(
+        not math.isclose(float(base * function(own.last_epoch)), float(rate), rel_tol=1e-6)
+        for function, base, rate in zip(own.lr_lambdas, own.base_lrs, own.get_last_lr(), strict=False)
+        if isinstance(function, (FunctionType, partial))  # an object may have a state, and that is saved
+    )
 
 
 def _parts(scheduler: Any) -> Iterator[Any]:

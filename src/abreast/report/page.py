@@ -13,6 +13,7 @@ from abreast.callbacks.loggers.jsonl import LOG_NAME
 from abreast.history import headline, panels
 from abreast.report.charts import Line, chart, text
 from abreast.report.reading import Matrix, RunLog
+from abreast.storage.paths import Location
 from abreast.version import __version__
 
 MAX_RUNS = 16
@@ -48,9 +49,9 @@ def page(logs: Sequence[RunLog]) -> str:
     )
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _names(paths: list[Location]) -> list[str]:
     """The shortest path suffixes that distinguish the runs."""
-    places = [path.parent if path.name == LOG_NAME else path for path in map(Path.resolve, paths)]
+    places = [Path(str(path.parent if path.name == LOG_NAME else path)) for path in (each.resolve() for each in paths)]
     for depth in range(1, max(len(place.parts) for place in places)):
         if len(set(names := ["/".join(place.parts[-depth:]) for place in places])) == len(names):
             return names

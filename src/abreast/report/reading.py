@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import io
 import json
+import tempfile
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from abreast.callbacks.base import Record
 from abreast.callbacks.formatting import PHASES
 from abreast.callbacks.loggers.jsonl import FORMAT, LOG_NAME
 from abreast.errors import SetupError
 from abreast.history import matrices, without_matrices
+from abreast.storage.mirror import PARTS, download
+from abreast.storage.paths import Location, reach
 
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -35,7 +41,8 @@ class Matrix:
 class RunLog:
     """A parsed log. `curves` is by group ("history", "step", "grad_norm", ...) and then by name."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
+        reach(path)
         self.path = path / LOG_NAME if path.is_dir() else path
         self.curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
         self.matrices: dict[str, Matrix] = {}
@@ -56,9 +63,19 @@ class RunLog:
         if not self.status:
             raise SetupError(f"{self.path} is empty: its run has not started.")
 
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        if isinstance(self.path, Path) and not (self.path.parent / PARTS).exists():
+            yield self.path.open("rb")
+            return
+        with tempfile.TemporaryFile() as file:
+            download(self.path, file)
+            file.seek(0)
+            yield file
+
     def _read(self) -> None:
         decode = json.JSONDecoder().raw_decode  # json.loads spends a third of its time around this
-        with self.path.open(encoding="utf-8-sig") as file:
+        with self._opened() as data, io.TextIOWrapper(data, encoding="utf-8-sig") as file:
             for number, line in enumerate(file, start=1):
                 if not (text := line.strip()):
                     continue

@@ -130,6 +130,8 @@ def _batches(
         stack.enter_context(torch.no_grad())
         buffers = runner.buffers.evaluated()
         for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
+            if state.before_evaluating:
+                state.before_evaluating()
             while (kept := _attempt(runner, batch, steps, keep, records, buffers)) is None:
                 discard()
                 batch = runner.halve(batch)

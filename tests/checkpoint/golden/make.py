@@ -80,6 +80,11 @@ def others():
     return {"generators": generators, "point": namedtuple("Point", "x")(1), "lazy": nn.UninitializedParameter()}
 
 
+def since_version_2():
+    tied = torch.arange(3.0)
+    return {"table": {str(n): n / 4 if n % 2 else n for n in range(1001)}, "tied": [tied, tied]}
+
+
 class Box:
     def __init__(self, contents=None):
         self.contents = contents
@@ -95,6 +100,13 @@ class Stop(Callback):
     def on_step_end(self, run):
         if run.step == STOP:
             run.stop()
+
+
+class Wide(Callback):
+    """Makes the rows so wide that the older ones leave the checkpoint."""
+
+    def on_epoch_end(self, run):
+        run.logs.update({f"cell/{n}": n + run.epoch / 2 for n in range(300)})
 
 
 def make_trainer(run_dir, box, *callbacks, **options):
@@ -113,20 +125,25 @@ def make_trainer(run_dir, box, *callbacks, **options):
     )
 
 
-def make(name, contents, **options):
+def make(name, contents, *callbacks, **options):
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = make_trainer(scratch, Box(contents), Stop(), seed=0, **options)
+        trainer = make_trainer(scratch, Box(contents), *callbacks, Stop(), seed=0, **options)
         trainer.fit(make_loader(), make_loader(), epochs=3)
-        shutil.copytree(Path(scratch, "checkpoints"), HERE / name / "checkpoints")
+        shutil.copytree(scratch, HERE / name, ignore=shutil.ignore_patterns(".*"))
         records = [json.loads(line) for line in Path(scratch, "log.jsonl").read_text().splitlines()]
     records[0]["run_dir"] = name
+    for record in records:
+        if "path" in record:
+            record["path"] = record["path"].replace(scratch, name)
     (HERE / name / "log.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 if __name__ == "__main__":
     for layout, contents, options in [
-        ("plain", values() | others(), {"devices": ["cpu"]}),
+        ("plain", values() | others() | since_version_2(), {"devices": ["cpu"]}),
         ("sharded", {}, {"devices": ["cpu"] * 2, "strategy": "fsdp"}),
     ]:
         if not (HERE / f"v{VERSION}-{layout}").exists():
             make(f"v{VERSION}-{layout}", contents, **options)
+    if not (HERE / f"v{VERSION}-history").exists():
+        make(f"v{VERSION}-history", {}, Wide(), devices=["cpu"])

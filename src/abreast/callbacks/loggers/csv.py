@@ -12,7 +12,7 @@ from pathlib import Path
 
 from abreast.callbacks.base import Record
 from abreast.callbacks.formatting import printable
-from abreast.callbacks.loggers.files import FileLogger, open_for_append
+from abreast.callbacks.loggers.files import FileLogger
 from abreast.history import set_apart, without_matrices
 
 FIXED_COLUMNS = ["kind", "step", "epoch", "time"]
@@ -30,7 +30,7 @@ class CSVLogger(FileLogger):
     default_name = "metrics.csv"
 
     def open(self, start: Record) -> None:
-        self._csv_path = self.resolve_path(start["run_dir"])
+        self._csv_path = self._write_to(self.resolve_path(start["run_dir"]))
         self._rows: list[dict[str, object]] = []
         header = _header(self._csv_path) if start["step"] else []
 
@@ -40,8 +40,8 @@ class CSVLogger(FileLogger):
                 raise ValueError(line)
             return {"kind": cells[0], "step": int(cells[1]), "epoch": int(cells[2])}
 
-        self._file = open_for_append(self._csv_path, start, parse if header else lambda line: {}, header=True)
-        self._columns = dict.fromkeys(header if self._file.tell() else [])
+        file = self._continue(start, parse if header else lambda line: {}, header=True)
+        self._columns = dict.fromkeys(header if file.tell() else [])
 
     def log(self, record: Record) -> None:
         values = record.get("values")
@@ -66,14 +66,16 @@ class CSVLogger(FileLogger):
             self._append(_encode([row.get(name, "") for name in self._columns] for row in rows))
 
     def _add_columns(self, added: dict[str, None]) -> None:
-        self.close()
+        assert self._file is not None
+        self._file.close()
         self._columns |= added
         temporary = self._csv_path.with_name(f".{self._csv_path.name}.new")
         with self._csv_path.open("rb") as old, temporary.open("wb") as new:
             new.write(_encode([self._columns]))
             old.readline()
             new.writelines(line.rstrip(b"\r\n") + b"," * len(added) + b"\n" for line in old)
-        os.replace(temporary, self._csv_path)
+        with self._rewriting():
+            os.replace(temporary, self._csv_path)
         self._file = self._csv_path.open("ab")
 
 

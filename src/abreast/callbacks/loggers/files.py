@@ -1,26 +1,29 @@
-"""Shared by the file loggers: resolving the output path, and dropping the records that a resume will repeat."""
+"""Shared by the file loggers: finding the file, uploading it, and dropping the records that a resume will repeat."""
 
 from __future__ import annotations
 
-import itertools
 import mmap
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from abreast.callbacks.base import Logger, Record
+from abreast.storage.mirror import Mirror
+from abreast.storage.paths import Location, as_location, copy, free_name, is_bucket
+
+Given = str | PathLike[str] | Location | None
 
 
-def locate(path: str | PathLike[str] | None, run_dir: str | PathLike[str] | None, name: str, user: object) -> Path:
+def locate(path: Given, run_dir: Given, name: str, user: object) -> Location:
     """`path` if given, or else `run_dir/name`. The error names the class of `user`."""
     if path is not None:
-        return Path(path).expanduser()
+        return as_location(path)
     if run_dir is None:
         kind = type(user).__name__
         raise ValueError(f"{kind} has nowhere to write. Give it a path, or give the Trainer a run_dir.")
-    return Path(run_dir, name)
+    return as_location(run_dir) / name
 
 
 class FileLogger(Logger):
@@ -30,11 +33,44 @@ class FileLogger(Logger):
     """The name in run_dir if no path is given."""
 
     def __init__(self, path: str | PathLike[str] | None = None) -> None:
-        self._path = None if path is None else Path(path)
+        self._path = None if path is None else as_location(path)
         self._file: BinaryIO | None = None
+        self._mirror: Mirror | None = None
+        self.local_path: Path | None = None
+        """The file that is being written, which for one in a bucket is a temporary copy."""
 
-    def resolve_path(self, run_dir: str | PathLike[str] | None) -> Path:
+    def resolve_path(self, run_dir: Given) -> Location:
         return locate(self._path, run_dir, self.default_name, self)
+
+    def _write_to(self, target: Location) -> Path:
+        self._target, in_bucket = target, False
+        with suppress(OSError):  # a file such as /dev/stdout can be written though its folder cannot
+            in_bucket = is_bucket(target.parent)
+        self._mirror = Mirror(target) if in_bucket else None
+        self.local_path = self._mirror.path if self._mirror else cast(Path, target)
+        return self.local_path
+
+    def _rewriting(self) -> AbstractContextManager[None]:
+        return self._mirror.rewriting() if self._mirror else nullcontext()
+
+    def _continue(self, start: Record, parse: Callable[[bytes], Record], header: bool = False) -> BinaryIO:
+        """Opens the file for appending, after removing the superseded and truncated lines at its end."""
+        path, goes_on = cast(Path, self.local_path), start["step"] or start["restarted"]
+        with self._rewriting():
+            if path.is_file() and (size := path.stat().st_size):
+                end, rest = _lines_to_keep(path, start, parse, header) if goes_on else (0, b"")
+                if end or rest:
+                    with path.open("r+b") as file:
+                        file.truncate(end)
+                        file.seek(end)
+                        file.write(rest)
+                elif self._mirror:  # nothing in it belongs to this run, so it may be another's
+                    copy(path, free_name(self._target), size)
+                    path.unlink()
+                else:
+                    path.rename(cast(Path, free_name(path)))
+            self._file = path.open("ab")
+        return self._file
 
     def _append(self, data: bytes) -> None:
         assert self._file is not None
@@ -42,9 +78,13 @@ class FileLogger(Logger):
         self._file.flush()
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        file, mirror, self._file, self._mirror = self._file, self._mirror, None, None
+        try:
+            if file is not None:
+                file.close()
+        finally:
+            if mirror is not None:
+                mirror.close()
 
 
 def is_superseded(record: Record, start: Record) -> bool:
@@ -55,22 +95,6 @@ def is_superseded(record: Record, start: Record) -> bool:
         return bool(start.get("validates"))
     # A stream's end shows only after its last step, so a checkpoint of that step does not hold the epoch's row.
     return record["kind"] == "epoch" and record["epoch"] >= start["epoch"]
-
-
-def open_for_append(path: Path, start: Record, parse: Callable[[bytes], Record], header: bool = False) -> BinaryIO:
-    """Opens a log for appending, after removing the superseded and truncated lines at its end."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_file() and path.stat().st_size:
-        end, rest = _lines_to_keep(path, start, parse, header) if start["step"] or start["restarted"] else (0, b"")
-        if end or rest:
-            with path.open("r+b") as file:
-                file.truncate(end)
-                file.seek(end)
-                file.write(rest)
-        else:  # nothing in it belongs to this run, so it may be another's
-            names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
-    return path.open("ab")
 
 
 def _lines_to_keep(path: Path, start: Record, parse: Callable[[bytes], Record], header: bool) -> tuple[int, bytes]:

@@ -6,7 +6,7 @@ import json
 import math
 
 from abreast.callbacks.base import Record
-from abreast.callbacks.loggers.files import FileLogger, open_for_append
+from abreast.callbacks.loggers.files import FileLogger
 from abreast.version import __version__
 
 LOG_NAME = "log.jsonl"
@@ -25,7 +25,8 @@ class JSONLinesLogger(FileLogger):
     default_name = LOG_NAME
 
     def open(self, start: Record) -> None:
-        self._file = open_for_append(self.resolve_path(start["run_dir"]), start, json.loads)
+        self._write_to(self.resolve_path(start["run_dir"]))
+        self._continue(start, lambda line: json.loads(line.decode("utf-8-sig")))  # so a UTF-16 file is set aside
         self._lines: list[str] = []
         self.log({"kind": "start", "format": FORMAT, "abreast": __version__, **start})
 

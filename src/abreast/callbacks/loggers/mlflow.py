@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from abreast.callbacks.base import Logger, Record
 from abreast.callbacks.loggers.scalars import scalars, unsent
 from abreast.history import require
+from abreast.storage.paths import Content, as_location, put
 
 MAX_BATCH = 1000  # MLflow's limit
 
@@ -20,7 +21,8 @@ class MLflowLogger(Logger):
     """Logs scalars to an MLflow run, which a resumed fit continues. Needs `pip install 'abreast[mlflow]'`.
 
     Args:
-        experiment: The experiment's name. It is created if it does not exist.
+        experiment: The experiment's name. It is created if it does not exist. By default it is the one that
+            MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID names, or else "Default".
         tracking_uri: The tracking server or store. Defaults to MLflow's own setting.
         name: The run's name. Defaults to the name of `run_dir`.
         params: Parameters to log when the run is created, in addition to the seed.
@@ -29,7 +31,7 @@ class MLflowLogger(Logger):
 
     def __init__(
         self,
-        experiment: str = "Default",
+        experiment: str | None = None,
         *,
         tracking_uri: str | None = None,
         name: str | None = None,
@@ -48,15 +50,15 @@ class MLflowLogger(Logger):
         from mlflow.entities import Metric
 
         self._client, self._metric = MlflowClient(self._uri), Metric
-        id_file = None if start["run_dir"] is None else Path(start["run_dir"], "mlflow-run.txt")
+        id_file = None if start["run_dir"] is None else as_location(start["run_dir"]) / "mlflow-run.txt"
         if not (start["step"] or start["restarted"]):
             self.run_id = None
         elif id_file is not None and id_file.is_file():
-            self.run_id = id_file.read_text("utf-8-sig").strip() or None
+            self.run_id = id_file.read_bytes().decode("utf-8-sig").strip() or None
         if self.run_id is None:
             self.run_id = self._create(start)
             if id_file is not None:
-                id_file.write_text(self.run_id + "\n", "utf-8")
+                put(id_file, Content.of(f"{self.run_id}\n".encode()))
         self._id = self.run_id
         self._client.update_run(self._id, status="RUNNING")
         self._sent = {last.key: last.step for last in self._client.get_run(self._id).data.to_proto().metrics}
@@ -66,13 +68,25 @@ class MLflowLogger(Logger):
         self._sender = ThreadPoolExecutor(1, "abreast-mlflow")  # a distant server must not hold up the steps
 
     def _create(self, start: Record) -> str:
-        found = self._client.get_experiment_by_name(self._experiment)
-        experiment = self._client.create_experiment(self._experiment) if found is None else found.experiment_id
-        name = self._name or (start["run_dir"] and Path(start["run_dir"]).name)
-        run_id = self._client.create_run(experiment, tags=self._tags, run_name=name).info.run_id
+        name = self._name or (start["run_dir"] and as_location(start["run_dir"]).name)
+        run_id = self._client.create_run(self._experiment_id(), tags=self._tags, run_name=name).info.run_id
         for key, value in {"seed": start["seed"], **self._params}.items():
             self._client.log_param(run_id, key, value)
         return run_id
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not name and (given := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return given
+        if (found := self._client.get_experiment_by_name(name := name or "Default")) is None:
+            try:
+                return self._client.create_experiment(name)
+            except MlflowException:  # the jobs of an array start together, and another may have been first
+                if (found := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        return found.experiment_id
 
     def log(self, record: Record) -> None:
         if record["kind"] == "end":

@@ -12,6 +12,8 @@ from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.files import FileLogger
 from abreast.callbacks.loggers.scalars import scalars, unsent
 from abreast.history import require
+from abreast.storage.mirror import complete_uploads
+from abreast.storage.paths import names
 
 
 class TensorBoardLogger(FileLogger):
@@ -32,10 +34,10 @@ class TensorBoardLogger(FileLogger):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder = self.resolve_path(start["run_dir"])
-        folder.mkdir(parents=True, exist_ok=True)
+        complete_uploads(folder)
         # TensorBoard reads files in the order of their names, and torch's writer can misorder two from the same second.
-        number = len(list(folder.glob("events.out.tfevents.*")))
-        self._file = (folder / f"events.out.tfevents.{time.time():010.0f}.abreast.{number:06}").open("xb")
+        number = sum(name.startswith("events.out.tfevents.") for name in names(folder))
+        self._file = self._write_to(folder / f"events.out.tfevents.{time.time():010.0f}.abreast.{number:06}").open("xb")
         self._buffer = io.BytesIO()
         self._sent: dict[str, int] = {}
         self._writer, self._event = RecordWriter(self._buffer), Event

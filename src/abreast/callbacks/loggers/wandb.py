@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from abreast.callbacks.base import Logger, Record
 from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.scalars import scalars, unsent
 from abreast.history import require
+from abreast.storage.mirror import Mirror, complete_uploads
+from abreast.storage.paths import as_location, is_bucket, names
+
+STATE = "wandb-run.json"
 
 
 class WandbLogger(Logger):
@@ -29,24 +34,39 @@ class WandbLogger(Logger):
         self._options = {"project": project, **options}
         self._state: dict[str, Any] = {"id": None, "sent": {}}
         self._run: Any = None
+        self._uploads = ExitStack()
 
     def open(self, start: Record) -> None:
         import wandb
 
-        folder = None if start["run_dir"] is None else Path(start["run_dir"])
-        self._state_file = folder and folder / "wandb-run.json"
+        run_dir = None if start["run_dir"] is None else as_location(start["run_dir"])
+        bucket, self._uploads = run_dir if run_dir and is_bucket(run_dir) else None, ExitStack()
+        self._mirror = bucket and self._uploads.enter_context(closing(Mirror(bucket / STATE)))
+        folder = run_dir if isinstance(run_dir, Path) and not bucket else None
+        self._state_file = self._mirror.path if self._mirror else folder and folder / STATE
         if not (start["step"] or start["restarted"]):
             self._state = {"id": None, "sent": {}}
         elif self._state_file and self._state_file.is_file():
             self._state = json.loads(self._state_file.read_bytes())
         mode = os.environ.get("WANDB_MODE", "offline")
-        options = {"mode": mode, "dir": folder, "name": folder and folder.name, "reinit": "create_new", **self._options}
+        options: dict[str, Any] = {
+            "mode": mode,
+            "dir": folder,
+            "name": run_dir and run_dir.name,
+            "reinit": "create_new",
+        }
+        options |= self._options
         if self._state["id"] is not None:
             options.setdefault("id", self._state["id"])
-            if options["mode"] == "online":
+            if not options.keys() & {"fork_from", "resume_from"}:  # else `wandb sync` would replace the earlier parts
                 options.setdefault("resume", "allow")
         self._run, self._histogram = wandb.init(**options), wandb.Histogram
         self._state["id"] = self._run.id
+        if bucket and self._run.offline:  # W&B writes to its default folder, which may not outlive the machine
+            for earlier in names(bucket / "wandb"):
+                complete_uploads(bucket / "wandb" / earlier)
+            file = Path(self._run.settings.sync_file)
+            self._uploads.enter_context(closing(Mirror(bucket / "wandb" / file.parent.name / file.name, file)))
         self._rows: dict[int, dict[str, Any]] = {}
         self._exit_code = 1
         self._save_state()
@@ -71,9 +91,11 @@ class WandbLogger(Logger):
         if self._state_file:
             temporary = self._state_file.with_name(f".{self._state_file.name}.new")
             temporary.write_text(json.dumps(self._state), "utf-8")
-            temporary.replace(self._state_file)
+            with self._mirror.rewriting() if self._mirror else nullcontext():
+                temporary.replace(self._state_file)
 
     def close(self) -> None:
         run, self._run = self._run, None
-        if run is not None:
-            run.finish(exit_code=self._exit_code)
+        with self._uploads:
+            if run is not None:
+                run.finish(exit_code=self._exit_code)

@@ -1,0 +1,223 @@
+"""A path in an fsspec file system, with the part of pathlib's interface that a run needs. Its calls are retried.
+
+It uses only fsspec's calls for one file. The others read `[`, `*` and `?` in a name as a pattern.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import posixpath
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from abreast.errors import AbreastError
+
+T = TypeVar("T")
+
+PATIENCE = 120.0
+"""The seconds for which a store may be away before its calls fail."""
+LONGEST_PAUSE = 5.0
+EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError, PermissionError, NotImplementedError, AbreastError)
+_MIB = 1 << 20
+
+_thread = threading.local()
+
+
+def is_impatient() -> bool:
+    return getattr(_thread, "impatient", False)
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """Inside, this thread's calls fail at the first error."""
+    before, _thread.impatient = is_impatient(), True
+    try:
+        yield
+    finally:
+        _thread.impatient = before
+
+
+class _Connection:
+    def __init__(self, fs: Any, root: str) -> None:
+        self.fs, self.root = fs, root
+        self._outage = (-math.inf, -math.inf)
+        """The first and the latest failure since a call succeeded. Calls share it, so their waits do not add up."""
+
+    def retry(self, work: Callable[[], T]) -> T:
+        since, pause = math.inf, 0.1
+        while True:
+            began = time.monotonic()
+            try:
+                result = work()
+            except _FINAL:
+                raise
+            except Exception as error:  # each driver has its own classes for a lost connection
+                now, (first, latest) = time.monotonic(), self._outage
+                self._outage = (first if began - latest < 2 * LONGEST_PAUSE else now, now)
+                since = min(since, self._outage[0])
+                if is_impatient() or now - since >= PATIENCE:
+                    raise OSError(f"{type(error).__name__}: {error}") from error
+                time.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            else:
+                self._outage = (-math.inf, -math.inf)
+                return result
+
+
+_connections: dict[str, _Connection] = {}
+if hasattr(os, "register_at_fork"):  # a driver's event loop does not survive a fork
+    os.register_at_fork(after_in_child=_connections.clear)
+
+
+def _connect(url: str) -> _Connection:
+    import fsspec
+
+    try:
+        return _Connection(*fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True))
+    except ImportError as error:
+        extra = EXTRAS.get(url.partition("://")[0])
+        remedy = f"Install it: pip install 'abreast[{extra}]'" if extra else str(error)
+        raise OSError(f"its driver is missing. {remedy}") from error
+    except Exception as error:  # an unknown protocol, or settings that the driver lacks
+        raise OSError(str(error)) from error
+
+
+def _arrived(url: str, key: str, fs: Any, root: str) -> RemotePath:
+    _connections.setdefault(url, _Connection(fs, root))
+    return RemotePath(url, key)
+
+
+@dataclass(frozen=True)
+class RemotePath:
+    url: str
+    """As the user gave it."""
+    key: str = ""
+    """The way from there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets the caller's driver, with the settings that the script gave to fsspec."""
+        if (connection := _connections.get(self.url)) is None:
+            return RemotePath, (self.url, self.key)
+        return _arrived, (self.url, self.key, connection.fs, connection.root)
+
+    def __str__(self) -> str:
+        return f"{self.url}/{self.key}" if self.key else self.url
+
+    def __truediv__(self, name: str) -> RemotePath:
+        return RemotePath(self.url, posixpath.join(self.key, name))
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def parent(self) -> RemotePath:
+        if self.key:
+            return RemotePath(self.url, posixpath.dirname(self.key))
+        above = self.url.rpartition("/")[0]
+        return RemotePath(above) if "://" in above else self
+
+    def resolve(self) -> RemotePath:
+        return self
+
+    def connect(self) -> None:
+        """Reads the credentials anew, and raises if there is no driver or no bucket. Some servers would create one."""
+        _connections[self.url] = _connect(self.url)
+        if self._is_object_store():
+            try:
+                self._call(lambda fs, path: fs.info(path.partition("/")[0]))
+            except FileNotFoundError:
+                raise FileNotFoundError("its bucket does not exist. Create it, or correct its name") from None
+            except PermissionError:  # the right to one prefix is enough
+                pass
+
+    def _call(self, work: Callable[[Any, str], T]) -> T:
+        connection = self._connection()
+        return connection.retry(lambda: work(connection.fs, self._path()))
+
+    def _connection(self) -> _Connection:
+        return _connections.get(self.url) or _connections.setdefault(self.url, _connect(self.url))
+
+    def _path(self) -> str:
+        return posixpath.join(self._connection().root, self.key).rstrip("/")
+
+    def _is_object_store(self) -> bool:
+        """Those have no folders to make, and asking their drivers to would make or remove a bucket."""
+        return bool(self._connection().fs.async_impl)
+
+    def _type(self) -> str | None:
+        try:
+            return self._call(lambda fs, path: fs.info(path))["type"]
+        except FileNotFoundError:
+            return None
+
+    def exists(self) -> bool:
+        return self._type() is not None
+
+    def is_file(self) -> bool:
+        return self._type() == "file"
+
+    def is_dir(self) -> bool:
+        return self._type() == "directory"
+
+    def size(self) -> int:
+        return self._call(lambda fs, path: fs.size(path))
+
+    def names(self) -> list[str]:
+        found = [entry.rstrip("/") for entry in self._call(lambda fs, path: fs.ls(path, detail=False))]
+        return [entry.rpartition("/")[2] for entry in found if entry.strip("/") != self._path().strip("/")]
+
+    def sizes(self) -> dict[str, int]:
+        top = f"{self._path().strip('/')}/"
+        found = self._call(lambda fs, path: fs.find(path, detail=True))
+        files = {name.lstrip("/"): info["size"] for name, info in found.items() if info["type"] == "file"}
+        return {name[len(top) :]: size for name, size in files.items() if name.startswith(top) and name[-1] != "/"}
+
+    def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
+        return self._call(lambda fs, path: fs.cat_file(path, start=start, end=end))
+
+    def write(self, chunks: Iterable[bytes | memoryview], size: int) -> None:
+        """Uploads about `size` bytes. After an error it goes over `chunks` again."""
+        # The driver holds a part in memory, and S3 takes at most 10,000 of them.
+        part = max(min(max(size // _MIB // 100, 8), 128), size // _MIB // 9000 + 1) * _MIB
+
+        def upload(fs: Any, path: str) -> None:
+            file = fs.open(path, "wb", block_size=part)
+            try:
+                for chunk in chunks:
+                    file.write(chunk)
+                file.close()
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                with suppress(AttributeError):  # or its finaliser would complete the upload
+                    file.closed = True
+                raise
+
+        self._make_parent()
+        self._call(upload)
+
+    def copy_to(self, target: RemotePath) -> None:
+        """Copies on the server. Some drivers raise NotImplementedError."""
+        RemotePath._make_parent(target)
+        self._call(lambda fs, path: fs.cp_file(path, RemotePath._path(target)))
+
+    def _make_parent(self) -> None:
+        if not self._is_object_store():
+            self._call(lambda fs, path: fs.makedirs(posixpath.dirname(path), exist_ok=True))
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        with suppress(FileNotFoundError if missing_ok else ()):  # type: ignore[arg-type]
+            self._call(lambda fs, path: fs.rm_file(path))
+
+    def remove_empty_folders(self) -> None:
+        if not self._is_object_store():
+            with suppress(OSError), without_retries():
+                for folder, _, _ in reversed(self._call(lambda fs, path: list(fs.walk(path)))):
+                    self._connection().fs.rmdir(folder)
