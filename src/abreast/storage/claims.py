@@ -74,11 +74,12 @@ def check_generation(folder: Location, generation: int, kind: str = "job") -> No
         )
 
 
-def check_claims_over(path: Location) -> None:
-    """Raises if this process had claimed a folder above `path`, and has lost it."""
-    for claim in list(_held.values()):
-        if claim.kind == "job" and str(path).startswith(f"{claim.folder}/"):
-            check_generation(claim.folder, claim.generation)
+def claim_over(path: Location) -> Claim | None:
+    """This process's latest claim on a folder above `path`."""
+    above = [
+        claim for claim in list(_held.values()) if claim.kind == "job" and f"{path}".startswith(f"{claim.folder}/")
+    ]
+    return above[-1] if above else None
 
 
 class Claim:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from abreast.errors import CheckpointError
-from abreast.storage.claims import check_claims_over
+from abreast.storage.claims import check_generation, claim_over
 from abreast.storage.paths import BLOCK, Content, Location, blocks, each, names, remove_folder, size_of, write
 from abreast.storage.remote import is_impatient, without_retries
 
@@ -73,7 +73,7 @@ class Mirror:
             except FileNotFoundError:
                 self.path.unlink()
         self._lock, self.wake = threading.Lock(), threading.Event()
-        self._version, self._digest = 0, ""
+        self._claim, self._version, self._digest = claim_over(target), 0, ""
         self._sent_version: int | None = None
         """While it is `_version`, the file has only grown since its first `_sent` bytes were uploaded."""
         self._sent, self._sent_whole_at, self._has_parts, self._closing = 0, 0.0, True, False
@@ -121,7 +121,8 @@ class Mirror:
             if size == 0 or (follows and size == self._sent and not (whole and self._has_parts)):
                 return
             whole = whole or not follows or (time.monotonic() - self._sent_whole_at) * BYTES_PER_SECOND >= size
-            check_claims_over(self._target)
+            if self._claim:
+                check_generation(self._claim.folder, self._claim.generation)
             if whole:
                 self._sent_version = None  # if this fails, the store may have either one
                 self._digest = _send(file, 0, size, self._target)

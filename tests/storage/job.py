@@ -1,0 +1,159 @@
+"""Jobs on the S3 server. Each is forked from this one process, which has paid for the imports, and has an empty disk.
+
+python tests/storage/job.py NAME URL FOLDER
+"""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import s3fs
+import torch
+
+import abreast
+from abreast.callbacks import Callback, Checkpoint
+from abreast.errors import CheckpointError
+from tests.checkpoint.runs import trainer_for
+from tests.reference import make_loader, make_model, make_sgd
+from tests.storage.helpers import folders, whole_steps
+from tests.support.processes import wait_for
+
+STEPS = 20
+
+
+def make_heavy_model():
+    """Its file is uploaded in two parts."""
+    model = make_model()
+    model.register_buffer("ballast", torch.arange(9 << 17, dtype=torch.float64))
+    return model
+
+
+def make_wide_model():
+    return make_model(torch.nn.Linear(8, 301), torch.nn.Linear(301, 302), torch.nn.Linear(302, 8))
+
+
+def forked(function, *arguments):
+    if pid := os.fork():
+        return pid
+    try:
+        os.chdir(tempfile.mkdtemp(dir=sys.argv[3]))
+        os.environ["TMPDIR"] = tempfile.tempdir = os.getcwd()
+        function(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def exit_code(pid):
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def on_requests(listener):
+    """Tells the listener of each request to the server, just before it is sent."""
+    send = s3fs.S3FileSystem._call_s3
+
+    async def call(self, method, *others, **fields):
+        listener(method, fields)
+        return await send(self, method, *others, **fields)
+
+    s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = call, s3fs.core.sync_wrapper(call)
+
+
+def say(**values):
+    print(json.dumps(values), flush=True)
+
+
+class Start(Callback):
+    def on_fit_start(self, run):
+        if run.world.is_main:
+            say(start=run.step)
+
+
+def train_until(url, request, key, count):
+    """Is killed just before the `count`th such request about such a key."""
+    seen = []
+
+    def listen(method, fields):
+        if method == request and key in fields.get("Key", ""):
+            seen.append(1)
+            if len(seen) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    class Paced(Start):
+        """Waits for each checkpoint, so that the kills come at the same steps on any machine."""
+
+        def on_step_start(self, run):
+            wait_for(lambda: not run.saved_step or run.saved_step in whole_steps(url), every=0.05)
+
+    on_requests(listen)
+    trainer_for(url, Checkpoint(every=5, keep=1), Paced(), model=make_heavy_model()).fit(
+        make_loader(), steps=STEPS, resume=True
+    )
+
+
+def kills(url):
+    for moment in [
+        ("upload_part", "step-00000005", 2),
+        ("put_object", "step-00000010/manifest", 1),
+        ("copy_object", "best/", 2),
+        ("delete_object", "step-00000010/", 2),
+        ("complete_multipart_upload", "step-00000020", 1),
+        (None, "", 0),
+    ]:
+        code = exit_code(forked(train_until, url, *moment))
+        exit_code(forked(lambda code=code: say(code=code, whole=whole_steps(url), folders=folders(url))))
+
+
+def contend(url, both):
+    class Linger(Callback):
+        def on_fit_start(self, run):
+            wait_for(Path(sys.argv[3], "refused").exists)
+
+    both.wait(60)
+    try:
+        trainer_for(url, Linger()).fit(make_loader(), steps=STEPS, resume=True)
+    except CheckpointError as error:
+        say(refused=str(error))
+        Path(sys.argv[3], "refused").touch()
+
+
+def race(url):
+    from abreast.storage import claims
+
+    claims._machine, claims.RENEWAL = lambda: [os.getpid()], 0.5  # two machines
+    both = torch.multiprocessing.Barrier(2)
+    assert [exit_code(pid) for pid in [forked(contend, url, both) for _ in range(2)]] == [0, 0]
+
+
+def node(url, rank, nodes, steps):
+    def listen(method, fields):
+        if "/shards/" in fields.get("Key", "") and method in ("put_object", "get_object"):
+            first, _, last = fields.get("Range", "bytes=0--1").removeprefix("bytes=").partition("-")
+            requests.append((method, int(fields["Key"][-17:-12]), int(last) - int(first) + 1))
+
+    requests = []
+    on_requests(listen)
+    os.environ.update(NNODES=str(nodes), NODE_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[4])
+    trainer = trainer_for(url, Start(), model=make_wide_model(), devices=1, strategy="fsdp", timeout=120)
+    trainer.fit(make_loader(), steps=steps, resume=True)
+    say(nodes=nodes, steps=steps, rank=rank, requests=requests)
+
+
+def nodes(url):
+    for count, steps in [(3, 7), (2, 12), (2, 17)]:
+        assert [exit_code(pid) for pid in [forked(node, url, rank, count, steps) for rank in range(count)]] == [
+            0
+        ] * count
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    make_sgd(make_model())
+    abreast.Trainer, abreast.strategies.FSDP  # noqa: B018
+    globals()[sys.argv[1]](sys.argv[2])
