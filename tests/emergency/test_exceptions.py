@@ -144,12 +144,17 @@ def shrink(run):
     run.model[0].weight.data.mul_(0.9)
 
 
+def negate(run):
+    run.model[0].weight.data.neg_()
+
+
 @pytest.mark.parametrize(
     ("event", "meddle", "steps", "saved"),
     [
         ("on_epoch_start", halve_momentum, [5], 3),
         ("on_step_start", forget_momentum, [5], 3),
         ("on_step_start", shrink, [5], 3),  # too late to be learned, and torch does not count the write
+        ("on_step_start", negate, [5], 3),  # a plain sum of the bits stays the same
         ("on_gradients", shrink, range(10), 5),
     ],
 )

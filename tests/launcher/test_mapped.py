@@ -193,6 +193,10 @@ def test_a_payload_frees_its_large_tensors_and_writes_them_again():
         changing[-1] = 1
         with pytest.warns(AbreastWarning, match="^Tensors of stateful were changed"):
             payload.refill()
+        payload.release()
+        large.copy_(large.roll(2))  # a plain sum of its words stays the same
+        with pytest.warns(AbreastWarning, match="^Tensors of model were changed"):
+            payload.refill()
 
 
 def test_a_restart_before_the_first_checkpoint_has_the_first_weights(tmp_path):

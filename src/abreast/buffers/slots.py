@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast._torch import foreach_copy, is_persistent, own_buffers, own_parameters
 
-_WIDTH, _PRIME, _SCATTER = 1021, 2**40 - 87, 0x5851F42D4C957F2D
+_WIDTHS, _PRIME, _SCATTER = (1021, 1019, 1013), 2**40 - 87, 0x5851F42D4C957F2D
 
 
 class Slot(NamedTuple):
@@ -51,15 +51,29 @@ def differing(a: Tensor, b: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """An integer below 2^40 that depends on each element's bits and place. It stays on the device."""
-    values = tensor.detach().resolve_conj().reshape(-1)
+    return fold(word_sums(tensor))
+
+
+def word_sums(tensor: Tensor) -> Tensor:
+    """The sums of the rows and columns of a table of the tensor's 64-bit words, and the words that are left over."""
+    values = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
     if values.stride(0) != 1 or values.storage_offset() * values.element_size() % 8:
         values = values.clone(memory_format=torch.contiguous_format)
-    # Summing 64-bit words is one pass over the memory. Narrower ones would first be widened, into a copy.
+    # Summing 64-bit words reads the memory in place. Narrower ones would first be widened, into a copy.
     data = values.view(torch.uint8)
-    rows = len(data) // (8 * _WIDTH)
-    words, rest = data[: len(data) // 8 * 8].view(torch.int64), data[len(data) // 8 * 8 :].long()
-    table = words[: rows * _WIDTH].view(rows, _WIDTH)
-    sums = torch.cat([*((table.sum(0), table.sum(1)) if rows else ()), words[rows * _WIDTH :], rest])
+    count, spare = divmod(data.numel(), 8)
+    words = (data[:-spare] if spare else data).view(torch.int64)
+    # Two flipped sign bits cancel in a sum. So a row is of odd length, and does not line up with the tensor's rows.
+    width = next((width for width in _WIDTHS if values.numel() % width), _WIDTHS[0])
+    parts = [words]
+    if rows := count // width:
+        table = words[: rows * width].view(rows, width)
+        parts = [table.sum(0), table.sum(1), words[rows * width :]]
+    return torch.cat([*parts, data[-spare:].long()] if spare else parts)
+
+
+def fold(sums: Tensor) -> Tensor:
+    """The checksum of the tensor that has these `word_sums`."""
     prime = torch.full((), _PRIME, device=sums.device)
     # The products wrap around, which scatters the weights. Regular ones would let two changes cancel.
     weights = torch.arange(1, len(sums) + 1, device=sums.device).square() * _SCATTER % prime

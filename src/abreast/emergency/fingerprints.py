@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from abreast.buffers.slots import fold, word_sums
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -24,7 +23,8 @@ class Fingerprints:
     def __init__(self, tensors: Mapping[str, Tensor], by_value: bool = False) -> None:
         self._tensors, self._by_value = tensors, by_value
         self._counts = [(_torch.version(tensor), tensor.data_ptr()) for tensor in tensors.values()]
-        self._sums = [_sum_of_bits(tensor) for tensor in tensors.values()] if by_value else []
+        # Folding them into checksums takes many small kernels, and most are never read.
+        self._sums = [word_sums(tensor) for tensor in tensors.values()] if by_value else []
 
     def written(self, tensors: Mapping[str, Tensor] | None = None) -> set[str]:
         """The names of those written since, or replaced by other `tensors`. `by_value`, it waits for the device."""
@@ -39,13 +39,5 @@ class Fingerprints:
     def read(self) -> dict[str, tuple[Any, ...]]:
         if not self._sums:
             return dict(zip(self._tensors, self._counts, strict=True))
-        sums = torch.stack([total.to(self._sums[0].device, torch.int64) for total in self._sums]).tolist()
+        sums = torch.stack([fold(each).to(self._sums[0].device) for each in self._sums]).tolist()
         return dict(zip(self._tensors, zip(self._counts, sums, strict=True), strict=True))
-
-
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    """It wraps around in the tensor's own width, since a wider sum would first make a wider copy."""
-    values = tensor.detach().resolve_conj().resolve_neg()
-    values = torch.view_as_real(values) if values.is_complex() else values
-    kind = _INTEGERS[values.element_size()]
-    return values.view(kind).sum(dtype=kind)

@@ -29,6 +29,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from abreast import _torch
+from abreast.buffers.slots import checksum
 from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher.fork_server import BLOCK
 from abreast.launcher.serialization import reducers, sources
@@ -99,9 +100,9 @@ class Payload(NamedTuple):
     def refill(self) -> None:
         """Writes again what `release` freed. The pickle, with all code and other state, is still the first one."""
         changed = set()
-        for (key, offset, storage), checksum in zip(self.large, self.checksums, strict=False):
+        for (key, offset, storage), before in zip(self.large, self.checksums, strict=False):
             on_host = storage.cpu()
-            if _checksum(on_host) != checksum:
+            if _checksum(on_host) != before:
                 changed.add(key)
             self.files[0].seek(offset)
             self.files[0].write(_bytes_of(on_host))
@@ -180,7 +181,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
 
 def _checksum(storage: torch.UntypedStorage) -> int:
     """It runs at the memory's speed, which zlib's do not."""
-    return int(np.frombuffer(_bytes_of(storage), np.uint64, storage.nbytes() // 8).sum())
+    return int(checksum(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)))
 
 
 def _stored(*arguments: Any) -> Any:
