@@ -1,3 +1,6 @@
+"""torch is imported only in functions here: the process that hands out the tests to xdist's workers needs none."""
+
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -7,15 +10,22 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from tests import simulator
-from tests.support.accelerator import ACCELERATOR, ACCELERATORS
+from tests.startup.sitecustomize import collector_paused
 
-# Scripts that tests start import the tests' own modules.
+# Scripts that tests start import the tests' own modules. The simulator's sitecustomize must come before ours.
 ROOT = Path(__file__).parents[1]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+PATH = [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATH))
+
+# The files that take longest, roughly in that order. One that started last would leave the other workers idle.
+LONG_FILES = """
+    launcher/test_slurm launcher/test_real_launchers launcher/test_elastic strategies/test_horovod
+    checkpoint/test_benchmarks test_packaging verify/test_verify emergency/test_deaths strategies/test_fsdp
+    test_examples comm/test_stalls verify/test_gallery
+""".split()  # noqa: SIM905
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -31,16 +41,40 @@ if sys.platform == "linux":
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-torch.set_num_threads(1)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    with collector_paused(freeze=True):
+        if not session.config.pluginmanager.has_plugin("dsession"):
+            import torch
+
+            torch.set_num_threads(1)
+        return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """xdist's workers get the long files first, and then the others by their number of tests."""
+    if hasattr(config, "workerinput"):
+        places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(LONG_FILES)}
+        counts = collections.Counter(item.path for item in items)
+        items.sort(key=lambda item: (places.get(item.path, len(places)), -counts[item.path], item.path))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_process_group_is_left():
     """Training alone under "fsdp" or "torch-ddp" makes a default group on loopback, which no other file may see."""
+    import torch
+
     yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -58,6 +92,8 @@ def temporary():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Only `gpu` tests see an accelerator. In all others `devices=2` means CPU processes, on any machine."""
+    from tests.support.accelerator import ACCELERATOR, ACCELERATORS
+
     marks = list(item.iter_markers("gpu"))
     os.environ["ABREAST_USE_CPU"] = "0" if marks else "1"
     for mark in marks:

@@ -1,18 +1,19 @@
 """Installs the simulated devices around `import torch`, in every Python that has this folder on its path."""
 
 import ctypes
-import importlib.machinery
+import importlib
 import os
 import sys
 
 from tests.simulator import COUNT, KIND
+from tests.startup.sitecustomize import PausingFinder
 
 
 class TorchFinder:
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name)
+        spec = PausingFinder().find_spec(name)
         import_torch = spec.loader.exec_module
 
         def exec_module(module):
@@ -26,5 +27,6 @@ class TorchFinder:
         return spec
 
 
+sys.meta_path.insert(0, PausingFinder())
 if KIND:
     sys.meta_path.insert(0, TorchFinder())
