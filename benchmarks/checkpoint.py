@@ -1,10 +1,10 @@
 """How long a checkpoint stalls training, against torch.save with fsync, and how much memory it takes.
 
-python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--processes 1] [--folder DIR]
+python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--processes 1] [--folder DIR] [--url URL]
 
 It fails unless the median stall is at most a third of torch.save's time and memory grows by at most one copy of the
 state (and 10% for the allocator). For the memory of several processes, see memory.py. Choose a folder on the disk that
-your runs use.
+your runs use. With --url the run goes there, and stays there.
 """
 
 import argparse
@@ -71,6 +71,7 @@ def main():
     parser.add_argument("--saves", type=int, default=7)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--url")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -79,11 +80,19 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     size, steps = 3 * sum(p.nbytes for p in model.parameters()), EVERY * arguments.saves + 1
 
+    if arguments.url:  # the driver's own memory is no part of the state's
+        train(
+            nn.Linear(WIDTH, 1),
+            lambda model: torch.optim.SGD(model.parameters()),
+            1,
+            1,
+            run_dir=f"{arguments.url}/small",
+        )
     train(model, optimizer, steps, arguments.processes)
     before = peak_bytes()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         saving = Checkpoint(every=EVERY, keep=2, best=False)
-        clock = train(model, optimizer, steps, arguments.processes, saving, run_dir=folder)
+        clock = train(model, optimizer, steps, arguments.processes, saving, run_dir=arguments.url or folder)
         growth = peak_bytes() - before
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))

@@ -2,12 +2,17 @@
 
 import math
 import struct
+import sys
 
+import fsspec
 import pytest
 
 from abreast.callbacks import MLflowLogger, TensorBoardLogger, WandbLogger
 from abreast.errors import AbreastWarning
 from tests.callbacks.records import fit, play, record, start
+from tests.checkpoint.runs import trainer_for
+from tests.reference import make_loader
+from tests.support.processes import Job, reserved_port
 
 pytestmark = pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
 
@@ -87,6 +92,43 @@ def test_an_mlflow_store_that_refuses_values_only_warns(store):
         play(records(), logger)
 
 
+@pytest.mark.backend
+def test_mlflow_on_a_real_server_takes_its_variables_and_continues_a_run_that_is_in_a_store(tmp_path, monkeypatch):
+    variables = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "DO_NOT_TRACK": "true",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    with reserved_port() as port:
+        for name, value in {**variables, "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}.items():
+            monkeypatch.setenv(name, value)
+        serve = ["server", "--host", "127.0.0.1", "--port", port, "--workers", 1, "--backend-store-uri", "sqlite:///db"]
+        with Job([sys.executable, "-m", "mlflow", *serve], cwd=tmp_path) as server:
+            from mlflow import MlflowClient
+
+            server.wait_for(lambda: "startup complete" in "".join(server.output()), 200)
+            monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from the job")
+            for epochs in (1, 2):
+                trainer_for(f"memory://{tmp_path.name}/lr 0.1", MLflowLogger()).fit(
+                    make_loader(), epochs=epochs, resume=True
+                )
+            client = MlflowClient()
+            experiment = client.get_experiment_by_name("from the job").experiment_id
+            (run,) = client.search_runs([experiment])
+            assert (run.info.run_name, run.info.status) == ("lr 0.1", "FINISHED")
+            assert sorted(each.step for each in client.get_metric_history(run.info.run_id, "step/loss")) == [
+                *range(1, 11)
+            ]
+            play(fit(0, 1), named := MLflowLogger("from the script"))
+            monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+            monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)
+            play(fit(0, 1), by_id := MLflowLogger())
+            assert [client.get_run(each.run_id).info.experiment_id == experiment for each in (named, by_id)] == [
+                False,
+                True,
+            ]
+
+
 def wandb_records(path):
     """An offline run's file is W&B's own messages in LevelDB's log format, for which it ships no Python reader."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -103,7 +145,10 @@ def wandb_records(path):
             message = b""
 
 
-def test_wandb_keeps_its_id_and_logs_each_step_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_store", [False, True])
+def test_wandb_keeps_its_id_and_logs_each_step_once(tmp_path, monkeypatch, in_store):
+    monkeypatch.chdir(tmp_path)
+    run_dir = f"memory://{tmp_path.name}" if in_store else tmp_path / "run"
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
@@ -112,11 +157,14 @@ def test_wandb_keeps_its_id_and_logs_each_step_once(tmp_path, monkeypatch):
     # Without these W&B asks the machine about its hardware and its cloud.
     quiet = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True, "disable_git": True}
     try:
-        list(broken_run(lambda: WandbLogger("tests", settings={**quiet, "console": "off"}), tmp_path))
+        list(broken_run(lambda: WandbLogger("tests", settings={**quiet, "console": "off"}), run_dir))
     finally:
         wandb.teardown()
-    records = [one for path in (tmp_path / "wandb").glob("offline-run-*/*.wandb") for one in wandb_records(path)]
+    if in_store:
+        fsspec.filesystem("memory").get(run_dir, str(tmp_path / "run"), recursive=True)
+    records = [one for path in tmp_path.glob("run/wandb/offline-run-*/*.wandb") for one in wandb_records(path)]
     assert len({(one.run.run_id, one.run.project) for one in records if one.HasField("run")}) == 1
+    assert {one.run.resume for one in records if one.HasField("run")} == {False, True}
     rows = [
         {item.key or ".".join(item.nested_key): item.value_json for item in one.history.item}
         for one in records

@@ -33,6 +33,7 @@ def make_heavy_model():
 
 
 def make_wide_model():
+    torch.manual_seed(0)
     return make_model(torch.nn.Linear(8, 301), torch.nn.Linear(301, 302), torch.nn.Linear(302, 8))
 
 
@@ -89,7 +90,7 @@ def train_until(url, request, key, count):
         """Waits for each checkpoint, so that the kills come at the same steps on any machine."""
 
         def on_step_start(self, run):
-            wait_for(lambda: not run.saved_step or run.saved_step in whole_steps(url), every=0.05)
+            assert all(write.join(120) for write in run._checkpoints._writer.pending)
 
     on_requests(listen)
     trainer_for(url, Checkpoint(every=5, keep=1), Paced(), model=make_heavy_model()).fit(
@@ -106,8 +107,7 @@ def kills(url):
         ("complete_multipart_upload", "step-00000020", 1),
         (None, "", 0),
     ]:
-        code = exit_code(forked(train_until, url, *moment))
-        exit_code(forked(lambda code=code: say(code=code, whole=whole_steps(url), folders=folders(url))))
+        say(code=exit_code(forked(train_until, url, *moment)), whole=whole_steps(url), folders=folders(url))
 
 
 def contend(url, both):

@@ -21,7 +21,7 @@ from abreast.errors import CheckpointError
 from abreast.storage import paths
 from abreast.storage.claims import Claim, check_generation, drop_claims, is_claimed
 from abreast.storage.paths import SCRATCH, Content, Location, as_location, remove_folder
-from abreast.storage.remote import RemotePath, without_retries
+from abreast.storage.remote import Missing, RemotePath, without_retries
 
 BEST = "best"
 REPLACED, COPYING, DAMAGED = ".replaced-", ".copying-", "damaged-"
@@ -68,8 +68,9 @@ class RunFolder:
     def _unusable(self, error: OSError) -> CheckpointError:
         remedy = "Choose a folder in which files can be written and deleted."
         if isinstance(self.path, RemotePath):
-            remedy = "" if "abreast[" in str(error) or "bucket does not" in str(error) else _STORE_REMEDY
-        return CheckpointError(f"Cannot use {self.path} as a run_dir: {str(error).rstrip('.')}. {remedy}".strip())
+            remedy = "Check its address, and that the credentials allow listing, reading, writing and deleting there."
+        remedy = "" if isinstance(error, Missing) else f" {remedy}"
+        return CheckpointError(f"Cannot use {self.path} as a run_dir: {str(error).rstrip('.')}.{remedy}")
 
     def _check_place(self) -> None:
         if any("\ud800" <= character <= "\udfff" for character in str(self.path)):
@@ -154,9 +155,9 @@ class RunFolder:
             named = {name for name in present if files.get(f"{name}/{MANIFEST}")}  # a mount may show it empty at first
         else:
             present = named = set(paths.names(self.checkpoints))
-        found = {name: self.checkpoints / name for name in named if name == BEST or step_of(name) is not None}
+        found = {name: self.checkpoints / name for name in named if _is_checkpoint(name)}
         for name, source in self._copies(present).items():
-            if not (self.checkpoints / name / MANIFEST).exists() and (source / MANIFEST).exists():
+            if not _has_manifest(self.checkpoints / name) and _has_manifest(source):
                 found[name] = source
         return dict(sorted(found.items(), key=lambda item: (item[0] != BEST, step_of(item[0]))))
 
@@ -180,7 +181,7 @@ class RunFolder:
                     pointer.removeprefix(COPYING),
                     (self.checkpoints / pointer).read_bytes().decode("latin-1"),
                 )
-                if (name == BEST or step_of(name) is not None) and source in present and source != name:
+                if _is_checkpoint(name) and source in present and source != name:
                     found[name] = self.checkpoints / source
         return found
 
@@ -194,9 +195,7 @@ class RunFolder:
             path, original = self.checkpoints / name, self.checkpoints / name.removeprefix(REPLACED)
             if name.startswith(REPLACED) and original.name not in whole:
                 self._move(path, original)
-            elif name.startswith((REPLACED, SCRATCH)) or (
-                name not in whole and (name == BEST or step_of(name) is not None)
-            ):
+            elif name.startswith((REPLACED, SCRATCH)) or (_is_checkpoint(name) and name not in whole and not _has_manifest(path)):
                 self.remove(path)
 
     def finish_copies(self) -> None:
@@ -306,7 +305,12 @@ class RunFolder:
         return aside
 
 
-_STORE_REMEDY = "Check its address, and that the credentials allow listing, reading, writing and deleting there."
+def _is_checkpoint(name: str) -> bool:
+    return name == BEST or step_of(name) is not None
+
+
+def _has_manifest(path: Location) -> bool:
+    return (path / MANIFEST).exists() and paths.size_of(path / MANIFEST) > 0
 
 
 def earlier_run(run_dir: Location, found: object) -> CheckpointError:

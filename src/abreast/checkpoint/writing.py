@@ -58,7 +58,7 @@ class Writer:
             with ExitStack() as stack:
                 stack.enter_context(folder.writing())
                 folder.recover()
-                self._taken = set(paths.names(folder.checkpoints))
+                self._taken = set(folder.whole())
                 self._archive = Archive(folder.path, folder.newest_manifest().get("history"))
                 self._lock = stack.pop_all()
 

@@ -29,6 +29,10 @@ _MIB = 1 << 20
 _thread = threading.local()
 
 
+class Missing(OSError):
+    """A driver or a bucket. The message has the remedy."""
+
+
 def is_impatient() -> bool:
     return getattr(_thread, "impatient", False)
 
@@ -83,7 +87,7 @@ def _connect(url: str) -> _Connection:
     except ImportError as error:
         extra = EXTRAS.get(url.partition("://")[0])
         remedy = f"Install it: pip install 'abreast[{extra}]'" if extra else str(error)
-        raise OSError(f"its driver is missing. {remedy}") from error
+        raise Missing(f"its driver is missing. {remedy}") from error
     except Exception as error:  # an unknown protocol, or settings that the driver lacks
         raise OSError(str(error)) from error
 
@@ -133,7 +137,7 @@ class RemotePath:
             try:
                 self._call(lambda fs, path: fs.info(path.partition("/")[0]))
             except FileNotFoundError:
-                raise FileNotFoundError("its bucket does not exist. Create it, or correct its name") from None
+                raise Missing("its bucket does not exist. Create it, or correct its name") from None
             except PermissionError:  # the right to one prefix is enough
                 pass
 
