@@ -234,6 +234,7 @@ class Loop:
             if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
                 self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
             self.checkpoints.open(self._moment(), state.model.weights(), state.model.ties(), saved=not call.unsaved)
+        self.interruption = Interruption(self.engine, self.flags, self.hooks["on_validation_start"])
         if self.listening:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
@@ -363,26 +364,30 @@ class Loop:
 
     def _measure(self, validate: bool) -> bool:
         """Adds a row to the history, unless a signal cuts its validation short."""
-        engine, names = self.engine, list(self.call.val) if validate else []
-        if names and self.flags.signal:
+        row = {"epoch": self.state.current_epoch, "step": self.engine.step, **self.engine.epoch_values()}
+        columns = self._validate_all() if validate and self.call.val else {}
+        if columns is None:
             return False
-        interruption = Interruption(engine, self.flags, self.strict_hooks if names else {})
-        if names:
-            with interruption.hooks():
-                self.fire("on_validation_start")
-            self.records.flush()
-        row = {"epoch": self.state.current_epoch, "step": engine.step, **engine.epoch_values()}
-        began = perf_counter()
-        with interruption.batches():
-            for name in names:
-                values = {f"{name}_{key}": value for key, value in self._validate(name).items()}
-                row.update({set_apart(column): row[column] for column in values if column in row}, **values)
-        if names:
-            engine.timer.seconds["validation"] += perf_counter() - began
-        if not interruption.happened:
-            self.state.history.append(row)
-            self.run.logs, self.new_row = row, row if validate else {}
-        return not interruption.happened
+        for values in columns.values():
+            row.update({set_apart(column): row[column] for column in values if column in row}, **values)
+        self.state.history.append(row)
+        self.run.logs, self.new_row = row, row if validate else {}
+        return True
+
+    def _validate_all(self) -> dict[str, dict[str, float]] | None:
+        """Each loader's columns, or None after a signal."""
+        if self.flags.signal:
+            return None
+        interruption = self.interruption
+        with interruption.starting():
+            self.fire("on_validation_start")
+        self.records.flush()
+        began, columns = perf_counter(), {}
+        with interruption.evaluating():
+            for name in self.call.val:
+                columns[name] = {f"{name}_{key}": value for key, value in self._validate(name).items()}
+        self.engine.timer.seconds["validation"] += perf_counter() - began
+        return None if interruption.happened else columns
 
     def _validate(self, name: str, batches: int | None = None) -> dict[str, float]:
         step = self.state.config.eval_steps[name] if self.call.steps_by_loader else None

@@ -105,6 +105,28 @@ def test_a_validation_for_which_a_hook_has_swapped_the_weights_is_finished_first
     assert_same_weights(newest(tmp_path)["weights"], after(1))
 
 
+def test_what_a_validation_that_is_cut_short_has_counted_is_not_counted_twice(tmp_path):
+    def counting(model, batch):
+        state["batches"] += 1
+        model.seen += writes_buffer
+        return signalling(model, batch)
+
+    for writes_buffer in (0, 1):
+        (folder := tmp_path / str(writes_buffer)).mkdir()
+        (model := make_model()).register_buffer("seen", torch.tensor(0))
+        state, signalling = {"batches": 0}, Signalling(folder, 5)
+        counter = types.SimpleNamespace(state_dict=state.copy, load_state_dict=state.update)
+        trainer = trainer_for(folder, model=model, eval_step=counting, stateful={"counter": counter})
+        with pytest.raises(SystemExit):
+            quietly(trainer.fit, make_loader(), make_loader(40, 4))
+        quietly(trainer.fit, make_loader(), make_loader(40, 4))
+        assert (state["batches"], model.seen, signalling.batches()) == (
+            10,
+            10 * writes_buffer,
+            10 if writes_buffer else 12,
+        )
+
+
 @pytest.mark.parametrize("resume", [False, True])
 def test_after_a_last_save_that_failed_the_next_call_saves_and_repeats_no_step(small_disk, resume):
     trainer_for(small_disk).fit(make_loader())

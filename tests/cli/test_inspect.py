@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -41,6 +42,10 @@ def test_damage_is_exit_code_1_and_nothing_is_moved(run, capsys):
     assert "step-00000008 is damaged" in printed.err and "step-00000004" in printed.out
     assert main(["inspect", str(run / "checkpoints" / "step-00000008")]) == 1
     assert listing(run) == ["best", "step-00000004", "step-00000008"]
+
+
+def test_a_run_may_be_in_a_folder_called_checkpoints(run, tmp_path):
+    assert main(["inspect", str(shutil.copytree(run, tmp_path / "checkpoints" / "first"))]) == 0
 
 
 @pytest.mark.parametrize("path", ["absent", ".", "my run é/checkpoints/best/state.json"])

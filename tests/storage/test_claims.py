@@ -32,7 +32,7 @@ def elsewhere(monkeypatch):
 def silent(monkeypatch):
     """No claim is renewed, and each soon expires."""
     monkeypatch.setattr(claims, "EXPIRY", 0.2)
-    monkeypatch.setattr(Claim, "_keep", lambda self: None)
+    monkeypatch.setattr(Claim, "_keep", lambda self: (self._over.wait(), self._release()))
 
 
 def test_a_living_holder_keeps_a_second_job_out_and_leaves_nothing(bucket):

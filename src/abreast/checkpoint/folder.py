@@ -95,7 +95,7 @@ class RunFolder:
     def _check_not_nested(self) -> None:
         """Refuses a checkpoint or a `checkpoints` folder as run_dir, where a resume would silently start over."""
         inside = self.path.parent if (self.path / MANIFEST).exists() else self.path
-        if inside.name == "checkpoints" and RunFolder(inside.parent).steps():
+        if inside.name == "checkpoints" and inside.parent != inside and RunFolder(inside.parent).steps():
             raise CheckpointError(
                 f"The run_dir {self.path} is among the checkpoints of a run. To continue that run, pass "
                 f"run_dir={str(inside.parent)!r} and resume=True."
@@ -195,7 +195,9 @@ class RunFolder:
             path, original = self.checkpoints / name, self.checkpoints / name.removeprefix(REPLACED)
             if name.startswith(REPLACED) and original.name not in whole:
                 self._move(path, original)
-            elif name.startswith((REPLACED, SCRATCH)) or (_is_checkpoint(name) and name not in whole and not _has_manifest(path)):
+                continue
+            unfinished = _is_checkpoint(name) and name not in whole and not _has_manifest(path)  # a listing may lag
+            if unfinished or name.startswith((REPLACED, SCRATCH)):
                 self.remove(path)
 
     def finish_copies(self) -> None:
@@ -238,8 +240,9 @@ class RunFolder:
         for name in copies:
             paths.write(self.checkpoints / f"{COPYING}{name}", Content.of(written.name.encode()))
         write_manifest(written, metadata, files)
-        if copies:
-            self.finish_copies()
+        for name in copies:
+            self._copy(written, self.checkpoints / name)
+            (self.checkpoints / f"{COPYING}{name}").unlink()
         if written.name not in names:
             self.remove(written)
 

@@ -78,12 +78,13 @@ def opened(path: Location, *, best: bool = False) -> Iterator[Opened]:
 def _candidates(path: Location, best: bool) -> list[Location]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a checkpoint or a run's folder.")
-    if (path / MANIFEST).exists() or (path.resolve().parent.name == "checkpoints" and path.is_dir()):
+    folder = RunFolder(path)
+    is_run = folder.checkpoints.is_dir()
+    if (path / MANIFEST).exists() or (not is_run and path.resolve().parent.name == "checkpoints" and path.is_dir()):
         if best:
             raise NotADirectoryError(f"--best needs a run's folder, but {path} is one checkpoint.")
         return [path]
-    folder = RunFolder(path)
-    if not folder.checkpoints.is_dir():
+    if not is_run:
         folder.checkpoints = path
     if not (found := [where for name, where in folder.whole().items() if (name == BEST) == best]):
         raise FileNotFoundError(

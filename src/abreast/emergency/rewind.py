@@ -213,8 +213,14 @@ class Rewind:
         return self.event == "on_step_end" and bool(self._ending_has_state or self._writes["on_step_end"])
 
     @property
+    def has_seen_writes(self) -> bool:
+        return any(self._writes.values())
+
+    @property
     def can_go_back(self) -> bool:
-        return (mark := self._current()) is not None and not mark.problem and not any(self._writes.values())
+        if (mark := self._current()) is None or mark.problem or self.has_seen_writes:
+            return False
+        return not (mark.fingerprints and mark.fingerprints.written())
 
     def go_back(self) -> None:
         """Takes the live objects back to a `whole` mark, after hooks that wrote to no tensor."""
@@ -224,8 +230,9 @@ class Rewind:
         for kind, states in mark.user.items():
             for name, saved in states.items():
                 self._owners[kind][name].load_state_dict(saved)
-        state.load_modes(mark.saved)
-        state.load_frozen(mark.saved)
+        if self._hooks:
+            state.load_modes(mark.saved)
+            state.load_frozen(mark.saved)
 
     def state_dict(self) -> dict[str, Any]:
         """The TrainState's, as of the mark. Raises CheckpointError, with the reason, if that is lost."""

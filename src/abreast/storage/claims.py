@@ -100,15 +100,16 @@ class Claim:
         try:
             self._acquire()
         except BaseException:
+            del _held[self._token]
             self._release()
             raise
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        _held.pop(self._token, None)
         self._over.set()
-        self._thread.join(RENEWAL)
-        self._release()
+        self._thread.join(EXPIRY / 3)  # a store that hangs must not hold up the end
 
     def _acquire(self) -> None:
         deadline, rounds = time.monotonic() + self._patience, 0
@@ -200,9 +201,10 @@ class Claim:
                     self._delete_own(but=self._write())
             except CheckpointError as error:
                 self.lost = error
-                return
+                break
             except OSError:
                 pass
+        self._release()
 
     def _delete_own(self, but: str = "") -> None:
         for file in _files(self.folder, self.kind):
@@ -210,7 +212,6 @@ class Claim:
                 (self.folder / file.name).unlink(missing_ok=True)
 
     def _release(self) -> None:
-        _held.pop(self._token, None)
         with suppress(OSError), without_retries():  # it then expires
             self._delete_own()
 

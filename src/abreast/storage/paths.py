@@ -141,7 +141,9 @@ def write(path: Location, content: Content, *, sync: bool = True) -> None:
         # Unbuffered, so that a loader worker forked meanwhile inherits nothing that it could flush.
         file = open(path, "wb", buffering=0)  # noqa: SIM115
     except PermissionError:  # a mounted bucket may allow deleting, but not overwriting
-        path.unlink(missing_ok=True)
+        if not os.access(path, os.W_OK):
+            raise
+        path.unlink()
         file = open(path, "xb", buffering=0)  # noqa: SIM115
     with file:
         for chunk in content:

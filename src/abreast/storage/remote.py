@@ -74,9 +74,8 @@ class _Connection:
                 return result
 
 
-_connections: dict[str, _Connection] = {}
-if hasattr(os, "register_at_fork"):  # a driver's event loop does not survive a fork
-    os.register_at_fork(after_in_child=_connections.clear)
+_connections: dict[tuple[int, str], _Connection] = {}
+"""By process and URL. A forked child can neither use its parent's nor drop them, which would close their sockets."""
 
 
 def _connect(url: str) -> _Connection:
@@ -93,7 +92,7 @@ def _connect(url: str) -> _Connection:
 
 
 def _arrived(url: str, key: str, fs: Any, root: str) -> RemotePath:
-    _connections.setdefault(url, _Connection(fs, root))
+    _connections.setdefault((os.getpid(), url), _Connection(fs, root))
     return RemotePath(url, key)
 
 
@@ -106,7 +105,7 @@ class RemotePath:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets the caller's driver, with the settings that the script gave to fsspec."""
-        if (connection := _connections.get(self.url)) is None:
+        if (connection := _connections.get((os.getpid(), self.url))) is None:
             return RemotePath, (self.url, self.key)
         return _arrived, (self.url, self.key, connection.fs, connection.root)
 
@@ -132,7 +131,7 @@ class RemotePath:
 
     def connect(self) -> None:
         """Reads the credentials anew, and raises if there is no driver or no bucket. Some servers would create one."""
-        _connections[self.url] = _connect(self.url)
+        _connections[os.getpid(), self.url] = _connect(self.url)
         if self._is_object_store():
             try:
                 self._call(lambda fs, path: fs.info(path.partition("/")[0]))
@@ -146,7 +145,8 @@ class RemotePath:
         return connection.retry(lambda: work(connection.fs, self._path()))
 
     def _connection(self) -> _Connection:
-        return _connections.get(self.url) or _connections.setdefault(self.url, _connect(self.url))
+        key = os.getpid(), self.url
+        return _connections.get(key) or _connections.setdefault(key, _connect(self.url))
 
     def _path(self) -> str:
         return posixpath.join(self._connection().root, self.key).rstrip("/")
