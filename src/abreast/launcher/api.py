@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError, check_count
-from abreast.launcher import process_group
+from abreast.launcher import process_group, slurm
 from abreast.launcher.backend import RankCall, backend_for, backend_named, make_plan
-from abreast.launcher.environment import Cluster
+from abreast.launcher.environment import Cluster, detection_is_on
 from abreast.launcher.plan import CPU, Devices, Hardware, Plan, parse_devices
 from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
 from abreast.launcher.serialization.sources import note_running_imports
@@ -141,7 +141,10 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
     kinds = hardware.kind, needs.device_kind, parse_devices(devices, hardware).kind
     hardware = backend_named(enclosing.device.type if enclosing else None, *kinds).hardware(hardware, enclosing)
     job.nodes = nodes or job.nodes
-    return make_plan(devices, needs, nodes, os.environ, hardware, inside)
+    plan = make_plan(devices, needs, nodes, os.environ, hardware, inside)
+    if plan.is_main and enclosing is None and detection_is_on(os.environ):
+        slurm.check_warning_signal()
+    return plan
 
 
 def join(plan: Plan, *, timeout: float = DEFAULT_TIMEOUT) -> World:

@@ -15,6 +15,7 @@ from abreast.launcher.environment import Cluster
 from abreast.launcher.plan import Devices, Hardware, Plan, Request, read_request
 from abreast.launcher.process_group import job
 from abreast.launcher.rendezvous import RankInfo
+from abreast.launcher.signals import exit_with_parent
 from abreast.strategies.needs import Needs
 
 # The package of abreast.backends that serves a kind of device, a transport, a kind of replica or a launcher.
@@ -150,7 +151,7 @@ def find_rank(plan: Plan, cluster: Cluster, timeout: float) -> RankInfo:
     """This process's place in the launcher's job. The first call waits for the job's other processes."""
     if job.info is None:
         if cluster.launcher == "torchrun":
-            process_group.exit_with_parent()
+            exit_with_parent()
             process_group.link_to_agent()
         job.info = backend_named(cluster.launcher).rendezvous(plan, cluster, timeout)
         process_group.divide_cores(job.info.sharing_cores)

@@ -1,4 +1,4 @@
-"""Reading a launcher's environment variables. Nothing here touches the network or the process."""
+"""Reading a launcher's environment variables. Nothing here touches the network or changes the process."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from abreast.errors import SetupError
+from abreast.launcher.slurm import is_interactive
 
 SWITCH = "ABREAST_DETECT"
 USE_CPU = "ABREAST_USE_CPU"
@@ -160,7 +161,7 @@ def _slurm(variables: _Variables) -> Cluster | None:
     in_step = any(name.startswith(("SLURM_STEP_", "SLURM_STEPID")) for name in variables.environ)
     step = variables.first("SLURM_STEPID", "SLURM_STEP_ID")
     special = variables.text(step).startswith("-") or (variables.number(step) or 0) >= _FIRST_SPECIAL_STEP
-    if not in_step or special or variables.text("SLURM_PTY_PORT"):
+    if not in_step or special or is_interactive(variables.environ):
         return None
     size = variables.first("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     count = variables.first("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")

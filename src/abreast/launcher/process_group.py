@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -197,18 +194,3 @@ def threads_each(ranks: int) -> int:
 def divide_cores(ranks: int) -> None:
     if not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(threads_each(ranks))
-
-
-def exit_with_parent() -> None:
-    """Kills this process and its children once its parent is gone. A killed torchrun leaves its workers running."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-    if os.name == "posix":
-        threading.Thread(target=watch, name="abreast launcher watch", daemon=True).start()

@@ -11,17 +11,20 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+import psutil
 
 from abreast.comm import calls, sentinel, stalls
 from abreast.comm.clock import Stopwatch
 from abreast.comm.watchdog import patience
+from abreast.launcher import slurm
 from abreast.launcher.environment import detection_is_on
-from abreast.launcher.process_group import job
+from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
 
 CAUGHT = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
 SAME_EVENT = 1.0
@@ -193,6 +196,7 @@ def _arrivals() -> Iterator[Callable[[], list[int]]]:
             numbers = ours.recv(4096)
             if before != -1:
                 os.write(before, numbers)
+        state.warned |= getattr(signal, "SIGUSR1", 0) in numbers
         return [number for number in numbers if number in CAUGHT]
 
     def fetch() -> list[int]:
@@ -216,6 +220,8 @@ def _arrivals() -> Iterator[Callable[[], list[int]]]:
 
 class _State:
     active: Signals | None = None
+    warned = False
+    """Whether SIGUSR1 has come while signals were caught."""
 
 
 state = _State()
@@ -246,8 +252,9 @@ def leave_interrupted(signum: int, saved: bool, is_main: bool) -> NoReturn:
     """Ends a run that stopped for a signal. After Slurm's warning signal, a job that saved is requeued."""
     error = KeyboardInterrupt() if signum == signal.SIGINT else SystemExit(128 + signum)
     vars(error)["_signal"] = signum
-    if signum not in (signal.SIGINT, signal.SIGTERM) and saved and is_main:
-        _requeue()
+    if signum not in (signal.SIGINT, signal.SIGTERM) and saved and is_main and detection_is_on(os.environ):
+        with catching_signals():  # a launcher answers another rank's exit with SIGTERM, which must not stop the request
+            slurm.requeue()
     handler = signal.getsignal(signum)
     if signum != signal.SIGINT and callable(handler) and state.active is None:  # the script's own, held back so far
         handler(signum, None)
@@ -264,21 +271,23 @@ def ends_at_once(error: BaseException | None) -> bool:
     return isinstance(error, KeyboardInterrupt) or hasattr(error, "_at_once")
 
 
-def _requeue() -> None:
-    job = os.environ.get("SLURM_JOB_ID")
-    if not job or not detection_is_on(os.environ):
-        return
-    print(f"abreast: saved; requeueing Slurm job {job}.", file=sys.stderr, flush=True)
-    try:
-        # A launcher answers another rank's exit with SIGTERM to this process group, which must not stop the request.
-        with catching_signals():
-            command = ["scontrol", "requeue", job]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=60, start_new_session=True)
-        problem = (done.stderr.strip() or f"exit code {done.returncode}") if done.returncode else ""
-    except (OSError, subprocess.TimeoutExpired) as error:
-        problem = str(error)
-    if problem:
-        print(f"abreast: `scontrol requeue {job}` failed: {problem}. Submit the job again to resume.", file=sys.stderr)
+def exit_with_parent() -> None:
+    """Kills this process and its children once its parent is gone. A killed torchrun leaves its workers running."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        # Slurm's warning signal kills torchrun, and may reach us a moment later. We then save, and end by ourselves.
+        time.sleep(1.0)
+        if state.warned or signal.SIGUSR1 in signal.sigpending():
+            time.sleep(DEFAULT_TIMEOUT)
+        for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    if os.name == "posix":
+        threading.Thread(target=watch, name="abreast launcher watch", daemon=True).start()
 
 
 def _shield_forked_child() -> None:
