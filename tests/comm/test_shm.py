@@ -15,9 +15,9 @@ from tests.support.processes import run, write_script
 
 
 def mappings():
-    """This process's shared memory: the lines of /proc/self/maps that are in /dev/shm."""
+    """This process's shared memory: the lines of /proc/self/maps that are ours."""
     with open("/proc/self/maps") as file:
-        return [line for line in file if "/dev/shm/" in line]
+        return [line for line in file if "memfd:abreast-shared" in line]
 
 
 def connect(world, path, transport):
@@ -47,7 +47,7 @@ def test_where_space_cannot_be_reserved_gloo_or_ordinary_memory_takes_over(tmp_p
     def work(world):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # refuses as a full /dev/shm does
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # makes the reservation fail
         before = set(mappings())
         flat = comm.summable(world, 400_000, torch.float32).fill_(1)
         comm.sum_in_place(world, [flat], "test")
@@ -56,25 +56,34 @@ def test_where_space_cannot_be_reserved_gloo_or_ordinary_memory_takes_over(tmp_p
         assert group.all_reduce(1) == other.all_reduce(1) == 2
         refusal = error_of(connect, world, tmp_path / "store", "shm", kind=SetupError)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        return comm.transport_name(group), comm.transport_name(other), "/dev/shm" in refusal
+        return comm.transport_name(group), comm.transport_name(other), "a few MB" in refusal
 
     assert launch(work) == [("gloo", "gloo", True)] * 2
 
 
 @pytest.mark.backend
-def test_a_really_small_dev_shm_gives_gloo_and_no_bus_error(tmp_path):
-    small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"', "sh"]
+def test_a_containers_dev_shm_is_left_to_loader_workers_and_may_even_be_full(tmp_path):
+    small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
     if subprocess.run(["sh", "-c", '"$@"', "sh", *small, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     source = """
-        import abreast, torch
+        import os, shutil, abreast, torch
+        from abreast import comm
+        from tests.launcher.jobs import fit, make_trainer, plain_weights
+        from tests.reference import assert_same_weights
 
         def work():
             world = abreast.world()
-            return repr(world), world.all_reduce(torch.ones(1_000_000)).sum().item()
+            gradients = comm.summable(world, 7_500_000, torch.float32).fill_(1)  # 60 MB for both ranks
+            for batch in torch.utils.data.DataLoader(torch.ones(2, 2_000_000), num_workers=1):
+                gradients[:2_000_000] += batch[0]
+            comm.sum_in_place(world, [gradients], "test")
+            return comm.transport_name(world), gradients.double().sum().item()
 
-        name, total = abreast.launch(work, devices=2)[0]
-        assert "gloo" in name and total == 2_000_000
+        assert abreast.launch(work, devices=2) == [("shm", 23_000_000)] * 2
+        with open("/dev/shm/ballast", "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage("/dev/shm").free)
+        assert_same_weights(fit(make_trainer(devices=2)), plain_weights())
     """
     run([*small, sys.executable, write_script(tmp_path, source)])
 

@@ -12,13 +12,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import IO
 
+from abreast.comm.cores import cpu_quota
 from abreast.comm.transport import TICK, Lost
 
 FOLDER = "/dev/shm"
 CACHE_LINE = 64
 """In bytes. It also holds any `sem_t`."""
 SPIN_SECONDS = 0.002
+_CLOSE_ON_EXEC = 1
 
 Gather = Callable[[list[int]], list[list[int]]]
 """An all-gather of a few integers."""
@@ -30,13 +33,13 @@ def map_shared(
     """Zeroed memory that all ranks map, or None on all of them.
 
     The file never has a name, so nothing is left however the job ends: the others open it through the first rank's
-    descriptor. Its space is reserved, because touching a page that a full /dev/shm cannot give is a SIGBUS.
+    descriptor. Its space is reserved, because touching a page that cannot be had is a SIGBUS.
     """
     memory, address = None, [0] * 4
     with contextlib.ExitStack() as stack:
         if first and sys.platform == "linux":
             with contextlib.suppress(OSError):
-                descriptor = stack.enter_context(tempfile.TemporaryFile(dir=FOLDER, prefix="abreast-")).fileno()
+                descriptor = stack.enter_context(_file_in_memory()).fileno()
                 os.posix_fallocate(descriptor, 0, nbytes)
                 memory = mmap.mmap(descriptor, nbytes)
                 if prepare:
@@ -50,6 +53,14 @@ def map_shared(
                     memory = mmap.mmap(stack.enter_context(open(path, "r+b")).fileno(), nbytes)
         mapped = gather([bool(pid) and memory is not None])
     return memory if all(ok for (ok,) in mapped) else None
+
+
+def _file_in_memory() -> IO[bytes]:
+    """Outside /dev/shm if possible: a container has 64 MB there, which DataLoader workers need for their batches."""
+    create = getattr(_libc(), "memfd_create", None)  # conda's Python has no os.memfd_create
+    if create is not None and (descriptor := create(b"abreast-shared", _CLOSE_ON_EXEC)) >= 0:
+        return open(descriptor, "r+b")
+    return tempfile.TemporaryFile(dir=FOLDER, prefix="abreast-")
 
 
 def _identity(status: os.stat_result) -> list[int]:
@@ -76,7 +87,7 @@ class Barrier:
         self._pids[rank], self._count = os.getpid(), 0
         self._post, self._try_wait = _libc().sem_post, _libc().sem_trywait
         # Spinning is faster while each rank has a core, and otherwise only delays the peer.
-        self._spin = SPIN_SECONDS if size <= (os.cpu_count() or 1) else 0.0
+        self._spin = SPIN_SECONDS if size <= (cpu_quota() or os.cpu_count() or 1) else 0.0
 
     @staticmethod
     def nbytes(size: int) -> int:

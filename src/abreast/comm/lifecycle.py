@@ -79,7 +79,7 @@ def connect(
     chosen: Transport | None = SharedMemoryTransport.open(rank, size, gather, distributed) if all(sharing) else None
     if chosen is None and transport == "shm":
         raise SetupError(
-            "The shared-memory transport needs CPU processes on one Linux host, and a few MB free in /dev/shm. "
+            "The shared-memory transport needs CPU processes on one Linux host, and a few MB of memory they can share. "
             'Use "auto" or "torch".'
         )
     try:
