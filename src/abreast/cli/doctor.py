@@ -109,8 +109,8 @@ def _machine() -> dict[str, str]:
     import torch
     import torch.distributed as dist
 
+    from abreast.comm.cores import core_count
     from abreast.launcher.process_group import find_hardware
-    from abreast.launcher.rendezvous import usable_cores
 
     hardware, memory = find_hardware(), psutil.virtual_memory()
     backends = [
@@ -123,7 +123,7 @@ def _machine() -> dict[str, str]:
         "torch": f"{torch.__version__}{cuda}; distributed: {', '.join(backends) or 'none'}",
         "optional": ", ".join(f"{name} {version}" for name in OPTIONAL if (version := _version(name))) or "none",
         "system": f"{platform.system()} {platform.release()} on {platform.machine()}",
-        "cpu": f"{len(usable_cores())} usable cores; {_size(memory.available)} of {_size(memory.total)} memory free",
+        "cpu": f"{core_count()} usable cores; {_size(memory.available)} of {_size(memory.total)} memory free",
     }
     if os.path.isdir("/dev/shm"):
         rows["/dev/shm"] = f"{_size(shutil.disk_usage('/dev/shm').free)} free"

@@ -1,6 +1,7 @@
 """Reading a cluster's environment; starting, watching and ending workers."""
 
 from abreast.launcher.api import join, launch, plan_for, run_workers, world
+from abreast.launcher.early_errors import failing_together
 from abreast.launcher.plan import Devices, Plan
 from abreast.launcher.process_group import attempt, to_caller
 from abreast.launcher.signals import catching_signals, leave_interrupted
@@ -10,6 +11,7 @@ __all__ = [
     "Plan",
     "attempt",
     "catching_signals",
+    "failing_together",
     "join",
     "launch",
     "leave_interrupted",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -13,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from abreast import comm
 from abreast.comm import World
 from abreast.errors import SetupError, check_count
-from abreast.launcher import process_group, slurm
+from abreast.launcher import early_errors, process_group, slurm
 from abreast.launcher.backend import RankCall, backend_for, backend_named, make_plan
-from abreast.launcher.environment import Cluster, detection_is_on
+from abreast.launcher.environment import Cluster, detect, detection_is_on
 from abreast.launcher.plan import CPU, Devices, Hardware, Plan, parse_devices
 from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
 from abreast.launcher.serialization.sources import note_running_imports
@@ -125,6 +126,9 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
     """The plan for `devices` and a strategy's needs, given this host's hardware and the job that this process is in."""
     hardware, current = process_group.find_hardware(), comm.current()
     inside = enclosing = None
+    if current is None:
+        with contextlib.suppress(SetupError):  # the plan may fail on this node alone, as when it lacks a device
+            early_errors.tell_at_exit(detect(os.environ, nodes))
     if current is not None and (job.is_worker or comm.shares_process(current)):
         enclosing, name = current, "threads" if comm.shares_process(current) else "launch"
         inside = Cluster(
@@ -142,6 +146,8 @@ def plan_for(devices: Devices, needs: Needs, *, nodes: int | None = None) -> Pla
     hardware = backend_named(enclosing.device.type if enclosing else None, *kinds).hardware(hardware, enclosing)
     job.nodes = nodes or job.nodes
     plan = make_plan(devices, needs, nodes, os.environ, hardware, inside)
+    if enclosing is None:
+        early_errors.tell_at_exit(plan.cluster)
     if plan.is_main and enclosing is None and detection_is_on(os.environ):
         slurm.check_warning_signal()
     return plan
@@ -178,6 +184,8 @@ def run_workers(
     if restarts and (plan.workers == "threads" or plan.cluster):
         raise SetupError("restarts= serves worker processes on one node. Elsewhere use `abreast run --restarts`.")
     task = RankCall(partial(_watched, fn), parts, tuple(keep_shared), on_message, timeout, uses_compiler)
-    if plan.workers == "threads":
+    with early_errors.failing_together(plan, timeout):
+        if plan.workers != "threads":
+            return run_in_workers(plan, task, restarts)
+        early_errors.meet_before_threads(plan, timeout)
         return list(backend_for(plan.needs).run_ranks(plan, task).values())
-    return run_in_workers(plan, task, restarts)

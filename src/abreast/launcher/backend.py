@@ -86,7 +86,7 @@ class Backend:
 
     def rendezvous(self, plan: Plan, cluster: Cluster, timeout: float) -> RankInfo:
         """Waits for the launcher's other processes, and sets `job.store`."""
-        job.prefix, info = process_group.barrier(cluster, timeout)
+        job.prefix, info = process_group.barrier(cluster, timeout, card=process_group.bound_card(plan))
         return info
 
     def open_world(

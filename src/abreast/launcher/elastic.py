@@ -85,6 +85,17 @@ def run_node(
     return code
 
 
+def refuse_node(command: Sequence[str], nodes: Nodes, reason: str, *, timeout: float) -> None:
+    """Ends the job on the other nodes, which would wait for this one. A range of nodes goes on without it."""
+    if nodes.most == 1 or nodes.elastic:
+        return
+    _say(f"{reason} Waiting up to {timeout:g} s to tell the other nodes.")
+    with tempfile.TemporaryDirectory(prefix="abreast-") as folder, contextlib.suppress(SetupError):
+        agent = _Agent(command, Sources(None), 1, nodes, 0, timeout, Path(folder), None)
+        agent.roster.update(fault=reason)
+        agent.run()
+
+
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may be gone
         print(f"abreast run: {text}", file=sys.stderr, flush=True)
@@ -195,6 +206,8 @@ class _Agent:
         me = self.me
         if me.state == "running" or leader.round is None or leader.round.id in self.checked:
             return None
+        if me.fault:
+            return me.fault
         self.checked.add(leader.round.id)
         if leader.round.place_of(me.node) is not None:
             return None
@@ -324,6 +337,8 @@ class _Agent:
         self.roster.update(problem=problem and f"{news} {problem}".lstrip())
         last_call = min(SETTLE if self.roster.rounds() else LAST_CALL, self.timeout / 2)
         if not problem and (len(followers) >= self.nodes.most or quiet >= last_call or self._is_overdue()):
+            if faulty := next((each for each in followers if each.fault), None):
+                return self._conclude(2, f"{faulty.node.name} cannot start: {faulty.fault}")
             self._announce(followers[: self.nodes.most], news, used)
         return None
 

@@ -16,7 +16,10 @@ ATTEMPT = "ABREAST_ATTEMPT"
 """Set by `abreast run`, to the same number on all nodes. It includes restarts for a change of nodes, and Slurm's."""
 LOCK_PATIENCE = "ABREAST_LOCK_PATIENCE"
 """Set by `abreast run`: the seconds to wait for the run_dir's lock, since a lost node may still be saving."""
+BY_HAND = "RANK and WORLD_SIZE"
+"""Stands for the launcher when there are only these variables."""
 _HINT = f"If this process is not part of such a job, set {SWITCH}=0."
+_INNER_RANKS = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
 
 
@@ -43,6 +46,23 @@ class Cluster:
     """Whether the launcher, and not rank 0, listens at the address."""
 
 
+@dataclass(frozen=True)
+class Pods:
+    """What Kubeflow tells a pod, which stands for a node. What is None was left open."""
+
+    source: str
+    count: int | None
+    """None if only the range is known."""
+    least: int
+    most: int
+    rank: int | None
+    address: str
+    port: int
+    processes: int | None
+    """On each pod."""
+    restarts: int
+
+
 class _Variables:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.environ = environ
@@ -64,6 +84,11 @@ class _Variables:
             raise SetupError(f"{name}={text!r} must be a whole number of at least 0. {_HINT}")
         return int(text)
 
+    def port(self, name: str) -> int:
+        if (port := self.number(name)) is not None and not 0 < port < 65536:
+            raise SetupError(f"{name}={port} must be between 1 and 65535.")
+        return port or 0
+
     def require(self, because: str, *names: str) -> None:
         if missing := [name for name in names if not self.text(name)]:
             raise SetupError(f"The environment has {because} but not {' and '.join(missing)}. Set that too. {_HINT}")
@@ -79,9 +104,6 @@ class _Variables:
         for index, count in ((rank, size), (local_rank, local_size), (local_rank, size), (node, size)):
             self.at_most(index, count, strictly=True)
         self.at_most(local_size, size, strictly=False)
-        port = self.number("MASTER_PORT")
-        if port is not None and not 0 < port < 65536:
-            raise SetupError(f"MASTER_PORT={port} must be between 1 and 65535.")
         return Cluster(
             launcher,
             self.show(size),
@@ -91,7 +113,7 @@ class _Variables:
             self.number(local_size),
             self.number(node),
             address=self.text("MASTER_ADDR") or None,
-            port=port or 0,
+            port=self.port("MASTER_PORT"),
         )
 
 
@@ -114,6 +136,8 @@ def detect(environ: Mapping[str, str], nodes: int | None = None, per_node: int =
     if not detection_is_on(environ):
         return None
     variables = _Variables(environ)
+    if (pods := read_pods(environ)) is not None:
+        return _kubeflow(pods)
     if variables.text("RANK") not in ("", "-1"):
         return _torchrun(variables)
     if variables.text("HOROVOD_RANK"):
@@ -142,12 +166,90 @@ def restarts_by_launcher(environ: Mapping[str, str]) -> int:
 
 
 def _torchrun(variables: _Variables) -> Cluster:
-    launcher = "torchrun" if variables.text("TORCHELASTIC_RUN_ID") else "RANK and WORLD_SIZE"
+    launcher = "torchrun" if variables.text("TORCHELASTIC_RUN_ID") else BY_HAND
     node = variables.first("GROUP_RANK", "NODE_RANK")
     cluster = variables.cluster(launcher, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", node)
     if cluster.size > 1:
         variables.require(variables.show("RANK", "WORLD_SIZE"), "MASTER_ADDR", "MASTER_PORT")
     return replace(cluster, store_exists=variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
+
+
+def _is_pod(variables: _Variables) -> bool:
+    """Whether Kubeflow started this process itself, and not through a launcher. Its RANK is then the pod's."""
+    rank = variables.text("RANK") not in ("", "-1")
+    launched = (rank and variables.text("LOCAL_RANK") not in ("", "-1")) or any(map(variables.text, _INNER_RANKS))
+    # Before 1.7 the operator set PET_ variables only for an elasticPolicy, but its master's name gives it away.
+    by_operator = variables.text("PET_NNODES") or (rank and variables.text("MASTER_ADDR").endswith("-master-0"))
+    return bool(by_operator) and not launched
+
+
+def read_pods(environ: Mapping[str, str]) -> Pods | None:
+    """From a PyTorchJob's or a TrainJob's variables. Those with PET_ are meant as defaults for torchrun's options."""
+    variables = _Variables(environ)
+    if not detection_is_on(environ) or not _is_pod(variables):
+        return None
+    each = variables.text("PET_NPROC_PER_NODE")
+    processes = None if each in ("auto", "cpu", "gpu", "xpu") else variables.number("PET_NPROC_PER_NODE")
+    if processes == 0:
+        raise SetupError("PET_NPROC_PER_NODE=0 must be at least 1. Set the job's nprocPerNode to a count or 'auto'.")
+    size = "PET_NNODES" if variables.text("PET_NNODES") else "WORLD_SIZE"
+    if not (counts := node_counts(variables.text(size))):
+        raise SetupError(f"{size}={variables.text(size)!r} must be a count of pods, or a range such as 2:4. {_HINT}")
+    (least, most), source = counts, variables.show(size)
+    count = least if least == most else None
+    ranked_by = variables.first("PET_NODE_RANK", "NODE_RANK", "RANK")
+    rank, endpoint = variables.number(ranked_by), variables.text("PET_RDZV_ENDPOINT")
+    names = variables.first("MASTER_ADDR", "PET_MASTER_ADDR"), variables.first("MASTER_PORT", "PET_MASTER_PORT")
+    address, port = variables.text(names[0]), variables.port(names[1])
+    if endpoint and rank is None:  # an elasticPolicy without a Master
+        address, port, rank = _rendezvous_pod(variables)
+    elif endpoint and (total := variables.number("WORLD_SIZE")):  # with one, which PET_NNODES may leave out
+        count = total // (processes if processes and variables.text("PET_NODE_RANK") else 1)
+        least, most = (count, count) if least == most else (least, max(most, count))
+    elif most > 1:
+        if rank is None:
+            raise SetupError(
+                f"The environment has {source} but not PET_NODE_RANK. Give the PyTorchJob a Master replica or an "
+                f"elasticPolicy. {_HINT}"
+            )
+        variables.require(source, *names)
+    if rank is not None and rank >= most:
+        raise SetupError(f"This pod has rank {rank}, which must be less than the number of pods ({source}). {_HINT}")
+    return Pods(source, count, least, most, rank, address, port, processes, variables.number("PET_MAX_RESTARTS") or 0)
+
+
+def _rendezvous_pod(variables: _Variables) -> tuple[str, int, int | None]:
+    """The address and port of JOB-worker-0, and this pod's rank if its name is JOB-worker-RANK."""
+    if variables.text("PET_RDZV_BACKEND") not in ("", "c10d", "static"):
+        raise SetupError(
+            f"{variables.show('PET_RDZV_BACKEND')} needs torchrun. Start the script with it, or use rdzvBackend: c10d."
+        )
+    endpoint = variables.text("PET_RDZV_ENDPOINT")
+    if not (found := re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", endpoint)) or not 0 < int(found[2]) < 65536:
+        raise SetupError(f"PET_RDZV_ENDPOINT={endpoint!r} must be HOST:PORT. {_HINT}")
+    job, _, index = variables.text("HOSTNAME").rpartition("-")
+    numbered = index.isdecimal() and found[1].partition(".")[0] == f"{job}-0"
+    return found[1], int(found[2]), int(index) if numbered else None
+
+
+def _kubeflow(pods: Pods) -> Cluster | None:
+    if pods.most == 1:
+        return None
+    if pods.count is None or pods.rank is None:
+        raise SetupError(
+            f"Under Kubeflow's elasticPolicy ({pods.source}) the pods get their ranks when they meet. Start the script "
+            f"with `abreast run` or torchrun. {_HINT}"
+        )
+    return Cluster(
+        "Kubeflow", pods.source, pods.rank, pods.count, 0, 1, pods.rank, pods.address, pods.port, per_node=True
+    )
+
+
+def node_counts(text: str) -> tuple[int, int] | None:
+    """The least and the most nodes, from 3 or 2:4."""
+    found = re.fullmatch("([0-9]{1,6})(?::([0-9]{1,6}))?", text)
+    least, most = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    return (least, most) if 1 <= least <= most else None
 
 
 def _mpi(variables: _Variables, *names: str) -> Cluster:
@@ -204,7 +306,11 @@ def _with_address(variables: _Variables, cluster: Cluster, because: str) -> Clus
     if not address and cluster.local_size is None:
         return cluster
     if not address:
-        variables.require(f"{because}, which is several hosts,", "MASTER_ADDR", "MASTER_PORT")
+        raise SetupError(
+            f"The environment has {because}, which is several hosts, but not MASTER_ADDR and MASTER_PORT. Set them to "
+            "rank 0's host and a free port, for all ranks: Open MPI's mpirun passes them on with -x, and horovodrun "
+            f"does by itself. `horovodrun --gloo` needs neither. {_HINT}"
+        )
     if not cluster.port and not cluster.job:
         variables.require(f"{because}, which is several hosts,", "MASTER_PORT")
     # Below 32768, where the kernel starts handing out ports of its own.

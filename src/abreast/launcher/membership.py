@@ -93,6 +93,8 @@ class Status:
     sources: dict[str, str] = field(default_factory=dict)
     problem: str = ""
     """Why the leader cannot start a round."""
+    fault: str = ""
+    """Why this node cannot start any rank."""
     verdict: Verdict | None = None
 
     @property

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from abreast.errors import SetupError, check_count, unknown_name
-from abreast.launcher.environment import SWITCH, USE_CPU, Cluster, detect
+from abreast.launcher.environment import SWITCH, USE_CPU, Cluster, detect, read_pods
 from abreast.strategies.needs import Needs
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device]
@@ -150,11 +150,17 @@ def read_request(
     if needs.name == "auto":
         needs = Needs("xla", "xla", "xla", device_kind="xla") if kind == "xla" else replace(needs, name="ddp")
     present = hardware.xla_cores if kind == "xla" else hardware.count
+    reason = shown = f"devices={devices!r}"
+    if not inside and kind != "xla" and (pods := read_pods(environ)):
+        if choice.number is None and pods.processes:
+            choice = choice._replace(number=pods.processes)
+            reason = shown = f"PET_NPROC_PER_NODE={pods.processes}"
+        elif kind != "cpu" and not choice.listed and choice.number == (pods.count or 0) * present:
+            choice = choice._replace(number=present)  # the job's total
     count = choice.number or (1 if kind == "cpu" else present)
     cluster = inside or detect(environ, nodes, count) or hardware.pod
     if cluster and nodes is not None and not inside:
         _check_nodes(cluster, nodes)
-    reason = shown = f"devices={devices!r}"
     if kind != "cpu":
         joins = cluster is not None and not cluster.per_node and needs.replicas in ("processes", "xla")
         _check_present(choice, kind, present, shown, joins)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from abreast import _torch, comm, registry
-from abreast.comm import World
+from abreast.comm import World, cores
 from abreast.errors import SetupError
 from abreast.launcher import agent_link, rendezvous
 from abreast.launcher.environment import USE_CPU, Cluster, detection_is_on, restarts_by_launcher, switch_is_on
@@ -36,6 +37,8 @@ class Job:
     prefix: str = ""
     """Starts our keys in the store, which torchrun or the user may use too."""
     stores_made: int = 0
+    meetings: int = 0
+    """How often this process has set out to meet the job's others."""
     worlds: dict[tuple[str, torch.device], World] = field(default_factory=dict)
     """By the transport that was asked for, and the device."""
     group: dist.ProcessGroup | None = None
@@ -65,7 +68,7 @@ def to_caller(message: Any) -> None:
 
 
 def attempt() -> int:
-    """How often the job has been restarted, by us, by torchrun or by Slurm. It is the same on all ranks.
+    """How often the job has been restarted, by us, by torchrun or by Slurm. Ranks that have joined agree on it.
 
     `abreast run` counts only once a rank has asked: a job that was stopped sooner has no checkpoints of its own, and
     must not resume those of an earlier run.
@@ -129,15 +132,27 @@ def user_cluster() -> Cluster | None:
     )
 
 
-def barrier(cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
+def barrier(
+    cluster: Cluster, timeout: float, workers: int = 1, *, card: str = "", failure: str = ""
+) -> tuple[str, RankInfo]:
     """`rendezvous.barrier` on the job's store, which the first call opens."""
+    job.meetings += 1
     if cluster.launcher == USER_GROUP:
         job.store = _torch.default_store()
     with rendezvous.opened_store(cluster, timeout, job.store) as job.store:
-        prefix, info = rendezvous.barrier(job.store, cluster, timeout, workers)
+        prefix, info = rendezvous.barrier(job.store, cluster, timeout, workers, card=card, failure=failure)
     if not info.loopback and cluster.address:
         rendezvous.choose_interface(cluster.address)
     return prefix, info
+
+
+def bound_card(plan: Plan) -> str:
+    """Identifies the one GPU that a task of srun sees, which may or may not be its own."""
+    bound = plan.cluster and plan.cluster.launcher == "srun" and len(plan.devices) == 1 and not plan.listed
+    if not bound or plan.device_kind != "cuda":
+        return ""
+    # The slices of one card can have its UUID, and the cards of two tasks the same number.
+    return f"{torch.cuda.get_device_properties(0).uuid} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
 
 
 def device_of(plan: Plan, local_rank: int) -> torch.device:
@@ -155,6 +170,8 @@ def alone(plan: Plan, timeout: float) -> World:
     """The World of a plan with one rank."""
     device = plan.devices[0]
     pin(device)
+    if (cores.cpu_quota() or math.inf) < torch.get_num_threads():  # torch follows the affinity by itself, but no quota
+        divide_cores(1)
     if plan.needs.process_group and not dist.is_initialized():
         init_default_group(rendezvous.local_store(), ALONE, device, timeout)
     return comm.alone(device, timeout)
@@ -188,7 +205,7 @@ def threads_each(ranks: int) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
-    return max(1, min(torch.get_num_threads(), len(rendezvous.usable_cores())) // ranks)
+    return max(1, min(torch.get_num_threads(), cores.core_count()) // ranks)
 
 
 def divide_cores(ranks: int) -> None:

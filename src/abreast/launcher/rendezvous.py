@@ -12,7 +12,7 @@ import time
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,12 +20,15 @@ from typing import NamedTuple, TypeVar
 import psutil
 import torch.distributed as dist
 
+from abreast.comm.cores import usable_cores
 from abreast.errors import AbreastWarning, CollectiveError, SetupError
 from abreast.launcher.environment import Cluster, restarts_by_launcher
 
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WARN_AFTER = 30.0
+LONGEST_POLL = 0.2
+_ENDED = "abreast/ended"
 HAS_LIBUV = os.name != "nt"
 """torch's wheels for Windows are built without it, and TCPStore does not fall back by itself."""
 
@@ -61,10 +64,8 @@ class _Entry(NamedTuple):
     host: str
     cores: int
     restarts: int
-
-
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    card: str
+    failure: str
 
 
 def name_ranks(ranks: Iterable[int], word: str = "rank") -> str:
@@ -177,19 +178,24 @@ def _launcher_process() -> int:
     return 0
 
 
-def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 1) -> tuple[str, RankInfo]:
+def barrier(
+    store: dist.Store, cluster: Cluster, timeout: float, workers: int = 1, *, card: str = "", failure: str = ""
+) -> tuple[str, RankInfo]:
     """Waits for all processes and checks that their environments agree. Returns an unused key prefix, and our place.
+
+    `card` identifies an accelerator that no other process may have. If any process comes with a `failure`, all raise.
 
     torchrun keeps one store across restarts, so it may hold an earlier barrier. Rank 0 therefore starts a new round,
     and the others enter whichever round is current until they find their own entry in a finished one.
     """
-    cores, restarts = hash(tuple(usable_cores())), restarts_by_launcher(os.environ)
-    mine = _Entry(uuid.uuid4().hex, cluster.rank, cluster.size, workers, cluster.node_rank, _host(), cores, restarts)
-    word = "node" if cluster.launcher == "NODE_RANK" else "rank"
+    place = cluster.rank, cluster.size, workers, cluster.node_rank, _host(), hash(tuple(usable_cores()))
+    mine = _Entry(uuid.uuid4().hex, *place, restarts_by_launcher(os.environ), card, failure)
+    word = "node" if cluster.per_node else "rank"
     prefix, arrived = "", [mine]
 
     def poll() -> list[_Entry] | None:
         nonlocal prefix, arrived
+        ended = store.check([_ENDED])  # read first: a process may pass this barrier and then end
         if cluster.rank != 0 and not store.check(["abreast/round"]):
             return None
         current = f"abreast/{mine.token}" if cluster.rank == 0 else store.get("abreast/round").decode()
@@ -202,6 +208,8 @@ def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 
         if cluster.rank == 0 and (len(arrived) >= cluster.size or _conflict(arrived, cluster, word)):
             store.set(f"{prefix}/final", _encode(arrived))
         final = _decode(store.get(f"{prefix}/final")) if store.check([f"{prefix}/final"]) else []
+        if ended and mine not in final:
+            raise CollectiveError(store.get(_ENDED).decode())
         return final if mine in final else None
 
     def absent() -> str:
@@ -209,7 +217,9 @@ def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 
         if not missing:
             return f"{word} 0 has not let this one in. Two processes may have been given {word} {cluster.rank}"
         ranks = name_ranks(rank for node in missing for rank in range(node * workers, (node + 1) * workers))
-        return f"{name_ranks(missing, word)} ({ranks}) did not arrive" if word == "node" else f"{ranks} did not arrive"
+        who = f"{name_ranks(missing, word)} ({ranks})" if word == "node" else ranks
+        failed = first_failure({entry.rank: entry.failure for entry in arrived}, word)
+        return f"{who} did not arrive" + (f", and {failed.rstrip('.')}" if failed else "")
 
     try:
         entries = sorted(_wait(poll, absent, cluster, timeout), key=lambda entry: entry.rank)
@@ -220,14 +230,43 @@ def barrier(store: dist.Store, cluster: Cluster, timeout: float, workers: int = 
     except dist.DistError as error:
         raise CollectiveError(f"The job did not gather before rank 0 left: {absent()}.") from error
     except CollectiveError:
-        if cluster.rank == 0:
+        if cluster.rank == 0 and not store.check([_ENDED]):
             store.set(f"{prefix}/final", _encode(arrived))
         raise
+    if failed := first_failure({entry.rank: entry.failure for entry in entries}, word):
+        raise CollectiveError(failed)
     if conflict := _conflict(entries, cluster, word):
         raise SetupError(f"The environments that {cluster.launcher} gave disagree: {conflict}.")
     if len(entries) < cluster.size:
         raise CollectiveError(f"The job did not gather within rank 0's timeout: {absent()}.")
+    _check_cards(entries)
     return prefix, _rank_info(mine, entries)
+
+
+def announce_end(store: dist.Store, cluster: Cluster, failure: str) -> None:
+    """Makes every later barrier on the store raise, since this process is about to exit."""
+    with contextlib.suppress(dist.DistError):
+        how = f"with {failure}" if failure else "without making this call. Every node must make the same calls."
+        store.set(_ENDED, f"node {cluster.rank} has ended {how}")
+        time.sleep(3 * LONGEST_POLL if failure and cluster.rank == 0 else 0)  # the store ends with this process
+
+
+def first_failure(failures: Mapping[int, str], word: str) -> str | None:
+    """From each process's error, which is empty if it has none."""
+    rank = min((rank for rank, failure in failures.items() if failure), default=None)
+    return None if rank is None else f"{word} {rank} could not start, because it raised {failures[rank]}"
+
+
+def _check_cards(entries: list[_Entry]) -> None:
+    holders: dict[tuple[object, ...], list[int]] = {}
+    for entry in entries:
+        holders.setdefault((entry.host, entry.node, entry.card or entry.token), []).append(entry.rank)
+    if len(ranks := max(holders.values(), key=len)) > 1:
+        raise SetupError(
+            f"Slurm has given {name_ranks(ranks)} one and the same GPU. --gres=gpu:N counts for a node, not for a "
+            f"task: ask for --gres=gpu:{len(ranks)} or --gpus-per-task=1, or start fewer tasks. To share the GPU on "
+            f"purpose, use devices=[0] * {len(ranks)}."
+        )
 
 
 def _encode(entries: list[_Entry]) -> str:
@@ -255,9 +294,10 @@ def _rank_info(mine: _Entry, entries: list[_Entry]) -> RankInfo:
 
 
 def _conflict(entries: list[_Entry], cluster: Cluster, word: str) -> str | None:
+    working = [entry for entry in entries if not entry.failure]  # the others may not know their devices
     for key, what in (("size", f"the size (here {cluster.source})"), ("workers", "the number of devices per node")):
-        if len({getattr(entry, key) for entry in entries}) > 1:
-            return f"{what} is " + ", ".join(f"{getattr(entry, key)} on {word} {entry.rank}" for entry in entries[:16])
+        if len({getattr(entry, key) for entry in working}) > 1:
+            return f"{what} is " + ", ".join(f"{getattr(entry, key)} on {word} {entry.rank}" for entry in working[:16])
     rank, count = Counter(entry.rank for entry in entries).most_common(1)[0]
     return f"{count} processes have been given {word} {rank} (RANK, NODE_RANK)" if count > 1 else None
 
@@ -275,7 +315,7 @@ def _wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: 
         if waited > WARN_AFTER and not warned:
             warned = True
             warnings.warn(f"Still waiting for the job to gather: {problem()}.", AbreastWarning, stacklevel=2)
-        time.sleep(min(0.002 + waited / 20, 0.2))
+        time.sleep(min(0.002 + waited / 20, LONGEST_POLL))
     return result
 
 

@@ -84,7 +84,7 @@ def _specs(
     switches, generators = settings.read_switches(), settings.read_generators()
     return [
         WorkerSpec(
-            info=RankInfo(first + index, size, index, count, node.rank, node.loopback),
+            info=RankInfo(first + index, size, index, count, node.rank, node.loopback, restarts=node.restarts),
             plan=replace(plan, devices=(device,), workers=None, cluster=Cluster("launch", "", first + index, size)),
             store=store,
             prefix=prefix,

@@ -18,7 +18,7 @@ from abreast.comm import World
 from abreast.errors import SetupError
 from abreast.launcher import process_group, rendezvous
 from abreast.launcher.backend import Backend
-from abreast.launcher.environment import Cluster
+from abreast.launcher.environment import Cluster, restarts_by_launcher
 from abreast.launcher.plan import Plan
 from abreast.launcher.process_group import job
 from abreast.launcher.rendezvous import RankInfo
@@ -44,7 +44,7 @@ class HorovodBackend(Backend):
         address, port = world.broadcast_object((address, server and server.port))
         job.store = server or rendezvous.connect_store(address, port, timeout)
         job.worlds["horovod", device] = comm.watched(world, job.new_store())
-        return info
+        return info._replace(restarts=max(world.all_gather_object(restarts_by_launcher(os.environ))))
 
     def open_world(self, store: Store, info: RankInfo, device: torch.device, transport: str, timeout: float) -> World:
         # Horovod cannot say who is late for a collective. Through a store, the watchdog can.
