@@ -30,6 +30,7 @@ from abreast.launcher import (
     Plan,
     attempt,
     catching_signals,
+    failing_together,
     join,
     leave_interrupted,
     run_workers,
@@ -194,7 +195,7 @@ class Trainer:
         plan, strategy = self._plan()
         world = self._join(plan)
         is_main = plan.is_main if world is None else world.is_main
-        with ExitStack() as stack:
+        with failing_together(plan, timeout_of(self._config)), ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
             if world is not None:
                 stack.enter_context(comm.watching(world))
