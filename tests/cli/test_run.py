@@ -178,3 +178,17 @@ def test_a_job_is_not_restarted_on_edited_code_and_resumes_only_once_it_has_trai
     ended = run([*ABREAST, "run", *words], cwd=tmp_path, check=False)
     assert ended.returncode == 1 and f"{task} has been edited since it began" in ended.stderr.splitlines()[-1]
     assert (tmp_path / "starts").read_text().split() == ["0", "0", "2"]
+
+
+@pytest.mark.backend
+def test_a_node_that_lacks_the_script_ends_the_job_on_all(tmp_path):
+    (tmp_path / "empty").mkdir()
+    with reserved_port() as port:
+        words = command(tmp_path, "--nodes", 2, "--address", f"127.0.0.1:{port}", "script.py", "end")
+        with (
+            Job(words, cwd=tmp_path / "empty", env={"NODE_RANK": 0}) as first,
+            Job(words, cwd=tmp_path, env={"NODE_RANK": 1}) as second,
+        ):
+            assert [node.finish(check=False).returncode for node in (first, second)] == [2, 2]
+            assert said(second)[-1].startswith("node 0 cannot start: There is no script 'script.py'")
+    assert not list(tmp_path.glob("starts-*"))

@@ -1,6 +1,7 @@
 """One small training job, for running under every launcher, and the plain loop's result to compare it with.
 
-As a script: jobs.py FOLDER [--devices N] [--strategy NAME] [--pause-at STEP] [--die-at STEP] [--hurry-at STEP]
+As a script: jobs.py FOLDER [--devices N | --auto] [--strategy NAME] [--die-at STEP] [--hurry-at STEP]
+[--pause-at STEP [--linger SECONDS]]
 Each rank leaves `rank-R.json` in the folder, and each process that called `fit` leaves its weights there.
 """
 
@@ -23,6 +24,7 @@ from tests.reference import assert_same_weights, loss_of, make_loader, make_mode
 EPOCHS = 3
 STEPS = 15
 TIMEOUT, SHORT_TIMEOUT = 120, 12
+TWO_BY_TWO = [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
 
 
 def plain_weights(steps=STEPS):
@@ -39,6 +41,14 @@ def make_trainer(step=loss_of, **options):
 def fit(trainer, **options):
     trainer.fit(make_loader(), epochs=EPOCHS, **options)
     return trainer.model
+
+
+def pod(rank, address, port, each):
+    """The variables of one of a PyTorchJob's two pods. `each` is its nprocPerNode."""
+    plain = {"MASTER_ADDR": address, "MASTER_PORT": port}
+    for_torchrun = {**plain, "NNODES": 2, "NODE_RANK": rank, "NPROC_PER_NODE": each}
+    plain |= {"RANK": rank, "WORLD_SIZE": 2 * (1 if each == "auto" else each)}
+    return plain | {f"PET_{name}": value for name, value in for_torchrun.items()}
 
 
 def first_time(path):
@@ -66,13 +76,14 @@ def assert_plain_result(folder, callers):
 
 
 class Witness(Callback):
-    def __init__(self, folder, pause_at=None, die_at=None):
-        self.folder, self.pause_at, self.die_at = Path(folder), pause_at, die_at
+    def __init__(self, folder, pause_at=None, die_at=None, linger=None):
+        self.folder, self.pause_at, self.die_at, self.linger = Path(folder), pause_at, die_at, linger
 
     def on_fit_start(self, run):
         world = run.world
         report = {"place": [world.rank, world.size, world.local_rank, world.node_rank], "from": run.step}
-        (self.folder / f"rank-{world.rank}.json").write_text(json.dumps({**report, "pid": os.getpid()}))
+        report |= {"pid": os.getpid(), "device": str(world.device)}
+        (self.folder / f"rank-{world.rank}.json").write_text(json.dumps(report))
 
     def on_step_start(self, run):
         last = run.world.rank == run.world.size - 1
@@ -85,6 +96,7 @@ class Witness(Callback):
             with catching_signals() as signals:
                 while not (signals.received or (self.folder / "go").exists()):
                     time.sleep(0.01)
+            time.sleep(self.linger or 0)
 
 
 class Hurry(Callback):
@@ -111,16 +123,17 @@ def main(words=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--strategy", default="auto")
-    for name in ("--devices", "--pause-at", "--die-at", "--hurry-at"):
+    parser.add_argument("--auto", action="store_true")
+    for name in ("--devices", "--pause-at", "--linger", "--die-at", "--hurry-at"):
         parser.add_argument(name, type=int)
     given = parser.parse_args(words)
     trainer = make_trainer(
-        devices=["cpu"] * given.devices if given.devices else "cpu",
+        devices=["cpu"] * given.devices if given.devices else "auto" if given.auto else "cpu",
         strategy=given.strategy,
         run_dir=given.folder / "run",
         callbacks=[
             Checkpoint(every=4),
-            Witness(given.folder, given.pause_at, given.die_at),
+            Witness(given.folder, given.pause_at, given.die_at, given.linger),
             Hurry(given.folder, given.hurry_at),
         ],
     )

@@ -136,8 +136,10 @@ def test_rank_0_continues_the_callers_generators_and_others_have_their_own():
 
 
 def test_cpu_threads_are_divided(monkeypatch):
+    from abreast.comm import cores
     from abreast.launcher.process_group import threads_each
 
+    monkeypatch.setattr(cores, "cpu_quota", lambda: None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
@@ -146,6 +148,11 @@ def test_cpu_threads_are_divided(monkeypatch):
         patch.setenv("OMP_NUM_THREADS", "3")
         assert threads_each(2) == 3
     assert on_two(lambda: torch._C.get_num_threads()) == [6, 6]
+    monkeypatch.setattr(cores, "cpu_quota", lambda: 5)
+    assert [threads_each(ranks) for ranks in (1, 2, 20)] == [5, 2, 1]
+    monkeypatch.setattr(torch, "set_num_threads", (alone := []).append)
+    abreast.launch(lambda: None, devices=1)
+    assert alone == [5]
 
 
 def test_a_users_module_is_never_stale(tmp_path, monkeypatch):

@@ -14,8 +14,9 @@ import torch.distributed as dist
 import abreast
 from abreast import comm
 from abreast.errors import CollectiveError, SetupError
-from abreast.launcher import join, plan_for, process_group, rendezvous
+from abreast.launcher import attempt, join, plan_for, process_group, rendezvous
 from abreast.launcher.environment import Cluster
+from abreast.launcher.plan import Hardware
 from abreast.strategies.needs import Needs
 from tests.launcher import jobs
 from tests.reference import assert_same_weights
@@ -159,11 +160,71 @@ def test_ddp2_is_threads_in_each_nodes_process_and_a_loss_can_span_the_node(mast
         assert_same_weights(model, jobs.plain_weights())
 
 
-def test_with_node_rank_each_node_starts_its_own_workers(master, tmp_path):
-    def work():
-        jobs.main([str(tmp_path), "--devices", "2"])
-        return abreast.launch(lambda: abreast.world().rank, devices=["cpu"] * 2)
+def error_of(call, *args, **options):
+    with pytest.raises(Exception) as caught:
+        call(*args, **options)
+    return f"{caught.typename}: {caught.value}"
 
-    assert started_with([f"NODE_RANK={node} NNODES=2 {master}" for node in range(2)], work) == [[0, 1, 2, 3]] * 2
-    assert jobs.places(tmp_path) == [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
-    jobs.assert_plain_result(tmp_path, callers=2)
+
+def refusals(run_dir, **options):
+    """Node 0 finds an earlier run in its folder, and then node 1 has something that it cannot hand to its ranks."""
+    node, trainer = int(os.environ["NODE"]), jobs.make_trainer(run_dir=run_dir, **options)
+    first = error_of(jobs.fit, trainer)
+    assert "holds an earlier run" in first
+    assert first.startswith("CollectiveError: node 0 could not start" if node else "CheckpointError")
+    if trainer._plan()[0].workers == "processes":
+        second = error_of(abreast.launch, print, (each for each in ()) if node else None, **options)
+        assert "args[0]" in second and second.startswith("CollectiveError: node 1 could not start") == (node == 0)
+
+
+def test_each_node_starts_its_own_workers_and_all_hear_why_one_cannot(master, tmp_path):
+    by_hand, by_kubeflow = tmp_path / "by hand", tmp_path / "by Kubeflow"
+    by_hand.mkdir(), by_kubeflow.mkdir()
+
+    def work():
+        node = int(os.environ["NODE"])
+        jobs.main([str(by_hand), "--devices", "2"])
+        refusals(by_hand / "run", devices=["cpu"] * 2)
+        del os.environ["NODE_RANK"], os.environ["NNODES"]
+        variables = jobs.pod(node, "127.0.0.1", os.environ["MASTER_PORT"], 2)
+        os.environ.update({name: str(value) for name, value in variables.items()})
+        jobs.main([str(by_kubeflow), "--auto"])
+        os.environ["SLURM_RESTART_COUNT"] = str(3 * node)
+        return abreast.launch(lambda: (abreast.world().rank, attempt()))
+
+    environments = [f"NODE={node} NODE_RANK={node} NNODES=2 {master}" for node in range(2)]
+    assert started_with(environments, work) == [[(rank, 3) for rank in range(4)]] * 2
+    for folder in (by_hand, by_kubeflow):
+        assert jobs.places(folder) == jobs.TWO_BY_TWO
+        jobs.assert_plain_result(folder, callers=2)
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_nodes_with_threads_agree_on_a_restart_before_node_0_judges_the_run_folder(master, tmp_path, restarts):
+    jobs.make_trainer(devices="cpu", run_dir=tmp_path).fit(jobs.make_loader())
+    options = {"devices": ["cpu"] * 2, "strategy": "ddp2"}
+
+    def work():
+        if not restarts:
+            refusals(tmp_path, **options)
+        trainer = jobs.make_trainer(run_dir=tmp_path, **options)
+        return jobs.fit(trainer, resume=not restarts), attempt()
+
+    counts = [f"NODE={n} RANK={n} WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT={n * restarts} {master}" for n in range(2)]
+    for model, count in started_with(counts, work):
+        assert count == restarts
+        assert_same_weights(model, jobs.plain_weights())
+
+
+@pytest.mark.gpu(count=2, kind="cuda")
+def test_sruns_tasks_that_see_one_gpu_each_may_not_share_it_unless_asked(master):
+    def work():
+        process_group.find_hardware = lambda: Hardware("cuda", 1)
+        devices = ["cuda:0"] * 2 if os.environ.get("LISTED") else "auto"
+        return join(plan_for(devices, Needs()), timeout=60).size
+
+    step = f"SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1 {master} SLURM_PROCID"
+    for text in started_with([f"{step}={rank}" for rank in range(2)], work):
+        assert "rank 0, rank 1 one and the same GPU" in text and "--gres=gpu:2 or --gpus-per-task=1" in text
+    assert started_with([f"{step}={rank} LISTED=1" for rank in range(2)], work) == [2, 2]
+    assert started_with([f"{step}={rank} CUDA_VISIBLE_DEVICES={rank}" for rank in range(2)], work) == [2, 2]

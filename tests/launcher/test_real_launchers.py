@@ -1,6 +1,7 @@
 """torchrun, mpirun and two hosts, for real."""
 
 import contextlib
+import re
 import sys
 import time
 
@@ -8,11 +9,21 @@ import pytest
 import torch
 
 from tests.launcher import jobs
+from tests.launcher.jobs import TWO_BY_TWO
 from tests.reference import assert_same_weights
 from tests.support.backends import require
-from tests.support.processes import ABREAST, TORCHRUN, Job, host, is_alive, run, torchrun, wait_for
-
-TWO_BY_TWO = [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
+from tests.support.processes import (
+    ABREAST,
+    TORCHRUN,
+    Job,
+    host,
+    is_alive,
+    reserved_port,
+    run,
+    torchrun,
+    wait_for,
+    write_script,
+)
 
 
 def test_under_torchrun_the_same_script_joins(tmp_path):
@@ -59,9 +70,9 @@ def on_both(hosts, command, env=lambda node: {}):
 
 
 @pytest.mark.backend
-def test_torchrun_on_two_hosts(hosts, tmp_path):
-    flags = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "10.9.0.1", "--master-port", 29500]
-    with on_both(hosts, lambda node: [*TORCHRUN, *flags, "--node-rank", node, jobs.__file__, tmp_path]) as nodes:
+def test_torchrun_on_two_hosts_that_are_kubeflows_pods(hosts, tmp_path):
+    command = [*TORCHRUN, jobs.__file__, tmp_path]
+    with on_both(hosts, lambda _: command, lambda node: jobs.pod(node, "10.9.0.1", 29500, 2)) as nodes:
         for node in nodes:
             node.finish(200)
     assert jobs.places(tmp_path) == TWO_BY_TWO
@@ -111,3 +122,29 @@ def test_a_cut_link_gives_an_error_within_the_timeout_and_then_an_exact_resume(h
     resumed = weights(cut)
     assert [report["from"] for report in jobs.reports(cut)] == [6] * 4
     assert_same_weights(resumed, weights(tmp_path / "unbroken"), 0)
+
+
+# One node's script fails by itself: before the nodes have ever met, or after a call.
+CRASHING = """
+import os, sys, abreast
+from tests.launcher.jobs import fit, make_trainer
+
+trainer = make_trainer(devices=["cpu"] * 2, timeout=1800)
+if sys.argv[1] == "after":
+    abreast.world()
+if os.environ["NODE_RANK"] == sys.argv[2]:
+    open("no such data")
+fit(trainer)
+"""
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize(("when", "node"), [("before", 0), ("after", 1)])
+def test_a_script_that_crashes_on_one_node_ends_the_others_with_its_reason(when, node, tmp_path):
+    command = [sys.executable, write_script(tmp_path, CRASHING), when, node]
+    with reserved_port() as port:
+        meeting = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        with on_both(([], []), lambda _: command, lambda rank: {**meeting, "NODE_RANK": rank}) as nodes:
+            ended = [each.finish(100, check=False) for each in nodes]
+    assert [each.returncode for each in ended] == [1, 1]
+    assert re.search(f"CollectiveError: node {node} .* FileNotFoundError.*no such data", ended[1 - node].stderr)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import socket
 import sys
@@ -15,7 +16,7 @@ from abreast.checkpoint.reading import read
 from tests.launcher import jobs
 from tests.reference import assert_same_weights
 from tests.support.backends import require
-from tests.support.processes import ABREAST, Job, host, run, wait_for
+from tests.support.processes import ABREAST, TORCHRUN, Job, host, run, wait_for, write_script
 
 pytestmark = [pytest.mark.backend, pytest.mark.timeout(600)]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "slurm"
@@ -80,30 +81,39 @@ def slurm():
         wait_for(lambda: not command("squeue", "-h").stdout, 120)
 
 
+def line(words):
+    return shlex.join(map(str, words))
+
+
 def job(folder, *flags):
     return [sys.executable, jobs.__file__, folder, *flags]
 
 
-def test_sruns_tasks_inside_salloc_are_the_ranks(slurm, tmp_path):
-    slurm("salloc", "-N2", "-n6", "srun", "-N2", "-n3", "--distribution=cyclic", *job(tmp_path))
+def test_in_an_interactive_shell_a_script_is_alone_and_sruns_tasks_are_the_ranks(slurm, tmp_path):
+    alone = [sys.executable, "-c", "import abreast; print(abreast.world().size, file=open('alone', 'w'))"]
+    tasks = ["srun", "--overlap", "-N2", "-n3", "--distribution=cyclic", *job(tmp_path)]
+    typed = f"[ $SLURM_PROCID != 0 ] || {{ {line(alone)} && {line(tasks)}; }}; exit"
+    shell = ["salloc", "-N2", "-n6", "srun", "--pty", "bash", "--norc", "-ic", typed]
+    slurm(sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))", *shell, cwd=tmp_path)
+    assert (tmp_path / "alone").read_text() == "1\n"
     assert jobs.places(tmp_path) == [[0, 3, 0, 0], [1, 3, 0, 1], [2, 3, 1, 0]]
     jobs.assert_plain_result(tmp_path, callers=3)
 
 
 def test_one_task_per_node_starts_its_own_workers(slurm, tmp_path):
     slurm("srun", "-N2", "-n2", *job(tmp_path, "--devices", 2))
-    assert jobs.places(tmp_path) == [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
+    assert jobs.places(tmp_path) == jobs.TWO_BY_TWO
     jobs.assert_plain_result(tmp_path, callers=2)
 
 
 def test_torchs_launcher_inside_srun_wins(slurm, tmp_path):
     slurm("srun", "-N2", "-n2", *ABREAST, "run", "--devices", 2, jobs.__file__, tmp_path)
-    assert jobs.places(tmp_path) == [[0, 4, 0, 0], [1, 4, 1, 0], [2, 4, 0, 1], [3, 4, 1, 1]]
+    assert jobs.places(tmp_path) == jobs.TWO_BY_TWO
     jobs.assert_plain_result(tmp_path, callers=4)
 
 
 def test_a_batch_script_without_srun_is_one_process(slurm, tmp_path):
-    script = " ".join(f"'{word}'" for word in job(tmp_path))
+    script = line(job(tmp_path))
     number = slurm("sbatch", "--parsable", "-N2", "-n4", "--wrap", script, cwd=tmp_path).stdout.strip()
     assert final_state(slurm, number) == "COMPLETED", (tmp_path / f"slurm-{number}.out").read_text()
     assert jobs.places(tmp_path) == [[0, 1, 0, 0]]
@@ -148,6 +158,33 @@ def test_the_example_saves_on_the_warning_signal_is_requeued_and_ends_as_if_unbr
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert [record["step"] for record in records if record.get("name") == "resume"] == [31]
     assert [record for record in records if record["kind"] == "epoch"][-1]["values"]["val_accuracy"] > 0.8
+
+
+# The task that has the array's own id trains, and the other only waits.
+ARRAY = """#!/bin/sh
+#SBATCH --array=0-1 --requeue --signal=USR1@120 --time=60 --output=%a.out --open-mode=append
+echo $SLURM_ARRAY_TASK_ID >> starts
+if [ $SLURM_JOB_ID != $SLURM_ARRAY_JOB_ID ]; then
+    until [ -e done ]; do sleep 0.1; done
+elif [ -z "$SLURM_RESTART_COUNT" ]; then
+    srun {command}
+fi
+"""
+
+
+def test_ranks_outlive_torchrun_on_the_warning_signal_save_and_requeue_only_their_array_task(slurm, tmp_path):
+    flags = ["--master-addr", "127.0.0.1", "--nproc-per-node", 2]
+    script = ARRAY.format(command=line([*TORCHRUN, *flags, jobs.__file__, tmp_path, "--pause-at", 6, "--linger", 3]))
+    number = slurm("sbatch", "--parsable", write_script(tmp_path, script, "job"), cwd=tmp_path).stdout.strip()
+    wait_for((tmp_path / "paused").exists, 200)
+    slurm("scancel", "--signal=USR1", f"{number}_1")
+    assert final_state(slurm, f"{number}_1") == "COMPLETED", (tmp_path / "1.out").read_text()
+    (tmp_path / "done").touch()
+    assert final_state(slurm, f"{number}_0") == "COMPLETED"
+    assert sorted((tmp_path / "starts").read_text().split()) == ["0", "1", "1"]
+    assert (tmp_path / "1.out").read_text().count("Slurm's warning signal will kill") == 1
+    saved = read(tmp_path / "run" / "checkpoints" / "step-00000007")["weights"]
+    assert_same_weights(saved, jobs.plain_weights(steps=7))
 
 
 def final_state(slurm, number):
