@@ -192,3 +192,11 @@ def test_a_node_that_lacks_the_script_ends_the_job_on_all(tmp_path):
             assert [node.finish(check=False).returncode for node in (first, second)] == [2, 2]
             assert said(second)[-1].startswith("node 0 cannot start: There is no script 'script.py'")
     assert not list(tmp_path.glob("starts-*"))
+
+
+@pytest.mark.backend
+def test_a_rank_that_exits_with_0_too_early_is_named_and_not_the_one_that_waited_for_it(tmp_path):
+    script = write_script(tmp_path, "import abreast\nif abreast.world().rank == 0:\n    abreast.world().barrier()")
+    ended = run([*ABREAST, "run", "--devices", 2, script], check=False)
+    assert ended.returncode == 1
+    assert ended.stderr.splitlines()[-1] == "abreast run: rank 1 exited while other ranks waited for it."

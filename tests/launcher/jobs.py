@@ -72,7 +72,7 @@ def assert_plain_result(folder, callers):
     saved = list(Path(folder).glob("weights-*.pt"))
     assert len(saved) == callers
     for path in saved:
-        assert_same_weights(torch.load(path), plain_weights())
+        assert_same_weights(torch.load(path, "cpu"), plain_weights())
 
 
 class Witness(Callback):

@@ -5,6 +5,7 @@ Files work on every system, whatever has become of the network and the store.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
@@ -43,6 +44,8 @@ RESUMES = "resumes"
 SAVING = "saving"
 BROKEN = "broken"
 """The rank ended on a broken collective, so it is not the cause."""
+LEFT = "left"
+"""The rank came to its end unasked and without an exception. If a collective breaks, that is the cause."""
 
 
 def post(path: Path, value: Any = None) -> None:
@@ -67,6 +70,7 @@ class AgentLink:
         self._modules, self._reported = 0, set[str]()
         self._outer_hook, sys.excepthook = sys.excepthook, self._print_error
         self.report_sources()
+        atexit.register(self._note_leaving)
         threading.Thread(target=self._watch, name="abreast agent link", daemon=True).start()
 
     def report_sources(self) -> None:
@@ -95,6 +99,10 @@ class AgentLink:
                     saving.touch()
                 else:
                     saving.unlink()
+
+    def _note_leaving(self) -> None:
+        if not hasattr(sys, "last_value") and not os.path.exists(self.folder / STOP):
+            post(self.folder / f"{LEFT}-{self._rank}")
 
     def _print_error(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
         """The agent's one line says that a node is lost. A traceback from every rank would only bury it."""

@@ -26,6 +26,7 @@ from abreast.launcher.environment import ATTEMPT, LOCK_PATIENCE, restarts_by_lau
 from abreast.launcher.failures import Failure
 from abreast.launcher.local_ranks import LocalRanks
 from abreast.launcher.membership import (
+    ON_BROKEN_COLLECTIVE,
     Exit,
     Node,
     Round,
@@ -250,6 +251,7 @@ class _Agent:
             state="running" if ranks.running else "done" if ranks.finished == me.node.processes else "waiting",
             ending=ranks.finished > 0,
             exit=min(ranks.exits, default=None),
+            left=min(ranks.left, default=None),
             resumes=me.resumes or ranks.resumes,
             sources=self.sources.hashes,
         )
@@ -361,6 +363,9 @@ class _Agent:
             change = f"{name_nodes(missing)} left"
         if change is not None:
             return f"{change}.", last.restarts + (not self.nodes.elastic)
+        left = [status.left for status in self.roster.entered(last) if status.left is not None]
+        if failed and failed.blameless == ON_BROKEN_COLLECTIVE and left:
+            return f"rank {min(left)} exited while other ranks waited for it.", last.restarts + 1
         text = Failure.of_death(failed.rank, failed.code).text if failed else next(iter(stops.values()), "")
         return text, last.restarts + 1
 
@@ -436,7 +441,7 @@ class _Agent:
     def _enter(self, round_: Round, stops: dict[Stop, str]) -> None:
         place, sizes = round_.place_of(self.me.node), [node.processes for node in round_.nodes]
         assert place is not None
-        self.roster.update(place=place, state="waiting", ending=False, stops=stops, exit=None, problem="")
+        self.roster.update(place=place, state="waiting", ending=False, stops=stops, exit=None, left=None, problem="")
         self.roster.update(resumes=self.me.resumes or round_.attempt > 0)
         self.ranks = LocalRanks(self.folder / round_.id, self.sources, self.reaper)
         if round_.number and (paths := edited(self.sources.hashes)):

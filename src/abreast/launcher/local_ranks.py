@@ -15,7 +15,7 @@ from typing import IO
 import psutil
 
 from abreast.launcher import agent_link
-from abreast.launcher.membership import Exit
+from abreast.launcher.membership import ON_BROKEN_COLLECTIVE, Exit
 from abreast.launcher.signals import CAUGHT
 from abreast.launcher.source_digests import Sources
 
@@ -72,6 +72,8 @@ class LocalRanks:
         self.finished = 0
         """How many have reached the script's end. One that was asked to stop may exit with 0 without having."""
         self.exits: list[Exit] = []
+        self.left: list[int] = []
+        """Those that came to their end by themselves, perhaps too early."""
         self.resumes = False
 
     @property
@@ -99,6 +101,8 @@ class LocalRanks:
             self._tell_reaper()
             if code := each.process.returncode:
                 self.exits.append(Exit(self._blamelessness(each, code), each.rank, code))
+            if f"{agent_link.LEFT}-{each.rank}" in self._files:
+                self.left.append(each.rank)
             self.finished += not code and not self._sent
             if self._sent and not WINDOWS:  # what it has started must not meet the next round
                 with contextlib.suppress(OSError):
@@ -110,7 +114,7 @@ class LocalRanks:
         if code - 128 in CAUGHT:
             return 4
         if f"{agent_link.BROKEN}-{rank.rank}" in self._files:
-            return 3
+            return ON_BROKEN_COLLECTIVE
         return 2 if self._sent else 1 if code > 0 else 0
 
     def send(self, number: int, times: int = 1) -> None:

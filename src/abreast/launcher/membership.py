@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 Address = tuple[str, int]
 Stop = Literal["joined", "left", "lost", "interrupted", "failed", "edited"]
 """Why a round ends early. The first three are about a node, the next two about a rank, and the last about a file."""
+ON_BROKEN_COLLECTIVE = 3
+"""A value of `Exit.blameless`."""
 
 
 class Node(NamedTuple):
@@ -80,12 +82,14 @@ class Status:
     pending: Sequence[Round] = ()
     """Those announced since."""
     place: int = 0
-    """In the current round, as are the next five fields."""
+    """In the current round, as are the next six fields."""
     state: Literal["waiting", "running", "done"] = "waiting"
     ending: bool = False
     """Whether a rank has reached the script's end."""
     stops: dict[Stop, str] = field(default_factory=dict)
     exit: Exit | None = None
+    left: int | None = None
+    """A rank that came to its end by itself."""
     signal: int = 0
     """One that interrupts the whole job."""
     resumes: bool = False
