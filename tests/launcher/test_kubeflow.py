@@ -77,6 +77,7 @@ def test_variables_that_make_no_job_are_named(variables, message):
     ("variables", "options", "expected"),
     [
         (BEFORE_1_7, "", (1, Nodes(3, 3, 1, "job-master-0", 23456), 0)),
+        (f"{BEFORE_1_7} MASTER_ADDR=other", "", (1, Nodes(3, 3, 1, "other", 23456), 0)),
         (TWO_EACH, "", (2, Nodes(3, 3, 1, "job-master-0", 23456), 0)),
         (TRAINJOB, "--devices 3 --restarts 1", (3, Nodes(3, 3, 1, "job-master-0", 23456), 1)),
         (f"{ELASTIC} PET_MAX_RESTARTS=5", "", (1, Nodes(2, 3, 1, "job-worker-0", 23456), 5)),

@@ -69,7 +69,9 @@ def _nodes(arguments: argparse.Namespace, pods: Pods | None) -> Nodes:
     from abreast.launcher.environment import detect, detection_is_on, node_counts
 
     environ = dict(os.environ) if detection_is_on(os.environ) else {}
-    known = {name: environ.pop(name, "") for name in ("NODE_RANK", "NNODES", "WORLD_SIZE")}
+    known = {name: environ.pop(name, "") for name in ("NODE_RANK", "NNODES")}
+    if environ.get("RANK", "") in ("", "-1"):  # with a RANK, it counts the processes that were started like this one
+        environ.pop("WORLD_SIZE", None)
     known |= {name: environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")}
     if pods is not None:
         known = {"NODE_RANK": "" if pods.rank is None else str(pods.rank), "MASTER_ADDR": pods.address}

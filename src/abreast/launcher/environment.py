@@ -179,7 +179,8 @@ def _is_pod(variables: _Variables) -> bool:
     rank = variables.text("RANK") not in ("", "-1")
     launched = (rank and variables.text("LOCAL_RANK") not in ("", "-1")) or any(map(variables.text, _INNER_RANKS))
     # Before 1.7 the operator set PET_ variables only for an elasticPolicy, but its master's name gives it away.
-    by_operator = variables.text("PET_NNODES") or (rank and variables.text("MASTER_ADDR").endswith("-master-0"))
+    master = variables.text("MASTER_ADDR").partition(".")[0]
+    by_operator = variables.text("PET_NNODES") or (rank and master.endswith("-master-0"))
     return bool(by_operator) and not launched
 
 
