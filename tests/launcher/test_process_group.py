@@ -166,6 +166,11 @@ def error_of(call, *args, **options):
     return f"{caught.typename}: {caught.value}"
 
 
+class Unloadable:
+    def __reduce__(self):
+        return int, ("only a worker fails",)
+
+
 def refusals(run_dir, **options):
     """Node 0 finds an earlier run in its folder, and then node 1 has something that it cannot hand to its ranks."""
     node, trainer = int(os.environ["NODE"]), jobs.make_trainer(run_dir=run_dir, **options)
@@ -173,8 +178,9 @@ def refusals(run_dir, **options):
     assert "holds an earlier run" in first
     assert first.startswith("CollectiveError: node 0 could not start" if node else "CheckpointError")
     if trainer._plan()[0].workers == "processes":
-        second = error_of(abreast.launch, print, (each for each in ()) if node else None, **options)
-        assert "args[0]" in second and second.startswith("CollectiveError: node 1 could not start") == (node == 0)
+        for bad in ((each for each in ()), Unloadable()):
+            text = error_of(abreast.launch, print, bad if node else None, **options)
+            assert "args[0]" in text and ("CollectiveError: node 1 could not start" in text) == (node == 0)
 
 
 def test_each_node_starts_its_own_workers_and_all_hear_why_one_cannot(master, tmp_path):

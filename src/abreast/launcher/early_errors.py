@@ -12,6 +12,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+import torch.distributed as dist
+
 from abreast.comm import stalls
 from abreast.errors import CollectiveError
 from abreast.launcher import process_group, rendezvous
@@ -19,6 +21,7 @@ from abreast.launcher.backend import backend_for, find_rank
 from abreast.launcher.environment import BY_HAND, Cluster
 from abreast.launcher.plan import Plan
 from abreast.launcher.process_group import job
+from abreast.launcher.rendezvous import RankInfo
 
 SAY_AFTER = 2.0
 LAST_WAIT = 120.0
@@ -54,6 +57,39 @@ def failing_together(plan: Plan, timeout: float) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def telling_workers(plan: Plan, prefix: str) -> Iterator[None]:
+    """Surrounds the life of this node's workers. If they fail before they connect, the other nodes' stop waiting."""
+    try:
+        yield
+    except Exception as error:
+        if plan.cluster is not None and job.store is not None:
+            with contextlib.suppress(RuntimeError):
+                failure = rendezvous.first_failure({plan.cluster.rank: _headline(error)}, "node")
+                rendezvous.announce(job.store, f"{prefix}/failed", str(failure), lingers=plan.is_main)
+        raise
+
+
+def wait_for_workers(store: dist.Store, prefix: str, info: RankInfo, timeout: float) -> None:
+    """In a worker that has loaded its task, waits until those of all nodes have."""
+    store.set(f"{prefix}/loaded/{info.rank}", "")
+    store.add(f"{prefix}/loaded", 1)
+
+    def poll() -> bool | None:
+        if store.add(f"{prefix}/loaded", 0) == info.size:
+            return True
+        if store.check([f"{prefix}/failed"]):
+            raise CollectiveError(store.get(f"{prefix}/failed").decode())
+        return None
+
+    def absent() -> str:
+        late = (rank for rank in range(info.size) if not store.check([f"{prefix}/loaded/{rank}"]))
+        return f"{rendezvous.name_ranks(late)} did not start"
+
+    workers = Cluster("workers", f"{info.size} ranks", info.rank, info.size)
+    rendezvous.wait(poll, absent, workers, max(timeout, 30.0))  # a short timeout is not meant for imports
+
+
 def meet_before_threads(plan: Plan, timeout: float, failure: str = "") -> None:
     """Processes whose ranks are threads share a World, which can also say what a missing one is doing."""
     if _nodes_of(plan) is not None:
@@ -80,7 +116,9 @@ def _tell_of_exit(cluster: Cluster, pid: int) -> None:
             stalls.say(_waiting(LAST_WAIT))
             process_group.barrier(cluster, LAST_WAIT, failure=failure)
         elif cluster.per_node and job.store is not None:  # without waiting, since the others may have finished
-            rendezvous.announce_end(job.store, cluster, failure)
+            how = f"with {failure}" if failure else "without making this call. Every node must make the same calls."
+            text = f"node {cluster.rank} has ended {how}"
+            rendezvous.announce(job.store, rendezvous.ENDED, text, lingers=bool(failure) and cluster.rank == 0)
 
 
 def _waiting(seconds: float) -> str:

@@ -28,7 +28,8 @@ T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WARN_AFTER = 30.0
 LONGEST_POLL = 0.2
-_ENDED = "abreast/ended"
+ENDED = "abreast/ended"
+"""A key of the store. Once it is set, every barrier raises with its text."""
 HAS_LIBUV = os.name != "nt"
 """torch's wheels for Windows are built without it, and TCPStore does not fall back by itself."""
 
@@ -134,7 +135,7 @@ def opened_store(cluster: Cluster, timeout: float, known: dist.Store | None = No
             return True
 
         where = f"{address}, port {cluster.port} (MASTER_ADDR, MASTER_PORT)"
-        _wait(answers, lambda: f"rank 0 does not answer at {where}: {problem}", cluster, timeout)
+        wait(answers, lambda: f"rank 0 does not answer at {where}: {problem}", cluster, timeout)
         yield connect_store(address, cluster.port, timeout)
 
 
@@ -164,7 +165,7 @@ def _store_of_one_host(cluster: Cluster, timeout: float) -> Iterator[dist.Store]
         return None
 
     absent = "rank 0 is not on this host. A job on several hosts needs MASTER_ADDR and MASTER_PORT"
-    yield connect_store("127.0.0.1", _wait(port, lambda: absent, cluster, timeout), timeout)
+    yield connect_store("127.0.0.1", wait(port, lambda: absent, cluster, timeout), timeout)
 
 
 def _launcher_process() -> int:
@@ -195,7 +196,7 @@ def barrier(
 
     def poll() -> list[_Entry] | None:
         nonlocal prefix, arrived
-        ended = store.check([_ENDED])  # read first: a process may pass this barrier and then end
+        ended = store.check([ENDED])  # read first: a process may pass this barrier and then end
         if cluster.rank != 0 and not store.check(["abreast/round"]):
             return None
         current = f"abreast/{mine.token}" if cluster.rank == 0 else store.get("abreast/round").decode()
@@ -209,7 +210,7 @@ def barrier(
             store.set(f"{prefix}/final", _encode(arrived))
         final = _decode(store.get(f"{prefix}/final")) if store.check([f"{prefix}/final"]) else []
         if ended and mine not in final:
-            raise CollectiveError(store.get(_ENDED).decode())
+            raise CollectiveError(store.get(ENDED).decode())
         return final if mine in final else None
 
     def absent() -> str:
@@ -222,7 +223,7 @@ def barrier(
         return f"{who} did not arrive" + (f", and {failed.rstrip('.')}" if failed else "")
 
     try:
-        entries = sorted(_wait(poll, absent, cluster, timeout), key=lambda entry: entry.rank)
+        entries = sorted(wait(poll, absent, cluster, timeout), key=lambda entry: entry.rank)
         store.add(f"{prefix}/read", 1)
         deadline = time.monotonic() + 2
         while cluster.rank == 0 and store.add(f"{prefix}/read", 0) < len(entries) and time.monotonic() < deadline:
@@ -230,7 +231,7 @@ def barrier(
     except dist.DistError as error:
         raise CollectiveError(f"The job did not gather before rank 0 left: {absent()}.") from error
     except CollectiveError:
-        if cluster.rank == 0 and not store.check([_ENDED]):
+        if cluster.rank == 0 and not store.check([ENDED]):
             store.set(f"{prefix}/final", _encode(arrived))
         raise
     if failed := first_failure({entry.rank: entry.failure for entry in entries}, word):
@@ -243,12 +244,10 @@ def barrier(
     return prefix, _rank_info(mine, entries)
 
 
-def announce_end(store: dist.Store, cluster: Cluster, failure: str) -> None:
-    """Makes every later barrier on the store raise, since this process is about to exit."""
-    with contextlib.suppress(dist.DistError):
-        how = f"with {failure}" if failure else "without making this call. Every node must make the same calls."
-        store.set(_ENDED, f"node {cluster.rank} has ended {how}")
-        time.sleep(3 * LONGEST_POLL if failure and cluster.rank == 0 else 0)  # the store ends with this process
+def announce(store: dist.Store, key: str, text: str, *, lingers: bool) -> None:
+    """Leaves word for those who poll. The store's own process `lingers`, since it may be about to exit."""
+    store.set(key, text)
+    time.sleep(3 * LONGEST_POLL if lingers else 0)
 
 
 def first_failure(failures: Mapping[int, str], word: str) -> str | None:
@@ -302,7 +301,7 @@ def _conflict(entries: list[_Entry], cluster: Cluster, word: str) -> str | None:
     return f"{count} processes have been given {word} {rank} (RANK, NODE_RANK)" if count > 1 else None
 
 
-def _wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: Cluster, timeout: float) -> T:
+def wait(attempt: Callable[[], T | None], problem: Callable[[], str], cluster: Cluster, timeout: float) -> T:
     """Polls until `attempt` returns something. `problem` says what is missing, for the warning and the error."""
     began, warned = time.monotonic(), False
     while (result := attempt()) is None:

@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 
 from abreast import comm
-from abreast.launcher import process_group, rendezvous, serialization, settings, signals, warm_start
+from abreast.launcher import early_errors, process_group, rendezvous, serialization, settings, signals, warm_start
 from abreast.launcher.backend import RankCall, backend_for
 from abreast.launcher.failures import Failure
 from abreast.launcher.fork_server import Channel
@@ -118,6 +118,7 @@ def _run(caller: Channel, folder: str, spec: WorkerSpec, parts: dict[str, Any]) 
     job.on_message = lambda message: caller.send(("message", cloudpickle.dumps(message)))
     if spec.store:
         job.store = rendezvous.connect_store(*spec.store, spec.timeout)
+        early_errors.wait_for_workers(job.store, spec.prefix, spec.info, spec.timeout)
     else:
         job.store = dist.FileStore(os.path.join(folder, "store"), -1)
     task = RankCall(parts.pop(""), parts, spec.shared, job.on_message, spec.timeout)

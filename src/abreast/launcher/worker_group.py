@@ -21,7 +21,7 @@ from typing import Any
 
 from abreast import comm
 from abreast.errors import AbreastWarning, CollectiveError, SetupError, WorkerError
-from abreast.launcher import process_group, serialization, settings, warm_start
+from abreast.launcher import early_errors, process_group, serialization, settings, warm_start
 from abreast.launcher.backend import RankCall, backend_for
 from abreast.launcher.environment import Cluster
 from abreast.launcher.failures import Failure, cause_among
@@ -52,18 +52,26 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
         payload = serialization.serialize(serialization.with_carrier({**task.parts, "": task.fn}), shared=task.shared)
     with contextlib.closing(payload):
         specs = _specs(plan, task, count, payload.manifest, catching)
-        with catching_signals() as signals:
-            for attempt in range(restarts + 1):
-                payload.refill()
-                group = WorkerGroup([spec._replace(restarts=attempt) for spec in specs], payload, task.on_message)
-                # Either frees the serialized copy of the model.
-                group.on_loaded = payload.close if attempt == restarts else payload.release
-                group.run(signals)
-                cause = cause_among(group.failures) if group.failures else None
-                if cause is None or not cause.died or signals.received or attempt == restarts:
-                    break
-                headline = cause.text.partition("\n")[0]
-                warnings.warn(f"{headline} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=3)
+        with early_errors.telling_workers(plan, specs[0].prefix):
+            return _run_attempts(specs, payload, task, restarts)
+
+
+def _run_attempts(
+    specs: Sequence[WorkerSpec], payload: serialization.Payload, task: RankCall, restarts: int
+) -> list[Any]:
+    catching = specs[0].catching
+    with catching_signals() as signals:
+        for attempt in range(restarts + 1):
+            payload.refill()
+            group = WorkerGroup([spec._replace(restarts=attempt) for spec in specs], payload, task.on_message)
+            # Either frees the serialized copy of the model.
+            group.on_loaded = payload.close if attempt == restarts else payload.release
+            group.run(signals)
+            cause = cause_among(group.failures) if group.failures else None
+            if cause is None or not cause.died or signals.received or attempt == restarts:
+                break
+            headline = cause.text.partition("\n")[0]
+            warnings.warn(f"{headline} Restart {attempt + 1} of {restarts}.", AbreastWarning, stacklevel=4)
     if cause is not None and not (signals.received and (cause.died or not catching)):
         raise cause.error()
     if group.interrupted or cause is not None or (signals.received and not catching):
