@@ -26,6 +26,7 @@ from abreast.launcher.environment import ATTEMPT, LOCK_PATIENCE, restarts_by_lau
 from abreast.launcher.failures import Failure
 from abreast.launcher.local_ranks import LocalRanks
 from abreast.launcher.membership import (
+    ON_BROKEN_COLLECTIVE,
     Exit,
     Node,
     Round,
@@ -83,6 +84,17 @@ def run_node(
     if error:
         raise (SetupError if code == 2 else WorkerError)(error)
     return code
+
+
+def refuse_node(command: Sequence[str], nodes: Nodes, reason: str, *, timeout: float) -> None:
+    """Ends the job on the other nodes, which would wait for this one. A range of nodes goes on without it."""
+    if nodes.most == 1 or nodes.elastic:
+        return
+    _say(f"{reason} Waiting up to {timeout:g} s to tell the other nodes.")
+    with tempfile.TemporaryDirectory(prefix="abreast-") as folder, contextlib.suppress(SetupError):
+        agent = _Agent(command, Sources(None), 1, nodes, 0, timeout, Path(folder), None)
+        agent.roster.update(fault=reason)
+        agent.run()
 
 
 def _say(text: str) -> None:
@@ -195,6 +207,8 @@ class _Agent:
         me = self.me
         if me.state == "running" or leader.round is None or leader.round.id in self.checked:
             return None
+        if me.fault:
+            return me.fault
         self.checked.add(leader.round.id)
         if leader.round.place_of(me.node) is not None:
             return None
@@ -237,6 +251,7 @@ class _Agent:
             state="running" if ranks.running else "done" if ranks.finished == me.node.processes else "waiting",
             ending=ranks.finished > 0,
             exit=min(ranks.exits, default=None),
+            left=min(ranks.left, default=None),
             resumes=me.resumes or ranks.resumes,
             sources=self.sources.hashes,
         )
@@ -324,6 +339,8 @@ class _Agent:
         self.roster.update(problem=problem and f"{news} {problem}".lstrip())
         last_call = min(SETTLE if self.roster.rounds() else LAST_CALL, self.timeout / 2)
         if not problem and (len(followers) >= self.nodes.most or quiet >= last_call or self._is_overdue()):
+            if faulty := next((each for each in followers if each.fault), None):
+                return self._conclude(2, f"{faulty.node.name} cannot start: {faulty.fault}")
             self._announce(followers[: self.nodes.most], news, used)
         return None
 
@@ -346,6 +363,9 @@ class _Agent:
             change = f"{name_nodes(missing)} left"
         if change is not None:
             return f"{change}.", last.restarts + (not self.nodes.elastic)
+        left = [status.left for status in self.roster.entered(last) if status.left is not None]
+        if failed and failed.blameless == ON_BROKEN_COLLECTIVE and left:
+            return f"rank {min(left)} exited while other ranks waited for it.", last.restarts + 1
         text = Failure.of_death(failed.rank, failed.code).text if failed else next(iter(stops.values()), "")
         return text, last.restarts + 1
 
@@ -421,7 +441,7 @@ class _Agent:
     def _enter(self, round_: Round, stops: dict[Stop, str]) -> None:
         place, sizes = round_.place_of(self.me.node), [node.processes for node in round_.nodes]
         assert place is not None
-        self.roster.update(place=place, state="waiting", ending=False, stops=stops, exit=None, problem="")
+        self.roster.update(place=place, state="waiting", ending=False, stops=stops, exit=None, left=None, problem="")
         self.roster.update(resumes=self.me.resumes or round_.attempt > 0)
         self.ranks = LocalRanks(self.folder / round_.id, self.sources, self.reaper)
         if round_.number and (paths := edited(self.sources.hashes)):
