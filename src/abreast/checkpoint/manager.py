@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from abreast.checkpoint.encoding import is_sharded
-from abreast.checkpoint.folder import BEST, RunFolder, earlier_run
+from abreast.checkpoint.folder import RunFolder, earlier_run
+from abreast.checkpoint.layout import weight_bytes
 from abreast.checkpoint.manifest import Damaged, step_name, verify, verify_sizes
 from abreast.checkpoint.resuming import newest, newest_steps
+from abreast.checkpoint.store import BEST
 from abreast.checkpoint.together import together
 from abreast.checkpoint.write import Write
-from abreast.checkpoint.writing import Writer, weight_bytes
+from abreast.checkpoint.writing import Writer
 from abreast.comm import World
 from abreast.errors import AbreastWarning, CheckpointError, SetupError, unknown_name
 from abreast.storage.paths import for_users
@@ -126,7 +128,7 @@ class CheckpointManager:
     def _best_on_disk(self) -> float | None:
         """The score to beat. Only what is on the disk counts."""
         path = self._folder.checkpoints / BEST
-        if self._metric is not None and path.exists():
+        if self._metric is not None and BEST in self._folder.whole():
             try:
                 score = (verify_sizes if self._folder.bucket else verify)(path).get("score") or {}
                 if (score.get("metric"), score.get("mode")) == (self._metric, self._mode):

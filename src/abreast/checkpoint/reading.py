@@ -17,7 +17,6 @@ from torch import Tensor
 
 from abreast.checkpoint.archive import older_rows
 from abreast.checkpoint.decoding import decode
-from abreast.checkpoint.folder import BEST, RunFolder
 from abreast.checkpoint.manifest import (
     MANIFEST,
     TENSORS,
@@ -30,6 +29,7 @@ from abreast.checkpoint.manifest import (
     verify_files,
     verify_sizes,
 )
+from abreast.checkpoint.store import BEST, Store
 from abreast.checkpoint.tensorfile import TensorShards, map_shards
 from abreast.errors import CheckpointError
 from abreast.storage.paths import Location, as_location, reach
@@ -78,7 +78,7 @@ def opened(path: Location, *, best: bool = False) -> Iterator[Opened]:
 def _candidates(path: Location, best: bool) -> list[Location]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a checkpoint or a run's folder.")
-    folder = RunFolder(path)
+    folder = Store(path)
     is_run = folder.checkpoints.is_dir()
     if (path / MANIFEST).exists() or (not is_run and path.resolve().parent.name == "checkpoints" and path.is_dir()):
         if best:

@@ -12,9 +12,10 @@ from torch import Tensor
 from abreast.checkpoint.archive import older_rows
 from abreast.checkpoint.disk import write_file
 from abreast.checkpoint.encoding import is_sharded
-from abreast.checkpoint.folder import BEST, RunFolder
+from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manifest import Manifest, read_manifest, shard_names, verify, verify_files, verify_sizes
 from abreast.checkpoint.reading import download_folder, is_large, load, newest_valid
+from abreast.checkpoint.store import BEST
 from abreast.checkpoint.tensorfile import TensorShards, map_shards, read_header, serialize
 from abreast.checkpoint.together import together
 from abreast.errors import CheckpointError

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.checkpoint.disk import FileInfo, write_file
-from abreast.checkpoint.folder import BEST
 from abreast.checkpoint.staging import CachedFile
+from abreast.checkpoint.store import BEST
 from abreast.errors import CheckpointError
 from abreast.storage import paths
 from abreast.storage.paths import Content, Location

@@ -6,7 +6,6 @@ a temporary file and waits its turn there. It is dropped if enough later ones co
 
 from __future__ import annotations
 
-import json
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,28 +13,25 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from torch import Tensor
-
 from abreast.checkpoint.archive import Archive
 from abreast.checkpoint.disk import write_file
 from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
-from abreast.checkpoint.folder import BEST, RunFolder
-from abreast.checkpoint.manifest import MANIFEST, TENSORS, TREE, WEIGHTS, shard_name, step_name
+from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.layout import by_file, encode, files_of, tree_of
+from abreast.checkpoint.manifest import MANIFEST, TREE, step_name
 from abreast.checkpoint.staging import StagingBuffer, spool
-from abreast.checkpoint.tensorfile import is_storable, serialize
+from abreast.checkpoint.store import BEST
 from abreast.checkpoint.together import together
 from abreast.checkpoint.write import Files, Write
 from abreast.errors import CheckpointError
 from abreast.storage import paths
-from abreast.storage.paths import Content, Location
+from abreast.storage.paths import Location
 from abreast.storage.remote import without_retries
 
 if TYPE_CHECKING:
     from abreast.comm import World
 
 RECEIPT_SECONDS = 120.0  # how long a network file system may take to show rank 0 a file that is written
-
-Offsets = Mapping[str, Sequence[int]]
 
 
 class Writer:
@@ -66,7 +62,7 @@ class Writer:
         """Collective: a dry run that raises if the snapshot cannot be stored, and reserves the staging buffer."""
 
         def dry_run() -> None:
-            tensors = _encode(snapshot, self._archive)[0].tensors
+            tensors = encode(snapshot, self._archive)[0].tensors
             if not any(map(is_sharded, tensors.values())):
                 self._staging.reserve(tensors)
 
@@ -79,7 +75,7 @@ class Writer:
 
         def prepare() -> tuple[str, str, list[int]] | None:
             nonlocal encoded, metadata
-            encoded, metadata = _encode(snapshot, self._archive if world.is_main else None, **metadata)
+            encoded, metadata = encode(snapshot, self._archive if world.is_main else None, **metadata)
             if not world.is_main:
                 return None
             in_place = folder.bucket and names[0] not in self._taken
@@ -119,13 +115,13 @@ class Writer:
             tensors |= shards
         elif dtensors:
             raise CheckpointError(f"Cannot save the DTensor {next(iter(dtensors))} beside a model that is not sharded.")
-        elif cached := self._staging.write_directly(cast(Path, write.folder), _by_file(encoded, tensors), patient=last):
-            return {**cached, TREE: _tree(encoded)}
+        elif cached := self._staging.write_directly(cast(Path, write.folder), by_file(encoded, tensors), patient=last):
+            return {**cached, TREE: tree_of(encoded)}
         if not any(each.staged and not each.join(0) for each in self._running):
             write.staged = True
-            return dict(_files(encoded, self._staging.copy(tensors), offsets, self._world.rank))
+            return dict(files_of(encoded, self._staging.copy(tensors), offsets, self._world.rank))
         try:
-            return {name: spool(data) for name, data in _files(encoded, tensors, offsets, self._world.rank).items()}
+            return {name: spool(data) for name, data in files_of(encoded, tensors, offsets, self._world.rank).items()}
         except OSError as error:
             write.failure = f"an earlier upload is still going, and no temporary file could hold this one ({error})"
             return {}
@@ -276,60 +272,19 @@ class Writer:
 def write_alone(folder: RunFolder, snapshot: Mapping[str, Any], *, keep: int | None, **metadata: Any) -> None:
     """Writes an unsharded snapshot now, from any rank. It makes no copy first, since memory may be what ran out."""
     archive, name = Archive(folder.path, folder.newest_manifest().get("history")), step_name(snapshot["step"])
-    encoded, metadata = _encode(snapshot, archive, **metadata)
+    encoded, metadata = encode(snapshot, archive, **metadata)
     with ExitStack() as stack:
-        if folder.bucket:  # it would take a while to learn whether rank 0 lives
-            written, keep = (
-                folder.scratch() if name in paths.names(folder.checkpoints) else folder.checkpoints / name,
-                None,
-            )
+        if folder.bucket:
+            written = folder.scratch() if name in paths.names(folder.checkpoints) else folder.checkpoints / name
+            keep = None  # it would take a while to learn whether rank 0 lives
         else:
             stack.callback(folder.remove, written := folder.scratch())
             try:
                 stack.enter_context(folder.writing(0))
             except CheckpointError:  # rank 0 lives, and may be pruning
                 keep = None
-        infos = {name: write_file(written / name, data) for name, data in _files(encoded, encoded.tensors).items()}
+        infos = {name: write_file(written / name, data) for name, data in files_of(encoded, encoded.tensors).items()}
         archive.write(sync_folders=not folder.bucket)
         folder.commit(written, [name], metadata, infos)
         if keep is not None:
             folder.prune(keep, snapshot["step"])
-
-
-def _encode(
-    snapshot: Mapping[str, Any], archive: Archive | None, **metadata: Any
-) -> tuple[EncodedSnapshot, dict[str, Any]]:
-    """The snapshot without the older rows of its history, and what its manifest says. Without an `archive`, no rows."""
-    state, metadata = snapshot["state"], {"step": snapshot["step"], "epoch": snapshot["epoch"], **metadata}
-    if isinstance(state, dict) and "history" in state:
-        rows: list[Any] = []
-        if archive is not None:
-            metadata["history"], rows = archive.split(state["history"], weight_bytes(snapshot["weights"]))
-        state = {**state, "history": rows}
-    return EncodedSnapshot({"weights": snapshot["weights"], "state": state}), metadata
-
-
-def weight_bytes(weights: Mapping[str, Any]) -> int:
-    return sum(value.nbytes for name, value in weights.items() if is_storable(name, value))
-
-
-def _by_file(
-    encoded: EncodedSnapshot, tensors: Mapping[str, Tensor], offsets: Offsets | None = None, rank: int = 0
-) -> dict[str, dict[str, Tensor]]:
-    """With `offsets`, the tensors that have one go into this rank's file of shards."""
-    state = dict(tensors)
-    weights = {name: state.pop(name) for name in (encoded.weight_names if offsets is None else offsets)}
-    return {WEIGHTS if offsets is None else shard_name(rank): weights} | ({} if rank else {TENSORS: state})
-
-
-def _files(
-    encoded: EncodedSnapshot, tensors: Mapping[str, Tensor], offsets: Offsets | None = None, rank: int = 0
-) -> dict[str, Content]:
-    groups = _by_file(encoded, tensors, offsets, rank)
-    files = {name: serialize(group, None if name == TENSORS else offsets) for name, group in groups.items()}
-    return files if rank else {**files, TREE: _tree(encoded)}
-
-
-def _tree(encoded: EncodedSnapshot) -> Content:
-    tree = encoded.tree  # not `encoded`, whose tensors would stay alive
-    return Content(lambda: [json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()])

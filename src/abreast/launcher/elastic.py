@@ -20,9 +20,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from abreast.checkpoint.locking import LOCK_PATIENCE
 from abreast.errors import SetupError, WorkerError
 from abreast.launcher import heartbeats, local_ranks, rendezvous
-from abreast.launcher.environment import ATTEMPT, LOCK_PATIENCE, restarts_by_launcher
+from abreast.launcher.environment import ATTEMPT, restarts_by_launcher
 from abreast.launcher.failures import Failure
 from abreast.launcher.local_ranks import LocalRanks
 from abreast.launcher.membership import (
