@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
 from hashlib import blake2s
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from abreast.registry import generator_backend
 
 # A seed is a hash of the run's seed and a path of numbers. These begin a path; the engine uses 0 to 3.
 ORDER, OWN_GENERATOR, LOADING, STREAM, WORKER, RANK, EVALUATION = range(10, 17)
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 _MT19937_STATE = struct.Struct("=625I")  # 624 words, and the position among them
 _unpack_seeds = struct.Struct("<QQQI4x").unpack
@@ -146,3 +149,23 @@ def own_generators_seeded(holders: Iterable[object], seed: int, *path: int) -> I
                 undo.callback(setattr, bits, "state", bits.state)
                 bits.state = type(bits)(value).state
         yield
+
+
+def generator_state(generator: Any) -> Any:
+    """Of one of the GENERATORS, with no tensor in it."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

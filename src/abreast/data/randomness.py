@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from abreast.data.references import reachable
+from abreast.rng import GENERATORS, generator_state, set_generator_state
 
 WATCHED_LOADS = 4
 AUGMENTATION = (
     "The dataset or the collate function draws random numbers, and batches are cut into one piece per process, so the "
     "result depends on the process count. Set micro_batch_size to a number."
 )
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _GLOBAL = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 
 
@@ -28,7 +28,7 @@ class PrivateGenerators:
         self._found = {
             id(value): (name, value)
             for name, value in reachable(*holders)
-            if isinstance(value, _KINDS)
+            if isinstance(value, GENERATORS)
             and not isinstance(value, random.SystemRandom)
             and not any(value is known for known in _GLOBAL)
         }
@@ -37,7 +37,7 @@ class PrivateGenerators:
         return bool(self._found)
 
     def states(self) -> list[str]:
-        return [repr(_plain(_get_state(generator))) for _, generator in self._found.values()]
+        return [repr(_plain(generator_state(generator))) for _, generator in self._found.values()]
 
     def moved_since(self, states: list[str]) -> str | None:
         """The name of a generator that has been drawn from."""
@@ -46,12 +46,12 @@ class PrivateGenerators:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        saved = [(generator, _get_state(generator)) for _, generator in self._found.values()]
+        saved = [(generator, generator_state(generator)) for _, generator in self._found.values()]
         try:
             yield
         finally:
             for generator, state in saved:
-                _set_state(generator, state)
+                set_generator_state(generator, state)
 
 
 def private_generator_warning(name: str) -> str:
@@ -72,23 +72,6 @@ def drawn_since(seed: Callable[[], None]) -> dict[int, float]:
 def next_draws() -> tuple[float, ...]:
     """A number from each global generator."""
     return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _plain(state: Any) -> Any:

@@ -6,7 +6,6 @@ import ctypes
 import io
 import mmap
 import pickle
-import random
 import zlib
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast import _torch
+from abreast.launcher.serialization.mapped import has_private_pages, memory_span
 from abreast.launcher.serialization.payload import own_shared_memory
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 LARGE = 1 << 18
 """From this many bytes on, the kernel is asked which pages were written."""
 BLOCK, SAMPLED_BLOCKS = 4096, 1024
@@ -34,8 +33,7 @@ def of_array(value: Any, is_data: bool) -> object:
             return None
         if value.dtype.hasobject:
             return of_pickle(value)
-        reach = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
-        start, size = value.ctypes.data + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + value.itemsize
+        start, size = memory_span(value)
         digest = zlib.crc32(value.tobytes()) if size < LARGE else _of_memory(start, size, is_data)
         return value.shape, value.dtype, digest
     if is_lazy(value):
@@ -64,8 +62,9 @@ def _of_memory(address: int, size: int, is_data: bool) -> int:
         return zlib.crc32(memory)
     data = np.frombuffer(memory, np.uint8)
     edges = zlib.crc32(data[-max(mmap.PAGESIZE, BLOCK) :].data, zlib.crc32(data[: mmap.PAGESIZE].data))
+    # Workers map the data copy-on-write, so a page is their own only once it is written.
     is_own = any(address in place for place in own_shared_memory)
-    written = is_own or _has_private_pages(address + mmap.PAGESIZE, size - 2 * mmap.PAGESIZE)
+    written = is_own or has_private_pages(address + mmap.PAGESIZE, size - 2 * mmap.PAGESIZE)
     if written is False:
         return edges
     blocks = data[: size - size % BLOCK].view(np.uint64).reshape(-1, BLOCK // 8)
@@ -75,38 +74,6 @@ def _of_memory(address: int, size: int, is_data: bool) -> int:
     shifted = data[4 : 4 + size - BLOCK - size % BLOCK].view(np.uint64).reshape(-1, BLOCK // 8) if written else blocks
     last = zlib.crc32(data[-2 * BLOCK :].data, edges)
     return zlib.crc32((blocks @ _WEIGHTS).data, zlib.crc32((shifted @ _WEIGHTS).data, last))
-
-
-def _has_private_pages(address: int, size: int) -> bool | None:
-    """Workers map the data copy-on-write, so a page is their own only once it is written. None where it is unknown."""
-    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            file.seek(first * 8)
-            flags = np.frombuffer(file.read((last - first + 1) * 8), np.uint64) >> np.uint64(61)
-    except OSError:
-        return None
-    # The three bits say: present, swapped out, and backed by a file.
-    return bool(((flags > 1) & (flags % 2 == 0)).any()) if len(flags) == last - first + 1 else None
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 class _Digest(io.RawIOBase):

@@ -37,6 +37,7 @@ from abreast import _torch
 from abreast.handback import fingerprints
 from abreast.launcher.serialization.origins import is_users
 from abreast.optim.wrappers import layers_of
+from abreast.rng import GENERATORS, generator_state
 from abreast.update.watch.holdings import is_metric
 
 WIDTH, MOST_NODES = 64, 50_000
@@ -108,7 +109,7 @@ class Node:
             return fingerprints.of_array(self.value, self.side in ("order", "samples", "shards"))
         if self.part in ("generator", "pickle"):
             is_generator = self.part == "generator"
-            return fingerprints.of_pickle(fingerprints.generator_state(self.value) if is_generator else self.value)
+            return fingerprints.of_pickle(generator_state(self.value) if is_generator else self.value)
         return contents(self.value, self.part, self.keys)
 
 
@@ -303,7 +304,7 @@ class Graph:
                 self._add(inner, node, (("attribute", key),), type(inner).__name__ if key == "__self__" else "")
         elif id(value) in self.optimizers:
             self._enter_optimizer(node)
-        elif issubclass(kind, fingerprints.GENERATORS):
+        elif issubclass(kind, GENERATORS):
             self._watch(node, "generator")
         elif issubclass(kind, ModuleType) or is_abreasts(value) or (is_metric(value) and not self._whole):
             pass

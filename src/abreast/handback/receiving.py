@@ -30,6 +30,7 @@ from abreast.launcher.failures import Failure, cause_among
 from abreast.loop import Call
 from abreast.optim.schedules import bare
 from abreast.placement import CPU, overwrite, swap_in
+from abreast.rng import set_generator_state
 from abreast.state import TrainState
 
 MOST_NAMES = 6
@@ -178,7 +179,7 @@ def _can_take(target: Any) -> bool:
 def _overwrite(target: Any, edit: Edit, value: Any) -> None:
     try:
         if edit.part == "generator":
-            fingerprints.set_generator_state(target, value)
+            set_generator_state(target, value)
         elif edit.part == "pickle" and hasattr(type(target), "__setstate__"):
             target.__setstate__(value.__reduce_ex__(4)[2])
             if fingerprints.of_pickle(target) != fingerprints.of_pickle(value):

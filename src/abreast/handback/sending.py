@@ -19,7 +19,7 @@ from abreast.comm import World
 from abreast.data import samplers
 from abreast.data.transfer import to_device
 from abreast.engine import Engine
-from abreast.handback import fingerprints, rehearsal
+from abreast.handback import rehearsal
 from abreast.handback.changes import (
     LONG,
     WHOLE_RUN,
@@ -41,6 +41,7 @@ from abreast.loop import Call
 from abreast.optim.gradients import is_dtensor
 from abreast.optim.schedules import bare
 from abreast.placement import CPU
+from abreast.rng import generator_state
 from abreast.run import Run
 from abreast.state import TrainState
 
@@ -227,7 +228,7 @@ class Sender:
             value = node.value.detach() if hasattr(node.value, "detach") else node.value.view()
             value = value, getattr(node.value, "requires_grad", False)
         elif node.part == "generator":
-            value = fingerprints.generator_state(node.value)
+            value = generator_state(node.value)
         elif node.part == "pickle":
             value = _Reduced(node.value)
         elif node.part == "sequence":

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import random
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,8 +24,8 @@ from abreast.data.transfer import copy_batch
 from abreast.launcher.serialization import reducers
 from abreast.launcher.serialization.diagnosis import names_used
 from abreast.launcher.serialization.origins import has_users_code, is_users, namespace
+from abreast.rng import GENERATORS
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 COPIED_DATA = 1 << 24
 """How many bytes of the data each copy gets for itself. All copies share the rest."""
 

@@ -92,9 +92,9 @@ class Mappings:
         if (region, access) not in self._maps:
             self._maps[region, access] = self._open(region, access)
         found, offset = self._maps[region, access], address - region.start
-        if found is None or offset + size > found.size or (not region.shared and _was_written(address, size)):
+        if found is None or offset + size > found.size:
             return None
-        return found, offset
+        return (found, offset) if region.shared or has_private_pages(address, size) is False else None
 
     def _open(self, region: Region, access: int) -> FileMap | None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -117,8 +117,7 @@ class Mappings:
             root = root.base
         if root.base is None or isinstance(root.base, bytes) or not array.size or array.dtype.hasobject:
             return None
-        first, reach = array.ctypes.data, [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-        low, size = first + sum(each for each in reach if each < 0), sum(map(abs, reach)) + array.itemsize
+        low, size = memory_span(array)
         if (region := self.region(root, low, size)) is None:
             return None
         is_memmap = isinstance(array, np.memmap)
@@ -127,7 +126,7 @@ class Mappings:
             in_band = is_memmap or not array.flags.forc
             plain = array.view(np.ndarray)
             return (_as_kind, (plain.copy("K"), type(array))) if in_band else None
-        layout = array.shape, array.dtype, found[1] + first - low, array.strides
+        layout = array.shape, array.dtype, found[1] + array.ctypes.data - low, array.strides
         attributes = {name: value for name, value in vars(array).items() if name != "_mmap"} if is_memmap else None
         return _view, (found[0], layout, array.flags.writeable, attributes, array is root)
 
@@ -144,18 +143,26 @@ def _still_exists(region: Region) -> bool:
     return False
 
 
-def _was_written(address: int, size: int) -> bool:
-    """Whether a page of this copy-on-write memory has been copied, and so may differ from the file."""
+def memory_span(array: np.ndarray) -> tuple[int, int]:
+    """The lowest address of an array that is not empty, and the number of bytes from there to its end."""
+    reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return array.ctypes.data + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + array.itemsize
+
+
+def has_private_pages(address: int, size: int) -> bool | None:
+    """Whether a page of this copy-on-write memory has been copied, and so may differ from the file. None if unknown."""
     first, stop = address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE)
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
         for page in range(first, stop, _PAGES_PER_READ):
             count = min(stop - page, _PAGES_PER_READ)
             # The top three bits of a page's entry: in memory, swapped out, the file's own.
             states = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * page), np.uint64) >> np.uint64(61)
-            if len(states) < count or ((states > 0) & (states % 2 == 0)).any():
+            if len(states) < count:
+                return None
+            if ((states > 0) & (states % 2 == 0)).any():
                 return True
         return False
-    return True
+    return None
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import random
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -11,15 +10,13 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from abreast import _torch
+from abreast.rng import GENERATORS
 from abreast.tree import SCALAR_TYPES
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 OPAQUE = (Tensor, Dataset, ModuleType, type)
 MOST_ITEMS, MOST_DEPTH, MOST_OBJECTS = 64, 4, 100_000
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))

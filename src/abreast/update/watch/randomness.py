@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 
-from abreast.update.watch.holdings import GENERATORS
+from abreast.rng import GENERATORS
 
 MOST_BLOCKS = 500
 """How far a Mersenne Twister is followed, in blocks of 624 words."""
