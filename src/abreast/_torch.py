@@ -363,12 +363,17 @@ def global_hooks() -> dict[str, Any]:
         for name, value in vars(module).items()
         if name.startswith("_global_")
     }
-    return {**tables, "next id": torch.utils.hooks.RemovableHandle.next_id}
+    # A class's `step` calls the hooks once an instance has been made. A subclass's `super().step()` then repeats them.
+    kinds = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    hooked = [name for name, kind in kinds.items() if hasattr(vars(kind).get("step"), "hooked")]
+    return {**tables, "next id": torch.utils.hooks.RemovableHandle.next_id, "hooked steps": hooked}
 
 
 def set_global_hooks(hooks: dict[str, Any]) -> None:
     handles = torch.utils.hooks.RemovableHandle  # a new hook must not take the id of one that came with the model
     handles.next_id = max(handles.next_id, hooks.pop("next id"))
+    for name in hooks.pop("hooked steps"):
+        install_step_hooks(object.__new__(getattr(torch.optim, name)))
     for path, value in hooks.items():
         module, _, name = path.rpartition(".")
         if isinstance(table := getattr(sys.modules[module], name), dict):  # other modules have imported it

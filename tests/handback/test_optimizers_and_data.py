@@ -30,6 +30,8 @@ class Lookahead(torch.optim.SGD):
 
 
 def test_an_optimizers_own_lists_and_what_its_hooks_change_come_back():
+    make_sgd(make_model())  # from now on SGD's own step calls the hooks too, which it must do in the workers as well
+
     def train(loop):
         model, calls = make_model(), []
         optimizer, average = Lookahead(model.parameters()), AveragedModel(model)
