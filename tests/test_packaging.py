@@ -56,22 +56,39 @@ def site(tmp_path_factory):
     return folder / "site"
 
 
-CHECKS = """
-import pathlib, sys
-assert pathlib.Path(abreast.__file__).parents[1] == pathlib.Path(sys.argv[1])
-print("accuracy:", (model(x).argmax(1) == x[:, :3].argmax(1)).float().mean().item())
+STRATEGIES = ["fsdp", "torch-ddp", "ddp"]
+WITH_EACH_STRATEGY = """
+import contextlib, functools, os, pathlib, sys, torch, abreast
+
+site, example, *strategies = sys.argv[1:]
+assert pathlib.Path(abreast.__file__).parents[1] == pathlib.Path(site)
+trainer_class, folder = abreast.Trainer, pathlib.Path.cwd()
+for strategy in strategies:
+    (folder / strategy).mkdir()
+    os.chdir(folder / strategy)
+    torch.manual_seed(0)
+    abreast.Trainer = functools.partial(trainer_class, strategy=strategy)
+    with open("printed", "w", encoding="utf-8") as file:
+        with contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+            exec(compile(pathlib.Path(example).read_text(encoding="utf-8"), example, "exec"))
+        print("accuracy:", (model(x).argmax(1) == x[:, :3].argmax(1)).float().mean().item(), file=file)
 """
 
 
+@pytest.fixture(scope="module")
+def first_example(site, tmp_path_factory):
+    """A folder for each strategy, with what the example printed. One script runs all, to share its imports."""
+    folder, readme = tmp_path_factory.mktemp("example"), (ROOT / "README.md").read_text(encoding="utf-8")
+    source = re.search(r"^```python\n(.*?)^```$", readme, re.MULTILINE | re.DOTALL)[1]
+    example = write_script(folder, source, "first.py")
+    command = [sys.executable, write_script(folder, WITH_EACH_STRATEGY), site, example, *STRATEGIES]
+    run(command, cwd=folder, env={"PYTHONPATH": site}, timeout=220)
+    return folder
+
+
 @pytest.mark.backend
-@pytest.mark.parametrize("strategy", ["ddp", "torch-ddp", "fsdp"])
-def test_the_readmes_first_example_trains_from_the_wheel(strategy, site, tmp_path):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    example = re.search(r"^```python\n(.*?)^```$", readme, re.MULTILINE | re.DOTALL)[1]
-    choice = f"abreast.Trainer = functools.partial(abreast.Trainer, strategy={strategy!r})"
-    script = write_script(
-        tmp_path, f"import functools, torch, abreast\ntorch.manual_seed(0)\n{choice}\n{example}{CHECKS}"
-    )
-    done = run([sys.executable, script, site], cwd=tmp_path, env={"PYTHONPATH": site}, timeout=220)
-    assert f"2 processes on cpu, strategy {strategy}" in done.stdout + done.stderr
-    assert float(done.stdout.rpartition("accuracy:")[2]) > 0.9  # a third by chance
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_readmes_first_example_trains_from_the_wheel(strategy, first_example):
+    printed = (first_example / strategy / "printed").read_text(encoding="utf-8")
+    assert f"2 processes on cpu, strategy {strategy}" in printed
+    assert float(printed.rpartition("accuracy:")[2]) > 0.9  # a third by chance
