@@ -104,12 +104,12 @@ def serve(orders, steps, run_dir):
             orders.send(str(error))
 
 
-def wait_for(condition, launcher=None):
+def wait_for(condition, launcher=None, every=0.0005):
     deadline = time.monotonic() + 200
     while not (value := condition()):
         if time.monotonic() > deadline or (launcher and not launcher.is_alive()):
             raise SystemExit("The job ended by itself, or did not get where it should.")
-        time.sleep(0.0005)
+        time.sleep(every)
     return value
 
 
@@ -128,7 +128,9 @@ def strike(launcher, orders, run_dir, beacon, devices, victim, moment, steps, de
     """Starts the job, kills a rank or (with no victim) the launcher, and returns how long the job took to end."""
     beacon.mkdir()
     orders.send((devices, beacon))
-    found = wait_for(lambda: list(beacon.glob(f"pid-{victim or 0}-*")), launcher)
+    # Looking often would take a core from the imports, and only a kill during start-up is in a hurry.
+    every = 0.0005 if moment == "start-up" else 0.01
+    found = wait_for(lambda: list(beacon.glob(f"pid-{victim or 0}-*")), launcher, every)
     family = psutil.Process(launcher.pid).children(recursive=True)
     if moment != "start-up":
         wait_for(lambda: len(steps_begun(beacon)) > steps or (beacon / "waiting").exists(), launcher)
