@@ -70,6 +70,15 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: (places.get(item.path, len(places)), -counts[item.path], item.path))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def fork_server_knows_the_large_imports():
+    """Otherwise it learns each one from the first launch that needs it, in which every rank imports it too."""
+    from abreast.launcher import warm_start
+
+    names = ["pytest", "hypothesis", "torch._dynamo", "sklearn.metrics"]
+    warm_start._learned.update(dict.fromkeys(name for name in names if name in sys.modules))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_process_group_is_left():
     """Training alone under "fsdp" or "torch-ddp" makes a default group on loopback, which no other file may see."""
