@@ -4,6 +4,8 @@ BIN := .venv/bin
 # Many tests start interpreters, which are slow without cached bytecode.
 export PYTHONDONTWRITEBYTECODE :=
 PYTEST := -m pytest -q -n 2 --dist loadfile
+# Tests of launchers, deaths and hangs spend much of their time waiting, so with them a third worker has room.
+PYTEST_3 := $(subst -n 2,-n 3,$(PYTEST))
 XLA := ABREAST_REQUIRE_BACKENDS=1 PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/src .venv-xla/bin/python
 NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
 SIMULATOR := $(BIN)/python -m tests.simulator
@@ -13,6 +15,7 @@ TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py 
 # These take long and depend little on the versions, so only `make test` runs them.
 ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_state.py) \
 	--ignore tests/metrics/test_against_sklearn.py \
+	--deselect tests/comm/test_world.py::test_the_conformance_suite_passes_at_other_sizes \
 	--deselect tests/data/test_through_trainer.py::test_any_size_and_cut_equals_the_plain_loop \
 	--deselect tests/checkpoint/test_resume.py::test_a_new_process_resumes_from_every_step_to_the_same_bits
 
@@ -22,7 +25,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST_3)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -30,10 +33,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Tests on Slurm and on cut links spend much of their time waiting, so a third worker has room.
 test-backends: .venv/.dev
 	scripts/setup-backends.sh
-	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(subst -n 2,-n 3,$(PYTEST)) -m backend --ignore-glob='*/test_xla*'
+	ABREAST_REQUIRE_BACKENDS=1 $(BIN)/python $(PYTEST_3) -m backend --ignore-glob='*/test_xla*'
 	$(XLA) $(PYTEST) -m backend $(shell find tests -name 'test_xla*.py')
 	$(XLA) $(PYTEST) $(CORE_TESTS) $(TORCH_TESTS) $(ONCE) -k 'not twenty_fits'
 
@@ -44,7 +46,7 @@ test-simulated: .venv/.dev
 test-newest: .venv/.dev
 	scripts/setup-backends.sh newest
 	$(NEWEST) $(PYTEST) $(CORE_TESTS) tests/strategies tests/test_torch.py $(ONCE)
-	$(NEWEST) -m pytest -q -n 2 -m backend tests/test_packaging.py -k first_example
+	$(NEWEST) -m pytest -q -m backend tests/test_packaging.py -k first_example
 
 # These two use the torch that $(PYTHON) already has, since that is the build that fits the GPU.
 test-gpu:
