@@ -23,6 +23,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -123,6 +124,9 @@ def _preload(names: list[str]) -> str | None:
                 time.sleep(0.01)
                 if _has_threads():
                     return name
+    # What these imports made is not for each worker to undo on exit. torch's operator libraries would take 70 ms.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
+        finalizer.atexit = False
     gc.freeze()
     return None
 

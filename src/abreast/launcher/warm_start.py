@@ -143,12 +143,13 @@ def installed_modules(before: set[str]) -> list[str]:
     """The modules imported since `before` that are not the user's own, which may be edited between calls."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     roots = tuple(os.path.join(folder, "") for folder in [*folders, str(Path(__file__).parents[1])])
-    # vars() gets past the __getattr__ of a lazy module, which would import more.
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    # Only new modules are looked at: in a fork, touching one copies its pages. `__dict__` gets past a lazy __getattr__.
+    new = {name: sys.modules.get(name) for name in list(sys.modules) if name not in before}
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in new.items()}
     return [
         name
         for name, file in files.items()
-        if name not in before and isinstance(file, str) and file.startswith(roots) and not name.endswith("__main__")
+        if isinstance(file, str) and file.startswith(roots) and not name.endswith("__main__")
     ]
 
 
