@@ -22,7 +22,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATH))
 
 # The files that take longest, roughly in that order. One that started last would leave the other workers idle.
 LONG_FILES = """
-    launcher/test_slurm launcher/test_real_launchers launcher/test_elastic strategies/test_horovod
+    launcher/test_slurm launcher/test_real_launchers launcher/test_elastic storage/test_s3 strategies/test_horovod
     checkpoint/test_benchmarks test_packaging verify/test_verify emergency/test_deaths strategies/test_fsdp
     test_examples comm/test_stalls verify/test_gallery
 """.split()  # noqa: SIM905

@@ -62,6 +62,18 @@ def test_the_best_is_a_copy_where_there_are_no_hard_links(tmp_path, monkeypatch)
     assert_identical(read(tmp_path / "checkpoints" / "best"), snapshot(1))
 
 
+def test_a_best_that_cannot_be_copied_costs_no_step_and_is_named(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("no copy")
+
+    monkeypatch.setattr(RunFolder, "_link", fail)
+    assert (
+        "own folder is whole, but its copy as best"
+        in write(tmp_path, snapshot(1), names=["step-00000001", "best"]).failure
+    )
+    assert_identical(newest(tmp_path), snapshot(1))
+
+
 @pytest.mark.parametrize("pages", range(4))  # each of the four files in turn meets the end of the disk
 @pytest.mark.parametrize("step", [1, 2], ids=["same step", "next step"])
 def test_a_full_disk_costs_no_earlier_checkpoint_and_leaves_nothing_behind(small_disk, step, pages):

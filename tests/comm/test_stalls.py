@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 import abreast
 from abreast import comm
 from abreast.callbacks import Callback, Logger
-from abreast.checkpoint import writing
+from abreast.checkpoint import write
 from abreast.comm import sentinel, stalls, watchdog
 from abreast.errors import AbreastWarning
 from abreast.strategies.needs import Needs
@@ -124,13 +124,13 @@ def test_the_only_rank_is_named_with_its_stack_and_goes_on(told, where, monkeypa
         name = "read_sample"
         trainer_of().fit(DataLoader(StuckSamples(), 2, num_workers=int(where == "loader worker")))
     elif where == "saving":
-        name, write_file = "slow_disk", writing.write_file
+        name, write_file = "slow_disk", write.write_file
 
         def slow_disk(*arguments):
             stuck("slow_disk")
             return write_file(*arguments)
 
-        monkeypatch.setattr(writing, "write_file", slow_disk)
+        monkeypatch.setattr(write, "write_file", slow_disk)
         trainer_of(run_dir="run").fit(make_loader())
     elif where == "evaluate":
         trainer_of(user_code).evaluate(make_loader())

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import abreast
-from abreast.checkpoint import write as writing
+from abreast.checkpoint import write
 from abreast.comm import sentinel, watchdog
 from abreast.launcher import catching_signals, signals
 from tests.launcher.jobs import fit, make_trainer, plain_weights
@@ -129,13 +129,13 @@ def test_a_second_signal_lets_a_step_of_the_usual_length_finish(said, tmp_path):
 @pytest.mark.filterwarnings("ignore:There has been no progress")
 @pytest.mark.parametrize("disk", ["slow", "stuck"])
 def test_a_save_is_given_up_only_once_it_has_been_called_stuck(said, tmp_path, monkeypatch, disk):
-    write_file, over = writing.write_file, threading.Event()
+    write_file, over = write.write_file, threading.Event()
 
     def step(model, batch):
         os.kill(os.getpid(), signal.SIGTERM)
         return loss_of(model, batch)
 
-    def write(*arguments):
+    def slowly(*arguments):
         if not over.is_set():
             said("SIGTERM takes effect when the checkpoint is written")
             for _ in range(2):
@@ -148,7 +148,7 @@ def test_a_save_is_given_up_only_once_it_has_been_called_stuck(said, tmp_path, m
             over.set()
         return write_file(*arguments)
 
-    monkeypatch.setattr(writing, "write_file", write)
+    monkeypatch.setattr(write, "write_file", slowly)
     try:
         with pytest.raises(SystemExit):
             fit(make_trainer(step, devices="cpu", run_dir=tmp_path))

@@ -11,6 +11,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import fsspec
 import s3fs
 import torch
 
@@ -99,6 +100,7 @@ def train_until(url, request, key, count):
 
 
 def kills(url):
+    own = fsspec.url_to_fs(url, use_listings_cache=False)  # noqa: F841  # or each child would close its connections
     for moment in [
         ("upload_part", "step-00000005", 2),
         ("put_object", "step-00000010/manifest", 1),

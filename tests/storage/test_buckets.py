@@ -1,6 +1,8 @@
 """A run where nothing can be renamed, linked, locked or appended to. test_s3.py has the real server."""
 
+import builtins
 import csv
+import io
 import json
 import os
 import signal
@@ -19,7 +21,7 @@ from abreast.checkpoint.writing import Writer
 from abreast.cli import main
 from abreast.errors import AbreastWarning, CheckpointError
 from abreast.storage import remote
-from abreast.storage.paths import Content, as_location, write
+from abreast.storage.paths import Content, as_location, is_bucket, write
 from tests.callbacks.test_checkpointing import scripted
 from tests.checkpoint import helpers
 from tests.checkpoint.runs import At, assert_same_run, rich_run, stop, trainer_for
@@ -241,6 +243,24 @@ def test_a_run_that_the_first_release_kept_in_a_folder_named_like_the_url_is_not
     monkeypatch.chdir(tmp_path)
     trainer_for(Path(url).absolute()).fit(make_loader())
     assert f"the local folder {Path(url).absolute()} does" in untrained(url)
+
+
+def test_a_url_that_is_mistyped_is_never_taken_for_a_folder():
+    assert str(as_location(" s3://bucket/run/\n")) == str(as_location("S3://bucket/run")) == "s3://bucket/run"
+    assert as_location("lr:0.1/run") == Path("lr:0.1/run")
+    with pytest.raises(ValueError, match="Write s3://bucket/run"):
+        trainer_for("s3:bucket/run")
+
+
+def test_a_mount_that_renames_but_cannot_change_a_file_is_a_bucket(tmp_path, monkeypatch):
+    def open_(path, mode="r", *rest, **options):
+        if "+" in mode:
+            raise PermissionError
+        return io.open(path, mode, *rest, **options)  # noqa: UP020
+
+    assert not is_bucket(tmp_path)
+    monkeypatch.setattr(builtins, "open", open_)
+    assert is_bucket(tmp_path) and os.listdir(tmp_path) == []
 
 
 def test_a_file_url_is_a_local_folder(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ import abreast
 from abreast.callbacks import Checkpoint
 from abreast.cli import main
 from abreast.errors import CheckpointError
+from abreast.storage import remote
 from tests.checkpoint.runs import At, trainer_for
 from tests.emergency.faults import Faults, quietly
 from tests.reference import assert_same_weights, make_loader, make_model, make_sgd, plain_loop
@@ -126,6 +128,21 @@ def test_what_is_missing_is_named_before_the_first_step(url, server, monkeypatch
             monkeypatch.setenv(name, value.format(port=port))
         trainer_for(where, At(1, lambda _: pytest.fail("it trained"))).fit(make_loader())
     assert not server.client().exists("absent") and os.listdir() == []
+
+
+def test_a_server_that_hangs_is_given_up_in_time(url, server, monkeypatch):
+    def hang(run):
+        monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.3)
+        monkeypatch.setattr(remote, "PATIENCE", 1.0)
+        server.signal(signal.SIGSTOP)
+
+    trainer = trainer_for(url, At(1, hang))
+    try:
+        with pytest.raises(CheckpointError, match=r"step 5 could not be written.*does not answer"):
+            quietly(trainer.fit, make_loader())
+    finally:
+        server.signal(signal.SIGCONT)
+    assert_same_weights(trainer.model, after(5, make_model()))
 
 
 def test_training_goes_on_while_the_server_is_away_and_all_arrives_when_it_is_back(url, server):

@@ -67,6 +67,9 @@ class S3Server:
         finally:
             logging.disable(logging.NOTSET)
 
+    def signal(self, number):
+        self._job.process.send_signal(number)
+
     def kill(self):
         if self._job is not None:
             self._job.__exit__()

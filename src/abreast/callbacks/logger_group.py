@@ -71,7 +71,7 @@ class LoggerGroup:
             try:
                 logger.close()
             except Exception as error:
-                _warn(logger, error)
+                _warn(logger, error, "at the end of the fit.")
 
     def _start(self, record: Record) -> None:
         start = {**record, "restarted": self._started}
@@ -113,14 +113,13 @@ class LoggerGroup:
                 self._open = [other for other in self._open if other is not logger]
                 with suppress(Exception):  # only the first error is reported
                     logger.close()
-                _warn(logger, error)
+                _warn(logger, error, "and logs nothing more in this fit. Training goes on.")
 
 
 def _place(record: Record) -> tuple[int, int]:
     return record["step"], IN_ORDER.index(record["kind"])
 
 
-def _warn(logger: Logger, error: Exception) -> None:
-    cause = f"{type(error).__name__}: {error}"
-    text = f"{type(logger).__name__} failed, and logs nothing more in this fit. Training goes on. {cause}"
+def _warn(logger: Logger, error: Exception, when: str) -> None:
+    text = f"{type(logger).__name__} failed {when} {type(error).__name__}: {error}"
     warnings.warn(text, AbreastWarning, stacklevel=2)

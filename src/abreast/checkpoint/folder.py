@@ -75,8 +75,13 @@ class RunFolder(Store):
         self.bucket = paths.is_bucket(self.path)
         if isinstance(self.path, RemotePath):
             paths.write(probe := self.path / paths.scratch_name(), Content.of(b"probe"))
+            listed = probe.name in paths.names(self.path)
             probe.read_bytes()
             probe.unlink()
+            if not listed:
+                raise Missing(
+                    "a file that is written there is not listed. Leave `#`, `?`, `./` and `//` out of its name"
+                )
             if (local := Store(Path(str(self.path)).absolute())).steps() and not self.whole():
                 raise CheckpointError(
                     f"{self.path} holds no checkpoint, but the local folder {local.path} does: an earlier abreast took "

@@ -60,7 +60,8 @@ def locked(path: Path, timeout: float = 0.0) -> Iterator[bool]:
             with suppress(OSError):
                 unlock_descriptor(file.fileno())
             _held.remove(file)
-            file.close()
+            with suppress(OSError):  # a network file system reports a failed write only now
+                file.close()
 
 
 def _acquire(file: FileIO, path: Path, deadline: float) -> None:

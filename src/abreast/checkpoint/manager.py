@@ -14,7 +14,7 @@ from abreast.checkpoint.folder import RunFolder, earlier_run
 from abreast.checkpoint.layout import weight_bytes
 from abreast.checkpoint.manifest import Damaged, step_name, verify, verify_sizes
 from abreast.checkpoint.resuming import newest, newest_steps
-from abreast.checkpoint.store import BEST
+from abreast.checkpoint.store import BEST, ONLY_THE_COPY
 from abreast.checkpoint.together import together
 from abreast.checkpoint.write import Write
 from abreast.checkpoint.writing import Writer
@@ -221,7 +221,7 @@ class CheckpointManager:
             self._world.warn(message)
 
     def _describe_failure(self, write: Write) -> str:
-        whole = self._newest_whole
+        whole = write.step if ONLY_THE_COPY in str(write.failure) else self._newest_whole
         return (
             f"The checkpoint of step {write.step} could not be written in {self._folder.checkpoints}: {write.failure}. "
             + ("The run has no checkpoint yet." if whole is None else f"The newest whole one is {step_name(whole)}.")

@@ -88,7 +88,7 @@ def read_manifest(path: Location) -> Manifest:
 
 def _start_of(path: Location) -> bytes:
     if not isinstance(path, Path):
-        return path.read_bytes(0, MAX_BYTES)
+        return path.read_bytes(0, min(path.size(), MAX_BYTES) or None)
     with open(path, "rb") as file:
         return file.read(MAX_BYTES)
 

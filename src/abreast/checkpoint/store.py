@@ -8,9 +8,8 @@ is written in place, and one that is taken is overwritten from a whole copy, whi
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from abreast.storage.paths import SCRATCH, Content, Location, as_location, remov
 from abreast.storage.remote import RemotePath
 
 BEST = "best"
+ONLY_THE_COPY = "the step's own folder is whole, but its copy as"
 REPLACED, COPYING, DAMAGED = ".replaced-", ".copying-", "damaged-"
 
 
@@ -113,7 +113,8 @@ class Store:
             write_manifest(written, metadata, files)
             try:
                 for name in names[1:]:  # first, since a resume from before it comes to the same best again
-                    self._link(cast(Path, written), name)
+                    with _second_name(name):
+                        self._link(cast(Path, written), name)
             finally:
                 self._rename(cast(Path, written), names[0])
             return
@@ -122,8 +123,9 @@ class Store:
             paths.write(self.checkpoints / f"{COPYING}{name}", Content.of(written.name.encode()))
         write_manifest(written, metadata, files)
         for name in copies:
-            self._copy(written, self.checkpoints / name)
-            (self.checkpoints / f"{COPYING}{name}").unlink(missing_ok=True)
+            with _second_name(name) if name != names[0] else nullcontext():
+                self._copy(written, self.checkpoints / name)
+                (self.checkpoints / f"{COPYING}{name}").unlink(missing_ok=True)
         if written.name not in names:
             self.remove(written)
 
@@ -146,16 +148,14 @@ class Store:
 
     def _link(self, source: Path, name: str) -> None:
         """Commits a checkpoint under a second name, with hard links where the file system has them."""
-
-        def link(old: str, new: str) -> None:
-            try:
-                os.link(old, new)
-            except OSError:
-                paths.copy(Path(old), Path(new), 0)
-
         copy = cast(Path, self.scratch())
         try:
-            shutil.copytree(source, copy, copy_function=link)
+            for file, size in paths.sizes(source).items():
+                (copy / file).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(source / file, copy / file)
+                except OSError:
+                    paths.copy(source / file, copy / file, size)
             self._rename(copy, name)
         finally:
             self.remove(copy)
@@ -187,6 +187,14 @@ class Store:
         """Moves a damaged checkpoint to `damaged-*`, where it is never read or deleted."""
         self._move(path, aside := paths.free_name(self.checkpoints / f"{DAMAGED}{path.name}"))
         return aside
+
+
+@contextmanager
+def _second_name(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{ONLY_THE_COPY} {name} is not ({error})") from error
 
 
 def _is_checkpoint(name: str) -> bool:

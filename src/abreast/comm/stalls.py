@@ -148,7 +148,12 @@ class Watch:
             text = diagnosis.stall_alone(state, member.rank, seconds, cut_off=member.watchdog is not None)
             return text if member.stalled >= seconds else ""
 
-        self._ask(lambda watchdog: watchdog.explain_stall(member, seconds, self._told), alone, warn)
+        saving = " A checkpoint is being written, and would be lost if the job were ended now." * calls.is_saving()
+        self._ask(
+            lambda watchdog: watchdog.explain_stall(member, seconds, self._told),
+            alone,
+            lambda text: warn(text.replace("\n", f"{saving}\n", 1)),
+        )
 
     def _ask(
         self, question: Callable[[Monitor], Future[str]], otherwise: Callable[[], str], emit: Callable[[str], None]

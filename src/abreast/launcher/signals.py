@@ -131,7 +131,8 @@ class _Escalation:
             self._said = len(self._events)
             if self._protected:
                 text = f"{name} takes effect when the checkpoint is written. If that is stuck, send the signal again"
-                text += f" once it has lasted {max(STUCK_AFTER, patience(watches[0].member)):.0f} s."
+                long_enough = max(STUCK_AFTER, patience(watches[0].member))
+                text += "." if self._interrupts else f" once it has lasted {long_enough:.0f} s."
             else:
                 text = (
                     f"{name} takes effect when the step ends, which is still at {calls.call_site(watches[0].frame())}"

@@ -109,7 +109,8 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         _held.pop(self._token, None)
         self._over.set()
-        self._thread.join(EXPIRY / 3)  # a store that hangs must not hold up the end
+        # A store that hangs must not hold up the end, least of all after a second signal.
+        self._thread.join(1.0 if isinstance(sys.exc_info()[1], (KeyboardInterrupt, SystemExit)) else EXPIRY / 3)
 
     def _acquire(self) -> None:
         deadline, rounds = time.monotonic() + self._patience, 0

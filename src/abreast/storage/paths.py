@@ -6,16 +6,18 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TypeVar, cast
 
-from abreast.storage.remote import RemotePath, without_retries
+from abreast.errors import SetupError
+from abreast.storage.remote import EXTRAS, RemotePath, is_impatient, without_retries
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,20 +26,23 @@ Chunks = Iterable[bytes | memoryview]
 
 BLOCK = 8 << 20
 SCRATCH = ".scratch-"
-_URL = re.compile(r"([a-zA-Z][\w+.-]+)((?:::[\w+.-]+)*):(//?)(.*)", re.DOTALL)
+_URL = re.compile(r"([a-zA-Z][\w+.-]+)((?:::[\w+.-]+)*):(/{0,2})(.*)", re.DOTALL)
 
 
 def as_location(given: str | os.PathLike[str] | RemotePath) -> Location:
     """What a user gave as a path or a URL. It touches neither."""
     if isinstance(given, RemotePath):
         return given
-    if not (url := _URL.fullmatch(os.fspath(given) if isinstance(given, os.PathLike) else str(given))):
+    if not (url := _URL.fullmatch(os.fspath(given) if isinstance(given, os.PathLike) else str(given).strip())):
         return Path(given).expanduser()
     import fsspec
 
     protocol, chain, slashes, rest = url[1].lower(), url[2], url[3], url[4]
-    if slashes == "/" and protocol not in fsspec.available_protocols():  # pathlib turns "s3://a" into "s3:/a"
+    known = fsspec.available_protocols() if slashes else EXTRAS
+    if slashes != "//" and protocol not in known:  # pathlib turns "s3://a" into "s3:/a"
         return Path(given)
+    if not slashes:
+        raise SetupError(f"{given} lacks the slashes of a URL. Write {protocol}://{rest}, or ./{given} for a folder.")
     if protocol in ("file", "local") and not chain:
         return Path(fsspec.url_to_fs(url[0])[1])
     return RemotePath(f"{protocol}{chain}://{rest.rstrip('/')}")
@@ -81,11 +86,34 @@ class Content:
 
 
 def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map`, several at a time, since a store's every call has a delay."""
-    if len(items := list(items)) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(function, items))
+    """`map`, several at a time, since a store's every call has a delay.
+
+    An executor's threads would keep the process from ending while a store hangs.
+    """
+    waiting, results, errors = deque(enumerate(items)), dict[int, R](), list[BaseException]()
+    if len(waiting) < 2:
+        return [function(item) for _, item in waiting]
+
+    def work(impatient: bool) -> None:
+        with without_retries() if impatient else nullcontext():
+            while not errors:
+                try:
+                    place, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[place] = function(item)
+                except BaseException as error:
+                    errors.append(error)
+
+    threads = [threading.Thread(target=work, args=(is_impatient(),), daemon=True) for _ in range(min(len(waiting), 8))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[place] for place in range(len(results))]
 
 
 def size_of(path: Location) -> int:
@@ -208,19 +236,34 @@ def scratch_name() -> str:
 
 
 def is_bucket(folder: Location) -> bool:
-    """Whether it is in a store, or on a mount that cannot rename folders. Those cannot append or link either.
+    """Whether it is in a store, or on a mount of one: a place that cannot change a file, or rename a folder at once.
 
     It tries on a local folder, which it makes, and raises OSError if that takes or gives up no file.
     """
     if isinstance(folder, RemotePath):
         return True
-    probe = folder / scratch_name()
+    probe, ordinary = folder / scratch_name(), False
     try:
         write(probe / "probe", Content.of(b"probe"), sync=False)
-        renamed = False
         with suppress(OSError):
-            probe, renamed = probe.rename(folder / scratch_name()), True
+            with open(probe / "probe", "r+b") as file:
+                file.write(b"P")
+            probe = probe.rename(folder / scratch_name())
+            ordinary = not _renames_by_copying(probe)
         (probe / "probe").unlink()
     finally:
         remove_folder(probe)
-    return not renamed
+    return not ordinary
+
+
+def _renames_by_copying(probe: Path) -> bool:
+    """As s3fs-fuse and rclone do, file by file. What gives them away is that they are FUSE and have no hard links."""
+    with suppress(OSError):
+        os.link(probe / "probe", probe / "link")
+        return False
+    import psutil
+
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if probe.resolve().is_relative_to(mount.mountpoint)]
+    return (
+        bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.split(".")[0] == "fuse"
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 import posixpath
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,9 @@ T = TypeVar("T")
 PATIENCE = 120.0
 """The seconds for which a store may be away before its calls fail."""
 LONGEST_PAUSE = 5.0
+ANSWER_SECONDS, SECONDS_PER_BYTE = 30.0, 1e-5
+"""How long one call may take. Drivers wait many minutes for a server that hangs."""
+SAY_AFTER = 10.0
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError, PermissionError, NotImplementedError, AbreastError)
 _MIB = 1 << 20
@@ -30,7 +34,7 @@ _thread = threading.local()
 
 
 class Missing(OSError):
-    """A driver or a bucket. The message has the remedy."""
+    """A driver, a bucket or a usable name. The message has the remedy."""
 
 
 def is_impatient() -> bool:
@@ -50,6 +54,9 @@ def without_retries() -> Iterator[None]:
 class _Connection:
     def __init__(self, fs: Any, root: str) -> None:
         self.fs, self.root = fs, root
+        if isinstance(getattr(fs, "retries", None), int):  # s3fs multiplies these by botocore's
+            fs.retries = min(fs.retries, 2)
+        self._said_at = -math.inf
         self._outage = (-math.inf, -math.inf)
         """The first and the latest failure since a call succeeded. Calls share it, so their waits do not add up."""
 
@@ -63,10 +70,14 @@ class _Connection:
                 raise
             except Exception as error:  # each driver has its own classes for a lost connection
                 now, (first, latest) = time.monotonic(), self._outage
-                self._outage = (first if began - latest < 2 * LONGEST_PAUSE else now, now)
+                self._outage = (first if began - latest < 2 * LONGEST_PAUSE else max(began, now - ANSWER_SECONDS), now)
                 since = min(since, self._outage[0])
+                cause = f"{type(error).__name__}: {error}" if str(error) else "it does not answer"
                 if is_impatient() or now - since >= PATIENCE:
-                    raise OSError(f"{type(error).__name__}: {error}") from error
+                    raise OSError(cause) from error
+                if now - since > SAY_AFTER and now - self._said_at > PATIENCE:
+                    self._said_at, left = now, PATIENCE - (now - since)
+                    print(f"abreast: the store fails ({cause}). Trying for {left:.0f} s more.", file=sys.stderr)
                 time.sleep(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
@@ -134,7 +145,7 @@ class RemotePath:
         _connections[os.getpid(), self.url] = _connect(self.url)
         if self._is_object_store():
             try:
-                self._call(lambda fs, path: fs.info(path.partition("/")[0]))
+                self._ask("info", self._path().partition("/")[0])
             except FileNotFoundError:
                 raise Missing("its bucket does not exist. Create it, or correct its name") from None
             except PermissionError:  # the right to one prefix is enough
@@ -143,6 +154,18 @@ class RemotePath:
     def _call(self, work: Callable[[Any, str], T]) -> T:
         connection = self._connection()
         return connection.retry(lambda: work(connection.fs, self._path()))
+
+    def _ask(self, method: str, path: str, *arguments: Any, nbytes: int = 0, **options: Any) -> Any:
+        """Calls a method that moves about `nbytes`, with a time limit if the driver is asynchronous."""
+        from fsspec.asyn import sync
+
+        def call(fs: Any, _: str) -> Any:
+            if not fs.async_impl:
+                return getattr(fs, method)(path, *arguments, **options)
+            seconds = ANSWER_SECONDS + nbytes * SECONDS_PER_BYTE
+            return sync(fs.loop, getattr(fs, f"_{method}"), path, *arguments, timeout=seconds, **options)
+
+        return self._call(call)
 
     def _connection(self) -> _Connection:
         key = os.getpid(), self.url
@@ -157,7 +180,7 @@ class RemotePath:
 
     def _type(self) -> str | None:
         try:
-            return self._call(lambda fs, path: fs.info(path))["type"]
+            return self._ask("info", self._path())["type"]
         except FileNotFoundError:
             return None
 
@@ -171,20 +194,20 @@ class RemotePath:
         return self._type() == "directory"
 
     def size(self) -> int:
-        return self._call(lambda fs, path: fs.size(path))
+        return self._ask("info", self._path())["size"]
 
     def names(self) -> list[str]:
-        found = [entry.rstrip("/") for entry in self._call(lambda fs, path: fs.ls(path, detail=False))]
+        found = [entry.rstrip("/") for entry in self._ask("ls", self._path(), detail=False)]
         return [entry.rpartition("/")[2] for entry in found if entry.strip("/") != self._path().strip("/")]
 
     def sizes(self) -> dict[str, int]:
         top = f"{self._path().strip('/')}/"
-        found = self._call(lambda fs, path: fs.find(path, detail=True))
+        found = self._ask("find", self._path(), detail=True, nbytes=4 * _MIB)
         files = {name.lstrip("/"): info["size"] for name, info in found.items() if info["type"] == "file"}
         return {name[len(top) :]: size for name, size in files.items() if name.startswith(top) and name[-1] != "/"}
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
-        return self._call(lambda fs, path: fs.cat_file(path, start=start, end=end))
+        return self._ask("cat_file", self._path(), start=start, end=end, nbytes=(end or _MIB) - (start or 0))
 
     def write(self, chunks: Iterable[bytes | memoryview], size: int) -> None:
         """Uploads about `size` bytes. After an error it goes over `chunks` again."""
@@ -205,7 +228,11 @@ class RemotePath:
                 raise
 
         self._make_parent()
-        self._call(upload)
+        if size < part and self._is_object_store():
+            data = b"".join(chunks)
+            self._ask("pipe_file", self._path(), data, nbytes=len(data))
+        else:
+            self._call(upload)
 
     def copy_to(self, target: RemotePath) -> None:
         """Copies on the server. Some drivers raise NotImplementedError."""
@@ -218,7 +245,7 @@ class RemotePath:
 
     def unlink(self, missing_ok: bool = False) -> None:
         with suppress(FileNotFoundError if missing_ok else ()):  # type: ignore[arg-type]
-            self._call(lambda fs, path: fs.rm_file(path))
+            self._ask("rm_file", self._path())
 
     def remove_empty_folders(self) -> None:
         if not self._is_object_store():
