@@ -4,7 +4,7 @@ python benchmarks/checkpoint.py [--megabytes 200] [--saves 7] [--processes 1] [-
 
 It fails unless the median stall is at most a third of torch.save's time and memory grows by at most one copy of the
 state (and 10% for the allocator). For the memory of several processes, see memory.py. Choose a folder on the disk that
-your runs use. With --url the run goes there, and stays there.
+your runs use. With --url the run goes to a new folder there, which stays.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import resource
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader
 
 import abreast
 from abreast.callbacks import Callback, Checkpoint
+from abreast.storage.paths import as_location, remove_folder
 
 WIDTH = 1024
 EVERY = 12  # steps between saves: long enough for a write to finish
@@ -80,19 +82,15 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     size, steps = 3 * sum(p.nbytes for p in model.parameters()), EVERY * arguments.saves + 1
 
-    if arguments.url:  # the driver's own memory is no part of the state's
-        train(
-            nn.Linear(WIDTH, 1),
-            lambda model: torch.optim.SGD(model.parameters()),
-            1,
-            1,
-            run_dir=f"{arguments.url}/small",
-        )
+    url = arguments.url and f"{arguments.url}/{uuid.uuid4().hex}"
+    if url:  # the driver's own memory is no part of the state's
+        train(nn.Linear(WIDTH, 1), lambda model: torch.optim.SGD(model.parameters()), 1, 1, run_dir=url)
+        remove_folder(as_location(url))
     train(model, optimizer, steps, arguments.processes)
     before = peak_bytes()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         saving = Checkpoint(every=EVERY, keep=2, best=False)
-        clock = train(model, optimizer, steps, arguments.processes, saving, run_dir=arguments.url or folder)
+        clock = train(model, optimizer, steps, arguments.processes, saving, run_dir=url or folder)
         growth = peak_bytes() - before
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         plain = median(torch_save(state, Path(folder, f"{number}.pt")) for number in range(arguments.saves))

@@ -404,7 +404,7 @@ class Loop:
     def _state_dict(self) -> dict[str, Any]:
         self.records.flush()
         self.engine.synchronize()
-        return self.state.state_dict()
+        return self.state.state_dict(copy_history=False)
 
     def _save_if_due(self, after: Literal["step", "epoch", "fit", "signal"]) -> None:
         """Called wherever the state is consistent."""

@@ -180,7 +180,7 @@ class TrainState:
 
     # Saving
 
-    def state_dict(self, *, model: bool = True, user: bool = True) -> dict[str, Any]:
+    def state_dict(self, *, model: bool = True, user: bool = True, copy_history: bool = True) -> dict[str, Any]:
         """The state, with live tensors. `Engine.synchronize` brings the ranks' parts of it in first.
 
         The flags leave out the model with its optimizers, and the user's callbacks and `stateful` objects. A
@@ -207,7 +207,7 @@ class TrainState:
             },
             "built shapes": self._built_shapes.state_dict(),
             "last_epoch": self.last_epoch,
-            "history": list(self.history),
+            "history": list(self.history) if copy_history else self.history,
             "provisional": self.provisional,
             **({"due row": self.due_row} if self.due_row else {}),
             "transient at goal": self.at_goal,

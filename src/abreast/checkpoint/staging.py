@@ -22,7 +22,7 @@ from torch.nn import Parameter
 from abreast.checkpoint.disk import FileInfo, write_file
 from abreast.checkpoint.encoding import identity
 from abreast.checkpoint.tensorfile import serialize
-from abreast.storage.paths import BLOCK, Content, each
+from abreast.storage.paths import BLOCK, Content
 
 ALIGNMENT = 64
 MIN_DIRECT_BYTES = 64 << 20
@@ -104,29 +104,22 @@ class StagingBuffer:
         """
         if not self._goes_directly([tensor for tensors in files.values() for tensor in tensors.values()]):
             return None
-        written: dict[str, CachedFile] = {}
-
-        def fill(name: str) -> bool:
-            file, deadline = written[name].file, _seconds_asleep() + GRACE_SECONDS
-            for chunk in serialize(files[name]):
-                rest = memoryview(chunk)
-                while rest.nbytes:
-                    if not patient and _seconds_asleep() > deadline:
-                        return False
-                    count = file.write(rest)
-                    rest, deadline = rest[count:], deadline + count * SECONDS_PER_BYTE
-            return True
-
+        deadline, written = _seconds_asleep() + GRACE_SECONDS, {}
         # A full disk is left for the background thread to find, which reports it.
         with suppress(OSError), ExitStack() as undo:
             folder.mkdir(parents=True)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            for name in files:
+            for name, tensors in files.items():
                 written[name] = CachedFile(folder / name)
-                undo.enter_context(written[name].file)
-            if not all(each(fill, files)):  # side by side, since the other ranks' cores are idle
-                self._direct = False
-                return None
+                file = undo.enter_context(written[name].file)
+                for chunk in serialize(tensors):
+                    rest = memoryview(chunk)
+                    while rest.nbytes:
+                        if not patient and _seconds_asleep() > deadline:
+                            self._direct = False
+                            return None
+                        count = file.write(rest)
+                        rest, deadline = rest[count:], deadline + count * SECONDS_PER_BYTE
             undo.pop_all()
             return written
         return None

@@ -26,6 +26,7 @@ LONGEST_PAUSE = 5.0
 ANSWER_SECONDS, SECONDS_PER_BYTE = 30.0, 1e-5
 """How long one call may take. Drivers wait many minutes for a server that hangs."""
 SAY_AFTER = 10.0
+MOST_CONNECTIONS = 4  # each takes tens of MB, and a sweep may go through many URLs
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError, PermissionError, NotImplementedError, AbreastError)
 _MIB = 1 << 20
@@ -92,6 +93,8 @@ _connections: dict[tuple[int, str], _Connection] = {}
 def _connect(url: str) -> _Connection:
     import fsspec
 
+    for key in [key for key in list(_connections) if key[0] == os.getpid()][:-MOST_CONNECTIONS]:
+        _connections.pop(key, None)
     try:
         return _Connection(*fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True))
     except ImportError as error:
@@ -211,14 +214,15 @@ class RemotePath:
 
     def write(self, chunks: Iterable[bytes | memoryview], size: int) -> None:
         """Uploads about `size` bytes. After an error it goes over `chunks` again."""
-        # The driver holds a part in memory, and S3 takes at most 10,000 of them.
-        part = max(min(max(size // _MIB // 100, 8), 128), size // _MIB // 9000 + 1) * _MIB
+        # The driver holds a few copies of a part in memory. S3 takes at most 10,000 parts, of at least 5 MiB.
+        part = max(min(max(size // _MIB // 100, 5), 128), size // _MIB // 9000 + 1) * _MIB
 
         def upload(fs: Any, path: str) -> None:
             file = fs.open(path, "wb", block_size=part)
             try:
                 for chunk in chunks:
-                    file.write(chunk)
+                    for start in range(0, len(chunk), _MIB):
+                        file.write(chunk[start : start + _MIB])
                 file.close()
             except BaseException:
                 with suppress(Exception):
