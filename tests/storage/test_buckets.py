@@ -2,6 +2,7 @@
 
 import builtins
 import csv
+import errno
 import io
 import json
 import os
@@ -21,7 +22,7 @@ from abreast.checkpoint.writing import Writer
 from abreast.cli import main
 from abreast.errors import AbreastWarning, CheckpointError
 from abreast.storage import remote
-from abreast.storage.paths import Content, as_location, is_bucket, write
+from abreast.storage.paths import Content, as_location, is_bucket, sizes, write
 from tests.callbacks.test_checkpointing import scripted
 from tests.checkpoint import helpers
 from tests.checkpoint.runs import At, assert_same_run, rich_run, stop, trainer_for
@@ -231,6 +232,20 @@ def test_other_places_that_cannot_take_a_checkpoint_are_refused_before_training(
     assert "Cannot use" in untrained(tmp_path)
     Watched.before = forbid
     assert "no deleting" in untrained(url)
+
+
+def test_a_listing_that_fails_is_never_taken_for_an_empty_run(mount, monkeypatch):
+    def failing(path):
+        if "step-" in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return scandir(path)
+
+    trainer_for(mount, Checkpoint(best=False)).fit(make_loader())
+    scandir = os.scandir
+    monkeypatch.setattr(os, "scandir", failing)
+    assert "Input/output error" in untrained(mount)
+    with pytest.raises(OSError, match="Input/output error"), remote.without_retries():
+        sizes(remote.RemotePath(f"file://{mount}"))
 
 
 def test_a_store_that_workers_do_not_share_is_refused():

@@ -27,14 +27,14 @@ class Interruption:
     def __init__(self, engine: Engine, flags: SyncFlags, hooks: Collection[Any]) -> None:
         self._state, self._world, self._flags, self._hooks = engine.state, engine.world, flags, hooks
         self._readable = engine.world.device.type != "xla"  # there each look at a tensor compiles a graph
-        self._possible = not hooks or (engine.is_replicated and self._readable)
+        self._marks = self._possible = not hooks or (engine.is_replicated and self._readable)
         self._rewind = Rewind(engine.state, engine.world, {_EVENT: hooks} if hooks else {})
         self.happened = False
 
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Goes around the hooks."""
-        if self._possible:
+        if self._marks:  # alike on all ranks, since a `state_dict` may communicate
             self._rewind.mark(whole=True)
         if watched := self._possible and bool(self._hooks):
             self._rewind.entering(_EVENT)

@@ -135,10 +135,17 @@ def sizes(folder: Location) -> dict[str, int]:
         with suppress(FileNotFoundError):
             return folder.sizes()
         return {}
-    for path in (Path(above, name) for above, _, files in os.walk(folder) for name in files):
+    walk = os.walk(folder, onerror=_raise_unless_gone, followlinks=True)
+    for path in (Path(above, name) for above, _, files in walk for name in files):
         with suppress(FileNotFoundError):
             found[path.relative_to(folder).as_posix()] = path.stat().st_size
     return found
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    """A walk would skip a folder that it cannot list, so that a run would seem to have no checkpoints."""
+    if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+        raise error
 
 
 def free_name(path: Location) -> Location:

@@ -205,9 +205,19 @@ class RemotePath:
 
     def sizes(self) -> dict[str, int]:
         top = f"{self._path().strip('/')}/"
-        found = self._ask("find", self._path(), detail=True, nbytes=4 * _MIB)
+        if self._is_object_store():
+            found = self._ask("find", self._path(), detail=True, nbytes=4 * _MIB)
+        else:
+            found = {info["name"]: info for info in self._walk(self._path())}
         files = {name.lstrip("/"): info["size"] for name, info in found.items() if info["type"] == "file"}
         return {name[len(top) :]: size for name, size in files.items() if name.startswith(top) and name[-1] != "/"}
+
+    def _walk(self, folder: str) -> Iterator[dict[str, Any]]:
+        """fsspec's own skips a folder that it cannot list, so that a run would seem to have no checkpoints."""
+        with suppress(FileNotFoundError):
+            for info in self._ask("ls", folder, detail=True):
+                below = info["type"] == "directory" and info["name"].strip("/") != folder.strip("/")
+                yield from self._walk(info["name"]) if below else [info]
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return self._ask("cat_file", self._path(), start=start, end=end, nbytes=(end or _MIB) - (start or 0))
