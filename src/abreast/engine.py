@@ -146,6 +146,13 @@ class Engine:
         """How many batches of this epoch are finished."""
         return self.state.batch
 
+    @property
+    def tokens(self) -> float | None:
+        """The sum of `Result.weight` over the finished batches. None if the run began before abreast counted it."""
+        if self._deferred:
+            self._deferred.read()
+        return self.state.tokens.total
+
     # One batch
 
     def update(
@@ -173,9 +180,9 @@ class Engine:
         if step is not None and len(state.tasks) > 1:
             raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
         number, began = self._data.step_of(batch), self.timer.start()
-        result = deferred.result(batch.size) if deferred else Result(batch.size)
-        stepped, pieces = False, batch
+        stepped, pieces, first = False, batch, None
         due = [task for task in state.tasks if (number + 1) % task.every == 0]
+        result = deferred.result(batch.size) if deferred and due else Result(batch.size)
         with self._rng():
             for task in due:
                 work = self._work(task, step, pieces, vote, on_gradients)
@@ -188,11 +195,17 @@ class Engine:
                     self._data.read_ahead()
                     deferred.append(work, stats, result)
                 else:
-                    stepped |= self._conclude(work, self._run_update(work), result)
+                    stats = self._run_update(work)
+                    stepped |= self._conclude(work, stats, result)
+                    first = first or stats
                     self.undo.changing(task)
                     pieces = work.batch  # smaller ones, if memory ran out
         if stepped and state.config.average:
             state.config.average.update(state.named_parameters())
+        if deferred and not due:
+            deferred.read()  # so that the total has the earlier batches
+        if not (deferred and due):
+            reporting.count_tokens(result, first, state, counted=state.step > number)
         return self._finish(batch, result, began)
 
     def backward(self, batch: Batch, step: Step | None = None) -> Result:
@@ -211,11 +224,13 @@ class Engine:
                 "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
                 "`update`."
             )
-        self._data.step_of(batch)
+        number = self._data.step_of(batch)
         began, result = self.timer.start(), Result(batch.size)
         with self._rng():
             work = self._work(Task("", config.steps.get(""), {}), step, batch, None, None)
-            self._conclude(work, self._update(work), result)
+            stats = self._update(work)
+            self._conclude(work, stats, result)
+        reporting.count_tokens(result, stats, self.state, counted=self.state.step > number)
         return self._finish(batch, result, began)
 
     # What happens to a gradient
@@ -371,6 +386,7 @@ class Engine:
         if output is None:
             return None, 0.0, False
         loss, weight = checked_loss(output), weight_of(output, piece.size, self._runtime, work.read_weights)
+        stats.weighted += output.weight is not None
         if contributes := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
             self._stage(work, output, piece.offset, piece.size, stats)

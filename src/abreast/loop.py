@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +24,7 @@ from abreast.emergency.interruption import Interruption
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError
+from abreast.goal import Goal, TokenCheck
 from abreast.history import set_apart
 from abreast.launcher import attempt, catching_signals
 from abreast.launcher.signals import ends_at_once
@@ -62,8 +62,7 @@ class Call:
     data: Data
     fn: Step | None = None
     val: Mapping[str, Data] = field(default_factory=dict)
-    epochs: int | None = None
-    steps: int | None = None
+    goal: Goal = field(default_factory=Goal)
     resume: bool = False
     validate_every: int | None = None
     trial_batches: int = 0
@@ -115,7 +114,8 @@ class Loop:
     def __init__(self, call: Call, engine: Engine, deliver: Deliver | None) -> None:
         self.call, self.engine, self.state, self.world = call, engine, engine.state, engine.world
         self.listening = call.listening
-        self.flags, self.records = SyncFlags(self.world), RecordBuffer(self.state, call.listening, deliver)
+        self.flags, self.token_check = SyncFlags(self.world), TokenCheck(call.goal, engine)
+        self.records = RecordBuffer(self.state, call.listening, deliver, wants_tokens=call.goal.tokens is not None)
         run_dir = self.state.config.run_dir
         self.checkpoints = None
         if run_dir is not None:
@@ -165,15 +165,13 @@ class Loop:
             self.state.modes_restored = resumed is not None and self.state.step > 0
             if emergency is None and (row := self.state.due_row):
                 emergency = {"row": None if row == "last" else row, "stop": None, "warnings": {}, "best": None}
+            call.goal.check_countable(self.state)
             self.length = self.engine.length(call.data)
             with self._keeping_position():
                 cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
-                if self._reached() and (not cut_short or self._past_goal()) and not call.unsaved:
+                if self._reached() and (not cut_short or call.goal.is_passed(self.state)) and not call.unsaved:
                     run.status = "finished"
-                    self.world.warn(
-                        f"The run has already done {run.step} steps and {run.epoch} epochs, so there is nothing to "
-                        "train. `epochs` and `steps` are totals for the run: raise them to go on."
-                    )
+                    self.world.warn(call.goal.describe_reached(self.state))
                     return
                 self._start(resumed, emergency or {})
                 with self._saving_on_failure():
@@ -192,13 +190,7 @@ class Loop:
                 run.emit("end", status=run.status)
 
     def _reached(self) -> bool:
-        state, steps, epochs = self.state, self.call.steps, self.call.epochs
-        enough_steps = steps is not None and state.step >= steps and state.batch != self.length
-        return enough_steps or (epochs is not None and state.epoch >= epochs)
-
-    def _past_goal(self) -> bool:
-        state, call = self.state, self.call
-        return state.step > (call.steps or math.inf) or (state.epoch, state.batch) > (call.epochs or math.inf, 0)
+        return self.call.goal.is_reached(self.engine, self.length)
 
     def _start(self, resumed: str | None, emergency: Mapping[str, Any]) -> None:
         call, state, world = self.call, self.state, self.world
@@ -213,8 +205,9 @@ class Loop:
             "start",
             plan=call.plan,
             devices=world.size,
-            epochs=call.epochs,
-            steps=call.steps,
+            epochs=call.goal.epochs,
+            steps=call.goal.steps,
+            tokens=call.goal.tokens,
             batches=self.length,
             batch=state.batch,
             seed=state.seed,
@@ -273,6 +266,7 @@ class Loop:
                 flags.accept(result.votes)
             elif state.step % self.steps_per_exchange == 0:
                 flags.exchange()
+            self.token_check.after_step(result, self.length)
             if not self._close_step():
                 return
             self._mark(whole=False)
@@ -437,7 +431,7 @@ class Loop:
             raise
         self.engine.synchronize()
         # A script that is run again may have restored a later call's checkpoint. That call must then restore it too.
-        state.at_goal = not self._past_goal()
+        state.at_goal = not self.call.goal.is_passed(state)
 
     # Failures
 

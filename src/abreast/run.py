@@ -24,6 +24,8 @@ IN_ORDER = ("step", "validation", "epoch")
 """The records that are the same on all ranks, in the order in which one step makes them."""
 
 Deliver = Callable[[list[dict[str, Any]]], None]
+Unfilled = list[tuple[dict[str, Any], Result]]
+"""Step records, each with the result that it still lacks."""
 
 
 class Run:
@@ -72,6 +74,11 @@ class Run:
     def epoch(self) -> int:
         """How many epochs are finished."""
         return self.engine.epoch
+
+    @property
+    def tokens(self) -> float | None:
+        """The sum of `result.weight` over the finished batches. None if the run began before abreast counted it."""
+        return self.engine.tokens
 
     @property
     def saved_step(self) -> int | None:
@@ -165,25 +172,33 @@ class RecordBuffer:
     Only rank 0 has a `deliver`. The others keep the latest records, since it may die before it has delivered them.
     """
 
-    def __init__(self, state: TrainState, active: bool, deliver: Deliver | None) -> None:
-        self._state, self._deliver, self.active = state, deliver, active
-        self._older: deque[tuple[list[dict[str, Any]], list[tuple[dict[str, float], Result]]]] = deque(maxlen=3)
+    def __init__(self, state: TrainState, active: bool, deliver: Deliver | None, wants_tokens: bool) -> None:
+        """With `wants_tokens`, step records have the count even where it is one of samples."""
+        self._state, self._deliver, self.active, self._wants_tokens = state, deliver, active, wants_tokens
+        self._older: deque[tuple[list[dict[str, Any]], Unfilled]] = deque(maxlen=3)
         self._records: list[dict[str, Any]] = []
-        self._unfilled: list[tuple[dict[str, float], Result]] = []
+        self._unfilled: Unfilled = []
         self._delivered_at = 0.0
 
     def add(self, kind: str, **values: Any) -> None:
         if self.active:
-            now, epoch = time.time(), self._state.current_epoch
-            self._records.append({"kind": kind, "step": self._state.step, "epoch": epoch, "time": now, **values})
-            if kind != "start" and abs(now - self._delivered_at) > SECONDS_BETWEEN_DELIVERIES:
-                self.flush()
+            self._append(self._record(kind, values))
+
+    def _record(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+        state = self._state
+        return {"kind": kind, "step": state.step, "epoch": state.current_epoch, "time": time.time(), **values}
+
+    def _append(self, record: dict[str, Any]) -> None:
+        self._records.append(record)
+        if record["kind"] != "start" and abs(time.time() - self._delivered_at) > SECONDS_BETWEEN_DELIVERIES:
+            self.flush()
 
     def add_step(self, result: Result, rates: dict[str, float]) -> None:
         """The step's values are filled in at delivery, since looking at a result may wait for the device."""
         values = {"loss": math.nan, **rates}
-        self._unfilled.append((values, result))
-        self.add("step", batch=self._state.batch, samples=result.size, values=values)
+        record = self._record("step", {"batch": self._state.batch, "samples": result.size, "values": values})
+        self._unfilled.append((record, result))
+        self._append(record)
         for name, message in result.events:
             self.add("event", name=name, message=message)
 
@@ -205,9 +220,11 @@ class RecordBuffer:
             self._fill(unfilled)
         return [record for records, _ in self._older for record in records if record["kind"] in IN_ORDER]
 
-    def _fill(self, unfilled: list[tuple[dict[str, float], Result]]) -> None:
-        for values, result in unfilled:
-            logs = result.logs
+    def _fill(self, unfilled: Unfilled) -> None:
+        for record, result in unfilled:
+            values, logs = record["values"], result.logs
+            if self._state.tokens.given or self._wants_tokens:
+                record.update(weight=result.weight, tokens=result.tokens_so_far)
             # With no reads, the result has the true rates. Otherwise a name in both is one that the step logged.
             if self._state.config.execution == "eager" and not values.keys().isdisjoint(logs):
                 logs = {set_apart(name) if name in values else name: value for name, value in logs.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from abreast.optim.wrappers import is_torchs, layers_of
 from abreast.placement import make_room, overwrite, place
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
-from abreast.stats import Means
+from abreast.stats import Means, TokenCount
 from abreast.tasks import Step, check_optimizers, make_tasks, named_optimizers, named_schedules
 
 _REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
@@ -53,6 +54,7 @@ class TrainState:
 
         self.step = self.epoch = self.batch = 0
         """How many batches, epochs and batches of this epoch are finished."""
+        self.tokens = TokenCount()
         self.closing_epoch = False
         """Whether the epoch that was just counted as finished is being validated and reported."""
         self.data_fingerprint: dict[str, Any] | None = None
@@ -73,7 +75,7 @@ class TrainState:
         self.due_row: str | None = None
         """The kind of row whose validation a signal has cut short. The next `fit` begins with it."""
         self.at_goal = False
-        """Whether the last `fit` returned without passing its total of steps or epochs."""
+        """Whether the last `fit` returned without passing its goal."""
 
         self.modes_restored = False
         """Whether this `fit` took the layers' modes from a checkpoint, so that they are the ones to train in."""
@@ -195,6 +197,7 @@ class TrainState:
                 "batch": self.batch,
                 "data": self.data_fingerprint,
                 "stream": self.stream_position,
+                "tokens": asdict(self.tokens),
             },
             "update": {
                 "loss_scale": self.loss_scale.state_dict(),
@@ -321,6 +324,7 @@ class TrainState:
             self.micro_batch_size = saved["micro_batch_size"]
         self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
         self.data_fingerprint, self.stream_position = cursor["data"], cursor["stream"]
+        self.tokens = TokenCount(**cursor.get("tokens", {"total": None, "before": None} if self.step else {}))
         self.loss_scale.load_state_dict(update["loss_scale"])
         if not self.attached or self.uses_fp16:
             self.loss_scale.load_weights(update["weight_per_sample"], update.get("weight_per_sample by task", {}))

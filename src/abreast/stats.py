@@ -30,6 +30,8 @@ class Result:
         skipped: Whether an optimizer did not step, because the batch was not finite or had weight 0.
         votes: For each flag that `vote` returned, whether any rank set it.
         events: Names and messages for the log, such as why the batch was skipped.
+        weight: The batch's total `Output.weight`, such as its tokens, also if it was skipped. A piece that gives none
+            weighs its number of samples. With several steps, it is that of the first one that ran.
     """
 
     size: int
@@ -38,6 +40,24 @@ class Result:
     skipped: bool = False
     votes: tuple[bool, ...] = ()
     events: tuple[tuple[str, str], ...] = ()
+    weight: float = 0.0
+    tokens_so_far: float | None = field(default=None, init=False, repr=False, compare=False)
+    """The run's total after this batch, for the log."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenCount:
+    """The sum of `Result.weight` over the run's batches."""
+
+    total: float | None = 0.0
+    """None in a run that began before checkpoints held it."""
+    before: float | None = 0.0
+    """The total without the last batch."""
+    given: bool = False
+    """Whether a step has given `Output.weight`. Otherwise this counts samples."""
+
+    def plus(self, weight: float, given: bool) -> TokenCount:
+        return TokenCount(None if self.total is None else self.total + weight, self.total, self.given or given)
 
 
 class Means:
@@ -100,6 +120,8 @@ class StepStats:
     """How many pieces were counted with their weight still on the device, where it is not above 0."""
     new_names: Number = 0.0
     """How many logs are not among `names`."""
+    weighted: Number = 0.0
+    """How many pieces gave `Output.weight`."""
     votes: Sequence[bool] = ()
     buffer_flags: Sequence[Number] = ()
 
@@ -122,6 +144,8 @@ class StepStats:
     """1 on the device if the optimizer must not step."""
     unread: Tensor | None = None
     """The packed sums, for the host to read later."""
+    irregular: bool = False
+    """Whether, as the host then learns, the gradients were of a kind that the device cannot sum by itself."""
     outputs: list[tuple[Output, tuple[int, int], int]] = field(default_factory=list)
     """What the metrics get, once the step is known to count."""
 
@@ -129,6 +153,7 @@ class StepStats:
         sums = self.means.sums
         self.new_names = float(len(sums.keys() - self.names)) if len(sums) > 1 else 0.0
         numbers = [self.samples, self.differentiable, self.out_of_memory, self.unread_zeros, self.new_names]
+        numbers.append(self.weighted)
         for name in self.names:
             numbers += sums.get(name, (0.0, 0.0))
         return [*numbers, *map(float, self.votes), *self.buffer_flags]
@@ -136,6 +161,7 @@ class StepStats:
     def unpack(self, numbers: Iterable[Number]) -> None:
         self.samples, self.differentiable, self.out_of_memory, self.unread_zeros, self.new_names, *others = numbers
         rest = iter(others)
+        self.weighted = next(rest)
         self.means.sums = {name: [next(rest), next(rest)] for name in self.names}
         self.votes = tuple([bool(next(rest)) for _ in self.votes])
         self.buffer_flags = list(rest)

@@ -25,6 +25,7 @@ from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data
 from abreast.emergency import Destination
 from abreast.errors import SetupError, check_count
+from abreast.goal import Goal
 from abreast.history import History
 from abreast.launcher import (
     Devices,
@@ -174,17 +175,19 @@ class Trainer:
         *,
         epochs: int | None = None,
         steps: int | None = None,
+        tokens: float | None = None,
         resume: bool = False,
         validate_every: int | None = None,
         trial_batches: int = 0,
     ) -> History:
-        """Trains until the run has done `epochs` or `steps` in all. A second call goes on from where the first ended.
+        """Trains until the run has done `epochs`, `steps` or `tokens` in all. A second call goes on from there.
 
         Args:
             train: A DataLoader, or any iterable of batches. One batch is one optimizer step on any number of devices.
             val: A loader, or a dict of them by name. It is evaluated after each epoch.
-            epochs: The run's total of epochs. It is 1 if `steps` is not given either.
+            epochs: The run's total of epochs. It is 1 if neither `steps` nor `tokens` is given.
             steps: The run's total of steps, skipped ones included.
+            tokens: The run's total of `Output.weight`, a whole number such as 1e9. The step that reaches it is last.
             resume: Whether to go on from the newest whole checkpoint in `run_dir`, if there is one.
             validate_every: Also evaluates `val` once in so many steps.
             trial_batches: How many batches of `val` are tried before training.
@@ -193,8 +196,7 @@ class Trainer:
             The `History`: a row for each epoch, and for each validation within one.
         """
         loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
-        epochs = 1 if epochs is None and steps is None else epochs
-        call = Call("fit", train, None, loaders, epochs, steps, resume, validate_every, trial_batches)
+        call = Call("fit", train, None, loaders, Goal.of(epochs, steps, tokens), resume, validate_every, trial_batches)
         with self._watching():
             self._check_fit(call)
         optimizers = self._state.optimizers if self._state.attached else ()
@@ -280,16 +282,16 @@ class Trainer:
         return verdict
 
     def _check_fit(self, call: Call) -> None:
-        for name in ("epochs", "steps", "validate_every"):
-            if (count := getattr(call, name)) is not None:
-                check_count(name, count)
+        if call.validate_every is not None:
+            check_count("validate_every", call.validate_every)
         check_count("trial_batches", call.trial_batches, least=0)
         if not call.val and (call.validate_every or call.trial_batches):
             raise SetupError("`validate_every` and `trial_batches` need validation data: fit(train, val, ...).")
         if strangers := [name for name in call.val if not isinstance(name, str) or not name]:
             raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
-        # A resume, or a total of steps, may leave fewer epochs to run than were asked for.
-        left = None if call.resume or call.steps or not call.epochs else max(call.epochs - self._state.epoch, 1)
+        # A resume, or a total of steps or tokens, may leave fewer epochs to run than were asked for.
+        goal, done = call.goal, self._state.epoch
+        left = None if call.resume or goal.steps or goal.tokens or not goal.epochs else max(goal.epochs - done, 1)
         check_data(call.data, left)
         for data in call.val.values():
             check_data(data, 2 if call.validate_every or call.trial_batches else left)

@@ -153,3 +153,12 @@ play(fit(0, 500, batches=1, pace=0.01, epochs=500, plan="<b>plan</b>"), progress
     lines = output.data["text/plain"].splitlines()
     assert len(lines) <= 32 and lines[0] == "abreast: <b>plan</b>" and lines[-2].startswith("500/500")
     assert "&lt;b&gt;plan" in output.data["text/html"]
+
+
+def test_steps_with_a_weight_show_tokens_and_the_time_left_to_their_total(capsys):
+    records = fit(40, 100, batches=100, tokens=300_000)
+    for each in records:
+        each.update({"weight": 2000.0, "tokens": 2000.0 * each["step"]} if each["kind"] == "step" else {})
+    lines = lines_for(records, capsys)
+    assert lines[1].endswith("8 samples/s  2k tokens/s  140k/300k tokens  0:30 left, 1:20 in all")
+    assert lines[3].endswith("samples/s 8  tokens/s 2k  lr 1.00e-01  total tokens 200k/300k  left 0:50")

@@ -21,11 +21,11 @@ def number(value: float) -> str:
 
 def short(value: float) -> str:
     """Three digits and a suffix: 12.3k."""
-    for suffix in ("", "k", "M"):
+    for suffix in ("", "k", "M", "G"):
         if abs(value) < 999.5:
             return f"{value:.3g}{suffix}"
         value /= 1000
-    return f"{value:.3g}G"
+    return f"{value:.3g}T"
 
 
 def clock(seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 from abreast.callbacks.base import Logger, Record
@@ -24,11 +25,12 @@ class Progress(Logger):
         self._renderer = choose_renderer()
         self._start = start
         self._batches: int | None = start["batches"]
-        self._samples = 0
+        self._samples, self._tokens = 0, 0.0
+        """Those of this fit."""
         self._first: Record | None = None
-        # Time, step and sample count, twice a second: the window for samples/s.
-        self._recent: deque[tuple[float, int, int]] = deque([(start["time"], start["step"], 0)], maxlen=20)
-        self._row_began: tuple[float, int] = (start["time"], 0)
+        # Time, step, samples and tokens, twice a second: the window for samples/s and tokens/s.
+        self._recent: deque[tuple[float, int, int, float]] = deque([(start["time"], start["step"], 0, 0)], maxlen=20)
+        self._row_began: tuple[float, int, float] = (start["time"], 0, 0)
         self._counts: dict[str, int] = {}
         self._shown_at: dict[str, float] = {}
         self._suppressed: dict[str, Record] = {}  # each topic's latest record, if it was not shown
@@ -40,6 +42,7 @@ class Progress(Logger):
         kind, self._now = record["kind"], record["time"]
         if kind == "step":
             self._samples += record["samples"]
+            self._tokens += record.get("weight", 0)
             self._first, self._last = self._first or record, record
         elif kind in ("epoch", "validation"):
             self._log_row(record)
@@ -53,7 +56,7 @@ class Progress(Logger):
 
     def flush(self) -> None:
         if self._last is not None and self._last["time"] - self._recent[-1][0] >= 0.5:
-            self._recent.append((self._last["time"], self._last["step"], self._samples))
+            self._recent.append((self._last["time"], self._last["step"], self._samples, self._tokens))
         if self._renderer.pending or self._now - self._rendered_at >= self._renderer.refresh_seconds:
             self._renderer.render(self._status())
             self._rendered_at = self._now
@@ -65,13 +68,14 @@ class Progress(Logger):
             self._renderer.render(None)
 
     def _log_row(self, record: Record) -> None:
-        began, samples = self._row_began
-        self._row_began = (self._now, self._samples)
+        began, samples, tokens = self._row_began
+        self._row_began = (self._now, self._samples, self._tokens)
         if record["kind"] == "epoch" and self._start["batches"] is None and self._last is not None:
             self._batches = self._last["batch"]  # a stream's next epoch will be about as long
         for topic in ("epoch", "validation"):  # an older row must not be shown after this one
             self._suppressed.pop(topic, None)
         record = {**record, "seconds": self._now - began, "samples": self._samples - samples}
+        record["weight"] = self._tokens - tokens
         few = record["kind"] == "epoch" and 0 < (self._start["epochs"] or 0) - self._start["epoch"] <= 30
         self._throttle(record["kind"], record, burst=30 if few else 10, pause=1 if self._renderer.live else 5)
 
@@ -100,8 +104,12 @@ class Progress(Logger):
             ("time", duration(seconds)),
             ("samples/s", short(record["samples"] / seconds) if seconds > 0 else ""),
         ]
+        if self._last is not None and "weight" in self._last:
+            optional.append(("tokens/s", short(record["weight"] / seconds) if seconds > 0 else ""))
         if self._last is not None:
             optional += [(printable(k), f"{v:.2e}") for k, v in self._last["values"].items() if _is_lr(k)][:MAX_LRS]
+        if self._last is not None and self._start.get("tokens"):
+            optional.append(("total tokens", self._tokens_done(self._last)))
         if left is not None and left >= 10 and not self._renderer.live:
             optional.append(("left", clock(left)))
         self._renderer.add_row(cells, [cell for cell in optional if cell[0] not in values])
@@ -123,12 +131,18 @@ class Progress(Logger):
         total = self._start["epochs"]
         return f"{record['epoch'] + 1}/{total}" if total else f"{record['epoch'] + 1}"
 
+    def _tokens_done(self, last: Record) -> str:
+        return f"{short(last['tokens'])}/{short(self._start['tokens'])}"
+
     def _steps_left(self, last: Record) -> int | None:
         limits = []
         if self._start["steps"] is not None:
             limits.append(self._start["steps"] - last["step"])
         if self._start["epochs"] is not None and self._batches:
             limits.append((self._start["epochs"] - last["epoch"]) * self._batches - last["batch"])
+        if self._start.get("tokens") and self._tokens:  # at this fit's mean weight of a step
+            steps = last["step"] - self._start["step"]
+            limits.append(math.ceil((self._start["tokens"] - last["tokens"]) * steps / self._tokens))
         return max(0, min(limits)) if limits else None
 
     def _seconds_left(self) -> float | None:
@@ -142,7 +156,7 @@ class Progress(Logger):
         last = self._last
         if last is None:
             return None
-        time, step, samples = self._recent[0]
+        time, step, samples, tokens = self._recent[0]
         seconds, steps = max(last["time"] - time, 1e-9), max(last["step"] - step, 1)
         steps_left, seconds_left = self._steps_left(last), self._seconds_left()
         done, total = last["batch"], self._batches
@@ -156,7 +170,11 @@ class Progress(Logger):
         for index, name in enumerate([name for name in values if not _is_lr(name)][:MAX_VALUES]):
             fields.append((5 if index else 1, f"{printable(name)} {_fixed_width(values[name])}"))
         fields += [(4, f"{printable(name)} {values[name]:.2e}") for name in rates]
-        fields.append((3, f"{short((self._samples - samples) / seconds)} samples/s"))
+        fields.append((4 if "weight" in last else 3, f"{short((self._samples - samples) / seconds)} samples/s"))
+        if "weight" in last:
+            fields.append((3, f"{short((self._tokens - tokens) / seconds)} tokens/s"))
+        if self._start.get("tokens"):
+            fields.append((2, f"{self._tokens_done(last)} tokens"))
         if total is not None:
             left = f"{clock((total - done) * seconds / steps)} left"
             if seconds_left is not None and steps_left != total - done:

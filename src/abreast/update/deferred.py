@@ -24,6 +24,7 @@ from abreast.stats import Result, StepStats
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DDP
 from abreast.tasks import Task
+from abreast.update import reporting
 from abreast.update.runner import ModelRunner
 from abreast.update.work import Work
 
@@ -59,13 +60,16 @@ def check(state: TrainState, strategy: Strategy) -> None:
 class PendingResult(Result):
     """A result that is read from the device when it is first looked at."""
 
-    def __init__(self, size: int, catch_up: Callable[[], None]) -> None:
-        self.size, self.votes, self.events, self._catch_up = size, (), (), catch_up
+    def __init__(self, size: int, read: Callable[[], None], catch_up: Callable[[], None]) -> None:
+        self.size, self.votes, self.events, self._read, self._catch_up = size, (), (), read, catch_up
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("loss", "logs", "skipped"):
+        if name in ("weight", "tokens_so_far"):
+            self._read()
+        elif name in ("loss", "logs", "skipped"):
+            self._catch_up()
+        else:
             raise AttributeError(name)
-        self._catch_up()
         return object.__getattribute__(self, name)
 
 
@@ -115,7 +119,7 @@ class DeferredSteps:
         self._step_unless = fused.step_unless if fused.kernels_can_skip(runner.world.device) else fused.step_and_undo_if
 
     def result(self, size: int) -> Result:
-        return PendingResult(size, self.catch_up)
+        return PendingResult(size, self.read, self.catch_up)
 
     def prepare(self, task: Task) -> None:
         """Puts the learning rates of the coming steps on the device, unless they are there."""
@@ -185,22 +189,36 @@ class DeferredSteps:
         if len(self._queue) == WINDOW or self._held_bytes > HELD_BYTES:
             self.catch_up()
 
+    def read(self) -> None:
+        """Reads the sums of all queued steps at once, and counts their tokens. The planned rates stay valid."""
+        new = [(work, stats, result, stats.unread) for work, stats, result in self._queue if stats.unread is not None]
+        if not new:
+            return
+        undo = self._runner.undo
+        torn, undo.torn = undo.torn, True  # a read that fails leaves the device's weights unconfirmed
+        with self._runner.timer.timing("compute"):
+            values = iter(self._runner.runtime.fetch(torch.cat([packed for *_, packed in new])))
+        for work, stats, result, packed in new:
+            *sums, stats.grad_norm, irregular = (next(values) for _ in range(len(packed)))
+            stats.unpack(sums)
+            stats.unread, stats.irregular = None, bool(irregular)
+            reporting.count_tokens(result, stats, self._runner.state, counted=work.turn > 0)
+        undo.torn = torn
+
     def catch_up(self) -> None:
-        """Reads the sums of all queued steps at once, and brings the host's counts and schedulers up to date."""
-        queue, self._queue, self._held_bytes, self._planned = self._queue, [], 0, False
+        """Brings the host's counts and schedulers up to date with all queued steps."""
+        try:
+            self.read()
+        finally:
+            queue, self._queue, self._held_bytes, self._planned = self._queue, [], 0, False
         if not queue:
             return
         undo = self._runner.undo
         torn, undo.torn = undo.torn, True  # the device's weights are ahead of the host's counts
-        unread = [cast(Tensor, stats.unread) for _, stats, _ in queue]
-        with self._runner.timer.timing("compute"):
-            values = iter(self._runner.runtime.fetch(torch.cat(unread)))
         for _, _, result in queue:
             result.loss, result.logs, result.skipped = math.nan, {}, False
-        for (work, stats, result), packed in zip(queue, unread, strict=True):
-            *sums, stats.grad_norm, irregular = (next(values) for _ in range(len(packed)))
-            stats.unpack(sums)
-            if irregular or stats.new_names:
+        for work, stats, result in queue:
+            if stats.irregular or stats.new_names:
                 raise SetupError(
                     f"In step {work.step + 1}, a gradient was sparse or there was none on any rank, or a new name "
                     'was logged. Only a host that reads each step can follow that: use execution="eager".'

@@ -101,6 +101,7 @@ class GradientCache:
         work, runtime = self._work, self._runner.runtime
         weight = weight_of(output, piece.size, runtime, work.read_weights or self._cut)
         self._whole.add(piece, output, weight, keep_graph=last)
+        self._stats.weighted += output.weight is not None
         if not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             self._stats.means.add("loss", 0.0, 0.0)
             self._stats.means.add_logs(output.logs, weight, runtime)
@@ -125,6 +126,7 @@ class GradientCache:
         loss = checked_loss(output)
         if self._group.rank == whole.callers[0]:
             weight = weight_of(output, whole.samples, runtime, work.read_weights)
+            stats.weighted += isinstance(weight, Tensor) or weight != whole.samples  # the function gave its own
             if isinstance(weight, Tensor) or weight > 0:
                 reporting.count_piece(work, output, weight, whole.samples, stats, runtime)
                 if not whole.scores_pieces:

@@ -74,6 +74,18 @@ def fill_result(result: Result, task: Task, stats: StepStats, stepped: bool, sta
     result.votes = tuple(stats.votes)
 
 
+def count_tokens(result: Result, stats: StepStats | None, state: TrainState, counted: bool) -> None:
+    """Gives the result its weight, and adds that to the run's total unless this batch is `counted` there already.
+
+    A skipped batch counts, because which batches overflow can depend on the cut. `stats` is None if no step was due.
+    """
+    # A weight that stayed on the device has not been checked.
+    result.weight = stats.weight if stats and 0 <= stats.weight < math.inf else 0.0
+    if not counted:
+        state.tokens = state.tokens.plus(result.weight, bool(stats and stats.weighted))
+    result.tokens_so_far = state.tokens.total
+
+
 def _is_ours(key: str, state: TrainState) -> bool:
     if key == "loss_scale":
         return state.loss_scale.dynamic or state.loss_scale.value != 1

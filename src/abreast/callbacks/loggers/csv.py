@@ -13,6 +13,7 @@ from pathlib import Path
 from abreast.callbacks.base import Record
 from abreast.callbacks.formatting import printable
 from abreast.callbacks.loggers.files import FileLogger
+from abreast.callbacks.loggers.scalars import token_total
 from abreast.history import set_apart, without_matrices
 
 FIXED_COLUMNS = ["kind", "step", "epoch", "time"]
@@ -53,7 +54,7 @@ class CSVLogger(FileLogger):
         elif kind != "step":
             values = {f"{kind}/{name}": value for name, value in values.items()}
         row = {name: record[name] for name in FIXED_COLUMNS} | {"kind": _as_text(kind)}
-        for name, value in values.items():
+        for name, value in (values | token_total(record)).items():
             column = _as_text(set_apart(name) if name in FIXED_COLUMNS else name)
             row[column] = value if isinstance(value, Real) else _as_text(value)
         self._rows.append(row)

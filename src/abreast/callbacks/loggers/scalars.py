@@ -15,7 +15,14 @@ def scalars(record: Record) -> dict[str, float]:
         return {}
     if kind in ("epoch", "validation"):
         return {"epoch": record["epoch"], **without_matrices(values)}
-    return {f"{kind}/{name}": float(value) for name, value in values.items() if isinstance(value, Real)}
+    named = {f"{kind}/{name}": float(value) for name, value in values.items() if isinstance(value, Real)}
+    return named | token_total(record)
+
+
+def token_total(record: Record) -> dict[str, float]:
+    """A step's running total, under a name that leaves "tokens" to `Output.logs`."""
+    total = record.get("tokens") if record["kind"] == "step" else None
+    return {} if total is None else {"total/tokens": total}
 
 
 def unsent(values: dict[str, float], step: int, sent: dict[str, int]) -> dict[str, float]:
