@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from abreast import comm, registry, tree
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
+from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
 from abreast.data.wrappers import Data
 from abreast.errors import NonFiniteError, SetupError
@@ -528,6 +529,16 @@ class Engine:
                 self._reset_epoch()
         return self._data.length
 
+    def prepare_data(self, data: Data) -> Feed:
+        """Returns the feed through which `data` is going to be read, to look at before it becomes the run's."""
+        return self._data.prepare(data)
+
+    def leave_data(self) -> None:
+        """Ends an unfinished epoch where it is, so that any data may start the next."""
+        if self.batch:
+            self._end_epoch()
+        self._data.forget()
+
     def batches(self, data: Data) -> Iterator[Batch]:
         """Yields the rest of this epoch's batches from the loader `data`, as handles for `update` and `backward`.
 
@@ -573,6 +584,7 @@ class Engine:
             self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
         for name, schedule in state.schedules.items():
             if isinstance(schedule, PerEpoch) and state.means.sums.keys() & {"loss", f"{name}/loss"}:
+                after_step(schedule)  # if its steps came before a resume, the scheduler would warn that it saw none
                 schedule.scheduler.step()
         self._data.next_epoch()
         self._reset_epoch()

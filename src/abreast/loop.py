@@ -30,6 +30,7 @@ from abreast.launcher import attempt, catching_signals
 from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import OnMetric, rates_of
 from abreast.output import CALLBACKS
+from abreast.phases import Choice, choose_data
 from abreast.placement import uncast_afterwards
 from abreast.resume import resume
 from abreast.rng import preserved, seed_all
@@ -66,6 +67,7 @@ class Call:
     resume: bool = False
     validate_every: int | None = None
     trial_batches: int = 0
+    new_data: bool | str = False
     steps_by_loader: bool = False
     """Whether the keys of `eval_step` are the names of the validation loaders."""
     seed: int | None = None
@@ -166,14 +168,16 @@ class Loop:
             if emergency is None and (row := self.state.due_row):
                 emergency = {"row": None if row == "last" else row, "stop": None, "warnings": {}, "best": None}
             call.goal.check_countable(self.state)
-            self.length = self.engine.length(call.data)
+            choice = choose_data(self.engine, call.data, call.new_data, call.goal, call.unsaved)
+            self.length = None if choice.refusal else self.engine.length(call.data)
             with self._keeping_position():
                 cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
-                if self._reached() and (not cut_short or call.goal.is_passed(self.state)) and not call.unsaved:
+                done = self._reached() and (not cut_short or call.goal.is_passed(self.state)) and not call.unsaved
+                if done or choice.refusal:
                     run.status = "finished"
-                    self.world.warn(call.goal.describe_reached(self.state))
+                    self.world.warn(choice.refusal or call.goal.describe_reached(self.state))
                     return
-                self._start(resumed, emergency or {})
+                self._start(resumed, emergency or {}, choice)
                 with self._saving_on_failure():
                     if emergency is not None:
                         self._catch_up(emergency)
@@ -192,8 +196,9 @@ class Loop:
     def _reached(self) -> bool:
         return self.call.goal.is_reached(self.engine, self.length)
 
-    def _start(self, resumed: str | None, emergency: Mapping[str, Any]) -> None:
+    def _start(self, resumed: str | None, emergency: Mapping[str, Any], choice: Choice) -> None:
         call, state, world = self.call, self.state, self.world
+        lacks_row = choice.cut_epoch and not self._has_row() and not emergency.get("row")
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
         at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
@@ -214,11 +219,15 @@ class Loop:
             resumed=resumed is not None,
             run_dir=state.config.run_dir and str(state.config.run_dir),
             undelivered=emergency.get("records", ()),
-            **({"validates": True} if emergency.get("row") == "validation" else {}),
+            **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
         )
         state.closing_epoch = False
         if resumed is not None:
             self.run.emit("event", name="resume", message=resumed)
+        if choice.message:
+            self.run.emit("event", name="new_data", message=choice.message)
+        if lacks_row:
+            self._add_row_of_old_data()
         self.records.flush()
         if state.step == 0:
             state.model.call_train_overrides()  # now, so that the modes which callbacks set have the last word
@@ -355,6 +364,13 @@ class Loop:
             self.rewind.forget()
         self.flags.exchange()
         return True
+
+    def _add_row_of_old_data(self) -> None:
+        """Keeps the training values of an epoch that new data has cut short."""
+        self.state.closing_epoch = True
+        self._measure(validate=False)
+        self.run.emit("validation", values=self._values())
+        self.state.closing_epoch = False
 
     def _measure(self, validate: bool) -> bool:
         """Adds a row to the history, unless a signal cuts its validation short."""

@@ -60,6 +60,8 @@ class TrainState:
         self.data_fingerprint: dict[str, Any] | None = None
         """None until the first training data is opened."""
         self.stream_position: dict[str, Any] = {}
+        self.phase: dict[str, Any] | None = None
+        """Where `fit(new_data=...)` last began its data, and what tells that data apart. See phases.py."""
         self.resumed = False
         """Whether a checkpoint was just loaded, so that the data must be the one that it was trained on."""
 
@@ -198,6 +200,7 @@ class TrainState:
                 "data": self.data_fingerprint,
                 "stream": self.stream_position,
                 "tokens": asdict(self.tokens),
+                **({"phase": self.phase} if self.phase else {}),
             },
             "update": {
                 "loss_scale": self.loss_scale.state_dict(),
@@ -324,6 +327,7 @@ class TrainState:
             self.micro_batch_size = saved["micro_batch_size"]
         self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
         self.data_fingerprint, self.stream_position = cursor["data"], cursor["stream"]
+        self.phase = cursor.get("phase")
         self.tokens = TokenCount(**cursor.get("tokens", {"total": None, "before": None} if self.step else {}))
         self.loss_scale.load_state_dict(update["loss_scale"])
         if not self.attached or self.uses_fp16:

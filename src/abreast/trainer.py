@@ -22,7 +22,7 @@ from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
 from abreast.data.transfer import to_device
-from abreast.data.wrappers import Data
+from abreast.data.wrappers import Data, QuickResume
 from abreast.emergency import Destination
 from abreast.errors import SetupError, check_count
 from abreast.goal import Goal
@@ -177,6 +177,7 @@ class Trainer:
         steps: int | None = None,
         tokens: float | None = None,
         resume: bool = False,
+        new_data: bool | str = False,
         validate_every: int | None = None,
         trial_batches: int = 0,
     ) -> History:
@@ -189,6 +190,8 @@ class Trainer:
             steps: The run's total of steps, skipped ones included.
             tokens: The run's total of `Output.weight`, a whole number such as 1e9. The step that reaches it is last.
             resume: Whether to go on from the newest whole checkpoint in `run_dir`, if there is one.
+            new_data: With `resume`, starts `train` at its beginning, whatever data the run had. The same call after
+                a crash goes on in `train`. In place of True, a name tells it from the new data of an earlier call.
             validate_every: Also evaluates `val` once in so many steps.
             trial_batches: How many batches of `val` are tried before training.
 
@@ -197,6 +200,7 @@ class Trainer:
         """
         loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
         call = Call("fit", train, None, loaders, Goal.of(epochs, steps, tokens), resume, validate_every, trial_batches)
+        call.new_data = new_data
         with self._watching():
             self._check_fit(call)
         optimizers = self._state.optimizers if self._state.attached else ()
@@ -276,6 +280,7 @@ class Trainer:
         from abreast.verify import verify
 
         plan, built = self._plan()[0], self._objects()
+        data = data.data if isinstance(data, QuickResume) else data  # nothing is resumed, and the loader says more
         verdict = verify(built, self._state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
         if self._config.progress:
             print(verdict)
@@ -301,6 +306,10 @@ class Trainer:
             raise TypeError(
                 f"`resume` is True or False, not {call.resume!r}. The folder to resume is the Trainer's run_dir."
             )
+        if not isinstance(call.new_data, (bool, str)) or call.new_data == "":
+            raise TypeError(f"`new_data` is True, False or a name, not {call.new_data!r}. The data itself is `train`.")
+        if call.new_data and not call.resume:
+            raise SetupError("`new_data` says how to resume a run, so it needs resume=True. Add that, or leave it out.")
         if call.resume and self._config.run_dir is None:
             raise SetupError("resume=True needs the folder of the run. Give the Trainer a run_dir.")
 

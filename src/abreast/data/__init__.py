@@ -1,5 +1,5 @@
-"""Ways to tell abreast what it cannot see in your data. DataLoaders and most iterables need neither."""
+"""Ways to tell abreast what it cannot see in your data. DataLoaders and most iterables need none."""
 
-from abreast.data.wrappers import Batches, Sharded
+from abreast.data.wrappers import Batches, QuickResume, Sharded
 
-__all__ = ["Batches", "Sharded"]
+__all__ = ["Batches", "QuickResume", "Sharded"]

@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
 
-from abreast.data.wrappers import unwrap
+from abreast.data.hugging_face import shuffle_buffer_size
+from abreast.data.wrappers import resumes_quickly, unwrap
 from abreast.errors import DataError
 
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
@@ -21,10 +22,12 @@ def is_factory(data: Any) -> bool:
 
 def check_data(data: Any, epochs: int | None = None) -> None:
     """Raises DataError unless `data` is an iterable of batches that can serve `epochs` passes."""
-    data, sharded, _ = unwrap(data)
+    quick, (data, sharded, _) = resumes_quickly(data), unwrap(data)
     kind = type(data).__name__
     if sharded and is_factory(data):
         return
+    if quick:
+        check_quick_resume(data)
     if isinstance(data, (Tensor, np.ndarray)):
         raise DataError(f"The data is a {kind}, not batches. Pass DataLoader(TensorDataset(x, y), batch_size=32).")
     if (isinstance(data, Dataset) or hasattr(data, "__getitems__")) and not isinstance(data, IterableDataset):
@@ -36,6 +39,20 @@ def check_data(data: Any, epochs: int | None = None) -> None:
         raise one_shot_error(data)
     if not sharded and not reads_stream(data) and length_of(data) == 0:
         raise empty_error(data)
+
+
+def check_quick_resume(data: Any) -> None:
+    if not shuffle_buffer_size(stream_in(data)):
+        raise DataError(
+            "QuickResume is for a Hugging Face IterableDataset that was shuffled, or a plain DataLoader over one, and "
+            f"this {type(stream_in(data)).__name__} has no shuffle buffer that abreast can see. Leave it out: other "
+            "streams go on from their state if they have state_dict and load_state_dict."
+        )
+
+
+def stream_in(data: Any) -> Any:
+    """What abreast iterates over, if `data` is a stream."""
+    return data.dataset if is_open_loader(data) else data
 
 
 def is_one_shot(data: Any) -> bool:

@@ -11,21 +11,28 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from abreast.comm import World, current, shares_process, taking_turns
 from abreast.data import checks
-from abreast.data.checks import check_data
+from abreast.data.checks import check_data, stream_in
 from abreast.data.collated import Cutter, measure_declared
-from abreast.data.fingerprint import IF_SHARDED, check_same_data, check_same_on_ranks, loader_fingerprint
+from abreast.data.fingerprint import (
+    IF_SHARDED,
+    check_same_data,
+    check_same_on_ranks,
+    digest_indices,
+    loader_fingerprint,
+)
+from abreast.data.hugging_face import is_hugging_face, shuffle_buffer_size
 from abreast.data.indexed import IndexedSource
 from abreast.data.one_process import knows_world_size
 from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Piece
 from abreast.data.prefetch import CudaPrefetcher, ReadAhead
-from abreast.data.samplers import copy_with, distributed_sampler
+from abreast.data.samplers import copy_with, distributed_sampler, samplers_in
 from abreast.data.sharding import ShardMerger, pad_with_empty
 from abreast.data.source import ListSource, Source, SourceConfig
 from abreast.data.streams import Stream, StreamSource, WorkerStreamSource
 from abreast.data.threads import in_turns
 from abreast.data.transfer import copy_batch
 from abreast.data.workers import identity
-from abreast.data.wrappers import unwrap
+from abreast.data.wrappers import resumes_quickly, unwrap
 from abreast.errors import DataError
 from abreast.rng import EVALUATION, RANK, derive
 
@@ -42,10 +49,13 @@ class Feed:
     def __init__(
         self, data: Any, world: World, *, seed: int, training: bool, move: Callable[[Any], Any] | None = None
     ) -> None:
-        data, sharded, declared = unwrap(data)
+        quick, (data, sharded, declared) = resumes_quickly(data), unwrap(data)
         if sharded and checks.is_factory(data):
-            data, _, inner = unwrap(data(world))
-            declared = declared or inner
+            made = data(world)
+            data, _, inner = unwrap(made)
+            declared, quick = declared or inner, quick or resumes_quickly(made)
+        if quick:
+            checks.check_quick_resume(data)
         distributed = distributed_sampler(data, world) if isinstance(data, DataLoader) and not sharded else None
         # A DistributedSampler pads with repeated samples, so for evaluation, where each must count once, it is undone.
         undone = not training and type(distributed) is DistributedSampler and checks.is_open_loader(data)
@@ -66,6 +76,7 @@ class Feed:
             measure=Cutter(world.warn).measure if declared is None else partial(measure_declared, declared),
             deliver=identity if self._prefetcher else deliver,
             move=None if self._prefetcher else move,
+            quick_resume=quick,
         )
         make_source = partial(_make_source, data, collated=declared is not None, distributed=distributed)
         how, begun = "Sharded" if sharded else "by a DistributedSampler", None
@@ -112,6 +123,8 @@ class Feed:
             self.length = source.length()
         source.saved_batch = self._saved.get("taken at", start)
         state, digest = self._saved_at(epoch, start)
+        if buffered := shuffle_buffer_size(stream_in(self._data)):
+            state = self._state_of_shuffled(state, buffered, epoch, start)
         source.saved_digest = digest if start else None
         stages = self._stages = [source.batches(epoch, start, micro_batch_size, state)]
         if self._prefetcher is not None:
@@ -126,6 +139,31 @@ class Feed:
         if self._merger is not None:
             stages.append(self._merger.batches(stages[-1], start))
         return self._checked(stages, epoch, start, digest if start and not source.goes_on else None)
+
+    def _state_of_shuffled(self, state: Any, buffered: int, epoch: int, start: int) -> Any:
+        """What a stream with a shuffle buffer goes on from: its `state` if the user has asked for that, else None."""
+        taken_at, quick, world = self._source.saved_batch, self._source.config.quick_resume, self._world
+        if state is None or not taken_at:
+            if quick and start:
+                world.warn(
+                    f"The run has no state of its stream in epoch {epoch}, so despite QuickResume the first {start} "
+                    "batches are read again. Checkpoints from now on have one."
+                )
+            return None
+        if not quick:
+            world.warn(
+                f"The run was saved with QuickResume, and goes on without: epoch {epoch} is read again up to batch "
+                f"{start}. If a resume has skipped samples earlier in this epoch, as many may now come twice."
+            )
+            return None
+        each = " in each loader worker" if self._stream_workers() else ""
+        world.warn(
+            f"QuickResume: the stream goes on from its state at batch {taken_at} of epoch {epoch}, with an empty "
+            f"shuffle buffer. This epoch skips the samples that were in it (up to about {buffered}{each}) and may "
+            "repeat up to as many, and the rest come in another order than in an unbroken run. Without QuickResume a "
+            "resume is exact."
+        )
+        return state
 
     def read_ahead(self) -> None:
         """Loads the next batch now, unless it is loaded already."""
@@ -212,6 +250,28 @@ class Feed:
             return False
         _, digest = position["shards"][self._world.rank if self._sharded else 0]
         return self._source.is_other_stream(epoch, digest, replaced)
+
+    def traits(self) -> dict[str, Any]:
+        """What tells data apart beside `fingerprint` and `contents`, but does not keep a run from resuming."""
+        is_loader = isinstance(self._data, DataLoader)
+        weights = [getattr(sampler, "weights", None) for sampler in samplers_in(self._data)] if is_loader else []
+        return {
+            "shards": self._world.size if self._sharded else 1,
+            "kind": type(self._data.dataset if is_loader else self._data).__name__,
+            "mix": digest_indices([each for each in weights if each is not None]),
+        }
+
+    def begins_alike(self, epoch: int, position: Mapping[str, Any], first: bool) -> bool | None:
+        """Whether a stream begins `epoch` as the one of `position` did, or None if that cannot be told.
+
+        `first`: it was that stream's first epoch, whose beginning cannot have depended on an earlier one's state.
+        """
+        if not _is_stream(self._data) or not position or position["workers"] != self._stream_workers():
+            return None
+        if self.is_other_stream(epoch, position, replaced=first):
+            return False
+        state, digest = position["shards"][0]
+        return True if digest and (first or state is None or is_hugging_face(stream_in(self._data))) else None
 
     def note_resume(self) -> None:
         """Says, before the first pass, that the run goes on from a checkpoint."""
@@ -301,7 +361,8 @@ def _make_source(data: Any, config: SourceConfig, *, collated: bool, distributed
             raise DataError(
                 "Several ranks have a DistributedSampler of one rank. Remove it: abreast shares out batches."
             )
-        return StreamSource(data, config, Stream(data, config.seed, world.device), by_sample=False)
+        stream = Stream(data, config.seed, world.device, quick_resume=config.quick_resume)
+        return StreamSource(data, config, stream, by_sample=False)
     if data.num_workers and not data.in_order:
         world.warn("The loader has in_order=False, but its batches are taken in order: the result depends on it.")
     by_sample = data.batch_sampler is not None and not collated

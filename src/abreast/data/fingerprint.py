@@ -21,6 +21,7 @@ _SEED_THE_SPLIT = (
     "Seed before splitting: call torch.manual_seed(0) first, or pass "
     "generator=torch.Generator().manual_seed(0) to random_split."
 )
+_NEW_DATA = "To go on with this data from its beginning, call fit(..., resume=True, new_data=True)."
 IF_SHARDED = "If each rank is meant to have its own part, wrap it in abreast.data.Sharded."
 
 
@@ -103,11 +104,13 @@ def _subset_indices(dataset: Any, depth: int = 0) -> Iterator[Any]:
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     key = _first_difference(saved, now)
     if key == _SPLIT:
-        raise DataError(f"The data's {_SPLIT} are not those of the run that is being resumed. {_SEED_THE_SPLIT}")
+        raise DataError(
+            f"The data's {_SPLIT} are not those of the run that is being resumed. {_SEED_THE_SPLIT} {_NEW_DATA}"
+        )
     if key is not None:
         raise DataError(
             f"The run that is being resumed had {key} {saved.get(key)}, but this data has {key} {now.get(key)}. "
-            "Resume with the same data, or start a new run in another run_dir."
+            f"Resume with the same data, or start a new run in another run_dir. {_NEW_DATA}"
         )
 
 

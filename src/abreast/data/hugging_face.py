@@ -16,6 +16,27 @@ def shallow_copy(stream: Any) -> Any:
     return clone
 
 
+def load_only_after_sharding(stream: Any) -> None:
+    """For a `shallow_copy` in a loader worker, which has been given that worker's state.
+
+    `datasets` loads it twice: before and after it picks the worker's shards. A shuffled stream has a state for each
+    shard that it interleaves, so the first time raises IndexError.
+    """
+    name, attributes = "_prepare_ex_iterable_for_iteration", vars(stream)
+    if (prepare := getattr(stream, name, None)) is None or "_starting_state_dict" not in attributes:
+        return
+
+    def prepare_without_state(*arguments: Any, **options: Any) -> Any:
+        del attributes[name]
+        state, attributes["_starting_state_dict"] = attributes["_starting_state_dict"], None
+        try:
+            return prepare(*arguments, **options)
+        finally:
+            attributes["_starting_state_dict"] = state
+
+    attributes[name] = prepare_without_state
+
+
 def _stages(outermost: Any) -> list[Any]:
     """A stream or one of its stages, and all the stages that feed it."""
     stages = [outermost]
@@ -29,9 +50,10 @@ def _has(outermost: Any, *words: str) -> bool:
     return any(word in type(stage).__name__ for stage in _stages(outermost) for word in words)
 
 
-def has_shuffle_buffer(stream: Any) -> bool:
-    """Its state leaves out what is in the buffer, so loading it would drop those samples."""
-    return is_hugging_face(stream) and _has(stream, "BufferShuffled")
+def shuffle_buffer_size(stream: Any) -> int:
+    """Of all its buffers, or 0. Its state leaves out what is in them, so loading that drops those samples."""
+    stages = _stages(stream) if is_hugging_face(stream) else []
+    return sum(max(getattr(stage, "buffer_size", 1), 1) for stage in stages if "BufferShuffled" in type(stage).__name__)
 
 
 def must_stay_in_its_epoch(stream: Any) -> bool:

@@ -48,6 +48,8 @@ class SourceConfig:
     """Whether the run goes on from a checkpoint, which holds nothing of the data's own generators."""
     hide_ranks: bool = False
     """Whether a stream is read as if this process were the only one."""
+    quick_resume: bool = False
+    """Whether a stream goes on from its state even though that lacks its shuffle buffer."""
 
     def watched(self, restarted: bool = False) -> Watched:
         return Watched(self.data_rank.world_size > 1, restarted or self.resumed)

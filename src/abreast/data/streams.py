@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from abreast.data.checks import is_one_shot
 from abreast.data.collating import Collated, Collator
 from abreast.data.fingerprint import digest_values
-from abreast.data.hugging_face import has_shuffle_buffer, is_hugging_face, shallow_copy
+from abreast.data.hugging_face import is_hugging_face, load_only_after_sharding, shallow_copy, shuffle_buffer_size
 from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, assign_spans
 from abreast.data.progress import progress_of, record_progress
 from abreast.data.randomness import PrivateGenerators, drawn_since, private_generator_warning
@@ -37,11 +37,13 @@ class Stream(NamedTuple):
     collate_fn: Callable[[Any], Any] | None = None
     batch_size: int | None = None
     drop_last: bool = False
+    quick_resume: bool = False
 
     @classmethod
     def of(cls, loader: DataLoader[Any], config: SourceConfig) -> Stream:
         device = None if loader.num_workers else config.world.device
-        return cls(loader.dataset, config.seed, device, loader.collate_fn, loader.batch_size, loader.drop_last)
+        options = loader.collate_fn, loader.batch_size, loader.drop_last, config.quick_resume
+        return cls(loader.dataset, config.seed, device, *options)
 
     def collate(
         self, collator: Collator, samples: list[Any], path: tuple[int, ...], cut: tuple[int | None, DataRank] | None
@@ -83,6 +85,8 @@ class StreamReader:
         dataset = shallow_copy(stream.dataset) if is_hugging_face(stream.dataset) else stream.dataset
         if state and state["stream"] is not None:
             dataset.load_state_dict(copy.deepcopy(state["stream"]))
+            if get_worker_info() is not None and shuffle_buffer_size(dataset):
+                load_only_after_sharding(dataset)
         self._seed()
         self._iterator: Any = begun
         if begun is None:
@@ -93,7 +97,8 @@ class StreamReader:
             "stream": dataset if _is_stateful(dataset) else None,
             "iterator": self._iterator if self._iterator is not dataset and _is_stateful(self._iterator) else None,
         }
-        self._resumable = any(x is not None for x in self._stateful.values()) and not has_shuffle_buffer(dataset)
+        has_state = any(owner is not None for owner in self._stateful.values())
+        self._resumable = has_state and (stream.quick_resume or not shuffle_buffer_size(dataset))
 
     def __iter__(self) -> StreamReader:
         return self
@@ -299,7 +304,7 @@ class WorkerStreamSource(Source):
     def __init__(self, data: DataLoader[Any], config: SourceConfig, *, by_sample: bool) -> None:
         super().__init__(data, config)
         self._by_sample = by_sample
-        self._origin = self._position = _Position(0, 0, [None] * data.num_workers)
+        self._origin = self._opened_at = self._position = _Position(0, 0, [None] * data.num_workers)
 
     def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
         return _is_other(self, self.data.dataset, epoch, digest, replaced)
@@ -317,7 +322,8 @@ class WorkerStreamSource(Source):
         self.first_values = self.saved_digest
         try:
             known = saved is not None and self.saved_batch > 0
-            self._seek(epoch, _Position(self.saved_batch, *saved) if known else self._origin, start, micro())
+            self._opened_at = _Position(self.saved_batch, *saved) if known else self._origin
+            self._seek(epoch, self._opened_at, start, micro())
             while True:
                 before, loaded = self._position, self._next()
                 if loaded is None:
@@ -338,7 +344,8 @@ class WorkerStreamSource(Source):
             rank = self.config.data_rank
             if assign_spans(loaded.size, micro, rank)[1] != assign_spans(loaded.size, cut_for, rank)[1]:
                 # The micro-batch size fell, and the uncollated samples stayed in the worker: read them again.
-                self._seek(epoch, at if any(at.states) else self._origin, at.batches, micro)
+                exact = any(at.states) and not self.config.quick_resume
+                self._seek(epoch, at if exact else self._opened_at, at.batches, micro)
                 current = self._next()
             return current.pieces
 

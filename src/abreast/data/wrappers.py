@@ -1,9 +1,9 @@
-"""Wrappers by which the user declares that data is already sharded, or how its batches are counted and cut."""
+"""Wrappers by which the user declares that data is sharded, how its batches are cut, or how it may resume."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from abreast.comm import World
@@ -54,13 +54,40 @@ class Batches:
         return iter(self.data)
 
 
+class QuickResume:
+    """A shuffled Hugging Face stream that resumes from its state, and is not read again from the epoch's start.
+
+    The result is then not the unbroken run's: that epoch skips the samples that were in the shuffle buffer and may
+    repeat up to as many, and the rest come in another order. Each such resume warns of it.
+
+    Args:
+        data: A DataLoader over a shuffled `datasets.IterableDataset`, or such a dataset that yields batches.
+
+    Returns:
+        An iterable of the same batches, to pass wherever a loader is taken.
+    """
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(cast(Iterable[Any], self.data))
+
+
+def resumes_quickly(data: Any) -> bool:
+    """Whether one of the wrappers is `QuickResume`."""
+    while isinstance(data, (Sharded, Batches)):
+        data = data.data
+    return isinstance(data, QuickResume)
+
+
 def unwrap(data: Any) -> tuple[Any, bool, Batches | None]:
     """The data inside the wrappers, whether one of them was `Sharded`, and the outermost `Batches`."""
     sharded, declared = False, None
-    while isinstance(data, (Sharded, Batches)):
+    while isinstance(data, (Sharded, Batches, QuickResume)):
         if isinstance(data, Sharded):
             sharded = True
-        else:
+        elif isinstance(data, Batches):
             declared = declared or data
         data = data.data
     return data, sharded, declared

@@ -22,9 +22,19 @@ class TrainingData:
         self._may_change = own_loop or any(map(_runs_between_steps, runner.state.config.callbacks or ()))
         self._data: Data | None = None
         self._feed: Feed | None = None
+        self._prepared: Feed | None = None
         self._batches: Iterator[Batch] | None = None
         self._current: Batch | None = None
         self._current_step = self._turns = 0
+
+    def prepare(self, data: Data) -> Feed:
+        """The feed that the next `open` takes. Making a second one might read a stream's first batch twice."""
+        self._prepared = self._runner.feed(data, training=True)
+        return self._prepared
+
+    def forget(self) -> None:
+        """Lets the next `open` take any data, from its beginning."""
+        self._state.data_fingerprint, self._state.stream_position, self._state.resumed = None, {}, False
 
     def open(self, data: Data) -> bool:
         """Makes `data` the source of batches, and says whether an unfinished epoch of other data was given up."""
@@ -36,8 +46,9 @@ class TrainingData:
             if data is self._data:
                 return self._start_again_if_refilled(self._feed)
             position, state.stream_position = self._feed.state_dict() if state.batch else {}, {}
+        prepared, self._prepared = self._prepared, None
         self.close()
-        feed = self._runner.feed(data, training=True)
+        feed = prepared or self._runner.feed(data, training=True)
         feed.may_change = self._may_change
         fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
         saved = dict(state.data_fingerprint or {})
@@ -155,9 +166,9 @@ class TrainingData:
                 self._note_contents()
 
     def close(self) -> None:
-        if self._feed is not None:
-            self._feed.close()
-        self._feed = self._data = self._batches = self._current = None
+        for feed in filter(None, (self._feed, self._prepared)):
+            feed.close()
+        self._feed = self._prepared = self._data = self._batches = self._current = None
 
 
 def _runs_between_steps(callback: Any) -> bool:
