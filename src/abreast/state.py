@@ -55,6 +55,8 @@ class TrainState:
         self.step = self.epoch = self.batch = 0
         """How many batches, epochs and batches of this epoch are finished."""
         self.tokens = TokenCount()
+        self.late_steps = 0
+        """How many optimizer steps this process's schedulers have followed only later, as they do with no reads."""
         self.closing_epoch = False
         """Whether the epoch that was just counted as finished is being validated and reported."""
         self.data_fingerprint: dict[str, Any] | None = None

@@ -20,6 +20,7 @@ from abreast import _torch, tree
 from abreast.comm import World
 from abreast.emergency.fingerprints import Fingerprints, is_dense
 from abreast.errors import CheckpointError
+from abreast.optim.schedules import after_step
 from abreast.state import TrainState
 from abreast.update.undo import Hyperparameters
 
@@ -42,6 +43,7 @@ RATES, OPTIMIZER_STATE = "a learning rate", "an optimizer's state"
 class _Mark:
     position: tuple[int, int]
     hyperparameters: Hyperparameters
+    late_steps: int
     saved: dict[str, Any] = field(default_factory=dict)
     """Entries of the `state_dict`."""
     rows: int | None = None
@@ -89,7 +91,7 @@ class Rewind:
         state, self._mark = self._state, None
         if not whole and not self._marks_steps:
             return
-        mark = _Mark((state.step, state.epoch), Hyperparameters(state))
+        mark = _Mark((state.step, state.epoch), Hyperparameters(state), state.late_steps)
         if whole:
             mark.rows, mark.saved = len(state.history), {"provisional": state.provisional}
         if whole and self._hooks:
@@ -226,13 +228,20 @@ class Rewind:
         """Takes the live objects back to a `whole` mark, after hooks that wrote to no tensor."""
         mark, state = self._current(), self._state
         assert mark is not None
-        mark.hyperparameters.restore()
+        self._restore_hyperparameters(mark)
         for kind, states in mark.user.items():
             for name, saved in states.items():
                 self._owners[kind][name].load_state_dict(saved)
         if self._hooks:
             state.load_modes(mark.saved)
             state.load_frozen(mark.saved)
+
+    def _restore_hyperparameters(self, mark: _Mark) -> None:
+        """With no reads, the schedulers had yet to follow the steps that were queued at the mark."""
+        mark.hyperparameters.restore()
+        for _ in range(self._state.late_steps - mark.late_steps):
+            for schedule in self._state.schedules.values():
+                after_step(schedule)
 
     def state_dict(self) -> dict[str, Any]:
         """The TrainState's, as of the mark. Raises CheckpointError, with the reason, if that is lost."""
@@ -249,8 +258,8 @@ class Rewind:
         if mark.weights and (lost := mark.weights.unlike(self._look_again() | mark.copies)):
             raise CheckpointError(f"a callback had written to {min(lost)}")
         live = Hyperparameters(self._state)
-        mark.hyperparameters.restore()
         try:
+            self._restore_hyperparameters(mark)
             saved = self._state.state_dict()
             saved["schedulers"] = copy.deepcopy(saved["schedulers"])
             for optimizer in saved["optimizers"].values():

@@ -228,7 +228,7 @@ class DeferredSteps:
             result.logs = rates_of(work.task.optimizers)
             for staged in stats.outputs if stats.usable else ():
                 self._metrics.stage(*staged)
-            self._conclude(work, stats, result)
+            self._runner.state.late_steps += self._conclude(work, stats, result)
         self._known_rates, undo.torn = rates_of(work.task.optimizers), torn
 
 
