@@ -38,7 +38,7 @@ def ids(batches):
     return [number for batch in batches for number in batch["id"].tolist()]
 
 
-def fit(run_dir, data, **goal):
+def fit(run_dir, data, ranks=1, **goal):
     """The samples that were trained on, and the warnings."""
     model, seen = torch.nn.Linear(1, 1), []
 
@@ -47,7 +47,8 @@ def fit(run_dir, data, **goal):
         return model(batch["id"].float()[:, None]).mean()
 
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
-    trainer = abreast.Trainer(model, optimizer, step, run_dir=run_dir, devices="cpu", progress=False)
+    layout = {"devices": ["cpu"] * ranks, "strategy": "dp" if ranks > 1 else "ddp"}  # threads share `seen`
+    trainer = abreast.Trainer(model, optimizer, step, run_dir=run_dir, progress=False, **layout)
     return seen, quietly(trainer.fit, data, resume=True, **goal)[1]
 
 
@@ -63,6 +64,14 @@ def test_it_goes_on_as_the_stream_does_from_its_own_state_and_reads_nothing_agai
     assert "at batch 20 of epoch 0" in warning and f"up to about {BUFFER})" in warning
     assert 0 < SAMPLES - len({*first, *rest}) <= BUFFER
     assert fit(tmp_path, QuickResume(loader()), epochs=2) == (ids(loader(epoch=1)), [])
+
+
+def test_it_skips_the_same_samples_on_two_ranks(tmp_path):
+    seen = []
+    for ranks in (1, 2):
+        fit(tmp_path / f"{ranks}", QuickResume(loader()), steps=STOP)
+        seen.append(sorted(fit(tmp_path / f"{ranks}", QuickResume(loader()), ranks, epochs=1)[0]))
+    assert seen[0] == seen[1] and 0 < len(seen[0]) < SAMPLES - 4 * STOP
 
 
 def test_each_loader_worker_skips_its_own_buffer(tmp_path):

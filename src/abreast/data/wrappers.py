@@ -73,6 +73,12 @@ class QuickResume:
     def __iter__(self) -> Iterator[Any]:
         return iter(cast(Iterable[Any], self.data))
 
+    def __getattr__(self, name: str) -> Any:
+        """It stands in for the loader, whose `dataset` and `collate_fn` the handback from workers looks for."""
+        if name == "data" or name.startswith("_"):  # as while it is unpickled
+            raise AttributeError(name)
+        return getattr(self.data, name)
+
 
 def resumes_quickly(data: Any) -> bool:
     """Whether one of the wrappers is `QuickResume`."""
