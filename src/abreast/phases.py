@@ -35,6 +35,8 @@ def choose_data(engine: Engine, data: Data, new_data: bool | str, goal: Goal, un
     if phase and not unsaved and (goal.is_passed(state) or (just_begun and goal.is_reached(engine, None))):
         return _refuse(state, goal.describe_reached(state))  # a call for an earlier phase, in a script that runs again
     if not new_data:
+        if phase and state.resumed:
+            _warn_if_other(engine, engine.prepare_data(data), phase)
         return Choice()
     feed, name = engine.prepare_data(data), None if new_data is True else new_data
     now = {"name": name, "goal": list(astuple(goal)), **feed.traits()}
@@ -60,6 +62,16 @@ def choose_data(engine: Engine, data: Data, new_data: bool | str, goal: Goal, un
 def _refuse(state: TrainState, reason: str) -> Choice:
     state.resumed = False  # as after any call that had nothing to train
     return Choice(reason)
+
+
+def _warn_if_other(engine: Engine, feed: Feed, phase: dict[str, Any]) -> None:
+    """A script that runs again may offer the old data, in a call that was stopped before it reached its total."""
+    fits = feed.fingerprint().items() <= (engine.state.data_fingerprint or {}).items()  # else the resume refuses it
+    if fits and _compare(engine.state, feed, phase, feed.traits()) is False:
+        engine.world.warn(
+            f"This data is not the one that began after step {phase['step']}, but goes on from that one's place. If "
+            "this call is for an earlier part of the run, take it out. To start its data, pass new_data=True."
+        )
 
 
 def _is_same(engine: Engine, feed: Feed, phase: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -163,7 +163,8 @@ def test_the_unfinished_epoch_ends_with_a_row_and_a_step_of_its_schedule(tmp_pat
     faults = Faults(tmp_path, [("on_step_start", 3, 0)], fail)
     first = trainer_for(tmp_path / "run", Checkpoint(every=1), faults, per_epoch=True)
     if crashed:
-        pytest.raises(ZeroDivisionError, first.fit, table(0))
+        with pytest.raises(ZeroDivisionError):
+            first.fit(table(0))
     else:
         first.fit(table(0), steps=3)
     trainer = trainer_for(tmp_path / "run", per_epoch=True)
@@ -198,6 +199,14 @@ def test_tokens_and_new_data_are_exact_through_deaths_and_other_process_counts(t
     trainer.fit(table(1), tokens=total[11], resume=True, new_data=True)
     assert_same_weights(trainer.model, after(batches))
     assert [record["tokens"] for record in logged(run_dir, "step")] == total
+
+
+def test_the_old_data_is_not_taken_for_the_new_in_silence(tmp_path):
+    trainer_for(tmp_path).fit(table(0), steps=1)
+    trainer_for(tmp_path).fit(table(1), steps=2, resume=True, new_data=True)
+    trainer_for(tmp_path).fit(table(1), steps=3, resume=True)
+    with pytest.warns(abreast.errors.AbreastWarning, match="not the one that began after step 1"):
+        trainer_for(tmp_path).fit(table(0), steps=4, resume=True)
 
 
 def test_errors_name_the_option(tmp_path):
