@@ -74,7 +74,10 @@ NAMES: dict[str, dict[str, list[str]]] = {
     "fsdp": {
         "torch.distributed._composable_state": ["_module_state_mapping"],  # undoing fully_shard
         "torch.distributed.fsdp": ["FSDPModule._get_fsdp_state"],
-        "torch.distributed.tensor": ["DTensor._local_tensor"],  # to_local is an autograd function
+        "torch.distributed.tensor": [
+            "DTensor._local_tensor",  # to_local is an autograd function
+            "DTensor._spec",  # changing a shard's dtype in place
+        ],
         "<FSDPState>": ["_state_ctx.post_backward_final_callback_queued"],  # choosing when a backward pass is over
     },
 }
@@ -190,6 +193,19 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def local_tensor(tensor: Any) -> Tensor:
     """A DTensor's shard. `to_local` is an autograd function, and slower."""
     return tensor._local_tensor
+
+
+def assign_dtensor(parameter: Any, value: Any) -> None:
+    """`parameter.data = value`, which alone would leave the old shard in a DTensor."""
+    parameter.data = value
+    parameter._local_tensor, parameter._spec = value._local_tensor, value._spec
+
+
+def release_weak_references(module: nn.Module) -> None:
+    """Those of recurrent layers to their weights, which keep `swap_tensors` from moving them to meta or XLA."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer._flat_weight_refs = [None] * len(layer._flat_weight_refs)
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from abreast.metrics.collection import MetricCollection
 from abreast.optim.averaging import EMA
 from abreast.optim.clipping import Clip
 from abreast.optim.gradients import check_number
+from abreast.patterns import Patterns, as_patterns
 from abreast.precision import Formats, Precision
 from abreast.storage.paths import Location
 from abreast.tasks import Step, named_steps
@@ -27,7 +28,7 @@ EXECUTIONS = ("eager", "no-read", "cuda-graph")
 
 @dataclass(frozen=True, eq=False)
 class Config:
-    """The Trainer's arguments, which its docstring describes. The Engine lacks those that have defaults here."""
+    """The Trainer's arguments, which its docstring describes. The Engine lacks those from `callbacks` on."""
 
     step: Step | Mapping[str, Step] | None
     eval_step: Step | Mapping[str, Step] | None
@@ -45,6 +46,7 @@ class Config:
     compile: bool | Mapping[str, Any]
     execution: Execution
     timeout: float | None
+    activation_checkpointing: Patterns = ()
     callbacks: Sequence[object] = ()
     """Without the loggers, which stay in the calling process."""
     run_dir: Location | None = None
@@ -85,6 +87,8 @@ class Config:
         if self.restarts and self.run_dir is None:
             raise SetupError("`restarts` continues from the last checkpoint, so it needs a run_dir.")
         self._check_stateful()
+        patterns = as_patterns("activation_checkpointing", self.activation_checkpointing)
+        object.__setattr__(self, "activation_checkpointing", patterns)
         _ = self.steps, self.eval_steps, self.formats, MetricCollection(self.metrics)  # each checks its input
 
     def _check_stateful(self) -> None:

@@ -28,6 +28,7 @@ from abreast.optim.closure import step_with_closure
 from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
 from abreast.optim.schedules import OnMetric, PerEpoch, after_step
 from abreast.output import BatchLoss, Output, checked_loss, here
+from abreast.patterns import Patterns
 from abreast.precision import Precision
 from abreast.rng import preserved
 from abreast.runtime import Number
@@ -57,6 +58,7 @@ class Engine:
         model, optimizer, step: As for `Trainer`, but not as functions that build them.
         devices, strategy, precision, micro_batch_size, scheduler, clip, seed, metrics: As for `Trainer`.
         eval_step, every, average, backward, max_skips, compile, execution, timeout: As for `Trainer`.
+        activation_checkpointing: As for `Trainer`.
 
     Example:
         engine = abreast.Engine(model, optimizer, step)
@@ -87,6 +89,7 @@ class Engine:
         compile: bool | Mapping[str, Any] = False,
         execution: Execution = "eager",
         timeout: float | None = None,
+        activation_checkpointing: Patterns = (),
     ) -> None:
         state = TrainState(Config.from_arguments(locals()))
         plan, strategy = choose_plan(state.config, model)
@@ -493,6 +496,7 @@ class Engine:
         parameters = parameters or self.state.with_outsiders(self._parameters)
         self.state.loss_scale.turn_to(task.name, turn)
         self._runner.bring(step)
+        self._runner.follow_unfreezing()
         function = self._buffers.watched(function)
         work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
         work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
@@ -648,7 +652,7 @@ class Engine:
                 value.copy_(self._strategy.shard(weights[name], value))
 
     def _averages(self) -> dict[str, Tensor]:
-        return self.state.config.average.weights() if self.state.config.average else {}
+        return dict(self.state.config.average.averages) if self.state.config.average else {}
 
     def gradients(self) -> dict[str, Tensor]:
         """Returns the gradients that exist, as full tensors by parameter name."""

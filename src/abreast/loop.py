@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any, Literal, cast
 
 from abreast import comm
+from abreast.base_model import weights_to_save, without_base
 from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.folder import RunFolder
@@ -41,6 +42,7 @@ from abreast.tasks import Step
 
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
+WHERE_THE_MODEL_IS = ("on_disk", "shard_folder", "home")
 Row = Literal["validation", "epoch"]
 
 
@@ -92,7 +94,8 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         stack.enter_context(comm.using(world))
         stack.enter_context(preserved(world.device))
         if call.stage != "fit":
-            state = copy.copy(state)
+            state = copy.copy(original := state)
+            stack.callback(lambda: vars(original).update({key: vars(state)[key] for key in WHERE_THE_MODEL_IS}))
             if state.config.formats.stored:
                 modules = [state.module, *state.step_modules(call.fn)]
                 stack.enter_context(uncast_afterwards(modules, state.optimizers.values()))
@@ -104,6 +107,7 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         loop = Loop(call, engine, deliver if world.is_main else None)
         stack.callback(loop.close)
         loop.fire("setup", call.stage)
+        loop.run.is_set_up = True
         if call.stage == "fit":
             loop.fit()
         elif call.stage == "evaluate":
@@ -235,7 +239,7 @@ class Loop:
         if self.checkpoints:
             if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
                 self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
-            self.checkpoints.open(self._moment(), state.model.weights(), state.model.ties(), saved=not call.unsaved)
+            self.checkpoints.open(self._moment(), weights_to_save(state), state.model.ties(), saved=not call.unsaved)
         self.interruption = Interruption(self.engine, self.flags, self.hooks["on_validation_start"])
         if self.listening:
             self.engine.timer.use_events()
@@ -414,7 +418,7 @@ class Loop:
     def _state_dict(self) -> dict[str, Any]:
         self.records.flush()
         self.engine.synchronize()
-        return self.state.state_dict(copy_history=False)
+        return without_base(self.state, self.state.state_dict(copy_history=False))
 
     def _save_if_due(self, after: Literal["step", "epoch", "fit", "signal"]) -> None:
         """Called wherever the state is consistent."""

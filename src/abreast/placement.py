@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from abreast._torch import can_assign_data, casting_optimizer_state, own_buffers, own_parameters
+from abreast._torch import assign_dtensor, can_assign_data, casting_optimizer_state, own_buffers, own_parameters
 from abreast.errors import SetupError
 from abreast.model import Model
-from abreast.optim.gradients import parameters_of
+from abreast.optim.gradients import is_dtensor, parameters_of
 from abreast.optim.state import follow_complex_parameters
-from abreast.precision import Formats, cast_layers, dtype_for
+from abreast.precision import HALVES, Formats, cast_layers, dtype_for, is_rotary, needs_no_master
 from abreast.references import modules_used_by
 
 CPU = torch.device("cpu")
@@ -39,11 +39,16 @@ def place(
             for parameter in own_parameters(layer).values():
                 if parameter is not None and parameter not in seen:
                     seen.add(parameter)
-                    _move_parameter(parameter, device, dtype, moved)
+                    _move_parameter(parameter, device, None if needs_no_master(parameter, formats) else dtype, moved)
             for name, buffer in own_buffers(layer).items():
-                if buffer is not None and _differs(buffer, device, dtype):
-                    own_buffers(layer)[name] = moved.setdefault(buffer, _converted(buffer, device, dtype))
-        if device is not None and len(moved) > before:
+                wanted = None if is_rotary(name, formats) else dtype
+                if buffer is not None and _differs(buffer, device, wanted):
+                    own_buffers(layer)[name] = moved.setdefault(buffer, _converted(buffer, device, wanted))
+        if (
+            device is not None
+            and len(moved) > before
+            and not any(is_dtensor(p) or p.is_meta for p in module.parameters())
+        ):
             module.to(device)  # lets layers that keep more, such as an RNN's flat weights, follow
     for optimizer in optimizers:
         for outsider in parameters_of(optimizer):
@@ -53,6 +58,42 @@ def place(
             with casting_optimizer_state():
                 optimizer.load_state_dict(optimizer.state_dict())
             follow_complex_parameters(optimizer)
+
+
+def without_masters(module: nn.Module, formats: Formats) -> dict[Tensor, nn.Module]:
+    """The parameters that have kept their half dtype because they are frozen, each with a layer that holds it."""
+    layers = reversed(cast_layers(module, formats)) if formats.working else ()
+    return {each: layer for layer in layers for each in layer.parameters(recurse=False) if each.dtype in HALVES}
+
+
+@torch.no_grad()
+def give_master(parameter: Tensor, layer: nn.Module) -> None:
+    """Widens a frozen parameter that is about to be trained. Its values stay the same."""
+    if not is_dtensor(parameter):
+        _assign(parameter, parameter.data.float())
+    elif parameter.dtype in HALVES:
+        parameter.grad = None
+        assign_dtensor(parameter, parameter.detach().float())
+        nn.Module.load_state_dict(layer, {}, strict=False)  # has FSDP2 look at its shards again
+
+
+def match_masters(model: Model, weights: Mapping[str, Any], formats: Formats) -> None:
+    """Gives a master to each frozen parameter that has one in `weights`, since it was trained there."""
+    layers = without_masters(model.module, formats)
+    for key, parameter in model.parameters().items() if layers else ():
+        if parameter in layers and getattr(weights.get(key), "dtype", None) is torch.float32:
+            give_master(parameter, layers[parameter])
+
+
+def in_kept_dtypes(weights: Mapping[str, Any], live: Mapping[str, Any], formats: Formats) -> dict[str, Any]:
+    """`weights` in the model's dtypes, where the precision may have cast a tensor in one run and not in another."""
+
+    def fitted(key: str, value: Any) -> Any:
+        dtypes = {getattr(value, "dtype", None), getattr(live.get(key), "dtype", None)}
+        by_precision = formats.working is not None or is_rotary(key, formats)
+        return value.to(live[key].dtype) if by_precision and torch.float32 in dtypes and dtypes & {*HALVES} else value
+
+    return {key: fitted(key, value) for key, value in weights.items()}
 
 
 @contextmanager
@@ -158,7 +199,8 @@ def _converted(tensor: Tensor, device: torch.device | None, dtype: torch.dtype |
 def _move_parameter(
     parameter: Tensor, device: torch.device | None, dtype: torch.dtype | None, moved: dict[Tensor, Tensor]
 ) -> None:
-    if _differs(parameter, device, dtype):
+    device = None if parameter.is_meta else device  # its values are on the disk
+    if _differs(parameter, device, dtype) and not is_dtensor(parameter):  # a shard may be on the host by choice
         _assign(parameter, _converted(parameter.data, device, dtype))
         moved[parameter] = parameter
 
@@ -193,6 +235,15 @@ def swap_in(tensor: Tensor, value: Tensor) -> None:
     torch.utils.swap_tensors(tensor, twin)
 
 
+def set_value(tensor: Tensor, value: Tensor) -> None:
+    """Gives the very same object a value, which may take it to or from the meta device."""
+    tensor.grad = None
+    if tensor.is_meta == value.is_meta:
+        tensor.data = value
+    else:
+        swap_in(tensor, value)
+
+
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """`tensor.copy_(value)`, also where `tensor` is an expanded view."""
     if tensor.layout == torch.strided and tensor.numel():
@@ -203,11 +254,13 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def make_room(model: Model, weights: Mapping[str, Any]) -> None:
-    """Allocates what `weights` need: tensors that are lazy or on the meta device here, and tensors of another shape."""
-    tensors: list[Tensor] = [*model.module.parameters(), *model.module.buffers()]
-    for tensor in tensors:
-        if tensor.is_meta:
+def make_room(model: Model, weights: Mapping[str, Any], absent: Container[str]) -> None:
+    """Allocates what `weights` need: tensors that are lazy or on the meta device here, and tensors of another shape.
+
+    Those that are `absent` get no values.
+    """
+    for name, tensor in (*model.module.named_parameters(), *model.module.named_buffers()):
+        if tensor.is_meta and name not in absent:
             swap_in(tensor, torch.empty_like(tensor, device=CPU))
     for name, tensor in (*model.module.named_parameters(), *model.module.named_buffers()):
         if is_lazy(tensor) and isinstance(value := weights.get(model.plain_key(name)), Tensor) and not is_lazy(value):

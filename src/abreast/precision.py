@@ -17,6 +17,8 @@ from abreast._torch import BatchNorm
 from abreast.errors import SetupError, unknown_name
 from abreast.tree import map_tensors, tensors
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 class Formats(NamedTuple):
     stored: torch.dtype | None = None
@@ -84,7 +86,7 @@ class Precision:
                 raise SetupError(f'loss_scale must be a positive number or "dynamic", not {loss_scale!r}.')
             formats = formats._replace(loss_scale=loss_scale)
         if batchnorm_fp32 is not None:
-            if (formats.working or formats.stored) not in (torch.float16, torch.bfloat16):
+            if (formats.working or formats.stored) not in HALVES:
                 raise SetupError(
                     f"batchnorm_fp32 applies to half weights, and precision {name!r} has none. Leave it out, or use "
                     '"bf16-true", "bf16-master", "fp16-master", "O2" or "O3".'
@@ -172,6 +174,15 @@ def cast_layers(module: nn.Module, formats: Formats) -> list[nn.Module]:
     return [layer for layer in module.modules() if not (formats.batchnorm_fp32 and isinstance(layer, BatchNorm))]
 
 
+def is_rotary(name: str, formats: Formats) -> bool:
+    """Whether this buffer is exempt from half precision. A position multiplies these frequencies, and their error."""
+    return name.endswith("inv_freq") and (formats.working or formats.stored) in HALVES
+
+
+def needs_no_master(parameter: Tensor, formats: Formats) -> bool:
+    return formats.working is not None and not parameter.requires_grad and parameter.is_floating_point()
+
+
 def fp32_outside(
     roots: Sequence[nn.Module], layers: Sequence[nn.Module], dtype: torch.dtype
 ) -> AbstractContextManager[None]:
@@ -222,13 +233,14 @@ class Promoting(TorchFunctionMode):
 
 
 @contextmanager
-def working_copies(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+def working_copies(layers: Sequence[nn.Module], formats: Formats) -> Iterator[None]:
     """Swaps in half-precision copies of the weights for one piece, and adds their gradients to the masters'."""
-    owned = (tensor for layer in layers for tensor in (*layer.parameters(False), *layer.buffers(False)))
-    owned = (tensor for tensor in owned if not hasattr(tensor, "placements"))  # FSDP2 casts shards as it gathers them
+    owned: list[Tensor] = [each for layer in layers for each in layer.parameters(False)]
+    owned = [tensor for tensor in owned if not hasattr(tensor, "placements")]  # FSDP2 casts shards as it gathers them
+    owned += [each for layer in layers for name, each in layer.named_buffers("", False) if not is_rotary(name, formats)]
     masters = {tensor: (tensor.data, tensor.grad) for tensor in owned if tensor.is_floating_point()}
     for tensor, (master, _) in masters.items():
-        tensor.grad, tensor.data = None, master.to(dtype)
+        tensor.grad, tensor.data = None, master.to(formats.working)
     try:
         yield
     finally:
@@ -240,6 +252,8 @@ def _return_to_master(tensor: Tensor, master: Tensor, earlier: Tensor | None) ->
     half, fresh = tensor.data, tensor.grad
     if not isinstance(tensor, nn.Parameter):  # a buffer keeps its full precision wherever the step left it alone
         master.copy_(torch.where(half == master.to(half.dtype), master, half))
+    elif fresh is not None and master.dtype in HALVES:  # the step itself has unfrozen it
+        master = master.float()
     tensor.grad, tensor.data = None, master
     if fresh is None:
         tensor.grad = earlier

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from abreast.base_model import check_base, with_base
 from abreast.callbacks.stopping import EarlyStopping
 from abreast.checkpoint.manager import CheckpointManager
 from abreast.optim.schedules import settings_of, strays_from_its_rates
@@ -26,10 +27,11 @@ def resume(run: Run, checkpoints: CheckpointManager, unsaved: bool) -> tuple[str
     if state.at_goal and saved["cursor"]["step"] == state.step:
         for callback in state.config.callbacks:
             if isinstance(callback, EarlyStopping):
-                callback.undo_restore(run, saved)
+                callback.undo_restore(run, with_base(state, saved))
         return None, None
     choices, schedules = _choices(state), _schedules(state)
-    run.engine.load_state_dict(saved)
+    check_base(state, saved)
+    run.engine.load_state_dict(with_base(state, saved))
     run.logs = state.history[-1] if state.history else {}
     notes = _about_schedules(state, schedules)
     for note in notes:

@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from abreast.base_model import note_base
 from abreast.checkpoint.manager import CheckpointManager
 from abreast.comm import World
 from abreast.engine import Engine
-from abreast.errors import CheckpointError, check_count, unknown_name
+from abreast.errors import CheckpointError, SetupError, check_count, unknown_name
 from abreast.history import set_apart
 from abreast.state import TrainState
 from abreast.stats import Result
@@ -58,7 +59,7 @@ class Run:
         self.validation_names = tuple(validation_names)
         self.logs: dict[str, Any] = self.history[-1] if self.history else {}
         self.result: Result | None = None
-        self.status = "running"
+        self.status, self.is_set_up = "running", False
         self._flags, self._records, self._checkpoints = flags, records, checkpoints
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Run:
@@ -123,6 +124,13 @@ class Run:
         if mode not in ("min", "max"):
             raise unknown_name("mode", mode, ["min", "max"])
         checkpoints.retain(last, best, mode)
+
+    def leave_out_frozen(self) -> None:
+        """Leaves out of checkpoints each frozen weight that still is as it is now. All ranks call it, in `setup`."""
+        self._needs_run_dir("leave_out_frozen")
+        if self.is_set_up:
+            raise SetupError("run.leave_out_frozen() must see the weights before a resume. Call it in `setup`.")
+        note_base(self.engine.state)
 
     def emit(self, kind: str, **values: Any) -> None:
         """Sends the loggers a record of this `kind`, with the plain `values` as its fields. Only rank 0's is sent."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -13,8 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from abreast import tree
+from abreast._torch import release_weak_references
 from abreast.buffers import BuiltShapes
 from abreast.checkpoint.matching import check_same_model
+from abreast.checkpoint.shard_folder import Share
+from abreast.checkpoint.stored import TensorShards
 from abreast.config import Config, is_stateful
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import History
@@ -23,7 +27,7 @@ from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
 from abreast.optim.wrappers import is_torchs, layers_of
-from abreast.placement import make_room, overwrite, place
+from abreast.placement import CPU, in_kept_dtypes, make_room, match_masters, overwrite, place, set_value
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
 from abreast.stats import Means, TokenCount
@@ -92,6 +96,18 @@ class TrainState:
         """Whether all ranks were made from one copy, so that they need not take rank 0's state."""
         self.needed_afterwards = True
         """Whether this rank's model is used after the call, so that a sharded one must be gathered."""
+        self.needed_after_failure = True
+        self.may_stay_on_disk = False
+        """Whether nobody holds the model, so that its shards may be written in place of being gathered."""
+        self.on_disk: dict[str, TensorShards] = {}
+        """The values of parameters that are not in memory, by name. Their moments and averages are TensorShards too."""
+        self.shard_folder: Share | None = None
+        """Where the last call has written some, until the Trainer has taken charge of it."""
+        self.home = CPU
+        """Where a sharded model was, and goes back to."""
+        self.built_on_meta = False
+        self.base: dict[str, str] | None = None
+        """For `Checkpoint(frozen=False)`, the fingerprints of the parameters as the script built them."""
         self.layer_attributes: dict[tuple[str, str], Any] = {}
         """For a model that a function builds, the plain values that workers have set, by layer and name."""
         self.before_evaluating: Callable[[], None] | None = None
@@ -102,6 +118,9 @@ class TrainState:
     def attach(self, model: object, optimizer: object, scheduler: object) -> None:
         """Takes the user's objects, and checks them against each other and the options."""
         self.model = Model(model)
+        self.built_on_meta |= any(parameter.is_meta for parameter in self.module.parameters())
+        if self.built_on_meta:
+            release_weak_references(self.module)
         self._built_shapes.attach(self.model)
         self.optimizers = named_optimizers(optimizer)
         self.schedules = named_schedules(scheduler, self.optimizers)
@@ -219,6 +238,8 @@ class TrainState:
             "provisional": self.provisional,
             **({"due row": self.due_row} if self.due_row else {}),
             "transient at goal": self.at_goal,
+            "transient origin": (self.built_on_meta, self.base),
+            "transient shard folder": self.shard_folder,
         }
         if model:
             saved = (self._save_model() if self.attached else self._model_state) | saved
@@ -233,7 +254,7 @@ class TrainState:
         # A model may keep its frozen part out of its state_dict. What training changes must be saved all the same.
         frozen = {key for key, value in omitted.items() if isinstance(value, nn.Parameter) and not value.requires_grad}
         kept = {key: value.detach() for key, value in omitted.items() if key not in frozen}
-        return {
+        saved = {
             "weights": weights,
             **({"omitted": kept} if kept else {}),
             "transient omitted": {key: omitted[key].detach() for key in frozen},
@@ -241,7 +262,16 @@ class TrainState:
             **self.training_state(),
             "transient buffers": {name: value for name, value in buffers if self.model.plain_key(name) not in weights},
             "transient attributes": [plain_attributes(optimizer) for optimizer in self._optimizer_layers()],
+            "transient on disk": dict(self.on_disk),
         }
+        if absent := [
+            name for name, each in (*self.module.named_parameters(), *self.module.named_buffers()) if each.is_meta
+        ]:
+            for part in saved.keys() & {"weights", "omitted", "transient omitted", "transient buffers"}:
+                saved[part] = {
+                    key: None if getattr(each, "is_meta", False) else each for key, each in saved[part].items()
+                }
+        return saved | {"transient on meta": set(absent)}
 
     def training_state(self) -> dict[str, Any]:
         """The part of `state_dict` that goes with the weights: optimizers, schedulers, modes and the average."""
@@ -255,7 +285,7 @@ class TrainState:
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
             "in eval mode": self.model.in_eval_mode(),
             "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
-            "average": average.weights() if average else {},
+            "average": dict(average.averages) if average else {},
         }
 
     def stateful_callbacks(self) -> dict[str, Any]:
@@ -275,6 +305,9 @@ class TrainState:
 
     def load_state_dict(self, saved: Mapping[str, Any], shard: Shard) -> None:
         """Resumes from a checkpoint. One that does not fit this run is refused before anything is changed."""
+        if (formats := self.config.formats).working or formats.stored:
+            match_masters(self.model, saved["weights"], formats)
+            saved = {**saved, "weights": in_kept_dtypes(saved["weights"], self.model.weights(), formats)}
         self._check_fits(saved)
         self.load_modes(saved)
         self._built_shapes.fit(saved["weights"], saved.get("built shapes", {}))
@@ -338,6 +371,9 @@ class TrainState:
         self.skips, self.means, self.metric_states = dict(update["skips"]), Means(update["means"]), update["metrics"]
         self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
         self.due_row = saved.get("due row")
+        if "transient origin" in saved:
+            (on_meta, self.base), self.shard_folder = saved["transient origin"], saved["transient shard folder"]
+            self.built_on_meta |= on_meta
         if "history" in saved:
             self.history[:], self.provisional = [dict(row) for row in saved["history"]], saved["provisional"]
 
@@ -382,16 +418,19 @@ class TrainState:
             load_optimizer(optimizer, saved["optimizers"][name], parameters, shard)
         if average := self.config.average:
             average.averages = {
-                name: shard(value, parameters[name]).to(parameters[name].device, copy=True)
+                name: value
+                if isinstance(value, TensorShards)
+                else shard(value, parameters[name]).to(parameters[name].device, copy=True)
                 for name, value in saved["average"].items()
             }
 
     def _take_model_state(self, saved: Mapping[str, Any]) -> None:
         formats, weights = self.config.formats, saved["weights"]
         self._built_shapes.fit(weights, saved["built shapes"])
-        make_room(self.model, weights)
+        make_room(self.model, weights, saved["transient on meta"])
         if formats.stored:
             place([self.module], self.optimizers.values(), None, formats.afterwards)
+            match_masters(self.model, weights | saved["transient on disk"], formats)
         self.layer_attributes = dict(saved.get("transient layer attributes", {}))
         layers = dict(self.model.layers()) if self.layer_attributes else {}
         for (prefix, name), value in self.layer_attributes.items():
@@ -404,8 +443,12 @@ class TrainState:
                 "model's layers between two calls of `fit`, or train under `abreast run`."
             )
         self._check_optimizers(saved["optimizers"])
-        self.model.load_weights(weights, _unsharded)
-        self._load_omitted({**saved.get("omitted", {}), **saved.get("transient omitted", {})}, _unsharded)
+        live = self.model.weights() if saved["transient on meta"] else {}
+        absent = {key: value for key, value in live.items() if weights[key] is None and isinstance(value, Tensor)}
+        self.model.load_weights(weights | absent, _unsharded)
+        omitted = {**saved.get("omitted", {}), **saved["transient omitted"]}
+        self._load_omitted({key: value for key, value in omitted.items() if value is not None}, _unsharded)
+        self.on_disk = dict(saved["transient on disk"])
         self.load_training_state(saved)
         for optimizer, attributes in zip(self._optimizer_layers(), saved["transient attributes"], strict=True):
             vars(optimizer).update(attributes)
@@ -416,6 +459,32 @@ class TrainState:
                     overwrite(buffer, value)
         for parameter in self.named_parameters().values():
             parameter.grad = None
+
+    # What "fsdp" has left on the disk
+
+    def left_on_disk(self) -> list[TensorShards]:
+        parts: list[Any] = [self._model_state.get(key) for key in ("transient on disk", "optimizers", "average")]
+        if self.attached:
+            average = self.config.average and self.config.average.averages
+            parts = [self.on_disk, [list(optimizer.state.values()) for optimizer in self.optimizers.values()], average]
+        return tree.leaves(parts, TensorShards)
+
+    def read_weights(self, names: Iterable[str] | None = None) -> None:
+        named = self.model.parameters() if self.on_disk else {}
+        for name in self.on_disk.keys() & set(self.on_disk if names is None else names):
+            parameter = named[name]
+            device = self.home if parameter.is_meta else parameter.device
+            set_value(parameter, self.on_disk[name].as_dtype(parameter.dtype).full().to(device))
+            del self.on_disk[name]
+
+    def read_optimizers(self) -> None:
+        """It follows `read_weights`."""
+        cast = self.config.formats.afterwards != self.config.formats
+        for optimizer in self.optimizers.values():
+            for parameter, moments in optimizer.state.items():
+                for key, value in moments.items() if isinstance(moments, dict) else ():
+                    if isinstance(value, TensorShards):
+                        moments[key] = value.full().to(parameter.device, parameter.dtype if cast else value.dtype)
 
     def _check_optimizers(self, saved: Mapping[str, Any]) -> None:
         """Finds what would fail in loading them, before any weight is overwritten."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,6 +20,7 @@ from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checks import split_callbacks
 from abreast.callbacks.logger_group import LoggerGroup
 from abreast.checkpoint.folder import RunFolder
+from abreast.checkpoint.shard_folder import Keeper, remove_abandoned
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
@@ -25,6 +28,7 @@ from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, QuickResume
 from abreast.emergency import Destination
 from abreast.errors import SetupError, check_count
+from abreast.exporting import check_destination, export
 from abreast.goal import Goal
 from abreast.history import History
 from abreast.launcher import (
@@ -43,14 +47,16 @@ from abreast.launcher.signals import ends_at_once
 from abreast.loop import Call, Outcome, run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
+from abreast.patterns import Patterns
 from abreast.placement import CPU
 from abreast.precision import Precision
 from abreast.run import Deliver
 from abreast.state import TrainState
-from abreast.storage.paths import as_location
+from abreast.storage.paths import Location, as_location
 from abreast.storage.remote import without_retries
-from abreast.strategies import Strategy
+from abreast.strategies import FSDP, Strategy
 from abreast.tasks import Step
+from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
 from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP
 from abreast.update.planning import choose_plan, timeout_of
@@ -93,6 +99,8 @@ class Trainer:
         nodes: The node count, where the launcher sets only `NODE_RANK`.
         restarts: How often to start again from the last finished step after a worker dies. It needs `run_dir`.
         timeout: The seconds that a rank waits for the others; 1,800 by default.
+        activation_checkpointing: The modules that run again in the backward pass, in place of keeping their
+            activations: classes, names such as "blocks.*", or a test of a module.
 
     Example:
         trainer = abreast.Trainer(model, optimizer, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
@@ -127,6 +135,7 @@ class Trainer:
         nodes: int | None = None,
         restarts: int = 0,
         timeout: float | None = None,
+        activation_checkpointing: Patterns = (),
     ) -> None:
         place = None if run_dir is None else as_location(run_dir)
         place = place.absolute() if isinstance(place, Path) else place
@@ -137,6 +146,8 @@ class Trainer:
         self._state = TrainState(self._config)
         self._given = UserObjects(model, optimizer, scheduler)
         plan, strategy = self._plan()
+        self._state.may_stay_on_disk = self._given.built_in_workers and isinstance(strategy, FSDP)
+        self._keepers: list[Keeper] = []
         if restarts and not plan.starts:
             raise SetupError(
                 "`restarts` applies to workers that the Trainer starts, and here it starts none. Leave it out, and run "
@@ -151,17 +162,17 @@ class Trainer:
     @property
     def model(self) -> Any:
         """The model. One that was given as a function is built here when first asked for, with the trained weights."""
-        return self._objects().model
+        return self._in_memory(optimizers=False).model
 
     @property
     def optimizer(self) -> Any:
         """The optimizer or the dict of them, built like `model` if it was given as a function."""
-        return self._objects().optimizer
+        return self._in_memory().optimizer
 
     @property
     def scheduler(self) -> Any:
         """The scheduler or the dict of them, built like `model` if it was given as a function."""
-        return self._objects().scheduler
+        return self._in_memory().scheduler
 
     @property
     def history(self) -> History:
@@ -279,12 +290,37 @@ class Trainer:
         """
         from abreast.verify import verify
 
-        plan, built = self._plan()[0], self._objects()
+        (plan, strategy), (built, state) = self._plan(), self._for_reading()
+        find_first_values(state, strategy)
+        state.read_weights()
+        state.read_optimizers()
         data = data.data if isinstance(data, QuickResume) else data  # nothing is resumed, and the loader says more
-        verdict = verify(built, self._state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
+        verdict = verify(built, state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
         if self._config.progress:
             print(verdict)
         return verdict
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model's weights as safetensors. Under a launcher all ranks call it, and rank 0 writes.
+
+        Args:
+            path: A file that ends in ".safetensors", for all weights under the model's own keys. Or a folder, which
+                `from_pretrained` opens if the model is from transformers or peft. Either may be a URL.
+        """
+        plan, strategy = self._plan()
+
+        def write(place: Location) -> None:
+            check_destination(place, strategy.weights if isinstance(strategy, FSDP) else None)
+            state = self._for_reading()[1]
+            find_first_values(state, strategy)
+            export(state, place)
+            if state is self._state:  # the user holds this model, which must not be left half read
+                state.read_weights()
+
+        if (world := self._join(plan)) is not None:
+            world.on_main(write, as_location(path))
+        elif plan.is_main:
+            write(as_location(path))
 
     def _check_fit(self, call: Call) -> None:
         if call.validate_every is not None:
@@ -332,10 +368,34 @@ class Trainer:
             self._state.attach(*self._built)
         return self._built
 
+    def _in_memory(self, optimizers: bool = True) -> UserObjects:
+        """The user is about to hold these objects, so later calls must leave their result in them."""
+        built, state = self._objects(), self._state
+        state.may_stay_on_disk = False
+        if self._given.built_in_workers:
+            if isinstance(strategy := self._config.strategy, FSDP) and strategy.weights:
+                find_first_values(state, strategy)
+            state.read_weights()
+            if optimizers:
+                state.read_optimizers()
+        return built
+
+    def _for_reading(self) -> tuple[UserObjects, TrainState]:
+        """Objects with the present state. Those that a function builds for this are dropped afterwards."""
+        in_memory = self._state.attached and not any(each.is_meta for each in self._state.module.parameters())
+        if in_memory or not self._state.may_stay_on_disk:
+            return self._objects(), self._state
+        state = TrainState(replace(self._config, average=copy.copy(self._config.average)))
+        state.take_over(self._state.state_dict(user=False))
+        state.attach(*(built := self._given.built(state.seed)))
+        return built, state
+
     def _open_run(self, folder: RunFolder | None, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
         run_dir, claim = self._config.run_dir, None
         if folder is not None:
             claim = stack.enter_context(folder.lock())
+            if self._state.may_stay_on_disk:
+                remove_abandoned(folder.path)
             trained = self._state.data_fingerprint is not None and not self._state.resumed
             reached = self._state.step if trained else -1
             if not resume and reached < max(folder.steps(), default=0):  # an earlier run, or another job went on
@@ -352,6 +412,14 @@ class Trainer:
         return comm.watching(comm.alone(timeout=timeout_of(self._config)))
 
     def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
+        try:
+            return self._run_on_ranks(call, plan, strategy, world, deliver)
+        finally:
+            keep_files(self._state, self._keepers)
+
+    def _run_on_ranks(
+        self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None
+    ) -> Outcome:
         config, state, build = self._config, self._state, self._given.built_in_workers
         if world is not None:
             with comm.watching(world):
@@ -373,6 +441,7 @@ class Trainer:
             "trained so far": to_device(state.state_dict(model=build, user=False), CPU),
             "call": call,
             "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
+            "may stay on disk": state.may_stay_on_disk and call.stage == "fit",
             "plan": plan,
             "notes": handback.request_notes(call),
         }
@@ -405,6 +474,7 @@ def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Repl
         state.attach(*given.built(state.seed))
     answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
+    state.may_stay_on_disk, state.needed_after_failure = parts["may stay on disk"], False
     sender = handback.Sender(state, call, world, parts["plan"], given.built_in_workers, parts["notes"])
     try:
         run_call(call, state, parts["strategy"], world, to_caller)

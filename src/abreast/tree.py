@@ -7,12 +7,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from abreast.errors import DataError
 
+T = TypeVar("T")
 MAX_DEPTH = 64
 SCALAR_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -144,15 +145,20 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def tensors(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+def leaves(tree: Any, kind: type[T]) -> list[T]:
+    found: list[T] = []
 
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
+    def collect(leaf: Any) -> Any:
+        if isinstance(leaf, kind):
+            found.append(leaf)
+        return leaf
 
-    map_tensors(collect, tree)
+    map_leaves(collect, tree)
     return found
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return leaves(tree, Tensor)
 
 
 def map_batch(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool], _depth: int = 0) -> Any:

@@ -28,6 +28,8 @@ class Checkpoint(Callback):
         keep: How many of the newest checkpoints are kept; None keeps all.
         best: The column of the history whose best step is kept as `checkpoints/best`. True is the loss, False is none.
         mode: "min" or "max". A loss needs none.
+        frozen: If False, frozen weights that training has not changed are left out, such as the base of an adapter.
+            A resume then needs the script to load the same ones, and checks their fingerprints.
     """
 
     lightweight = True
@@ -41,6 +43,7 @@ class Checkpoint(Callback):
         keep: int | None = 3,
         best: str | bool = True,
         mode: str | None = None,
+        frozen: bool = True,
     ) -> None:
         for name, count in {"every": every, "epochs": epochs, "keep": keep}.items():
             if count is not None:
@@ -49,12 +52,19 @@ class Checkpoint(Callback):
             raise ValueError(f"minutes must be a number above 0, not {minutes!r}.")
         if mode is not None and not best:
             raise SetupError(f"mode={mode!r} has no use with best={best!r}. Name a metric as best, or leave mode out.")
+        if not isinstance(frozen, bool):
+            raise TypeError(f"`frozen` is True or False, not {frozen!r}.")
+        self._frozen = frozen
         if every is None and epochs is None and minutes is None:
             epochs, minutes = 1, DEFAULT_MINUTES
         self._every, self._epochs, self._minutes, self._keep = every, epochs, minutes, keep
         self._monitor = Monitor(None if best is True else best, mode) if best else None
         self._saved_step: int | None = None
         self._saved_at = math.inf
+
+    def setup(self, run: Run, stage: str) -> None:
+        if stage == "fit" and not self._frozen:
+            run.leave_out_frozen()
 
     def on_fit_start(self, run: Run) -> None:
         run.save_every(steps=self._every, epochs=self._epochs)

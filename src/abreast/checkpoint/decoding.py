@@ -52,7 +52,7 @@ def _tensor(data: Any, dtype: str | None = None, shape: Any = None, order: Any =
     if dtype is not None:
         kind = _torch_dtype(dtype)
         data = (data.clone().view(kind) if data.numel() else data.new_empty(0, dtype=kind)).reshape(shape)
-    if order is not None and isinstance(data, Tensor):
+    if order is not None and type(data) is Tensor:
         data = torch.empty_permuted(data.shape, order, dtype=data.dtype, device="cpu").copy_(data)
     return data
 

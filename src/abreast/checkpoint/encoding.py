@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast.checkpoint.tensorfile import DTYPES, is_storable
+from abreast.checkpoint.stored import DTYPES
+from abreast.checkpoint.tensorfile import is_storable
 from abreast.errors import CheckpointError
 from abreast.tree import MAX_DEPTH
 

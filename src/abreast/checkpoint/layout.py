@@ -34,7 +34,7 @@ def weight_bytes(weights: Mapping[str, Any]) -> int:
     return sum(value.nbytes for name, value in weights.items() if is_storable(name, value))
 
 
-def by_file(
+def _by_file(
     encoded: EncodedSnapshot, tensors: Mapping[str, Tensor], offsets: Offsets | None = None, rank: int = 0
 ) -> dict[str, dict[str, Tensor]]:
     """With `offsets`, the tensors that have one go into this rank's file of shards."""
@@ -46,11 +46,11 @@ def by_file(
 def files_of(
     encoded: EncodedSnapshot, tensors: Mapping[str, Tensor], offsets: Offsets | None = None, rank: int = 0
 ) -> dict[str, Content]:
-    groups = by_file(encoded, tensors, offsets, rank)
+    groups = _by_file(encoded, tensors, offsets, rank)
     files = {name: serialize(group, None if name == TENSORS else offsets) for name, group in groups.items()}
-    return files if rank else {**files, TREE: tree_of(encoded)}
+    return files if rank else {**files, TREE: _tree_of(encoded)}
 
 
-def tree_of(encoded: EncodedSnapshot) -> Content:
+def _tree_of(encoded: EncodedSnapshot) -> Content:
     tree = encoded.tree  # not `encoded`, whose tensors would stay alive
     return Content(lambda: [json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()])

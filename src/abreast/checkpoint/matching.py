@@ -34,7 +34,7 @@ def check_same_model(saved_weights: Mapping[str, Any], model_weights: Mapping[st
             if saved.dtype != own.dtype
         ],
     }
-    if lines := [f"  {kind}: {_first_few(found)}" for kind, found in differences.items() if found]:
+    if lines := [f"  {kind}: {first_few(found)}" for kind, found in differences.items() if found]:
         remedy = "Build the model as it was, or start a new run in another run_dir."
         raise CheckpointError("\n".join(["The checkpoint is of another model.", *lines, remedy]))
 
@@ -48,5 +48,5 @@ def _resizes_itself(own: Tensor) -> bool:
     return own.shape == (0,)
 
 
-def _first_few(found: list[str]) -> str:
+def first_few(found: list[str]) -> str:
     return "; ".join(found[:MAX_SHOWN]) + (f"; and {len(found) - MAX_SHOWN} more" if len(found) > MAX_SHOWN else "")

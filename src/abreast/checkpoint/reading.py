@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from abreast.checkpoint.manifest import (
     verify_sizes,
 )
 from abreast.checkpoint.store import BEST, Store
-from abreast.checkpoint.tensorfile import TensorShards, map_shards
+from abreast.checkpoint.stored import TensorShards, join_shards, read_header
 from abreast.errors import CheckpointError
 from abreast.storage.paths import Location, as_location, reach
 from abreast.storage.remote import RemotePath
@@ -39,8 +39,8 @@ LARGE = 256 << 20  # the weights and moments of a checkpoint above this size sta
 _MOMENT = re.compile(r"state/engine/optimizers/(.*)/state/state/([0-9]+)/[^/]+")
 _AVERAGE = "state/engine/average/"
 
-Needed = Callable[[str, TensorShards], list[range] | None]
-"""Given a parameter's name and a stored tensor that belongs to it, the part that this rank needs. None is all."""
+ReadPart = Callable[[str, TensorShards], Tensor]
+"""Given a parameter's name and a stored tensor that belongs to it, reads what this rank needs."""
 
 
 class Opened(NamedTuple):
@@ -141,7 +141,7 @@ def load(
     *,
     joined: Path | None = None,
     headers: Mapping[RemotePath, bytes] | None = None,
-    needed: Needed | None = None,
+    read_part: ReadPart | None = None,
     mapped: bool = True,
     lazy: bool = False,
 ) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def load(
     Args:
         joined: A file with its full tensors, to use instead of the shards.
         headers: Those of the shards' files that are not in `path`.
-        needed: Says which part of a sharded tensor to read.
+        read_part: Reads a sharded tensor, which is otherwise read whole.
         mapped: Whether a large checkpoint's weights and moments may stay mapped, since loading will copy them. Nothing
             else ever does: a user's object may keep it, and on NFS a mapped file that is pruned ends the process.
         lazy: Copies nothing, and leaves sharded tensors as TensorShards.
@@ -160,12 +160,12 @@ def load(
     def get_tensor(name: str) -> Tensor | TensorShards:
         tensor, owner = tensors[name], _owner(name, tree)
         if isinstance(tensor, TensorShards):
-            return tensor if lazy else tensor.full(needed(owner, tensor) if needed and owner else None)
+            return tensor if lazy else read_part(owner, tensor) if read_part and owner else tensor.full()
         return tensor if lazy or (mapped and owner) else tensor.clone()
 
     try:
         tensors: dict[str, Tensor | TensorShards] = {}
-        tensors |= load_file(joined) if joined else map_shards(_local_shards(path, manifest, headers or {}), headers)
+        tensors |= load_file(joined) if joined else join_shards(_shard_files(path, manifest, headers or {}))
         for name in manifest["files"].keys() & {WEIGHTS, TENSORS}:
             tensors |= load_file(path / name)
         tree = json.loads((path / TREE).read_bytes())
@@ -176,9 +176,10 @@ def load(
     return {"step": manifest["step"], "epoch": manifest["epoch"], "weights": weights, "state": state}
 
 
-def _local_shards(path: Path, manifest: Manifest, elsewhere: Iterable[RemotePath]) -> list[Path]:
+def _shard_files(path: Path, manifest: Manifest, elsewhere: Mapping[RemotePath, bytes]) -> list[tuple[Location, bytes]]:
     absent = {remote.name for remote in elsewhere}
-    return [path / name for name in shard_names(manifest) if (path / name).name not in absent]
+    here = [path / name for name in shard_names(manifest) if (path / name).name not in absent]
+    return [*elsewhere.items(), *((file, read_header(file)) for file in here)]
 
 
 def _owner(name: str, tree: Mapping[str, Any]) -> str | None:

@@ -16,8 +16,10 @@ from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manifest import Manifest, read_manifest, shard_names, verify, verify_files, verify_sizes
 from abreast.checkpoint.reading import download_folder, is_large, load, newest_valid
 from abreast.checkpoint.store import BEST
-from abreast.checkpoint.tensorfile import TensorShards, map_shards, read_header, serialize
+from abreast.checkpoint.stored import TensorShards, open_shards, read_header
+from abreast.checkpoint.tensorfile import serialize
 from abreast.checkpoint.together import together
+from abreast.dtensors import filled_like, region_of
 from abreast.errors import CheckpointError
 from abreast.storage.paths import Location, remove_folder, scratch_name
 from abreast.storage.remote import RemotePath
@@ -38,7 +40,7 @@ def newest(
 ) -> dict[str, Any] | None:
     """Collective: the snapshot of the newest valid checkpoint, or None if there is none. Damaged ones are set aside.
 
-    `live` is the model's tensors by name. Of what belongs to a DTensor, only this rank's part is filled in.
+    `live` is the model's tensors by name. What belongs to a DTensor is read in part, and comes as a DTensor.
     """
 
     def recover() -> bool:
@@ -121,24 +123,16 @@ class _Resume:
             here = {name for own in world.node.all_gather_object(self._own(shards)) for name in own}
             found = world.all_gather_object({name: read_header(local / name) for name in self._own(shards)})
             headers = {path / name: text for own in found for name, text in own.items() if name not in here}
-        snapshot = load(local, manifest, headers=headers, needed=self._needed, mapped=self._mapped)
+        snapshot = load(local, manifest, headers=headers, read_part=self._read_part, mapped=self._mapped)
         if self._copy:
             world.node.barrier()  # the downloads are deleted next
         return snapshot
 
-    def _needed(self, name: str, stored: TensorShards) -> list[range] | None:
-        if (like := cast(Any, self._sharded.get(name))) is None or like.shape != stored.shape:
-            return None
-        from torch.distributed.tensor import Replicate, Shard
-
-        mesh, ranges = like.device_mesh, [range(size) for size in like.shape]
-        for axis, placement in enumerate(like.placements):
-            if type(placement) is Shard:  # it is cut as by torch.chunk
-                size = -(-len(ranges[placement.dim]) // mesh.size(axis))
-                ranges[placement.dim] = ranges[placement.dim][mesh.get_local_rank(axis) * size :][:size]
-            elif type(placement) is not Replicate:
-                return None
-        return ranges if list(map(len, ranges)) == list(like.to_local().shape) else None
+    def _read_part(self, name: str, stored: TensorShards) -> Tensor:
+        like = self._sharded.get(name)
+        if like is None or like.shape != stored.shape or not like.ndim or (region := region_of(like)) is None:
+            return stored.full()
+        return filled_like(like, stored[region])
 
     def _load_joined(self, path: Path, manifest: Manifest) -> dict[str, Any]:
         """Joins the shards on disk, once per node, so that its ranks share one copy of the whole state."""
@@ -148,7 +142,7 @@ class _Resume:
 
         def join() -> None:
             try:
-                write_file(joined, serialize(map_shards(path / name for name in shard_names(manifest))), sync=False)
+                write_file(joined, serialize(open_shards(path / name for name in shard_names(manifest))), sync=False)
             except OSError as error:
                 raise CheckpointError(f"Cannot join the shards of {path}: {error}. Free some room there.") from error
 

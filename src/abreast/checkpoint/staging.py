@@ -6,7 +6,6 @@ It is a buffer in memory, or else the files themselves, in the system's cache.
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 import threading
 import time
@@ -21,7 +20,6 @@ from torch.nn import Parameter
 
 from abreast.checkpoint.disk import FileInfo, write_file
 from abreast.checkpoint.encoding import identity
-from abreast.checkpoint.tensorfile import serialize
 from abreast.storage.paths import BLOCK, Content
 
 ALIGNMENT = 64
@@ -96,23 +94,23 @@ class StagingBuffer:
         return {name: copies[key] for name, key in identities.items()}
 
     def write_directly(
-        self, folder: Path, files: Mapping[str, Mapping[str, Tensor]], *, patient: bool
+        self, folder: Path, tensors: Collection[Tensor], files: Mapping[str, Content], *, patient: bool
     ) -> dict[str, CachedFile] | None:
-        """Writes these files of tensors in the new `folder`, without syncing. If it returns None, use `copy`.
+        """Writes the `files`, which hold the `tensors`, without syncing. If it returns None, use `copy`.
 
         Unless `patient`, it gives up on a slow file system, for this save and all later ones.
         """
-        if not self._goes_directly([tensor for tensors in files.values() for tensor in tensors.values()]):
+        if not self._goes_directly(tensors):
             return None
         deadline, written = _seconds_asleep() + GRACE_SECONDS, {}
         # A full disk is left for the background thread to find, which reports it.
         with suppress(OSError), ExitStack() as undo:
-            folder.mkdir(parents=True)
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            for name, tensors in files.items():
+            for name, content in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                undo.callback((folder / name).unlink, missing_ok=True)
                 written[name] = CachedFile(folder / name)
                 file = undo.enter_context(written[name].file)
-                for chunk in serialize(tensors):
+                for chunk in content:
                     rest = memoryview(chunk)
                     while rest.nbytes:
                         if not patient and _seconds_asleep() > deadline:

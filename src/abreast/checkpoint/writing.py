@@ -17,7 +17,7 @@ from abreast.checkpoint.archive import Archive
 from abreast.checkpoint.disk import write_file
 from abreast.checkpoint.encoding import EncodedSnapshot, is_sharded
 from abreast.checkpoint.folder import RunFolder
-from abreast.checkpoint.layout import by_file, encode, files_of, tree_of
+from abreast.checkpoint.layout import encode, files_of
 from abreast.checkpoint.manifest import MANIFEST, TREE, step_name
 from abreast.checkpoint.staging import StagingBuffer, spool
 from abreast.checkpoint.store import BEST
@@ -93,9 +93,9 @@ class Writer:
         self.pending.append(write)
         if encoded is None:
             return
-        files = self._copy(write, encoded, last)
         if sharded and not folder.bucket and not self._create_shared_folder(write):
             return
+        files = self._copy(write, encoded, last)
         write.thread = threading.Thread(
             target=self._write, args=(write, files, earlier), name="checkpoint", daemon=True
         )
@@ -115,13 +115,15 @@ class Writer:
             tensors |= shards
         elif dtensors:
             raise CheckpointError(f"Cannot save the DTensor {next(iter(dtensors))} beside a model that is not sharded.")
-        elif cached := self._staging.write_directly(cast(Path, write.folder), by_file(encoded, tensors), patient=last):
-            return {**cached, TREE: tree_of(encoded)}
+        files = files_of(encoded, tensors, offsets, self._world.rank)
+        large = {name: content for name, content in files.items() if name != TREE}
+        if cached := self._staging.write_directly(cast(Path, write.folder), tensors.values(), large, patient=last):
+            return {**files, **cached}
         if not any(each.staged and not each.join(0) for each in self._running):
             write.staged = True
             return dict(files_of(encoded, self._staging.copy(tensors), offsets, self._world.rank))
         try:
-            return {name: spool(data) for name, data in files_of(encoded, tensors, offsets, self._world.rank).items()}
+            return {name: spool(data) for name, data in files.items()}
         except OSError as error:
             write.failure = f"an earlier upload is still going, and no temporary file could hold this one ({error})"
             return {}

@@ -48,6 +48,8 @@ def _export(checkpoint: Opened, arguments: argparse.Namespace) -> None:
     for message in skipped:
         print(f"abreast export: {message} Taking {path.name} instead.", file=sys.stderr)
     weights = snapshot["weights"]
+    if base := snapshot["state"].get("engine", {}).get("base"):
+        print(f"abreast export: {path} leaves out {len(base)} frozen weights, so the output does too.", file=sys.stderr)
     if arguments.average:
         average = snapshot["state"].get("engine", {}).get("average")
         if not average:
@@ -73,7 +75,7 @@ def _check_output(output: Location, force: bool) -> None:
 def _converted(key: str, value: Any, dtype: str) -> Any:
     import torch
 
-    from abreast.checkpoint.tensorfile import TensorShards
+    from abreast.checkpoint.stored import TensorShards
 
     if not isinstance(value, (torch.Tensor, TensorShards)) or not value.dtype.is_floating_point:
         return value
@@ -82,16 +84,18 @@ def _converted(key: str, value: Any, dtype: str) -> Any:
     target = getattr(torch, dtype)
     if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
         return value.to(target)
-    shards = value.shards if isinstance(value, TensorShards) else [([0] * value.dim(), value)]
-    if any(shard.to(target).isinf().sum() > shard.double().isinf().sum() for _, shard in shards):
+    stored = value if isinstance(value, TensorShards) else TensorShards.of(value)
+    parts = (TensorShards.of(shard).full() for _, shard in stored.shards)
+    if any(part.to(target).isinf().sum() > part.double().isinf().sum() for part in parts):
         raise SetupError(f"{key} holds values too large for {dtype}. Choose a wider dtype, such as bfloat16.")
-    return TensorShards(shards, target)
+    return stored.as_dtype(target)
 
 
 def _write(weights: dict[str, Any], output: Location) -> None:
     import torch
 
-    from abreast.checkpoint.tensorfile import TensorShards, is_storable, serialize
+    from abreast.checkpoint.stored import TensorShards
+    from abreast.checkpoint.tensorfile import is_storable, serialize
 
     def full(value: Any) -> Any:
         if isinstance(value, TensorShards):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from abreast.base_model import without_base
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, nested
 from abreast.checkpoint.manifest import step_name
@@ -101,7 +102,7 @@ class Survivor:
         engine.synchronize(alone=True)
         if not engine.undo.is_possible:  # the device has only now reported
             raise CheckpointError("the device had not finished the step")
-        saved = rewind.state_dict()
+        saved = without_base(self._state, rewind.state_dict())
         saved["emergency"] = self._unfinished() | {
             "warnings": self._warnings(cut_short),
             "best": self._checkpoints.best if self._checkpoints else None,

@@ -231,6 +231,8 @@ def _rescued(state: TrainState, call: Call, reply: Reply, failure: Failure) -> E
     where = ""
     if call.stage == "fit" and state.config.run_dir is not None and not call.outcome.failed_save:
         where = f" The training is in the checkpoints of {state.config.run_dir}: go on with fit(resume=True)."
+    if reply.weights is not None and reply.on_disk:  # they may not fit in memory, so only if nothing else has them
+        reply.weights = None if where else reply.weights | {key: each.full() for key, each in reply.on_disk.items()}
     if reply.weights is not None:
         where += " The trained weights are in this error's `weights`"
         if state.config.run_dir is None or call.outcome.failed_save:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from abreast.checkpoint.stored import TensorShards
 from abreast.comm import World
 from abreast.data import samplers
 from abreast.data.transfer import to_device
@@ -81,6 +82,8 @@ class Reply:
     failure: Failure | None = None
     """Raised by `on_fit_end` or `teardown`, and raised in the caller once it has the result."""
     weights: dict[str, Any] | None = None
+    on_disk: dict[str, TensorShards] = field(default_factory=dict)
+    """The weights that "fsdp" has left there, by key. The caller reads these only to rescue them."""
     state: Packed | None = None
     """The rest of the TrainState's `state_dict`."""
     problem: Failure | None = None
@@ -165,6 +168,8 @@ class Sender:
         if self._in_place and not self._builds:  # the user's objects are the caller's own
             self._call.outcome.state = to_device(state.state_dict(model=False, user=False), CPU)
             return
+        ties = {key: state.on_disk[first] for key, first in state.model.ties().items() if first in state.on_disk}
+        reply.on_disk = state.on_disk | ties
         try:
             saved = to_device(state.state_dict(user=not self._in_place), CPU)
             reply.weights = saved.pop("weights")
@@ -176,7 +181,8 @@ class Sender:
                 raise serialization_error("The state", {**saved, "weights": extras}, error) from error
         except Exception as error:
             reply.problem = Failure.of(self._world.rank, error)._replace(attributes=())
-            reply.weights = {key: value.detach().cpu() for key, value in state.model.omitted({}).items()}
+            everything = state.model.omitted({})
+            reply.weights = {key: value.detach().cpu() for key, value in everything.items() if not value.is_meta}
 
     def _leave(self, reason: str, name: str, change: Change | None = None) -> None:
         number = change.new if change and type(change.new) in (int, float) else None

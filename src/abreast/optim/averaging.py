@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +25,12 @@ class EMA:
         if isinstance(decay, bool) or not isinstance(decay, (int, float)) or not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self.decay, self.evaluate = decay, evaluate
-        self.averages: dict[str, Tensor] = {}
+        self.averages: dict[str, Any] = {}
+        """Tensors, or what reads them where "fsdp" has left them on the disk."""
 
     def weights(self) -> dict[str, Tensor]:
         """Returns the averaged parameters by name, for `load_state_dict(..., strict=False)`. Empty before a step."""
-        return dict(self.averages)
+        return {name: each if isinstance(each, Tensor) else each.full() for name, each in self.averages.items()}
 
     @torch.no_grad()
     def update(self, parameters: Mapping[str, Tensor]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,23 +34,8 @@ class ClipNorm:
 
     def __call__(self, parameters: Sequence[Tensor]) -> None:
         gradients = gradients_of(parameters)
-        norm = total_norm(_with_shards_measured(gradients, self.order), self.order)
+        norm = total_norm(gradients, self.order)
         multiply(gradients, (self.limit / (norm + EPSILON)).clamp(max=1.0))
-
-
-def _with_shards_measured(gradients: list[Tensor], order: float) -> list[Tensor]:
-    """Replaces DTensors with the ranks' norms of their shards. DTensor's own infinity norm fails on an empty shard."""
-    plain = [gradient for gradient in gradients if not is_dtensor(gradient)]
-    groups: dict[Any, list[Any]] = {}
-    for gradient in cast(Any, filter(is_dtensor, gradients)):
-        groups.setdefault((gradient.device_mesh, gradient.placements), []).append(gradient)
-    for (mesh, placements), group in groups.items():
-        own = total_norm([local_tensor(gradient) for gradient in group], order).view(1)
-        double = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in group)
-        own = own.to(torch.float64 if double else torch.float32)
-        rows = [type(placement)(0) if placement.is_shard() else placement for placement in placements]
-        plain.append(type(group[0]).from_local(own, mesh, rows).full_tensor())
-    return plain
 
 
 @dataclass(frozen=True)

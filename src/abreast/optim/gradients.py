@@ -6,6 +6,7 @@ import cmath
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -52,10 +53,29 @@ def as_real(tensor: Tensor) -> Tensor:
 
 def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
     """The norm of all the values together, in at least float32, without waiting for the device."""
+    if any(map(is_dtensor, tensors)):
+        tensors = _with_shards_measured(tensors, order)
     wide = [widened(tensor) for tensor in tensors if tensor.numel()]
     if not wide:
         return torch.zeros((), device=tensors[0].device if tensors else None)
     return torch.linalg.vector_norm(torch.stack(foreach_norm(wide, order)), order)
+
+
+def _with_shards_measured(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
+    """Replaces DTensors with the ranks' norms of their shards. DTensor's own fails on several meshes."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    plain = [tensor for tensor in tensors if not is_dtensor(tensor)]
+    groups: dict[Any, list[Any]] = {}
+    for tensor in cast(Any, filter(is_dtensor, tensors)):
+        groups.setdefault((tensor.device_mesh, tensor.placements), []).append(tensor)
+    for (mesh, placements), group in groups.items():
+        own = total_norm([local_tensor(tensor) for tensor in group], order).view(1)
+        double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in group)
+        own = own.to(torch.float64 if double else torch.float32)
+        rows = [placement if placement.is_replicate() else Shard(0) for placement in placements]
+        plain.append(DTensor.from_local(own, mesh, rows).full_tensor())
+    return plain
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
@@ -77,8 +97,12 @@ def host_norm(tensors: Sequence[Tensor]) -> float:
 
 
 def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
-    if tensors:
-        foreach_mul([local_tensor(tensor) if is_dtensor(tensor) else tensor for tensor in tensors], factor)
+    plain = [local_tensor(tensor) if is_dtensor(tensor) else tensor for tensor in tensors]
+    if isinstance(factor, Tensor) and not factor.is_cpu and (offloaded := [each for each in plain if each.is_cpu]):
+        foreach_mul(offloaded, factor.cpu())
+        plain = [each for each in plain if not each.is_cpu]
+    if plain:
+        foreach_mul(plain, factor)
 
 
 def is_dtensor(tensor: Tensor) -> bool:

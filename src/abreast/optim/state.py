@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast._torch import casting_optimizer_state
-from abreast.optim.gradients import parameters_of
+from abreast.optim.gradients import is_dtensor, parameters_of
 from abreast.optim.wrappers import is_torchs, layers_of
 
 PLAIN_ATTRIBUTES = (int, float, Tensor)
@@ -79,8 +79,8 @@ def follow_complex_parameters(optimizer: Optimizer) -> None:
 
 
 def _copy(value: Any, parameter: Tensor, shard: Shard) -> Any:
-    """A copy, since the source may be a mapped file or another optimizer's live state."""
-    if not isinstance(value, Tensor):
+    """A copy, since the source may be a mapped file or another optimizer's live state. A DTensor was just read."""
+    if not isinstance(value, Tensor) or is_dtensor(value):
         return value
     return (shard(value, parameter) if value.ndim and value.shape == parameter.shape else value).clone()
 

@@ -106,7 +106,7 @@ class SAM(Wrapper):
             reach = group.get("sam_rho", self.rho) / norm
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    move = self._slope(parameter) * reach
+                    move = self._slope(parameter) * reach.to(parameter.device)
                     parameter.add_(move * parameter.abs() if self.adaptive else move)
 
     def _slope(self, parameter: Tensor) -> Tensor:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast.errors import SetupError
+from abreast.errors import SetupError, check_count
+from abreast.hugging_face import base_layers
 from abreast.model import Model
 from abreast.optim.wrappers import layers_of
+from abreast.patterns import Patterns, as_patterns, has_forward, select
 from abreast.placement import place
 from abreast.runtime import Number, Runtime
 from abreast.state import TrainState
+from abreast.strategies import meta
 from abreast.strategies.base import PieceLoss, Strategy, broadcast_state
+from abreast.strategies.heap import returning_freed_memory
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
+from abreast.strategies.pretrained import Pretrained, Values
 from abreast.tasks import Step
 
-Choice = type[nn.Module] | str | Callable[[nn.Module], bool]
+if TYPE_CHECKING:
+    from abreast.strategies.plans import Planned
+
 SMALLEST_BLOCK = 1 << 18
 
 
@@ -36,6 +44,15 @@ class FSDP(Strategy):
         reshard_after_forward: If False, a module stays gathered until its backward pass, which saves one gather.
         init: A function of a module that gives a model on the meta device its first values, in place of
             `reset_parameters`.
+        weights: A safetensors file or a Hugging Face folder that fills a model on the meta device. Each rank reads
+            only its part.
+        replicas: How many copies of the sharded model there are, each on its own consecutive ranks.
+        tensor: How many consecutive ranks divide the layers of `plan` among them, and run the same pieces.
+        plan: Torch's `ColwiseParallel` or `RowwiseParallel` by the names of layers. By default it is a transformers
+            model's own.
+        offload: Whether the shards and the optimizer's state stay in the host's memory, where the optimizer then runs.
+        static_graph: Says that every piece runs the same `modules` in the same order. The ranks then stop telling
+            each other which one comes next.
     """
 
     needs = Needs("fsdp", process_group=True)
@@ -44,23 +61,41 @@ class FSDP(Strategy):
     def __init__(
         self,
         *,
-        modules: Choice | Iterable[Choice] | None = None,
+        modules: Patterns | None = None,
         reshard_after_forward: bool = True,
         init: Callable[[nn.Module], object] | None = None,
+        weights: str | os.PathLike[str] | None = None,
+        replicas: int = 1,
+        tensor: int = 1,
+        plan: Mapping[str, Any] | None = None,
+        offload: bool = False,
+        static_graph: bool = False,
     ) -> None:
-        several = isinstance(modules, Iterable) and not isinstance(modules, str)
-        self._choices: list | None = None if modules is None else list(modules) if several else [modules]  # type: ignore[arg-type]
-        for choice in self._choices or ():
-            if isinstance(choice, nn.Module) or not (isinstance(choice, str) or callable(choice)):
-                raise TypeError(
-                    f'`modules` takes classes, names such as "blocks.*", or functions of a module, not a '
-                    f"{type(choice).__name__}."
-                )
-        if not isinstance(reshard_after_forward, bool):
-            raise TypeError(f"reshard_after_forward must be True or False, not {reshard_after_forward!r}.")
+        self._patterns = None if modules is None else as_patterns("modules", modules)
+        switches = {"reshard_after_forward": reshard_after_forward, "offload": offload, "static_graph": static_graph}
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         if init is not None and not callable(init):
             raise TypeError(f"`init` must be a function of a module, not {init!r}.")
-        self._reshard, self._init = reshard_after_forward, init
+        if not isinstance(weights, (str, os.PathLike, type(None))):
+            raise TypeError(f"`weights` is the path of a safetensors file or a folder, not a {type(weights).__name__}.")
+        check_count("replicas", replicas)
+        check_count("tensor", tensor)
+        if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(name, str) for name in plan)):
+            raise TypeError(f"`plan` must be a dict of parallel styles by the names of layers, not {plan!r}.")
+        self._options: dict[str, Any] = {**switches, "replicas": int(replicas)}
+        self._init, self._plan, self._tensor = init, None if plan is None else dict(plan), int(tensor)
+        self.weights = None if weights is None else Path(weights).expanduser().absolute()
+        if tensor > 1:
+            self.model_parallel_size = self._tensor
+
+    def check_ranks(self, count: int) -> None:
+        if count % (needed := self._options["replicas"] * self._tensor):
+            raise SetupError(
+                f"FSDP(replicas={self._options['replicas']}, tensor={self._tensor}) needs a multiple of {needed} "
+                f"devices, but the run has {count}. Change `devices`, or those two."
+            )
 
     def check(self, state: TrainState) -> None:
         module = state.module
@@ -76,8 +111,8 @@ class FSDP(Strategy):
             )
         if any(map(nn.parameter.is_lazy, tensors)):
             raise SetupError('"fsdp" cannot shard lazy modules, which have no shape yet. Run the model once before.')
-        if self.model_parallel_size != 1:
-            raise SetupError('"fsdp" shards over all ranks. Leave model_parallel_size at 1.')
+        if self.model_parallel_size != self._tensor:
+            raise SetupError('Under "fsdp" leave model_parallel_size alone, and pass FSDP(tensor=...).')
         if state.config.auto_size:
             raise SetupError(
                 'Under "fsdp" a process cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'
@@ -95,37 +130,88 @@ class FSDP(Strategy):
                     "the model on the CPU, or use an optimizer that makes its state at the first step, such as AdamW."
                 )
         self._units(state.model)
+        self._planned(state.model)
+        self._pretrained(state)
 
     def _units(self, model: Model) -> dict[str, nn.Module]:
         """The modules that are gathered one at a time, by name. Each comes after those inside it."""
-        named = [(model.plain_key(name), layer) for name, layer in model.module.named_modules() if name]
-        if self._choices is None:
+        named = [(prefix[:-1], layer) for prefix, layer in model.layers() if layer is not model.module]
+        if self._patterns is None:
             chosen = set(_blocks(model.module, _size(model.module)))
         else:
-            chosen = set()
-            for choice in self._choices:
-                found = [layer for name, layer in named if _matches(choice, name, layer) and _runs(layer)]
-                if not found:
-                    raise SetupError(
-                        f"FSDP(modules=...) names {choice!r}, which matches no submodule that has parameters and a "
-                        f"forward method. Some that do: {[name for name, layer in named if _runs(layer)][:8]}."
-                    )
-                chosen.update(found)
+            before_peft = {prefix[:-1]: layer for layer, prefix in reversed(list(base_layers(model.module))) if prefix}
+            candidates = [(name, layer) for name, layer in (*named, *before_peft.items()) if _runs(layer)]
+            chosen = select("FSDP(modules=...)", self._patterns, candidates, "parameters and a forward method")
         return {name: layer for name, layer in reversed(named) if layer in chosen}
 
+    def _planned(self, model: Model) -> Mapping[nn.Module, Planned]:
+        """With tensor=1 a plan is only checked, so that one script runs on any number of devices."""
+        if self._tensor == 1 and self._plan is None:
+            return {}
+        from abreast.strategies import plans
+
+        layers = plans.resolve(model, self._plan, self._tensor)
+        return layers if self._tensor > 1 else {}
+
+    def _pretrained(self, state: TrainState) -> Pretrained | None:
+        """None once the model has its values, so that a later call goes on from those."""
+        if self.weights is not None and not state.built_on_meta:
+            raise SetupError(
+                "FSDP(weights=...) fills a model on the meta device, but this one has values. Build it inside `with "
+                'torch.device("meta"):`, for transformers with `from_config`, or leave `weights` out.'
+            )
+        named = state.model.parameters()
+        if self.weights is None or not any(each.is_meta and name not in state.on_disk for name, each in named.items()):
+            return None
+        return Pretrained(state.model, self.weights)
+
+    def first_values(self, state: TrainState, warn: Callable[[str], object]) -> Values:
+        """The tensors that have no values in memory, each with those that it is to get."""
+        named = state.model.parameters()
+        loaded = {named[name] for name in state.on_disk}
+        yield from ((named[name], stored.as_dtype(named[name].dtype)) for name, stored in state.on_disk.items())
+        if pretrained := self._pretrained(state):
+            if text := pretrained.warning():
+                warn(text)
+            loaded |= pretrained.keys.keys()
+            yield from pretrained.values()
+        parts = list(self._units(state.model).values())
+        yield from meta.first_values(state.module, parts, self._init, state.seed, loaded or None)
+
     def setup(self, state: TrainState, mesh: Mesh) -> None:
-        if mesh.world.device.type not in ("cpu", "cuda", "xpu"):
-            raise SetupError(f'"fsdp" does not run on {mesh.world.device.type!r} devices. Use the default strategy.')
+        world = mesh.world
+        if world.device.type not in ("cpu", "cuda", "xpu"):
+            raise SetupError(f'"fsdp" does not run on {world.device.type!r} devices. Use the default strategy.')
+        self.check_ranks(world.size)
         _torch.require("fsdp")
-        from abreast.strategies.sharded import ShardedModel  # FSDP2 takes a second to import
+        from abreast.strategies.lockstep import Options  # FSDP2 takes a second to import
+        from abreast.strategies.passes import Passes
+        from abreast.strategies.sharded import ShardedModel
 
         self.state, self.mesh = state, mesh
-        self.runtime = Runtime(mesh.world, exact_norm=state.config.clip is not None)
-        self._sharded = ShardedModel(state, mesh, self.runtime, self._units(state.model))
+        self.runtime = Runtime(world, exact_norm=state.config.clip is not None)
+        self._sharded = ShardedModel(state, mesh, self._units(state.model), Options(**self._options))
+        self._passes, self._closing = Passes(self._sharded, self.runtime), ExitStack()
+        if world.size > 1:
+            self._agree_on_disk()
         # Only a cast, since the model may be too large for the device until it is sharded.
         place([state.module], state.optimizers.values(), None, state.config.formats)
-        broadcast_state(state, mesh.world)
-        self._sharded.shard_model(self._reshard, self._init)
+        if not state.on_disk:  # else all ranks go on from the same files
+            broadcast_state(state, world)
+        if world.device.type == "cpu":
+            self._closing.enter_context(returning_freed_memory(sum(p.nbytes for p in state.module.parameters())))
+        try:
+            self._sharded.shard_model(self._planned(state.model), lambda: self.first_values(state, world.warn))
+        except BaseException:
+            self._closing.close()
+            raise
+
+    def _agree_on_disk(self) -> None:
+        """A rank that has asked for `trainer.model` may have changed it, so all then start from rank 0's."""
+        state = self.state
+        if len(set(self.mesh.world.all_gather_object(len(state.on_disk)))) > 1:
+            state.read_weights()
+            state.read_optimizers()
 
     def prepare(self, parameters: list[Tensor]) -> None:
         if not self.state.optimizers:
@@ -133,17 +219,17 @@ class FSDP(Strategy):
                 '"fsdp" has replaced the parameters with shards, so an optimizer that was built before the Engine '
                 "would update nothing. Pass it to the Engine, or build it afterwards."
             )
-        self._sharded.prepare(parameters)
+        self._passes.prepare(parameters)
 
     def forward(self, step: Step, data: Any) -> Any:
-        return self._sharded.forward(lambda: step(self.state.model.given, data))
+        return self._passes.forward(lambda: step(self.state.model.given, data))
 
     @contextmanager
     def backward(self, piece: PieceLoss) -> Iterator[Tensor | None]:
-        yield from self._sharded.backward(piece)
+        yield from self._passes.backward(piece)
 
     def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
-        return self._sharded.reduce(parameters, totals)
+        return self._passes.reduce(parameters, totals)
 
     def full(self, tensor: Tensor) -> Tensor:
         return self._sharded.full(tensor)
@@ -152,14 +238,8 @@ class FSDP(Strategy):
         return self._sharded.shard(full, like)
 
     def close(self) -> None:
-        self._sharded.unshard_model()
-
-
-def _matches(choice: Choice, name: str, module: nn.Module) -> bool:
-    if isinstance(choice, str):  # a star stands for one level, not for all below it
-        parts, patterns = name.split("."), choice.split(".")
-        return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
-    return isinstance(module, choice) if isinstance(choice, type) else bool(choice(module))
+        with self._closing:
+            self._sharded.unshard_model()
 
 
 def _size(module: nn.Module) -> int:
@@ -167,8 +247,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _runs(module: nn.Module) -> bool:
-    holder = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict))
-    return not holder and type(module).forward is not nn.Module.forward and _size(module) > 0
+    return has_forward(module) and _size(module) > 0
 
 
 def _blocks(module: nn.Module, total: int) -> Iterator[nn.Module]:

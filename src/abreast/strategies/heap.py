@@ -1,4 +1,4 @@
-"""Keeps the gradients that DDP has copied into its buckets from piling up in the C heap.
+"""Keeps freed tensors from piling up in the C heap: the gradients that DDP has copied, and what FSDP has gathered.
 
 glibc often cannot reuse a freed tensor's memory for the next one of the same size, because a small allocation has
 taken the slack that alignment needs. It then grows the heap by a gradient for each layer, and keeps the pages.
@@ -11,6 +11,8 @@ import mmap
 import os
 import sys
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,6 +22,23 @@ MIN_TOTAL = 64 << 20
 """A model with fewer bytes of gradients is left alone."""
 MIN_BYTES = 256 << 10
 _MADV_HUGEPAGE = 14  # which a Python built on an old system does not name
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_THRESHOLD = -1, -3, 32 << 20
+
+
+@contextmanager
+def returning_freed_memory(model_bytes: int) -> Iterator[None]:
+    """Inside, glibc maps each large block by itself, and so returns it when it is freed. A user's own setting stays."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" and model_bytes >= MIN_TOTAL else None
+    is_set = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
+    if libc is None or is_set or not hasattr(libc, "mallopt"):
+        yield
+        return
+    libc.mallopt(_MMAP_THRESHOLD, MIN_BYTES)
+    try:
+        yield
+    finally:  # it no longer adapts them by itself, so they get the values at which that would have ended
+        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_THRESHOLD)
 
 
 class HeapTrimmer:

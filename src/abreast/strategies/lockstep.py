@@ -4,6 +4,8 @@ FSDP2 assumes that all ranks run the same modules and produce gradients for the 
 or sums the wrong tensors. Here each all-gather and reduce-scatter is first announced to the other ranks, in an
 exchange of one integer on the host. A rank with nothing left to compute (a filler, a discarded piece) joins whatever
 is announced, and contributes zeros. Two different announcements are an error on every rank.
+
+With `static_graph`, the announcements of two equal pieces stand in for those of all later ones.
 """
 
 from __future__ import annotations
@@ -11,30 +13,50 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from abreast import _torch, tree
 from abreast.comm import World
 from abreast.comm.calls import Signature, by_rank, digest_of
 from abreast.errors import CollectiveError, SetupError
+from abreast.placement import swap_in
 
 # A rank announces GATHER or REDUCE during its piece. Afterwards it is DONE, or has gradients PENDING reduction.
 DONE, GATHER, REDUCE, PENDING = range(4)
 ANNOUNCEMENT: Signature = ('the next sharded module under "fsdp"', (), ())
+DOING = {GATHER: "is about to run", REDUCE: "has the gradients of", PENDING: "has the gradients of"}
+CALLED_OUTSIDE = (
+    'Under "fsdp" the model runs only inside a step, since each rank has just a part of its weights. From a callback, '
+    "call `run.engine.predict([batch], lambda model, batch: model.generate(**batch))` on all ranks, or the same with "
+    "any other function of the model."
+)
+Request = tuple[int, int] | None
+"""An action and a unit that all ranks carry out next. None says that all are done."""
+
+
+class Options(NamedTuple):
+    """Those of `FSDP`."""
+
+    reshard_after_forward: bool
+    replicas: int
+    offload: bool
+    static_graph: bool
 
 
 class Lockstep:
     """Runs one piece at a time on a sharded model: `forward`, then `backward` if needed, then `serve` on all ranks."""
 
-    def __init__(self, model: nn.Module, units: Mapping[str, nn.Module], world: World, mesh: DeviceMesh) -> None:
+    def __init__(
+        self, model: nn.Module, units: Mapping[str, nn.Module], world: World, mesh: DeviceMesh, options: Options
+    ) -> None:
         """`units` are the modules that are gathered one at a time, by name, each after those inside it."""
-        self.world, self.mesh = world, mesh
+        self.world, self.mesh, self.options = world, mesh, options
         # Checked on an empty module, so that a refusal leaves the user's model unchanged.
         _torch.require("fsdp", FSDPState=_torch.fsdp_state(fully_shard(nn.Module(), mesh=self.mesh)))
         self.outer = _Wrapper(model)
@@ -47,58 +69,98 @@ class Lockstep:
         """The sharded parameters whose gradients are reduced. It is the same on all ranks."""
         self.used: set[Tensor] = set()
         """Those of them to which this rank has contributed a gradient."""
-        self.in_backward = self.adding = self.serving = False
+        self.in_forward = self.in_backward = self.adding = self.serving = False
+        self.paths: dict[frozenset[Tensor], StaticPath] = {}
+        self.path: StaticPath | None = None
+        """With `static_graph`, that of the running piece."""
         self.original_classes: dict[nn.Module, type] = {}
-        self.added_keys: list[tuple[dict, set]] = []
+        self.own_keys: list[tuple[dict, set]] = []
+        self.added_keys: list[tuple[dict, set]] | None = None
 
     # Set-up
 
-    def shard(self, kept: set[Any], tied: Iterable[Any], reshard: bool, half: torch.dtype | None) -> None:
-        """Shards all parameters but those `kept`. The `tied` ones are in several units, so `outer` owns them."""
+    def note_traces(self) -> None:
+        """`remove` takes back what the modules get from now until `shard` returns."""
         self.original_classes = {module: type(module) for module in self.outer.model.modules()}
-        before = [(table, set(table)) for module in self.original_classes for table in _attributes_and_hooks(module)]
+        self.own_keys = [
+            (each, set(each)) for module in self.original_classes for each in _attributes_and_hooks(module)
+        ]
+
+    def shard(self, kept: set[Any], tied: Iterable[Any], half: torch.dtype | None) -> None:
+        """Shards the parameters on the meta device, but for those `kept`. The shards have no values yet.
+
+        The `tied` ones are in several units, so `outer` owns them.
+        """
+        device, reshard = self.world.device, self.options.reshard_after_forward
+        offload = CPUOffloadPolicy() if self.options.offload and device.type != "cpu" else OffloadPolicy()
         self.outer.tied = nn.ParameterList(tied)
         policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
         sharded: set[Tensor] = set()
-        try:
-            for index, unit in enumerate(self.units):
-                module, inner = unit.module, unit.module is not self.outer
-                ignored = kept | set(self.outer.tied) if inner else kept
-                # The order of the hooks is: _add_probe, FSDP2's, _pre_forward, forward, _clone_views, FSDP2's.
-                module.register_forward_pre_hook(functools.partial(self._pre_forward, index), prepend=True)
-                module.register_forward_hook(_clone_views)
-                options = {"reshard_after_forward": reshard and inner, "ignored_params": ignored, "mp_policy": policy}
-                fully_shard(module, mesh=self.mesh, **options)  # type: ignore[call-overload]
-                module.register_forward_pre_hook(self._add_probe, prepend=True)
-                module.set_gradient_divide_factor(1.0)  # pieces are weighted already
-                module.set_force_sum_reduction_for_comms(True)
-                module.set_custom_all_gather(_AllGather(functools.partial(self._announce_gather, index)))
-                unit.shards = {n: p for n, p in module.named_parameters() if p not in ignored and p not in sharded}
-                sharded.update(unit.shards.values())
-            fully_shard(self.root, mesh=self.mesh)
-            self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
-        finally:
-            self.added_keys = [(table, table.keys() - keys) for table, keys in before]
+        for index, unit in enumerate(self.units):
+            module, inner = unit.module, unit.module is not self.outer
+            ignored = kept | set(self.outer.tied) if inner else kept
+            for parameter in module.parameters():
+                if parameter.is_meta and parameter not in ignored:
+                    swap_in(parameter, torch.empty_like(parameter, device=device))
+            # The order of the hooks is: _add_probe, FSDP2's, _pre_forward, forward, _clone_views, FSDP2's.
+            module.register_forward_pre_hook(functools.partial(self._pre_forward, index), prepend=True)
+            module.register_forward_hook(_clone_views)
+            options = {"reshard_after_forward": reshard and inner, "mp_policy": policy, "offload_policy": offload}
+            fully_shard(module, mesh=self.mesh, ignored_params=ignored, **options)  # type: ignore[call-overload]
+            module.register_forward_pre_hook(functools.partial(self._add_probe, index), prepend=True)
+            module.set_gradient_divide_factor(1.0)  # pieces are weighted already
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_custom_all_gather(_AllGather(functools.partial(self._announce_gather, index)))
+            unit.shards = {n: p for n, p in module.named_parameters() if p not in ignored and p not in sharded}
+            unit.dtypes = [shard.dtype for shard in unit.shards.values()]
+            sharded.update(unit.shards.values())
+        fully_shard(self.root, mesh=self.mesh, ignored_params=kept)
+        self.root(lambda: None)  # FSDP2 completes its set-up in the first forward pass
+        rest = set(self.units[-1].shards.values())
+        for layer in self.original_classes:
+            if not (rest.isdisjoint(layer.parameters(recurse=False)) or isinstance(layer, torch.jit.ScriptModule)):
+                layer.register_forward_pre_hook(self._refuse_outside, prepend=True)
+        self.added_keys = self._new_keys()
+
+    def _new_keys(self) -> list[tuple[dict, set]]:
+        return [(table, table.keys() - keys) for table, keys in self.own_keys]
 
     def remove(self) -> None:
-        """Removes the classes, attributes and hooks that `shard` gave the modules."""
+        """Removes the classes, attributes and hooks that sharding gave the modules."""
         for module, original in self.original_classes.items():
             if type(module) is not original:
                 module.__class__ = original
                 _torch.unregister_fsdp_module(module)
-        for table, keys in self.added_keys:
+        for table, keys in self._new_keys() if self.added_keys is None else self.added_keys:
             for key in keys:
                 table.pop(key, None)
         self.original_classes, self.added_keys = {}, []
 
     # One piece
 
+    def want(self, parameters: set[Tensor]) -> None:
+        """Called before a batch."""
+        for unit in self.units if parameters != self.wanted else ():
+            if len(dtypes := {str(each.dtype) for each in unit.shards.values() if each.requires_grad}) > 1:
+                raise SetupError(
+                    f"Unfreezing has left weights of {' and '.join(sorted(dtypes))} to train in {unit.name}, and FSDP2 "
+                    'needs one dtype. Build the model in one, or use the precision "bf16-master".'
+                )
+        self.wanted, self.used = parameters, set()
+
     def forward(self, work: Callable[[], Any]) -> Any:
         """Returns `work()`, which may use the model."""
+        if self.options.static_graph and self.path is None and torch.is_grad_enabled():
+            self.path = self.paths.setdefault(frozenset(self.wanted), StaticPath())
+            self.path.start()
         _torch.defer_fsdp_final_callback(self.root, True)
         self.adding = False
         results: list[Any] = []  # not returned through the wrappers, where FSDP2 would put hooks on it
-        self.root(lambda: self.outer(lambda: results.append(work())))
+        self.in_forward = True
+        try:
+            self.root(lambda: self.outer(lambda: results.append(work())))
+        finally:
+            self.in_forward = False
         return results[0]
 
     def finish_forward(self) -> None:
@@ -120,8 +182,12 @@ class Lockstep:
         Gradients are left in a unit whose inputs need none, such as `outer`, or that was recomputed twice.
         """
         pending = {i: gradients for i, unit in enumerate(self.units) if (gradients := self._take_gradients(unit))}
+        path = self.path
         self.rest()
+        self.path = path
         self._serve(pending)
+        if path:
+            path.finish()
 
     def _serve(self, pending: dict[int, dict[Tensor, Tensor]]) -> None:
         self.serving = True
@@ -140,6 +206,7 @@ class Lockstep:
 
     def rest(self) -> None:
         """Drops unreduced gradients and reshards every module, without communicating."""
+        self.path = None
         for unit in self.units:
             for parameter in unit.unsharded.values():
                 parameter.grad = None
@@ -155,13 +222,20 @@ class Lockstep:
 
     # Hooks
 
+    def _refuse_outside(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not (self.in_forward or self.in_backward):
+            raise SetupError(CALLED_OUTSIDE)
+
     @torch.compiler.disable
-    def _add_probe(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _add_probe(self, index: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Adds an empty input, by which `_pre_forward` finds the autograd node that reduces the unit's gradients.
 
         FSDP2 has no hook before a reduction. But it passes all inputs that require a gradient through one autograd
         function, and reduces in that function's backward. The probe comes out with that node as its `grad_fn`.
         """
+        self._refuse_outside(module, args)
+        if self.units[index].has_new_dtypes():  # a frozen weight has got a master, which only `unshard` notes
+            self.units[index].unshard()
         return (torch.empty(0, device=self.world.device, requires_grad=True), *args)
 
     @torch.compiler.disable
@@ -190,7 +264,7 @@ class Lockstep:
         gradients = {}
         for shard, parameter in unit.unsharded.items():
             if self.adding and parameter.grad is not None and shard in self.wanted:
-                gradients[shard] = parameter.grad.to_dense()
+                gradients[shard] = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
             parameter.grad = None
         self.used.update(gradients)
         return gradients
@@ -204,7 +278,7 @@ class Lockstep:
                 if shard in gradients:
                     parameter.grad = gradients.pop(shard).to(dtype)
                 else:
-                    parameter.grad = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+                    parameter.grad = torch.zeros_like(parameter, dtype=dtype)
 
     # Announcements
 
@@ -212,21 +286,51 @@ class Lockstep:
         if not self.serving:
             self._announce(GATHER, index)
 
-    def _announce(self, action: int, index: int) -> tuple[int, int] | None:
-        """Exchanges each rank's action and unit. Returns the pair that all carry out next, or None if all are done."""
+    def _announce(self, action: int, index: int) -> Request:
+        """Says what this rank does next, with which unit, and returns what all do."""
+        if self.path is None:
+            return self._exchange(action, index)
+        if self.path.known is None:
+            self.path.seen.append(request := self._exchange(action, index))
+            return request
+        request = next(self.path.left, None)
+        if request != (action, index) and (action in (GATHER, REDUCE) or (action == PENDING and request is None)):
+            raise SetupError(
+                f"FSDP(static_graph=True) needs every piece to take the path of the first ones, but this one "
+                f"{DOING[action]} {self.units[index].name} where they did not. Leave static_graph out."
+            )
+        return request
+
+    def _exchange(self, action: int, index: int) -> Request:
         channel = self.world.channel  # directly, since this is not one of the step's own collectives
         codes = channel.call(ANNOUNCEMENT, channel.transport.meet, digest_of(ANNOUNCEMENT), 4 * index + action)
         requests = [(code % 4, code // 4) for code in codes]
         running = {rank: request for rank, request in enumerate(requests) if request[0] in (GATHER, REDUCE)}
         if len(set(running.values())) > 1:
-            doing = {GATHER: "is about to run", REDUCE: "has the gradients of"}
-            table = by_rank({rank: f"{doing[what]} {self.units[i].name}" for rank, (what, i) in running.items()})
+            table = by_rank({rank: f"{DOING[what]} {self.units[i].name}" for rank, (what, i) in running.items()})
             raise CollectiveError(
                 f"The ranks take different paths through sharded modules:\n{table}\nAll must run the same ones in "
                 'the same order. Choose modules that hold the whole branch with FSDP(modules=...), or use "ddp".'
             )
         # Pending gradients come last, since a rank that is still in its piece cannot join their reduction.
         return min((request for request in requests if request[0] != DONE), default=None)
+
+
+class StaticPath:
+    """What the ranks did in a piece. Once two pieces in a row were alike, each rank knows what comes next."""
+
+    def __init__(self) -> None:
+        self.known: list[Request] | None = None
+        self.before: list[Request] = []
+
+    def start(self) -> None:
+        self.seen: list[Request] = []
+        self.left = iter(self.known or ())
+
+    def finish(self) -> None:
+        if self.seen == self.before and any(request and request[0] != GATHER for request in self.seen):
+            self.known = self.seen
+        self.before = self.seen
 
 
 class _Unit:
@@ -236,8 +340,13 @@ class _Unit:
         self.name, self.module = name, module
         self.shards: dict[str, Tensor] = {}
         """The sharded parameters by name, without those of nested units."""
+        self.dtypes: list[torch.dtype] = []
         self.unsharded: dict[Tensor, Tensor] = {}
         """For each of them, the parameter that autograd sees. FSDP2 keeps it, and only frees its storage."""
+
+    def has_new_dtypes(self) -> bool:
+        before, self.dtypes = self.dtypes, [shard.dtype for shard in self.shards.values()]
+        return before != self.dtypes
 
     def unshard(self) -> None:
         self.module.unshard()

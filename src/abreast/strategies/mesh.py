@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -49,9 +49,20 @@ class Mesh:
 
         All ranks must first ask for it together.
         """
-        from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+        return self.with_replicas(1)
 
-        kind = self.world.device.type
-        if self.model.size == 1:
-            return DeviceMesh.from_group(dist.group.WORLD, kind, mesh_dim_names=("data",))  # type: ignore[arg-type]
-        return init_device_mesh(kind, (self.data.size, self.model.size), mesh_dim_names=("data", "model"))
+    def with_replicas(self, replicas: int) -> DeviceMesh:
+        """`device_mesh` with a first axis "replica", if there are several. "data" is then the ranks of one of them."""
+        sizes = {"replica": replicas, "data": self.data.size // replicas, "model": self.model.size}
+        axes = tuple((name, size) for name, size in sizes.items() if size > 1 or name == "data")
+        return _device_mesh(dist.group.WORLD, self.world.device.type, axes)
+
+
+@lru_cache(maxsize=8)  # each new mesh opens connections, which stay for the life of the process
+def _device_mesh(group: Any, kind: str, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+    names, sizes = zip(*axes, strict=True)
+    if len(axes) == 1:
+        return DeviceMesh.from_group(group, kind, mesh_dim_names=names)
+    return init_device_mesh(kind, sizes, mesh_dim_names=names)

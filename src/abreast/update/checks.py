@@ -18,12 +18,14 @@ from abreast.state import TrainState
 from abreast.stats import StepStats
 from abreast.strategies import Mesh, Strategy
 from abreast.update import deferred
+from abreast.update.recomputing import modules_to_recompute
 
 
 def check_strategy(state: TrainState, strategy: Strategy) -> None:
     """Refuses options that the strategy or the execution mode cannot run. It needs no process group."""
     config = state.config
     strategy.check(state)
+    modules_to_recompute(state.model, config.activation_checkpointing)
     if config.auto_size and strategy.model_parallel_size != 1:
         raise SetupError(
             'The ranks of one replica cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'

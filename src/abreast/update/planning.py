@@ -11,7 +11,7 @@ from abreast.config import Config
 from abreast.errors import SetupError
 from abreast.launcher import Plan, join, plan_for
 from abreast.launcher.process_group import DEFAULT_TIMEOUT
-from abreast.strategies import Strategy, resolve
+from abreast.strategies import FSDP, Strategy, resolve
 
 
 def choose_plan(config: Config, model: object) -> tuple[Plan, Strategy]:
@@ -21,6 +21,8 @@ def choose_plan(config: Config, model: object) -> tuple[Plan, Strategy]:
     if strategy.needs.name == "auto" and any(isinstance(root, DistributedDataParallel) for root in roots):
         strategy = resolve("torch-ddp")
     plan = plan_for(config.devices, strategy.needs, nodes=config.nodes)
+    if isinstance(strategy, FSDP):
+        strategy.check_ranks(plan.size)
     return plan, resolve(plan.strategy) if strategy.needs.name == "auto" else strategy
 
 

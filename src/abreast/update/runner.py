@@ -20,7 +20,7 @@ from abreast.errors import DataError, SetupError
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
-from abreast.placement import BorrowedModules, place
+from abreast.placement import BorrowedModules, give_master, place, without_masters
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
 from abreast.rng import seed_all
 from abreast.state import TrainState
@@ -29,6 +29,7 @@ from abreast.strategies.mesh import Mesh
 from abreast.tasks import Step
 from abreast.timer import Timer
 from abreast.update.gather import uncut
+from abreast.update.recomputing import modules_to_recompute, recomputing
 from abreast.update.undo import Undo
 from abreast.update.work import Work
 
@@ -76,6 +77,10 @@ class ModelRunner:
                 _torch.set_compiled_call(root, self._noting_use(_torch.compiled_call(root, options)))
         self._half_layers = cast_layers(state.module, self.formats) if self.formats.half else []
         self._working = ExitStack()
+        self._recomputing = ExitStack()
+        recomputed = modules_to_recompute(state.model, state.config.activation_checkpointing)
+        self._recomputing.enter_context(recomputing(recomputed))
+        self._unmastered = without_masters(state.module, self.formats)
 
     def _noting_use(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -89,6 +94,11 @@ class ModelRunner:
         if function is not None and self._places:
             self._borrowed.bring(function, self.world.device, self.formats)
 
+    def follow_unfreezing(self) -> None:
+        """Gives a float32 master to each half parameter that was frozen at the set-up, and is trained now."""
+        for parameter in [each for each in self._unmastered if each.requires_grad]:
+            give_master(parameter, self._unmastered.pop(parameter))
+
     def close(self) -> None:
         state = self.state
         while self.feeds:
@@ -100,6 +110,7 @@ class ModelRunner:
             )
         for root in self._compiled:
             _torch.set_compiled_call(root, None)
+        self._recomputing.close()
         self.strategy.close()
         self._borrowed.give_back(trained=state.step != self._first_step)
         for parameter in state.named_parameters().values():
@@ -131,7 +142,7 @@ class ModelRunner:
             # torch would run backward on a thread per device, where `position()` and this rank's world are not set.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if formats.working:
-            stack.enter_context(self._working).enter_context(working_copies(self._half_layers, formats.working))
+            stack.enter_context(self._working).enter_context(working_copies(self._half_layers, formats))
         if formats.half:
             stack.enter_context(fp32_outside(self.state.model.roots, self._half_layers, formats.half))
         return stack
@@ -142,7 +153,7 @@ class ModelRunner:
         self._working.close()
         yield
         if self.formats.working:
-            self._working.enter_context(working_copies(self._half_layers, self.formats.working))
+            self._working.enter_context(working_copies(self._half_layers, self.formats))
 
     def training_forward(self, work: Work, piece: Piece) -> Output | None:
         began = self.timer.mark()

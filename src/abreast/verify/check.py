@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from typing import Any
@@ -17,7 +18,7 @@ from abreast.launcher import Plan, plan_for, run_workers
 from abreast.launcher.serialization import serialize, with_carrier
 from abreast.placement import CPU
 from abreast.state import TrainState
-from abreast.strategies import resolve
+from abreast.strategies import FSDP, resolve
 from abreast.strategies.needs import Needs
 from abreast.update.planning import timeout_of
 from abreast.verify import compare
@@ -34,6 +35,7 @@ from abreast.verify.verdict import NEED_FIXED_PIECES, TOLERATED, Cause, Verdict,
 LEFT_OUT: dict[str, Any] = {
     **dict.fromkeys(("eval_step", "metrics", "average", "run_dir", "nodes")),
     **{"strategy": "ddp", "callbacks": (), "restarts": 0, "compile": False, "execution": "eager", "max_skips": 1 << 30},
+    "activation_checkpointing": (),
 }
 
 
@@ -163,6 +165,10 @@ def _check_strategy(
 ) -> list[str]:
     """Adds to `found` how it differs from "ddp", or returns a note."""
     strategy, tolerance, device = resolve(given), parts["tolerance"], several.devices[0]
+    if isinstance(strategy, FSDP):
+        strategy.check_ranks(len(several.devices))
+        strategy = copy.copy(strategy)
+        strategy.weights = None  # the copies have them
     plan = plan_for(list(several.devices), strategy.needs)
     parts = {**parts, "strategy": strategy, "setup": Setup(references.quiet.micro_batch_size)}
     launch: dict[str, Any] = {"timeout": timeout_of(parts["options"]), "keep_shared": ["data"]}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from abreast import comm, tree
-from abreast._torch import BatchNorm
+from abreast._torch import BatchNorm, release_weak_references
 from abreast.errors import SetupError, check_count
 from abreast.runtime import Runtime
 from abreast.state import TrainState
@@ -63,9 +63,7 @@ class XLA(Strategy):
 
     def setup(self, state: TrainState, mesh: Mesh) -> None:
         world, stored = mesh.world, state.config.formats.stored
-        for layer in state.module.modules():
-            if isinstance(layer, nn.RNNBase):  # its weak references would stop the move, and it makes them anew
-                layer._flat_weight_refs = [None] * len(layer._flat_weight_refs)
+        release_weak_references(state.module)
         super().setup(state, mesh)
         # A TPU only emulates float64, so sums use it where the model does.
         dtypes = [stored] if stored else [parameter.dtype for parameter in state.module.parameters()]
