@@ -1,100 +1,119 @@
-"""Memory per process under "fsdp" and "ddp": a transformer with AdamW, on CPU processes.
+"""Memory per process under "fsdp" and "ddp": fine-tuning a Llama with AdamW, on CPU processes.
 
-python -m benchmarks.fsdp_memory [--processes 4] [--width 512] [--layers 8]
+python -m benchmarks.fsdp_memory [--processes 4] [--width 768] [--layers 12]
 
-"State" is the storage behind parameters, gradients and optimizer state just after a step, padding included.
-"Peak" is how far the process's resident memory rose from before the model was built, with all that is temporary.
-That includes what glibc keeps after it was freed; set MALLOC_MMAP_THRESHOLD_=65536 to count only what is in use.
+One script loads the pretrained weights, trains two steps and saves. A second resumes, trains two more, saves and
+exports. "Peak" is the largest resident memory of any process of either, the caller included, less that of the same
+scripts with a model of almost no size. "State" is the storage behind a rank's parameters, gradients and moments.
 """
 
 import argparse
 import contextlib
-import threading
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
 
 import psutil
 import torch
-import torch.nn.functional as F
-from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import abreast
+from abreast.strategies import FSDP
 
-TARGET = 0.35
-VOCABULARY, LENGTH = 2000, 16
-
-
-def build(width, layers):
-    blocks = (nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, batch_first=True) for _ in range(layers))
-    return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.Linear(width, VOCABULARY))
+STATE_LIMIT, PEAK_LIMIT = 0.35, 0.40
+VOCABULARY, LENGTH = 8000, 16
 
 
-def step(model, tokens):
-    return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+def pretrain(folder, width, layers):
+    sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_hidden_layers": layers}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=4, **sizes))
+    model.save_pretrained(folder)
+    return model.num_parameters()
 
 
-def stored_bytes(tensors):
-    storages = (getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+class State(abreast.callbacks.Callback):
+    def on_step_end(self, run):
+        parameters = list(run.model.parameters())
+        moments = [value for state in run.engine.optimizers[""].state.values() for value in state.values()]
+        tensors = [*parameters, *(parameter.grad for parameter in parameters), *moments]
+        storages = (getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors)
+        own = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        self.bytes = max(run.world.all_gather_object(own))
 
 
-@contextlib.contextmanager
-def resident_sizes():
-    process, over = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+def fine_tune(strategy, processes, folder, steps):
+    def build():
+        if strategy == "ddp":
+            return AutoModelForCausalLM.from_pretrained(folder / "base")
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder / "base"))
 
-    def sample():
-        while not over.wait(0.002):
-            sizes.append(process.memory_info().rss)
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield sizes
-    finally:
-        over.set()
-        sampler.join()
-
-
-def train(strategy, width, layers):
-    with torch.device("meta" if strategy == "fsdp" else "cpu"):
-        model = build(width, layers)
-    optimizer = torch.optim.AdamW(model.parameters())
-    engine = abreast.Engine(model, optimizer, step, strategy=strategy, seed=0)
-    tokens = torch.randint(VOCABULARY, (engine.world.size, LENGTH), generator=torch.Generator())
-    for batch in engine.batches([tokens] * 2):
-        engine.update(batch)
-    parameters = list(model.parameters())
-    moments = [value for state in optimizer.state.values() for value in state.values()]
-    return stored_bytes([*parameters, *(parameter.grad for parameter in parameters), *moments])
+    trainer = abreast.Trainer(
+        build,
+        lambda model: torch.optim.AdamW(model.parameters()),
+        lambda model, tokens: model(tokens, labels=tokens).loss,
+        devices=["cpu"] * processes,
+        strategy=FSDP(weights=folder / "base") if strategy == "fsdp" else strategy,
+        run_dir=folder / strategy,
+        callbacks=[state := State(), abreast.callbacks.Checkpoint(every=1, keep=1, best=False)],
+        progress=False,
+    )
+    tokens = torch.randint(VOCABULARY, (processes, LENGTH), generator=torch.Generator())
+    trainer.fit([tokens] * 4, steps=steps, resume=True)
+    if steps == 4:
+        trainer.export(folder / f"{strategy}-export")
+    (folder / "state.json").write_text(json.dumps(state.bytes))
 
 
-def measure(strategy, width, layers):
-    train(strategy, 8, 1)  # so that what the first run imports is not counted
-    with resident_sizes() as sizes:
-        state = train(strategy, width, layers)
-    return state, max(sizes) - sizes[0]
+def peak_of(*arguments):
+    """Of a script's processes. The kernel keeps each one's, so only a process's last moments can be missed."""
+    peaks = [0]
+    with psutil.Popen([sys.executable, "-m", "benchmarks.fsdp_memory", "--script", *map(str, arguments)]) as script:
+        while script.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                for process in (script, *script.children(recursive=True)):
+                    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                    peaks += [int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM")]
+            time.sleep(0.02)
+    if script.returncode:
+        raise subprocess.CalledProcessError(script.returncode, arguments)
+    return max(peaks)
 
 
-def compare(processes, width, layers):
-    """For each strategy, the largest state and peak of any process, in bytes."""
-    found = {name: abreast.launch(measure, name, width, layers, devices=processes) for name in ("ddp", "fsdp")}
-    return {name: tuple(map(max, zip(*ranks, strict=True))) for name, ranks in found.items()}
+def measure(processes, width, layers):
+    """The model's number of parameters, and for each strategy the state and the peak in bytes."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, found = Path(name), {}
+        size = pretrain(folder / "base", width, layers)
+        for strategy in ("ddp", "fsdp"):
+            peak = max(peak_of(strategy, processes, folder, steps) for steps in (2, 4))
+            found[strategy] = json.loads((folder / "state.json").read_text()), peak
+    return size, found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in (("processes", 4), ("width", 512), ("layers", 8)):
+    for name, default in (("processes", 4), ("width", 768), ("layers", 12)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--script", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    with torch.device("meta"):
-        size = sum(parameter.numel() for parameter in build(options.width, options.layers).parameters())
-    found = compare(options.processes, options.width, options.layers)
+    if options.script:
+        strategy, processes, folder, steps = options.script
+        fine_tune(strategy, int(processes), Path(folder), int(steps))
+        return
+    _, empty = measure(options.processes, 8, 1)
+    size, found = measure(options.processes, options.width, options.layers)
+    found = {name: (state, peak - empty[name][1]) for name, (state, peak) in found.items()}
     print(f"{size / 1e6:.1f}M parameters on {options.processes} processes\n{'':8}{'state':>12}{'peak':>12}")
     for name, (state, peak) in found.items():
         print(f"{name:8}{state / 2**20:8.0f} MiB{peak / 2**20:8.0f} MiB")
     state, peak = (sharded / whole for sharded, whole in zip(found["fsdp"], found["ddp"], strict=True))
     print(f"{'share':8}{state:12.1%}{peak:12.1%}")
-    if options.processes >= 4 and state > TARGET:
-        raise SystemExit(f"The state's share is above the target of {TARGET:.0%}.")
+    if options.processes >= 4 and (state > STATE_LIMIT or peak > PEAK_LIMIT):
+        raise SystemExit(f"The state's share must be at most {STATE_LIMIT:.0%}, and the peak's {PEAK_LIMIT:.0%}.")
 
 
 if __name__ == "__main__":

@@ -1,88 +1,97 @@
-"""Fine-tunes distilgpt2 on the lines of a text file, with its own tokenizer and collator.
+"""Fine-tunes a pretrained language model with LoRA, and no process ever holds it whole.
 
-Lines differ in length, so each piece of a batch is weighted by its number of target tokens. With --compare the run is
-repeated on one process, and must give the same loss curve, dropout included.
+Kill it and run it again, with any --devices: it goes on from the last checkpoint. In the end it writes the adapter,
+which `peft.AutoPeftModelForCausalLM.from_pretrained("runs/lora/adapter")` opens.
 """
 
 import argparse
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
+from huggingface_hub import snapshot_download
+from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader, random_split
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import abreast
+from abreast.callbacks import Checkpoint
+from abreast.strategies import FSDP
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("text", type=Path, help="a UTF-8 text file; a tenth of its lines is held out")
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
-parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("text", type=Path, nargs="?", help="a UTF-8 text file (default: Python's language reference)")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+parser.add_argument("--tokens", type=float, default=5e3, help="how many to train on (default: 5e3)")
+parser.add_argument("--held-out", type=int, default=32, help="how many samples are not trained on (default: 32)")
+parser.add_argument("--bf16", action="store_true", help="keep the base model in bfloat16, as you would on GPUs")
+parser.add_argument("--run-dir", type=Path, default="runs/lora", help="for the checkpoints and the adapter")
 parser.add_argument(
     "--devices",
     type=int,
     default=torch.accelerator.device_count() or 2,
     help="how many accelerators (default: all), or CPU processes if there is none (default: 2)",
 )
-parser.add_argument("--compare", action="store_true", help="train again on one process and compare the loss curves")
-parser.add_argument("--save", type=Path, metavar="FOLDER", help="where to write the tuned model")
 options = parser.parse_args()
 
+# Data
 try:
-    text = options.text.read_text(encoding="utf-8-sig")
+    text = options.text.read_text(encoding="utf-8-sig") if options.text else "\n\n".join(topics.values())
 except OSError as error:
     parser.error(f"cannot read {options.text}: {error.strerror}")
 except UnicodeDecodeError as error:
     parser.error(f"{options.text} is not UTF-8 (see byte {error.start}). Save it as UTF-8.")
 if "\0" in text:
     parser.error(f"{options.text} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-lines = [line.strip() for line in text.splitlines() if line.strip()]
+lines = "\n".join(line.strip() for line in text.splitlines())
+paragraphs = list(dict.fromkeys(" ".join(paragraph.split()) for paragraph in lines.split("\n\n")))
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-# A long line becomes several samples. One of a single token has nothing to predict.
-chunks = tokenizer(lines or [""], max_length=128, truncation=True, return_overflowing_tokens=True)["input_ids"]
+# A long paragraph becomes several samples. One of a single token has nothing to predict.
+chunks = tokenizer(paragraphs, max_length=64, truncation=True, return_overflowing_tokens=True)["input_ids"]
 samples = [{"input_ids": chunk} for chunk in chunks if len(chunk) > 1]
-if len(samples) < 10:
-    parser.error(f"{options.text} gives {len(samples)} samples of text, and at least 10 are needed.")
-train, held_out = random_split(samples, [0.9, 0.1], torch.Generator().manual_seed(0))
+if not 0 < options.held_out < len(samples):
+    parser.error(f"the text gives {len(samples)} samples, so --held-out must be at least 1 and less than that.")
+sizes = [len(samples) - options.held_out, options.held_out]
+train, held_out = random_split(samples, sizes, torch.Generator().manual_seed(0))
 collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
-train = DataLoader(train, batch_size=8, shuffle=True, collate_fn=collator)
-held_out = DataLoader(held_out, batch_size=8, collate_fn=collator)
-print(f"{len(samples)} samples, {sum(len(sample['input_ids']) for sample in samples)} tokens")
+train = DataLoader(train, batch_size=12, shuffle=True, collate_fn=collator)
+held_out = DataLoader(held_out, batch_size=12, collate_fn=collator)
+
+# Model
+weights = options.model
+if not Path(weights).is_dir():
+    weights = snapshot_download(weights, allow_patterns=["model*.safetensors*"])
+config = AutoConfig.from_pretrained(options.model)
+
+
+def build():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if options.bf16 else torch.float32)
+        return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
 def step(model, batch):
-    return abreast.Output(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
+    # Samples differ in length, so each piece of a batch is weighted by its number of target tokens.
+    return abreast.Output(model(**batch, use_cache=False).loss, weight=(batch["labels"][:, 1:] != -100).sum())
 
 
-class Curve(abreast.callbacks.Logger):
-    def __init__(self):
-        self.losses = []
-
-    def log(self, record):
-        if record["kind"] == "step":
-            self.losses.append(record["values"]["loss"])
-
-
-def fine_tune(devices):
-    model, curve = AutoModelForCausalLM.from_pretrained(options.model), Curve()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    # With a fixed micro_batch_size, dropout is the same on any number of devices.
-    trainer = abreast.Trainer(
-        model, optimizer, step, devices=devices, micro_batch_size=4, clip=1.0, seed=0, callbacks=[curve]
-    )
-    before = trainer.evaluate(held_out)["loss"]
-    after = trainer.fit(train, held_out, steps=options.steps)[-1]["val_loss"]
-    print(f"Held-out loss per token: {before:.4f} before, {after:.4f} after")
-    if options.save and devices == options.devices:
-        model.save_pretrained(options.save)
-        tokenizer.save_pretrained(options.save)
-    assert after < before, "The model got no better on the held-out lines. Try more text or fewer steps."
-    return torch.tensor(curve.losses)
-
-
-curve = fine_tune(options.devices)
-if options.compare:
-    difference = (curve - fine_tune(1)).abs().max()
-    print(f"Over {len(curve)} steps the losses on {options.devices} and 1 processes differ by at most {difference:.1e}")
-    assert difference < 1e-3
+# Training
+trainer = abreast.Trainer(
+    build,
+    lambda model: torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3),
+    step,
+    devices=options.devices,
+    strategy=FSDP(weights=weights),
+    precision="bf16-master" if options.bf16 else "fp32",
+    micro_batch_size=4,  # with a fixed size, any dropout is the same on any number of devices
+    clip=1.0,
+    seed=0,
+    run_dir=options.run_dir,
+    callbacks=[Checkpoint(every=2, frozen=False)],
+)
+before = trainer.evaluate(held_out)["loss"]  # of the base model, since only `fit` resumes
+after = trainer.fit(train, held_out, tokens=options.tokens, resume=True)[-1]["val_loss"]
+print(f"Held-out loss per token: {before:.4f} before, {after:.4f} after")
+trainer.export(options.run_dir / "adapter")
+assert after < before, "The model got no better on the held-out samples. Try more text or fewer tokens."

@@ -1,16 +1,17 @@
 """Each example runs as it stands. They assert what they learned; here their last words are checked as well."""
 
 import codecs
-import itertools
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 
-from tests.support.processes import run_script
+from tests.support.processes import Job, run_script
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -87,21 +88,30 @@ def test_the_notebook_in_a_real_kernel(tmp_path, monkeypatch):
 
 @pytest.mark.backend
 @pytest.mark.timeout(900)
-def test_distilgpt2_has_the_same_loss_curve_on_one_and_two_processes(tmp_path):
-    pytest.importorskip("transformers")
-    parts = itertools.product(["Zoë", "The old ferryman"], ["rows", "drifts slowly"], ["home", "to the far bank"] * 3)
-    lines = [" ".join(words) + "." for words in parts]
-    (tmp_path / "text.txt").write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(["I", *lines]).encode())
-    arguments = [tmp_path / "text.txt", "--steps", "3", "--devices", "2", "--compare"]
-    printed = run_script(EXAMPLES / "language_model.py", *arguments, cwd=tmp_path, timeout=800).stdout
-    assert "24 samples" in printed
-    assert float(re.search(r"Over 3 steps .* at most (\S+)", printed)[1]) < 1e-3
+def test_the_lora_fine_tune_is_killed_and_resumed_on_another_count_and_peft_opens_its_export(tmp_path):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    paragraphs = [text for text in topics["assignment"].split("\n\n") if 150 < len(text) < 230]
+    (tmp_path / "text.txt").write_bytes(codecs.BOM_UTF8 + "\r\n \r\n".join(["I", *paragraphs]).encode())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name := "distilbert/distilgpt2")
+    arguments = [EXAMPLES / "language_model.py", "text.txt", "--model", name, "--held-out", "1", "--tokens"]
+    with Job([sys.executable, *arguments, "1e6", "--devices", "2"], cwd=tmp_path) as job:
+        job.wait_for((tmp_path / "runs/lora/checkpoints/step-00000002").exists, 500)
+    steps = [json.loads(line) for line in (tmp_path / "runs/lora/log.jsonl").read_text().splitlines()]
+    total = max(record.get("tokens") or 0 for record in steps if record["kind"] == "step")
+    printed = run_script(*arguments, str(2 * total), "--devices", "1", cwd=tmp_path, timeout=350)
+    assert "Resumed from step" in printed.stdout + printed.stderr
+    before, after = map(float, re.search(r"token: (\S+) before, (\S+) after", printed.stdout).groups())
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "runs/lora/adapter")
+    samples = [tokenizer(" ".join(text.split()), return_tensors="pt")["input_ids"] for text in paragraphs]
+    with torch.no_grad():
+        losses = [model(tokens, labels=tokens).loss.item() for tokens in samples]
+    assert after < before and min(abs(loss - after) for loss in losses) < 1e-3
 
 
 @pytest.mark.backend
 @pytest.mark.parametrize(("encoding", "message"), [("cp1252", "is not UTF-8"), ("utf-16-le", "NUL bytes")])
 def test_a_text_in_another_encoding_is_refused(encoding, message, tmp_path, monkeypatch, capsys):
-    pytest.importorskip("transformers")
+    pytest.importorskip("peft")
     (tmp_path / "text.txt").write_text("Zoë rows." if encoding == "cp1252" else "Zoe rows.", encoding=encoding)
     monkeypatch.setattr(sys, "argv", ["language_model.py", str(tmp_path / "text.txt")])
     with pytest.raises(SystemExit):

@@ -221,6 +221,7 @@ class Trainer:
         is_main = plan.is_main if world is None else world.is_main
         with failing_together(plan, timeout_of(self._config)), ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
+            stack.callback(keep_files, self._state, self._keepers)
             if world is not None:
                 stack.enter_context(comm.watching(world))
             loggers: list[LoggerGroup] = []
@@ -353,7 +354,10 @@ class Trainer:
         with self._watching():
             check_data(call.data, 1)
         plan, strategy = self._plan()
-        return self._run(call, plan, strategy, self._join(plan), None).value
+        try:
+            return self._run(call, plan, strategy, self._join(plan), None).value
+        finally:
+            keep_files(self._state, self._keepers)
 
     def _plan(self) -> tuple[Plan, Strategy]:
         return choose_plan(self._config, self._given.model)
@@ -412,14 +416,6 @@ class Trainer:
         return comm.watching(comm.alone(timeout=timeout_of(self._config)))
 
     def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
-        try:
-            return self._run_on_ranks(call, plan, strategy, world, deliver)
-        finally:
-            keep_files(self._state, self._keepers)
-
-    def _run_on_ranks(
-        self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None
-    ) -> Outcome:
         config, state, build = self._config, self._state, self._given.built_in_workers
         if world is not None:
             with comm.watching(world):

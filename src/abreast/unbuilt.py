@@ -34,6 +34,8 @@ def keep_files(state: TrainState, keepers: list[Keeper]) -> None:
     if state.shard_folder is not None:
         keepers.append(Keeper(state.shard_folder))
         state.shard_folder = None
+    if not (keepers or state.built_on_meta):
+        return
     files = {file for each in state.left_on_disk() for file in each.files()}
     folders = set(map(shard_folder_of, files))
     keepers[:] = [keeper for keeper in keepers if keeper.folder.name in folders]

@@ -13,7 +13,6 @@ from abreast.checkpoint.manifest import SHARDS
 from abreast.errors import CollectiveError, SetupError
 from abreast.model import Model
 from abreast.strategies import FSDP
-from benchmarks import fsdp_memory
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 from tests.strategies import awkward
 from tests.strategies.awkward import Block, Net, assert_parity, make_net, trainer_of
@@ -338,9 +337,13 @@ def test_naming_the_strategy_does_not_import_fsdp2():
 
 
 @pytest.mark.backend
-def test_four_processes_each_hold_at_most_35_percent_of_the_state():
-    found = fsdp_memory.compare(4, width=64, layers=2)
-    assert 0.25 <= found["fsdp"][0] / found["ddp"][0] <= 0.35
+def test_four_processes_each_hold_at_most_35_percent_of_the_state(tmp_path):
+    pytest.importorskip("transformers")
+    from benchmarks import fsdp_memory
+
+    size = fsdp_memory.pretrain(tmp_path / "base", width=16, layers=1)
+    fsdp_memory.fine_tune("fsdp", 4, tmp_path, steps=4)
+    assert 0.25 <= int((tmp_path / "state.json").read_text()) / (16 * size) <= 0.35
 
 
 @pytest.mark.backend
