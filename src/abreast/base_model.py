@@ -128,4 +128,4 @@ def _odd_numbers(indices: slice, dim: int, device: torch.device) -> Tensor:
     for multiplier in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
         numbers = numbers * multiplier
         numbers = numbers ^ (numbers >> 29)
-    return numbers | 1
+    return numbers | torch.ones_like(numbers)

@@ -21,6 +21,7 @@ from abreast.hugging_face import adapter_layers, is_from, is_pretrained_model
 from abreast.state import TrainState
 from abreast.storage import paths
 from abreast.storage.paths import Location
+from abreast.strategies.on_disk import read_weights
 
 MODEL = "model.safetensors"
 LOADED = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
@@ -73,7 +74,7 @@ def export(state: TrainState, path: Location) -> None:
 def _weights(state: TrainState) -> dict[str, Tensor | TensorShards]:
     named, ties = state.model.parameters(), state.model.ties()
     if state.on_disk and not state.on_disk.keys() <= state.model.weights().keys():
-        state.read_weights()  # its own state_dict renames them, or computes from them
+        read_weights(state)  # its own state_dict renames them, or computes from them
     weights = state.model.weights()
     for key in weights:
         if (stored := state.on_disk.get(name := ties.get(key, key))) is not None:
@@ -93,7 +94,7 @@ def _save_adapters(state: TrainState, folder: Path) -> None:
     live, named = model.state_dict(keep_vars=True), state.model.parameters()
     saved = {id(each) for name in model.peft_config for each in get_peft_model_state_dict(model, live, name).values()}
     saved |= {id(each) for layer in adapter_layers(model) for each in layer.parameters(recurse=False)}
-    state.read_weights([name for name, parameter in named.items() if id(parameter) in saved])
+    read_weights(state, [name for name, parameter in named.items() if id(parameter) in saved])
     if lost := [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in saved]:
         warnings.warn(
             f"The export holds only the adapter, but these are trained too: {first_few(lost)}. Export to a "

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from abreast._torch import assign_dtensor, can_assign_data, casting_optimizer_state, own_buffers, own_parameters
+from abreast._torch import can_assign_data, casting_optimizer_state, own_buffers, own_parameters
 from abreast.errors import SetupError
 from abreast.model import Model
 from abreast.optim.gradients import is_dtensor, parameters_of
 from abreast.optim.state import follow_complex_parameters
-from abreast.precision import HALVES, Formats, cast_layers, dtype_for, is_rotary, needs_no_master
+from abreast.precision import Formats, cast_layers, dtype_for, is_rotary, needs_no_master
 from abreast.references import modules_used_by
 
 CPU = torch.device("cpu")
@@ -58,42 +58,6 @@ def place(
             with casting_optimizer_state():
                 optimizer.load_state_dict(optimizer.state_dict())
             follow_complex_parameters(optimizer)
-
-
-def without_masters(module: nn.Module, formats: Formats) -> dict[Tensor, nn.Module]:
-    """The parameters that have kept their half dtype because they are frozen, each with a layer that holds it."""
-    layers = reversed(cast_layers(module, formats)) if formats.working else ()
-    return {each: layer for layer in layers for each in layer.parameters(recurse=False) if each.dtype in HALVES}
-
-
-@torch.no_grad()
-def give_master(parameter: Tensor, layer: nn.Module) -> None:
-    """Widens a frozen parameter that is about to be trained. Its values stay the same."""
-    if not is_dtensor(parameter):
-        _assign(parameter, parameter.data.float())
-    elif parameter.dtype in HALVES:
-        parameter.grad = None
-        assign_dtensor(parameter, parameter.detach().float())
-        nn.Module.load_state_dict(layer, {}, strict=False)  # has FSDP2 look at its shards again
-
-
-def match_masters(model: Model, weights: Mapping[str, Any], formats: Formats) -> None:
-    """Gives a master to each frozen parameter that has one in `weights`, since it was trained there."""
-    layers = without_masters(model.module, formats)
-    for key, parameter in model.parameters().items() if layers else ():
-        if parameter in layers and getattr(weights.get(key), "dtype", None) is torch.float32:
-            give_master(parameter, layers[parameter])
-
-
-def in_kept_dtypes(weights: Mapping[str, Any], live: Mapping[str, Any], formats: Formats) -> dict[str, Any]:
-    """`weights` in the model's dtypes, where the precision may have cast a tensor in one run and not in another."""
-
-    def fitted(key: str, value: Any) -> Any:
-        dtypes = {getattr(value, "dtype", None), getattr(live.get(key), "dtype", None)}
-        by_precision = formats.working is not None or is_rotary(key, formats)
-        return value.to(live[key].dtype) if by_precision and torch.float32 in dtypes and dtypes & {*HALVES} else value
-
-    return {key: fitted(key, value) for key, value in weights.items()}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -22,12 +22,13 @@ from abreast.checkpoint.stored import TensorShards
 from abreast.config import Config, is_stateful
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import History
+from abreast.masters import in_kept_dtypes, match_masters
 from abreast.model import Model
 from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
 from abreast.optim.wrappers import is_torchs, layers_of
-from abreast.placement import CPU, in_kept_dtypes, make_room, match_masters, overwrite, place, set_value
+from abreast.placement import CPU, make_room, overwrite, place
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
 from abreast.stats import Means, TokenCount
@@ -460,31 +461,12 @@ class TrainState:
         for parameter in self.named_parameters().values():
             parameter.grad = None
 
-    # What "fsdp" has left on the disk
-
     def left_on_disk(self) -> list[TensorShards]:
         parts: list[Any] = [self._model_state.get(key) for key in ("transient on disk", "optimizers", "average")]
         if self.attached:
             average = self.config.average and self.config.average.averages
             parts = [self.on_disk, [list(optimizer.state.values()) for optimizer in self.optimizers.values()], average]
         return tree.leaves(parts, TensorShards)
-
-    def read_weights(self, names: Iterable[str] | None = None) -> None:
-        named = self.model.parameters() if self.on_disk else {}
-        for name in self.on_disk.keys() & set(self.on_disk if names is None else names):
-            parameter = named[name]
-            device = self.home if parameter.is_meta else parameter.device
-            set_value(parameter, self.on_disk[name].as_dtype(parameter.dtype).full().to(device))
-            del self.on_disk[name]
-
-    def read_optimizers(self) -> None:
-        """It follows `read_weights`."""
-        cast = self.config.formats.afterwards != self.config.formats
-        for optimizer in self.optimizers.values():
-            for parameter, moments in optimizer.state.items():
-                for key, value in moments.items() if isinstance(moments, dict) else ():
-                    if isinstance(value, TensorShards):
-                        moments[key] = value.full().to(parameter.device, parameter.dtype if cast else value.dtype)
 
     def _check_optimizers(self, saved: Mapping[str, Any]) -> None:
         """Finds what would fail in loading them, before any weight is overwritten."""

@@ -55,6 +55,7 @@ from abreast.state import TrainState
 from abreast.storage.paths import Location, as_location
 from abreast.storage.remote import without_retries
 from abreast.strategies import FSDP, Strategy
+from abreast.strategies.on_disk import read_optimizers, read_weights
 from abreast.tasks import Step
 from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
@@ -293,8 +294,8 @@ class Trainer:
 
         (plan, strategy), (built, state) = self._plan(), self._for_reading()
         find_first_values(state, strategy)
-        state.read_weights()
-        state.read_optimizers()
+        read_weights(state)
+        read_optimizers(state)
         data = data.data if isinstance(data, QuickResume) else data  # nothing is resumed, and the loader says more
         verdict = verify(built, state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
         if self._config.progress:
@@ -316,7 +317,7 @@ class Trainer:
             find_first_values(state, strategy)
             export(state, place)
             if state is self._state:  # the user holds this model, which must not be left half read
-                state.read_weights()
+                read_weights(state)
 
         if (world := self._join(plan)) is not None:
             world.on_main(write, as_location(path))
@@ -379,9 +380,9 @@ class Trainer:
         if self._given.built_in_workers:
             if isinstance(strategy := self._config.strategy, FSDP) and strategy.weights:
                 find_first_values(state, strategy)
-            state.read_weights()
+            read_weights(state)
             if optimizers:
-                state.read_optimizers()
+                read_optimizers(state)
         return built
 
     def _for_reading(self) -> tuple[UserObjects, TrainState]:

@@ -12,7 +12,10 @@ import torch.distributed as dist
 
 from tests.simulator import device
 
-DEFAULT_GROUP_OPS = ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_")
+DEFAULT_GROUP_OPS = (
+    *("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_"),
+    *("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"),  # DTensor's
+)
 UNSUPPORTED = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 link_is_cut = False

@@ -27,6 +27,7 @@ def install():
         dist.is_nccl_available, dist.ProcessGroupNCCL = lambda: True, nccl.ProcessGroup
         dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's timer needs real CUDA events
         dist.get_default_backend_for_device = lambda device: "gloo"
+        dist.distributed_c10d._get_split_source = lambda group: None  # only NCCL makes a group by splitting another
     else:  # torch would ask a table of MPS kernels that this build lacks
         _register("aten", {"aten::scaled_dot_product_attention": kernels.attention}, key="AutogradMPS")
 

@@ -7,6 +7,8 @@
 #include <torch/library.h>
 #include <chrono>
 #include <cstring>
+#include <mutex>
+#include <set>
 #include <thread>
 using namespace c10;
 namespace {
@@ -58,6 +60,17 @@ struct Memory : Allocator {
   }
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
 } memory;
+// FSDP2's offloading pins a shard again if it does not seem pinned, and then gathers from the old one.
+auto& pinned_blocks = *new std::set<const void*>;
+auto& pinned_lock = *new std::mutex;
+struct Pinned : Memory {
+  DataPtr allocate(size_t n) override {
+    void* p = std::aligned_alloc(64, n / 64 * 64 + 64);
+    std::lock_guard lock(pinned_lock);
+    pinned_blocks.insert(p);
+    return {p, p, [](void* p) { std::lock_guard lock(pinned_lock); pinned_blocks.erase(p); std::free(p); }, kCPU};
+  }
+} pinned;
 template <class Base> struct Hooks : Base {
   void init() const override {}
   bool isBuilt() const override { return true; }
@@ -65,8 +78,8 @@ template <class Base> struct Hooks : Base {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return count; }
   DeviceIndex getCurrentDevice() const override { return current; }
-  bool isPinnedPtr(const void*) const override { return false; }
-  Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  bool isPinnedPtr(const void* p) const override { std::lock_guard lock(pinned_lock); return pinned_blocks.count(p); }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
 };
 struct Cuda : Hooks<at::CUDAHooksInterface> { bool hasCUDA() const override { return true; } };
 struct Mps : Hooks<at::MPSHooksInterface> { bool hasMPS() const override { return true; } };

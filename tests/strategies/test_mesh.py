@@ -122,6 +122,20 @@ def test_a_mesh_equals_the_plain_loop(name, tmp_path_factory):
 
 
 @together
+def test_a_divided_layer_may_be_gathered_by_itself_and_recomputed(folder):
+    assert_parity(on_mesh(modules="blocks.*.mlp.[03]"), activation_checkpointing=Attention)
+
+
+@together
+def test_after_an_error_on_all_ranks_the_model_is_whole(folder):
+    abreast.strategies.sharded.PATIENCE = 60
+    model = make_tiny()
+    with pytest.raises(ZeroDivisionError):
+        trainer_of(model, make_sgd(model), lambda *_: 1 / 0, on_mesh()).fit(make_batches())
+    assert_same_weights(model, make_tiny(), 0)
+
+
+@together
 def test_each_rank_holds_only_its_part(folder):
     for name, share in (("replicas", 2), ("tensor", 4), ("both", 2)):
         model = make_tiny()
@@ -252,10 +266,15 @@ def test_features_may_stay_dtensors_between_the_layers(folder):
         ({"plan": PLAN | {"embedding": "embedding_colwise"}}, r"\['embedding', 'head'\] share a weight"),
         ({"plan": {"blocks.*.mlp.0": "colwise"}}, "no layer takes it so"),
         ({"tensor": 3}, "20 features do not divide evenly"),
-        ({"replicas": 3}, "needs a multiple of 6 devices"),
+        ({"replicas": 5}, "needs a multiple of 10 devices"),
     ],
 )
 def test_a_mesh_that_cannot_work_is_refused_when_the_trainer_is_built(options, message):
     model = make_tiny()
     with pytest.raises(SetupError, match=message):
-        abreast.Trainer(model, make_sgd(model), step, devices=4, strategy=on_mesh(**options))
+        abreast.Trainer(model, make_sgd(model), step, devices=12, strategy=on_mesh(**options))
+
+
+def test_compiling_a_divided_model_is_refused():
+    with pytest.raises(SetupError, match="compile"):
+        abreast.Trainer(make_tiny(), devices=2, strategy=on_mesh(), compile=True)

@@ -26,7 +26,8 @@ from abreast.storage.remote import without_retries
 
 PREFIX, USER = ".abreast-shards-", "used-by-"
 Gather = Callable[[Any], list[Any]]
-_in_use: weakref.WeakValueDictionary[str, Keeper] = weakref.WeakValueDictionary()
+_own: set[str] = set()
+"""The folders of this job, which other ranks may still use after this process has let go."""
 
 
 class Share(NamedTuple):
@@ -48,7 +49,7 @@ class Keeper:
 
     def __init__(self, share: Share) -> None:
         self.folder = share.folder
-        _in_use[share.folder.name] = self
+        _own.add(share.folder.name)
         weakref.finalize(self, share.give_up, os.getpid())
 
 
@@ -60,7 +61,7 @@ def shard_folder_of(file: TensorFile) -> str | None:
 def remove_abandoned(run_dir: Location) -> None:
     """For the job that holds the run: deletes what killed ones have left."""
     for name in paths.names(run_dir):
-        if name.startswith(PREFIX) and name not in _in_use:
+        if name.startswith(PREFIX) and name not in _own:
             paths.remove_folder(run_dir / name)
 
 

@@ -53,7 +53,8 @@ class TensorFile:
     def hold(self) -> None:
         """Keeps it open, so that this process can read it even after it is deleted."""
         if self._held is None and isinstance(self.path, Path) and os.name != "nt" and self.is_there():
-            self._held = open(self.path, "rb")  # noqa: SIM115
+            with suppress(OSError):  # reading says what is wrong, if it comes to that
+                self._held = open(self.path, "rb")  # noqa: SIM115
 
     def is_there(self) -> bool:
         with suppress(OSError):

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from abreast._torch import foreach_mul, foreach_norm, local_tensor, sparse_values
@@ -63,18 +64,23 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
 
 def _with_shards_measured(tensors: Sequence[Tensor], order: float) -> list[Tensor]:
     """Replaces DTensors with the ranks' norms of their shards. DTensor's own fails on several meshes."""
-    from torch.distributed.tensor import DTensor, Shard
-
     plain = [tensor for tensor in tensors if not is_dtensor(tensor)]
     groups: dict[Any, list[Any]] = {}
     for tensor in cast(Any, filter(is_dtensor, tensors)):
+        if any(placement.is_partial() for placement in tensor.placements):
+            plain.append(tensor.full_tensor())
+            continue
         groups.setdefault((tensor.device_mesh, tensor.placements), []).append(tensor)
     for (mesh, placements), group in groups.items():
         own = total_norm([local_tensor(tensor) for tensor in group], order).view(1)
         double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in group)
         own = own.to(torch.float64 if double else torch.float32)
-        rows = [placement if placement.is_replicate() else Shard(0) for placement in placements]
-        plain.append(DTensor.from_local(own, mesh, rows).full_tensor())
+        own = own.to(mesh.device_type)
+        for axis in (axis for axis, placement in enumerate(placements) if not placement.is_replicate()):
+            parts = [torch.empty_like(own) for _ in range(mesh.size(axis))]
+            dist.all_gather(parts, own, group=mesh.get_group(axis))
+            own = torch.cat(parts)
+        plain.append(own)
     return plain
 
 

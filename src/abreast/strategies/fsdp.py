@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast.errors import SetupError, check_count
 from abreast.hugging_face import base_layers
-from abreast.model import Model
+from abreast.model import Model, unwrapped
 from abreast.optim.wrappers import layers_of
 from abreast.patterns import Patterns, as_patterns, has_forward, select
 from abreast.placement import place
@@ -25,6 +25,7 @@ from abreast.strategies.base import PieceLoss, Strategy, broadcast_state
 from abreast.strategies.heap import returning_freed_memory
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
+from abreast.strategies.on_disk import read_optimizers, read_weights
 from abreast.strategies.pretrained import Pretrained, Values
 from abreast.tasks import Step
 
@@ -113,6 +114,9 @@ class FSDP(Strategy):
             raise SetupError('"fsdp" cannot shard lazy modules, which have no shape yet. Run the model once before.')
         if self.model_parallel_size != self._tensor:
             raise SetupError('Under "fsdp" leave model_parallel_size alone, and pass FSDP(tensor=...).')
+        compiled = (_torch.is_compiled(root) or unwrapped(root) is not root for root in state.model.roots)
+        if self._tensor > 1 and (state.config.compile_options is not None or any(compiled)):
+            raise SetupError("torch.compile fails on layers that FSDP(tensor=...) divides. Leave one of the two out.")
         if state.config.auto_size:
             raise SetupError(
                 'Under "fsdp" a process cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'
@@ -196,7 +200,9 @@ class FSDP(Strategy):
             self._agree_on_disk()
         # Only a cast, since the model may be too large for the device until it is sharded.
         place([state.module], state.optimizers.values(), None, state.config.formats)
-        if not state.on_disk:  # else all ranks go on from the same files
+        if state.on_disk:  # all ranks go on from the same files
+            state.seed = world.broadcast_object(state.seed)
+        else:
             broadcast_state(state, world)
         if world.device.type == "cpu":
             self._closing.enter_context(returning_freed_memory(sum(p.nbytes for p in state.module.parameters())))
@@ -210,8 +216,8 @@ class FSDP(Strategy):
         """A rank that has asked for `trainer.model` may have changed it, so all then start from rank 0's."""
         state = self.state
         if len(set(self.mesh.world.all_gather_object(len(state.on_disk)))) > 1:
-            state.read_weights()
-            state.read_optimizers()
+            read_weights(state)
+            read_optimizers(state)
 
     def prepare(self, parameters: list[Tensor]) -> None:
         if not self.state.optimizers:

@@ -80,7 +80,7 @@ class Lockstep:
     # Set-up
 
     def note_traces(self) -> None:
-        """`remove` takes back what the modules get from now until `shard` returns."""
+        """`remove` takes back what the modules get from now until `end_traces`."""
         self.original_classes = {module: type(module) for module in self.outer.model.modules()}
         self.own_keys = [
             (each, set(each)) for module in self.original_classes for each in _attributes_and_hooks(module)
@@ -120,6 +120,8 @@ class Lockstep:
         for layer in self.original_classes:
             if not (rest.isdisjoint(layer.parameters(recurse=False)) or isinstance(layer, torch.jit.ScriptModule)):
                 layer.register_forward_pre_hook(self._refuse_outside, prepend=True)
+
+    def end_traces(self) -> None:
         self.added_keys = self._new_keys()
 
     def _new_keys(self) -> list[tuple[dict, set]]:

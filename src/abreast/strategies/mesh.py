@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from abreast import comm
@@ -55,14 +58,18 @@ class Mesh:
         """`device_mesh` with a first axis "replica", if there are several. "data" is then the ranks of one of them."""
         sizes = {"replica": replicas, "data": self.data.size // replicas, "model": self.model.size}
         axes = tuple((name, size) for name, size in sizes.items() if size > 1 or name == "data")
-        return _device_mesh(dist.group.WORLD, self.world.device.type, axes)
+        return _device_mesh(dist.group.WORLD, self.world.device.type, axes, self.world.member.timeout)
 
 
 @lru_cache(maxsize=8)  # each new mesh opens connections, which stay for the life of the process
-def _device_mesh(group: Any, kind: str, axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
-    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+def _device_mesh(group: Any, kind: str, axes: tuple[tuple[str, int], ...], timeout: float) -> DeviceMesh:
+    """The groups are made here, since those of `init_device_mesh` would not have the run's timeout."""
+    from torch.distributed.device_mesh import DeviceMesh
 
     names, sizes = zip(*axes, strict=True)
     if len(axes) == 1:
         return DeviceMesh.from_group(group, kind, mesh_dim_names=names)
-    return init_device_mesh(kind, sizes, mesh_dim_names=names)
+    ranks = torch.arange(math.prod(sizes), dtype=torch.int32, device="cpu").view(sizes)
+    lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
+    groups = [dist.new_subgroups_by_enumeration(each, timedelta(seconds=timeout))[0] for each in lines]
+    return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=names)

@@ -1,8 +1,8 @@
-"""Leaves a sharded model on the disk at the end of a call, in place of gathering it."""
+"""Leaves a sharded model on the disk at the end of a call, in place of gathering it, and reads it back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from abreast.checkpoint.shard_folder import Gather, shard_folder_of, write_shard
 from abreast.checkpoint.stored import TensorShards
 from abreast.dtensors import is_divided, is_first_copy, region_of
 from abreast.optim.gradients import is_dtensor
+from abreast.placement import set_value
 from abreast.state import TrainState
 from abreast.strategies.mesh import Mesh
 
@@ -59,6 +60,26 @@ class OnDisk:
             written, share = write_shards(own, state.config.run_dir, mesh.world, gather, state.needed_afterwards)
             stored, state.shard_folder = stored | written, share
         return {shard: stored[name] for name, shard in shards.items()}
+
+
+def read_weights(state: TrainState, names: Iterable[str] | None = None) -> None:
+    """Puts these parameters, or else all, whole into this process's memory."""
+    named = state.model.parameters() if state.on_disk else {}
+    for name in state.on_disk.keys() & set(state.on_disk if names is None else names):
+        parameter = named[name]
+        device = state.home if parameter.is_meta else parameter.device
+        set_value(parameter, state.on_disk[name].as_dtype(parameter.dtype).full().to(device))
+        del state.on_disk[name]
+
+
+def read_optimizers(state: TrainState) -> None:
+    """It follows `read_weights`."""
+    cast = state.config.formats.afterwards != state.config.formats
+    for optimizer in state.optimizers.values():
+        for parameter, moments in optimizer.state.items():
+            for key, value in moments.items() if isinstance(moments, dict) else ():
+                if isinstance(value, TensorShards):
+                    moments[key] = value.full().to(parameter.device, parameter.dtype if cast else value.dtype)
 
 
 def _fits(source: TensorShards, shard: Tensor | None) -> bool:

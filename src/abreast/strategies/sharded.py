@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -120,6 +120,9 @@ class ShardedModel:
             self.install(installed())
         stand_ins = installed()
         self.lockstep.shard(kept, [stand_ins[parameter] for parameter in tied], self.formats.working)
+        if self.parallel:
+            self.parallel.mark_outputs()
+        self.lockstep.end_traces()
         shards: dict[Tensor, Any] = installed()
         if plan:
             self.unplanned = {
@@ -265,8 +268,7 @@ class ShardedModel:
         def collect(value: Any, _: Tensor | None = None) -> Any:
             if value in stored:
                 return stored[value]
-            on_device = value.to(self.device) if failed and isinstance(value, DTensor) else None
-            full = self.full(value) if on_device is None else cast(DTensor, on_device).full_tensor()
+            full = _full_by_process_group(value) if failed and isinstance(value, DTensor) else self.full(value)
             return full.detach().to(self.home, copy=True) if state.needed_afterwards else torch.empty(0)
 
         state.on_disk = {name: stored[shard] for name, shard in state.model.parameters().items() if shard in stored}
@@ -307,3 +309,10 @@ def _gather_by_process_group(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def _full_by_process_group(tensor: Tensor) -> Tensor:
+    full = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+    for region, part in _gather_by_process_group((_region(tensor), local_tensor(tensor).detach().cpu().clone())):
+        full[region] = part
+    return full

@@ -59,6 +59,11 @@ class TensorParallel:
         for module, name in self._regions().items():
             module.register_forward_pre_hook(functools.partial(self._compare, name), with_kwargs=True)
 
+    def mark_outputs(self) -> None:
+        """Comes after FSDP2's hooks, which would be lost if they saw a `Divided` view that is then changed in place."""
+        for layer in (layer for layer, planned in self.layers.items() if planned.gives_divided):
+            layer.register_forward_hook(self._mark)
+
     def _regions(self) -> dict[nn.Module, str]:
         """For each colwise layer, the innermost module that also holds a rowwise one."""
         around: dict[nn.Module, tuple[nn.Module, str]] = {}
@@ -75,7 +80,6 @@ class TensorParallel:
         if any(isinstance(value, Divided) for value in values):
             raise SetupError(f"The step returns a tensor {LEFT_DIVIDED}")
 
-    @torch.compiler.disable
     def _enter(self, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         planned, (value, *rest) = self.layers[layer], args
         if isinstance(value, Divided):
@@ -86,17 +90,18 @@ class TensorParallel:
             value = DTensor.from_local(value, self.mesh, [WHOLE]).redistribute(placements=[FEATURES])
         return (value, *rest)
 
-    @torch.compiler.disable
     def _leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        divided = self.layers[layer].gives_divided
-        if divided and self.gathering:
+        if self.gathering and self.layers[layer].gives_divided:
             output = output if isinstance(output, DTensor) else DTensor.from_local(output, self.mesh, [FEATURES])
             return output.full_tensor().clone()
-        if isinstance(output, DTensor):
+        # torch's local tensor may still await its collective, and must not be changed in place.
+        return output if isinstance(output, DTensor) else output.clone()
+
+    def _mark(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if self.gathering or isinstance(output, DTensor):
             return output
-        output = output.clone()  # torch's may still await its collective, and must not be changed in place
-        self.shapes[layer] = output.shape if divided else torch.Size()
-        return output.as_subclass(self.kind) if divided else output
+        self.shapes[layer] = output.shape
+        return output.as_subclass(self.kind)
 
     def dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
         """Draws the mask of all features, as one device does. None if it is not known where this rank's lie."""
@@ -112,7 +117,6 @@ class TensorParallel:
 
     # The comparison with whole features
 
-    @torch.compiler.disable
     def _compare(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first time in each mode."""
         if self.checking or (module, module.training) in self.checked:

@@ -17,10 +17,11 @@ from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
 from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
+from abreast.masters import give_master, without_masters
 from abreast.optim import fused
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
-from abreast.placement import BorrowedModules, give_master, place, without_masters
+from abreast.placement import BorrowedModules, place
 from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
 from abreast.rng import seed_all
 from abreast.state import TrainState
