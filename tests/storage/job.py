@@ -3,6 +3,7 @@
 python tests/storage/job.py NAME URL FOLDER
 """
 
+import gc
 import json
 import os
 import signal
@@ -19,7 +20,7 @@ import abreast
 from abreast.callbacks import Callback, Checkpoint
 from abreast.errors import CheckpointError
 from tests.checkpoint.runs import trainer_for
-from tests.reference import make_loader, make_model, make_sgd
+from tests.reference import loss_of, make_loader, make_model, make_sgd
 from tests.storage.helpers import folders, whole_steps
 from tests.support.processes import wait_for
 
@@ -48,6 +49,7 @@ def forked(function, *arguments):
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+    gc.collect()  # `_exit` runs no finalizer
     sys.stdout.flush()
     os._exit(0)
 
@@ -142,9 +144,12 @@ def node(url, rank, nodes, steps):
     requests = []
     on_requests(listen)
     os.environ.update(NNODES=str(nodes), NODE_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[4])
-    trainer = trainer_for(url, Start(), model=make_wide_model(), devices=1, strategy="fsdp", timeout=120)
+    options = {"run_dir": url, "callbacks": [Start()], "devices": 1, "strategy": "fsdp", "timeout": 120}
+    trainer = abreast.Trainer(make_wide_model, make_sgd, loss_of, progress=False, seed=0, **options)
     trainer.fit(make_loader(), steps=steps, resume=True)
     say(nodes=nodes, steps=steps, rank=rank, requests=requests)
+    if steps == 17:  # from the shards that both nodes have left in the store
+        trainer.export(f"{url}/export")
 
 
 def nodes(url):

@@ -10,7 +10,7 @@ import time
 import uuid
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import abreast
 from abreast.callbacks import Checkpoint
@@ -98,6 +98,8 @@ def test_nodes_with_empty_disks_write_and_read_their_own_shards_at_any_count(url
     assert main(["inspect", url]) == main(["export", url, "w.safetensors"]) == main(["report", url]) == 0
     assert "sharded over 2 ranks" in capsys.readouterr().out
     assert_same_weights(load_file("w.safetensors"), after(17, job.make_wide_model()))
+    assert_same_weights(load(helpers.contents(url, "export/model.safetensors")), after(17, job.make_wide_model()))
+    assert not [name for name in files_in(url) if name.startswith(".abreast-shards")]
     (trainer := trainer_for(url, model=job.make_wide_model())).fit(make_loader(), steps=20, resume=True)
     assert_same_weights(trainer.model, after(20, job.make_wide_model()))
 

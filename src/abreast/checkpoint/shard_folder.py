@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +51,10 @@ class Keeper:
     def __init__(self, share: Share) -> None:
         self.folder = share.folder
         _own.add(share.folder.name)
-        weakref.finalize(self, share.give_up, os.getpid())
+        give_up = weakref.finalize(self, share.give_up, os.getpid())
+        if not isinstance(share.folder, Path):
+            with suppress(RuntimeError):  # in `atexit`, a store's driver can start no thread to look up a host
+                threading._register_atexit(give_up)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def shard_folder_of(file: TensorFile) -> str | None:
