@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,10 +26,14 @@ from abreast.strategies.on_disk import read_weights
 MODEL = "model.safetensors"
 LOADED = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
 """What `from_pretrained` may pick in a folder."""
+NOT_RESUMED = (
+    "This Trainer has not trained or resumed, so the export has its first weights and not those of the run_dir. Call "
+    "fit(..., resume=True) first."
+)
 
 
-def check_destination(path: Location, base: Path | None) -> None:
-    """`base` is the path of the pretrained weights."""
+def check_destination(path: Location, bases: Sequence[Path]) -> None:
+    """`bases` are the paths of the pretrained weights."""
     paths.reach(path)
     folder = path.parent if _is_file(path) else path
     if Path(path.name).suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
@@ -39,11 +43,11 @@ def check_destination(path: Location, base: Path | None) -> None:
         raise SetupError(f"Cannot export to {path}, which is {is_a}. Choose another name.")
     if (folder / MANIFEST).exists() and (folder / TREE).exists():
         raise SetupError(f"{folder} is a checkpoint, which must stay as it is. Choose another folder.")
-    if base and isinstance(path, Path) and path.exists():
+    for base in bases if isinstance(path, Path) and path.exists() else ():
         places = (
             [base, *base.glob("*.safetensors")] if base.is_dir() else [base, *([base.parent] * (base.name == MODEL))]
         )
-        if any(place.exists() and place.samefile(path) for place in places):
+        if any(place.exists() and place.samefile(str(path)) for place in places):
             raise SetupError(f"{path} holds the pretrained weights, which a resume needs. Choose another place.")
 
 

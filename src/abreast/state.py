@@ -119,9 +119,12 @@ class TrainState:
     def attach(self, model: object, optimizer: object, scheduler: object) -> None:
         """Takes the user's objects, and checks them against each other and the options."""
         self.model = Model(model)
-        self.built_on_meta |= any(parameter.is_meta for parameter in self.module.parameters())
+        on_meta = any(parameter.is_meta for parameter in self.module.parameters())
+        self.built_on_meta |= on_meta
         if self.built_on_meta:
             release_weak_references(self.module)
+        if on_meta and (load := getattr(self.config.strategy, "load_configuration", None)):
+            load(self.module)
         self._built_shapes.attach(self.model)
         self.optimizers = named_optimizers(optimizer)
         self.schedules = named_schedules(scheduler, self.optimizers)

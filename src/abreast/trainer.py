@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -27,8 +28,8 @@ from abreast.data.feed import check_data
 from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, QuickResume
 from abreast.emergency import Destination
-from abreast.errors import SetupError, check_count
-from abreast.exporting import check_destination, export
+from abreast.errors import AbreastWarning, SetupError, check_count
+from abreast.exporting import NOT_RESUMED, check_destination, export
 from abreast.goal import Goal
 from abreast.history import History
 from abreast.launcher import (
@@ -312,7 +313,9 @@ class Trainer:
         plan, strategy = self._plan()
 
         def write(place: Location) -> None:
-            check_destination(place, strategy.weights if isinstance(strategy, FSDP) else None)
+            check_destination(place, strategy.weights if isinstance(strategy, FSDP) else [])
+            if not self._state.step and self._config.run_dir and RunFolder(self._config.run_dir).steps():
+                warnings.warn(NOT_RESUMED, AbreastWarning, stacklevel=3)
             state = self._for_reading()[1]
             find_first_values(state, strategy)
             export(state, place)

@@ -205,8 +205,10 @@ def test_a_layer_that_was_built_with_values_keeps_them_and_left_over_weights_are
     model.heads[0] = head = nn.Linear(8, 7).double()
     del model.heads[3]
     before = head.weight.clone()
-    with pytest.warns(AbreastWarning, match=r"no place for 2 of the weights.*heads.3.bias"):
+    with pytest.warns(AbreastWarning) as seen:
         loaded(write(tmp_path / "base.safetensors"), model)
+    unused, passed_over = (str(each.message) for each in seen)
+    assert "no place for 2" in unused and "heads.3.bias" in unused and "heads.0.bias are not loaded" in passed_over
     assert torch.equal(model.heads[0].weight, before) and torch.equal(model.stem.weight, pretrained().stem.weight)
 
 
@@ -246,6 +248,22 @@ def test_what_is_no_set_of_weights_is_refused(tmp_path):
             trainer_of(on_meta(), None, None, FSDP(weights=path))
     with pytest.raises(SetupError, match="this one has values"):
         trainer_of(pretrained(), None, None, FSDP(weights=write(tmp_path / "base.safetensors")))
+
+
+def test_a_checkpoint_without_the_frozen_weights_goes_on_top_of_its_base(tmp_path):
+    base, options = write(tmp_path / "base.safetensors"), {"run_dir": tmp_path / "run"}
+    callbacks = [abreast.callbacks.Checkpoint(frozen=False)]
+    (trainer := trainer_of(on_meta, make_adam, loss_of, FSDP(weights=base), callbacks=callbacks, **options)).fit(
+        make_loader(6, 6)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", AbreastWarning)
+        assert_same_weights(loaded([base, tmp_path / "run/checkpoints/best"]), trainer.model, 0)
+    for path, message in (("run/checkpoints/best", r"weights=\[base, adapter\]"), ("run", "one of its checkpoints")):
+        with pytest.raises(SetupError, match=message):
+            loaded(tmp_path / path)
+    with pytest.warns(AbreastWarning, match="has not trained or resumed"):
+        trainer_of(on_meta, None, None, FSDP(weights=base), **options).export(tmp_path / "out")
 
 
 def test_a_file_that_was_replaced_is_never_read(tmp_path):

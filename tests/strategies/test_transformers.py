@@ -1,5 +1,6 @@
 """Pretrained models of the real transformers and peft, which their own `from_pretrained` loads for comparison."""
 
+import contextlib
 import copy
 import warnings
 
@@ -167,13 +168,42 @@ def test_a_base_models_file_fills_a_model_with_a_head_and_one_inside_the_users_o
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_adapters_start_as_peft_starts_them(pretrained, tmp_path):
     base = save(tmp_path, hidden_size=256)
-    model = filled(with_lora(on_meta(base), target_modules=["q_proj", "embed_tokens"]), base if pretrained else None)
+    with contextlib.nullcontext() if pretrained else pytest.warns(AbreastWarning, match=r"random values.*weights="):
+        model = filled(
+            with_lora(on_meta(base), target_modules=["q_proj", "embed_tokens"]), base if pretrained else None
+        )
     ours, theirs = model.state_dict(), with_lora(whole(base), target_modules=["q_proj", "embed_tokens"]).state_dict()
     for key in (key for key in theirs if "lora" in key):
         assert ours[key].std().item() == pytest.approx(theirs[key].std().item(), rel=0.15), key
     if pretrained:
         assert_same_logits(model, whole(base))
         assert_same_logits(filled(peft.get_peft_model(on_meta(base), peft.IA3Config()), base), whole(base))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no-op):UserWarning")
+def test_a_saved_adapter_with_a_copy_of_a_tied_head_goes_on_top_of_its_base(tmp_path):
+    base, options = save(tmp_path / "base", tie_word_embeddings=True), {"modules_to_save": ["lm_head"]}
+    assert_same_logits(filled(with_lora(on_meta(base), **options), base), whole(base))
+    trained = with_lora(whole(base), **options)
+    plain_loop(trained, make_sgd(trained), make_batches(), loss=loss_of)
+    trained.save_pretrained(adapter := tmp_path / "adapter")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", AbreastWarning)
+        assert_same_weights(filled(with_lora(on_meta(base), **options), [base, adapter]), trained, 0)
+    with pytest.warns(AbreastWarning, match=r"starts anew.*weights=\[base folder, adapter folder\]"):
+        filled(peft.PeftModel.from_pretrained(on_meta(base), adapter), base)
+
+
+def test_the_settings_for_generation_are_loaded_and_exported(tmp_path):
+    def build():
+        (model := on_meta(base)).generation_config.max_new_tokens = 7
+        return model
+
+    base, Settings = save(tmp_path / "base"), transformers.GenerationConfig
+    Settings(eos_token_id=[2, 5], repetition_penalty=1.5, max_new_tokens=3).save_pretrained(base)
+    abreast.Trainer(build, strategy=FSDP(weights=base), devices=2).export(tmp_path / "out")
+    found = Settings.from_pretrained(tmp_path / "out")
+    assert (found.eos_token_id, found.repetition_penalty, found.max_new_tokens) == ([2, 5], 1.5, 7)
 
 
 @pytest.mark.parametrize("config", [{"use_dora": True}, {"init_lora_weights": "orthogonal", "r": 2}])

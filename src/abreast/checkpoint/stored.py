@@ -161,9 +161,10 @@ class TensorShards:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the files by name. If they have lost theirs, it gets the values."""
-        if all(file.is_there() for file in self.files()):
-            return TensorShards, (self.shards, self.dtype)
-        return TensorShards.of, (self.full(),)
+        if not all(file.is_there() for file in self.files()):
+            with suppress(CheckpointError):  # the other process says so when it reads
+                return TensorShards.of, (self.full(),)
+        return TensorShards, (self.shards, self.dtype)
 
 
 def read_header(path: Path) -> bytes:

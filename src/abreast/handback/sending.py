@@ -35,6 +35,7 @@ from abreast.handback.changes import (
 )
 from abreast.handback.graph import ATOMS, Graph, Node, Part, Path, attributes
 from abreast.handback.packing import Packed, pack
+from abreast.hugging_face import is_from
 from abreast.launcher import Plan, attempt
 from abreast.launcher.failures import Failure
 from abreast.launcher.serialization.diagnosis import serialization_error
@@ -224,6 +225,8 @@ class Sender:
         if id(change.node.value) in layers and is_plain(change.new) and change.new is not Absent:
             key = layers[id(change.node.value)], change.key
             return [Pending(change, Edit(change.name(), (), "fixed", key, compare=compare), copy.deepcopy(change.new))]
+        if change.key == "problem_type" and is_from("transformers", change.node.value):  # a classifier infers it anew
+            return []
         if (change.node.side == "model" and "_hooks" not in change.name()) or _is_optimizers_own(change):
             self._leave("built", change.name())
         return []

@@ -41,6 +41,24 @@ def _reset_ia3(layer: Any) -> None:
         layer.reset_ia3_parameters(name)
 
 
+def untrained(module: nn.Module, waiting: Callable[[Any], bool]) -> str | None:
+    """A warning if parameters are `waiting` for random values where the user probably expects trained ones."""
+    frozen = sum(each.numel() for each in module.parameters() if waiting(each) and not each.requires_grad)
+    if 2 * frozen > sum(each.numel() for each in module.parameters()):
+        return (
+            "Most of the model is frozen, and since it is on the meta device that part gets random values. To load "
+            "pretrained ones, pass FSDP(weights=the model's folder)."
+        )
+    configs = [each for layer in module.modules() for each in vars(layer).get("peft_config", {}).values()]
+    was_saved = any(hasattr(config, "_peft_version_missing") for config in configs)  # peft's one trace of a file
+    if was_saved and any(waiting(each) for layer in adapter_layers(module) for each in layer.parameters(False)):
+        return (
+            "The adapter's configuration is a saved one, but peft cannot load its weights on the meta device, so it "
+            "starts anew. To go on from the saved adapter, pass FSDP(weights=[base folder, adapter folder])."
+        )
+    return None
+
+
 def refuse_unknown(module: nn.Module, waiting: Callable[[Any], bool]) -> None:
     """Raises if a tensor of another kind of adapter is `waiting` for its first values."""
     unknown = adapter_layers(module) - {inner for layer in resets(module) for inner in layer.modules()}

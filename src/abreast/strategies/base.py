@@ -163,7 +163,10 @@ def _dropping_gradients(parameters: Iterable[Tensor], anchor: Tensor) -> Iterato
 
 def refuse_meta(state: TrainState) -> None:
     if any(parameter.is_meta for parameter in state.module.parameters()):
-        raise SetupError('The model is on the meta device. Build it on the CPU, or use strategy="fsdp".')
+        raise SetupError(
+            'The model is on the meta device. Build it on the CPU, or use strategy="fsdp" to start from random values, '
+            "or FSDP(weights=folder) from pretrained ones."
+        )
 
 
 def broadcast_state(state: TrainState, world: World) -> None:

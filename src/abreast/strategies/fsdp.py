@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,13 +20,13 @@ from abreast.patterns import Patterns, as_patterns, has_forward, select
 from abreast.placement import place
 from abreast.runtime import Number, Runtime
 from abreast.state import TrainState
-from abreast.strategies import meta
+from abreast.strategies import adapters, meta
 from abreast.strategies.base import PieceLoss, Strategy, broadcast_state
 from abreast.strategies.heap import returning_freed_memory
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
 from abreast.strategies.on_disk import read_optimizers, read_weights
-from abreast.strategies.pretrained import Pretrained, Values
+from abreast.strategies.pretrained import Pretrained, Values, load_generation_config
 from abreast.tasks import Step
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class FSDP(Strategy):
         init: A function of a module that gives a model on the meta device its first values, in place of
             `reset_parameters`.
         weights: A safetensors file or a Hugging Face folder that fills a model on the meta device. Each rank reads
-            only its part.
+            only its part. Of a list, such as a base model and an adapter, the last that has a weight gives it.
         replicas: How many copies of the sharded model there are, each on its own consecutive ranks.
         tensor: How many consecutive ranks divide the layers of `plan` among them, and run the same pieces.
         plan: Torch's `ColwiseParallel` or `RowwiseParallel` by the names of layers. By default it is a transformers
@@ -65,7 +65,7 @@ class FSDP(Strategy):
         modules: Patterns | None = None,
         reshard_after_forward: bool = True,
         init: Callable[[nn.Module], object] | None = None,
-        weights: str | os.PathLike[str] | None = None,
+        weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         replicas: int = 1,
         tensor: int = 1,
         plan: Mapping[str, Any] | None = None,
@@ -79,17 +79,22 @@ class FSDP(Strategy):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
         if init is not None and not callable(init):
             raise TypeError(f"`init` must be a function of a module, not {init!r}.")
-        if not isinstance(weights, (str, os.PathLike, type(None))):
-            raise TypeError(f"`weights` is the path of a safetensors file or a folder, not a {type(weights).__name__}.")
+        paths: Any = [] if weights is None else weights if weights and isinstance(weights, (list, tuple)) else [weights]
+        if others := [type(path).__name__ for path in paths if not isinstance(path, (str, os.PathLike))]:
+            raise TypeError(f"`weights` takes paths of safetensors files or of folders, not a {others[0]}.")
         check_count("replicas", replicas)
         check_count("tensor", tensor)
         if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(name, str) for name in plan)):
             raise TypeError(f"`plan` must be a dict of parallel styles by the names of layers, not {plan!r}.")
         self._options: dict[str, Any] = {**switches, "replicas": int(replicas)}
         self._init, self._plan, self._tensor = init, None if plan is None else dict(plan), int(tensor)
-        self.weights = None if weights is None else Path(weights).expanduser().absolute()
+        self.weights = [Path(path).expanduser().absolute() for path in paths]
         if tensor > 1:
             self.model_parallel_size = self._tensor
+
+    def load_configuration(self, module: nn.Module) -> None:
+        """Gives a model that was just built on the meta device what its folder holds beside the weights."""
+        load_generation_config(module, self.weights)
 
     def check_ranks(self, count: int) -> None:
         if count % (needed := self._options["replicas"] * self._tensor):
@@ -159,13 +164,13 @@ class FSDP(Strategy):
 
     def _pretrained(self, state: TrainState) -> Pretrained | None:
         """None once the model has its values, so that a later call goes on from those."""
-        if self.weights is not None and not state.built_on_meta:
+        if self.weights and not state.built_on_meta:
             raise SetupError(
                 "FSDP(weights=...) fills a model on the meta device, but this one has values. Build it inside `with "
                 'torch.device("meta"):`, for transformers with `from_config`, or leave `weights` out.'
             )
         named = state.model.parameters()
-        if self.weights is None or not any(each.is_meta and name not in state.on_disk for name, each in named.items()):
+        if not self.weights or not any(each.is_meta and name not in state.on_disk for name, each in named.items()):
             return None
         return Pretrained(state.model, self.weights)
 
@@ -175,10 +180,13 @@ class FSDP(Strategy):
         loaded = {named[name] for name in state.on_disk}
         yield from ((named[name], stored.as_dtype(named[name].dtype)) for name, stored in state.on_disk.items())
         if pretrained := self._pretrained(state):
-            if text := pretrained.warning():
+            for text in pretrained.warnings():
                 warn(text)
-            loaded |= pretrained.keys.keys()
+            loaded |= pretrained.found.keys()
             yield from pretrained.values()
+        doubt = adapters.untrained(state.module, lambda each: each.is_meta and each not in loaded)
+        if doubt and self._init is None:
+            warn(doubt)
         parts = list(self._units(state.model).values())
         yield from meta.first_values(state.module, parts, self._init, state.seed, loaded or None)
 

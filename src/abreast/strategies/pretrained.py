@@ -2,166 +2,154 @@
 
 from __future__ import annotations
 
-import copy
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from abreast._torch import is_persistent, own_buffers, own_parameters
-from abreast.checkpoint.manifest import SHARDS, WEIGHTS
 from abreast.checkpoint.matching import first_few
-from abreast.checkpoint.stored import TensorShards, open_shards
+from abreast.checkpoint.stored import TensorShards
 from abreast.errors import SetupError
 from abreast.hugging_face import adapter_layers, base_layers, pretrained_models
 from abreast.model import Model
+from abreast.strategies.weight_files import WeightFiles
 
 Values = Iterator[tuple[Tensor, Tensor | TensorShards]]
-LEFTOVERS = (r"inv_freq$", r"position_ids$", r"\.masked_bias$")
-"""Buffers that older releases of transformers saved."""
-NEW_LAYER = (
-    "Check that the model's configuration is that of these weights. Build a layer that is meant to be new, such as a "
-    'classifier, outside `torch.device("meta")`: it keeps the values that it has.'
-)
+REMEDIES = {
+    "Missing": (
+        'Build a layer that is meant to be new, such as a classifier, outside `torch.device("meta")`. An adapter, or a '
+        "checkpoint with frozen=False, goes after its base model: weights=[base, adapter]."
+    ),
+    "Of another shape": (
+        "To add tokens, load the model once with `from_pretrained`, resize it and save it. Build a head with other "
+        'classes outside `torch.device("meta")`.'
+    ),
+    "Quantized": "Use the model's weights in bfloat16 or wider.",
+    "Not tied there": "Build the model without that tie; in transformers, tie_word_embeddings=False.",
+}
 
 
 class Pretrained:
-    """Reads only the files' headers, and raises SetupError unless they fit the model."""
+    """Raises SetupError unless the files fit the model. Of several paths, the last that has a tensor gives it."""
 
-    def __init__(self, model: Model, path: Path) -> None:
-        self._path, self._stored = path, _open(path)
-        self._sources: dict[str, TensorShards | Tensor] = dict(self._stored)
-        """By the model's name for it. What transformers must convert is a meta tensor here."""
-        self._made_of = {key: [key] for key in self._stored}
-        self._conversions: list[_Conversion] = []
-        self._ignored = list(LEFTOVERS)
+    def __init__(self, model: Model, paths: Sequence[Path]) -> None:
         names = _names(model)
-        for layer, prefix in pretrained_models(model.module):
-            known = {
-                key.removeprefix(prefix): True for keys in names.values() for key in keys if key.startswith(prefix)
-            }
-            self._translate(layer, prefix, known)
-        self.keys: dict[Tensor, str] = {}
-        """The tensors that it has values for."""
-        self.unused = set(self._stored)
+        self._files = [WeightFiles(path, model.module, {k for keys in names.values() for k in keys}) for path in paths]
+        self.found: dict[Tensor, tuple[WeightFiles, str]] = {}
+        self._passed_over: list[str] = []
         self._match(model, names)
-
-    def _translate(self, model: Any, prefix: str, known: Mapping[str, bool]) -> None:
-        """Adds the names that `from_pretrained` gives to the files' keys."""
-        try:
-            from transformers.conversion_mapping import get_model_conversion_mapping
-            from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
-        except ImportError:  # before version 5 the keys must be the model's own
-            return
-        rules = get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        conversions: dict[str, _Conversion] = {}
-        for key in sorted(self._stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
-            if name not in known and key in known:
-                name, pattern = key, None
-            if name in known and pattern is not None:
-                rule = next(each for each in converters if pattern in each.source_patterns)
-                conversion = conversions.setdefault(name, _Conversion(model, prefix, name, rule))
-                conversion.inputs.append((key, pattern, self._stored[key]))
-            elif name in known and self._sources.setdefault(prefix + name, self._stored[key]) is self._stored[key]:
-                self._made_of[prefix + name] = [key]
-        for conversion in conversions.values():
-            try:
-                shapes = conversion.run(lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
-            except (RuntimeError, ValueError) as error:
-                raise SetupError(f"{self._path} has misshapen parts of {conversion.name!r}: {error}") from error
-            self._sources |= shapes
-            self._made_of |= {name: [key for key, *_ in conversion.inputs] for name in shapes}
-        self._conversions += conversions.values()
-        self._ignored += getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
 
     def _match(self, model: Model, names: Mapping[Tensor, list[str]]) -> None:
         adapters = adapter_layers(model.module)
         needed = {
             tensor
             for layer in model.module.modules()
-            for name, tensor in (*own_parameters(layer).items(), *own_buffers(layer).items())
-            if tensor is not None and layer not in adapters and is_persistent(layer, name)
+            for name, tensor in _saved_tensors(layer)
             # A buffer of a meta layer has values if only the parameters were built on the meta device.
-            if tensor.is_meta or (name in own_buffers(layer) and any(p.is_meta for p in layer.parameters(False)))
+            if layer not in adapters
+            and (tensor.is_meta or (name in own_buffers(layer) and any(p.is_meta for p in layer.parameters(False))))
         }
-        problems: dict[str, list[str]] = {"Missing": [], "Of another shape": [], "Quantized": [], "Not tied there": []}
+        problems: dict[str, list[str]] = {kind: [] for kind in REMEDIES}
         for tensor, keys in names.items():
-            found = [key for key in keys if key in self._sources]
-            self.unused -= {stored for key in found for stored in self._made_of[key]}
-            if not found:
+            offers = [(files, found) for files in self._files if (found := [k for k in keys if k in files.sources])]
+            for files, found in offers:
+                files.unused -= {stored for key in found for stored in files.made_of[key]}
+            if not offers:
                 if tensor in needed and not keys[0].endswith("num_batches_tracked"):  # torch does without it too
-                    problems["Missing"].append(keys[-1])
+                    problems["Missing"].append(keys[0])
                 continue
-            source = self._sources[found[0]]
-            if source.shape != tensor.shape:
+            files, (key, *others) = offers[-1]
+            source = files.sources[key]
+            if not tensor.is_meta and isinstance(tensor, nn.Parameter):
+                self._passed_over.append(key)
+            elif source.shape != tensor.shape:
                 if tensor in needed or tensor.is_meta:
-                    problems["Of another shape"].append(
-                        f"{found[0]} is {tuple(source.shape)} there and {tuple(tensor.shape)} in the model"
-                    )
+                    shapes = f"{tuple(source.shape)} there and {tuple(tensor.shape)} in the model"
+                    problems["Of another shape"].append(f"{key} is {shapes}")
             elif source.dtype != tensor.dtype and _is_wide_float(source.dtype) != _is_wide_float(tensor.dtype):
-                problems["Quantized"].append(f"{found[0]} is {source.dtype} there and {tensor.dtype} in the model")
-            elif other := next((key for key in found[1:] if _differ(source, self._sources[key])), None):
-                problems["Not tied there"].append(f"{found[0]} and {other} differ, but are one tensor in the model")
-            elif tensor.is_meta or not isinstance(tensor, nn.Parameter):
-                self.keys[tensor] = found[0]
-        if lines := [f"  {kind}: {first_few(found)}" for kind, found in problems.items() if found]:
-            lines += [f"  Only in the files: {first_few(sorted(self.unused))}"] if self.unused else []
-            raise SetupError("\n".join([f"The weights in {self._path} do not fit the model.", *lines, NEW_LAYER]))
-        self.unused = {key for key in self.unused if not any(re.search(pattern, key) for pattern in self._ignored)}
+                problems["Quantized"].append(f"{key} is {source.dtype} there and {tensor.dtype} in the model")
+            elif "modules_to_save" not in keys[0] and (
+                tied := [k for k in others if _differ(source, files.sources[k])]
+            ):
+                problems["Not tied there"].append(f"{key} and {tied[0]} differ, but are one tensor in the model")
+            else:
+                self.found[tensor] = files, key
+        for files in self._files:
+            files.unused = {key for key in files.unused if not any(re.search(each, key) for each in files.ignored)}
+        if problems := {kind: found for kind, found in problems.items() if found}:
+            listed = {**problems, "Only in the files": sorted(key for files in self._files for key in files.unused)}
+            lines = [f"The weights in {' and '.join(str(files.path) for files in self._files)} do not fit the model."]
+            lines += [f"  {kind}: {first_few(found)}" for kind, found in listed.items() if found]
+            lines += [
+                " ".join(
+                    ["Check that its configuration is that of these weights.", *map(REMEDIES.__getitem__, problems)]
+                )
+            ]
+            raise SetupError("\n".join(lines))
 
-    def warning(self) -> str | None:
-        if not self.unused:
-            return None
-        return (
-            f"The model has no place for {len(self.unused)} of the weights in {self._path}: "
-            f"{first_few(sorted(self.unused))}. That is right for a head that it leaves out. Otherwise check its "
-            "configuration."
-        )
+    def warnings(self) -> Iterator[str]:
+        for files in (files for files in self._files if files.unused):
+            yield (
+                f"The model has no place for {len(files.unused)} of the weights in {files.path}: "
+                f"{first_few(sorted(files.unused))}. Weights go by their keys, so unless it leaves these out on "
+                "purpose, check its configuration and the numbers of its layers."
+            )
+        if self._passed_over:
+            yield (
+                f"The pretrained {first_few(self._passed_over)} are not loaded, since those layers were built with "
+                'values of their own. Unless they are meant to be new, build them inside `torch.device("meta")`.'
+            )
 
     def values(self) -> Values:
         """Each tensor with its values. Only what transformers converts is read now, one layer at a time."""
-        for tensor, key in self.keys.items():
-            if isinstance(source := self._sources[key], TensorShards):
+        for tensor, (files, key) in self.found.items():
+            if isinstance(source := files.sources[key], TensorShards):
                 yield tensor, source.as_dtype(tensor.dtype)
-        for conversion in self._conversions:
-            converted = conversion.run(TensorShards.full)
-            yield from (
-                (tensor, converted[key].to(tensor.dtype)) for tensor, key in self.keys.items() if key in converted
-            )
+        for files in self._files:
+            own = {tensor: key for tensor, (origin, key) in self.found.items() if origin is files}
+            for conversion in files.conversions:
+                made = conversion.run(TensorShards.full)
+                yield from ((tensor, made[key].to(tensor.dtype)) for tensor, key in own.items() if key in made)
 
 
-class _Conversion:
-    """Stored tensors that transformers joins or splits when it loads them, such as a layer's experts."""
+def load_generation_config(module: nn.Module, paths: Sequence[Path]) -> None:
+    """As `from_pretrained` does, and `from_config` cannot. What the script has set in it stays."""
+    folders = [path for path in paths if (path / "generation_config.json").is_file()]
+    models: list[Any] = [each.layer for each in pretrained_models(module)] if folders else []
+    for model in (model for model in models if model.can_generate()):
+        present, kind = model.generation_config, type(model.generation_config)
+        default, model.generation_config = vars(kind.from_model_config(model.config)), kind.from_pretrained(folders[-1])
+        changed = {key: value for key, value in vars(present).items() if value != default.get(key) and key[0] != "_"}
+        vars(model.generation_config).update(changed)
 
-    def __init__(self, model: Any, prefix: str, name: str, rule: Any) -> None:
-        self.model, self.prefix, self.name, self.rule = model, prefix, name, rule
-        self.inputs: list[tuple[str, str, TensorShards]] = []
 
-    def run(self, read: Callable[[TensorShards], Tensor]) -> dict[str, Tensor]:
-        rule = copy.deepcopy(self.rule)
-        for key, pattern, stored in self.inputs:
-            rule.add_tensor(self.name, key, pattern, read(stored))
-        results = rule.convert(self.name, model=self.model, config=self.model.config)
-        return {self.prefix + name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+def _saved_tensors(layer: nn.Module) -> list[tuple[str, Tensor]]:
+    named = (*own_parameters(layer).items(), *own_buffers(layer).items())
+    return [(name, tensor) for name, tensor in named if tensor is not None and is_persistent(layer, name)]
 
 
 def _names(model: Model) -> dict[Tensor, list[str]]:
-    """Each saved tensor's keys: its own, and then those from before peft wrapped the model."""
+    """Each saved tensor's keys: its own, that in peft's file of an adapter, and those from before peft wrapped it."""
     names: dict[Tensor, dict[str, None]] = {}
-    own = [(layer, model.plain_key(f"{name}.")) for name, layer in model.module.named_modules(remove_duplicate=False)]
-    for layer, prefix in (*own, *base_layers(model.module)):
-        for name, tensor in (*own_parameters(layer).items(), *own_buffers(layer).items()):
-            if tensor is not None and is_persistent(layer, name):
-                names.setdefault(tensor, {})[(prefix + name).lstrip(".")] = None
-    return {tensor: list(keys) for tensor, keys in names.items()}
+    layers = list(model.module.named_modules(remove_duplicate=False))
+    adapters = {name for _, layer in layers for name in vars(layer).get("peft_config", ())}
+    for prefix, layer in layers:
+        for name, tensor in _saved_tensors(layer):
+            key = model.plain_key(f"{prefix}.{name}".lstrip("."))
+            in_adapter = ".".join(part for part in key.split(".") if part not in {"modules_to_save", *adapters})
+            names.setdefault(tensor, {}).update(dict.fromkeys([key, in_adapter] if adapters else [key]))
+    originals: dict[str, Tensor] = {}
+    copies: dict[Tensor, Tensor] = {}
+    for layer, prefix in base_layers(model.module):
+        for name, tensor in _saved_tensors(layer):
+            names[tensor][prefix + name] = None
+            copies[tensor] = originals.setdefault(prefix + name, tensor)
+    # The copy in `modules_to_save` of a tied layer starts from any key of the tie.
+    return {tensor: list(keys | names[copies.get(tensor, tensor)]) for tensor, keys in names.items()}
 
 
 def _is_wide_float(dtype: torch.dtype) -> bool:
@@ -174,48 +162,3 @@ def _differ(one: TensorShards | Tensor, other: TensorShards | Tensor) -> bool:
         return False
     start = tuple(slice(0, size if dim else min(size, 16)) for dim, size in enumerate(one.shape))
     return one.shape != other.shape or not torch.equal(one[start], other[start].to(one.dtype))
-
-
-def _open(path: Path) -> dict[str, TensorShards]:
-    try:
-        return open_shards(_files(path))
-    except SetupError:
-        raise
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SetupError(
-            f"Cannot read the weights in {path}: {error}. They must be whole safetensors files. Download them again; "
-            "in a git clone, run `git lfs pull`."
-        ) from error
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return _listed_in(path) if path.suffix == ".json" else [path]
-    if not path.is_dir():
-        raise SetupError(
-            f"FSDP(weights=...) is {path}, which does not exist. Give a safetensors file or a folder on this machine. "
-            "For a model on the Hugging Face hub, that is `huggingface_hub.snapshot_download(name)`."
-        )
-    patterns = (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        WEIGHTS,
-        "*.safetensors.index.json",
-        "*.safetensors",
-    )
-    for pattern in patterns:
-        found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
-        if len(found) > 1:
-            raise SetupError(f"{path} holds {first_few([file.name for file in found])}. Name one file, or their index.")
-        if found and not (path / SHARDS).is_dir():
-            return _files(found[0])
-    if shards := sorted((path / SHARDS).glob("rank-*.safetensors")):
-        return shards
-    raise SetupError(
-        f"{path} holds no safetensors file. Weights in PyTorch's own format cannot be read in parts: load them once, "
-        "and write them with `save_pretrained` or `safetensors.torch.save_model`."
-    )
-
-
-def _listed_in(index: Path) -> list[Path]:
-    return [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

@@ -168,7 +168,7 @@ def _check_strategy(
     if isinstance(strategy, FSDP):
         strategy.check_ranks(len(several.devices))
         strategy = copy.copy(strategy)
-        strategy.weights = None  # the copies have them
+        strategy.weights = []  # the copies have them
     plan = plan_for(list(several.devices), strategy.needs)
     parts = {**parts, "strategy": strategy, "setup": Setup(references.quiet.micro_batch_size)}
     launch: dict[str, Any] = {"timeout": timeout_of(parts["options"]), "keep_shared": ["data"]}
