@@ -80,3 +80,16 @@ def test_a_pattern_that_matches_nothing_is_refused():
         abreast.Trainer(make_model(), activation_checkpointing="blocks.*")
     with pytest.raises(TypeError, match="takes classes, names"):
         abreast.Trainer(make_model(), activation_checkpointing=True)
+
+
+def test_threads_that_share_a_generator_cannot_draw_the_same_mask_again():
+    model = make_model(nn.Dropout())
+    trainer = abreast.Trainer(model, make_sgd(model), loss_of, devices=2, strategy="dp", activation_checkpointing="1")
+    with pytest.raises(SetupError, match="could not draw the same ones again"):
+        trainer.fit(make_loader())
+
+
+def test_a_module_that_overwrites_its_input_is_an_error():
+    model = make_model(nn.Sequential(nn.LeakyReLU(inplace=True), nn.Tanh()))
+    with pytest.raises(SetupError, match="overwrites its input"):
+        abreast.Trainer(model, make_sgd(model), loss_of, activation_checkpointing="1").fit(make_loader())

@@ -98,6 +98,11 @@ def _warn_of_dependence(state: TrainState, world: World) -> None:
             )
     random = next((name for name, layer in state.module.named_modules() if layer.training and drops(layer)), None)
     if random is not None and shares_generator(world):
+        if state.config.activation_checkpointing:
+            raise SetupError(
+                f"The layer {random!r} draws random numbers, and these replicas are threads that share one generator, "
+                'so `activation_checkpointing` could not draw the same ones again. Use strategy="ddp".'
+            )
         world.warn(
             f"The layer {random!r} draws random numbers, and these replicas are threads that share one generator, so "
             'the run cannot be repeated. strategy="ddp" gives each replica its own.'

@@ -16,6 +16,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from abreast import tree
+from abreast._torch import version
+from abreast.errors import SetupError
 from abreast.hugging_face import base_layers
 from abreast.model import Model
 from abreast.patterns import has_forward, select
@@ -78,5 +81,12 @@ class _Recomputed:
                 positional, keywords = first.pop() if first else with_caches_copied(inputs)
                 return self.__wrapped__(*positional, **keywords)
 
-        # torch finds the device whose generator it restores among these, and notices if one of them is overwritten.
-        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
+        tensors = [tensor for tensor in tree.tensors((args, kwargs)) if not tensor.is_inference()]
+        writes = list(map(version, tensors))
+        result = checkpoint(run, *tensors, use_reentrant=False)  # torch restores the generator of their device
+        if writes != list(map(version, tensors)):
+            raise SetupError(
+                f"A {type(self.module).__name__} in `activation_checkpointing` overwrites its input, so it cannot run "
+                "again. Leave it out, or build its first layer with inplace=False."
+            )
+        return result
