@@ -11,7 +11,7 @@ NEWEST := PYTHONPATH=$(CURDIR)/src .venv-newest/bin/python
 SIMULATOR := $(BIN)/python -m tests.simulator
 GPU_TESTS := -m gpu --ignore-glob='*/test_xla*'
 CORE_TESTS := $(addprefix tests/,comm data metrics optim update test_trainer.py checkpoint launcher/test_carrying.py)
-TORCH_TESTS := tests/strategies/test_fsdp.py tests/strategies/test_torch_ddp.py tests/test_torch.py
+TORCH_TESTS := $(addprefix tests/strategies/test_,fsdp.py mesh.py large_models.py torch_ddp.py) tests/test_torch.py
 # These take long and depend little on the versions, so only `make test` runs them.
 ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_state.py) \
 	--ignore tests/metrics/test_against_sklearn.py \

@@ -24,7 +24,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATH))
 LONG_FILES = """
     launcher/test_slurm launcher/test_real_launchers launcher/test_elastic storage/test_s3 strategies/test_horovod
     checkpoint/test_benchmarks test_packaging verify/test_verify emergency/test_deaths strategies/test_fsdp
-    test_examples comm/test_stalls verify/test_gallery
+    strategies/test_mesh strategies/test_transformers test_examples comm/test_stalls verify/test_gallery
 """.split()  # noqa: SIM905
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
@@ -49,6 +49,12 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing peft would cost each worker seconds, for tests that are then deselected."""
+    unwanted = config.option.markexpr in ("gpu", "not backend and not gpu")
+    return (unwanted and collection_path == ROOT / "tests/strategies/test_transformers.py") or None
 
 
 @pytest.hookimpl(wrapper=True)

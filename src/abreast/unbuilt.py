@@ -6,9 +6,7 @@ import warnings
 from functools import partial
 
 from abreast.checkpoint.shard_folder import Keeper, shard_folder_of
-from abreast.checkpoint.stored import TensorShards
 from abreast.errors import AbreastWarning
-from abreast.placement import place, set_value
 from abreast.state import TrainState
 from abreast.strategies import FSDP, Strategy
 
@@ -16,17 +14,9 @@ MOST_OPEN_FILES = 64
 
 
 def find_first_values(state: TrainState, strategy: Strategy) -> None:
-    """Gives a meta model the values with which "fsdp" would start. Pretrained ones stay on the disk."""
-    tensors = [*state.module.parameters(), *state.module.buffers()]
-    if not isinstance(strategy, FSDP) or sum(tensor.is_meta for tensor in tensors) <= len(state.on_disk):
-        return
-    place([state.module], state.optimizers.values(), None, state.config.formats)
-    names = {parameter: name for name, parameter in state.model.parameters().items()}
-    for tensor, value in list(strategy.first_values(state, partial(warnings.warn, category=AbreastWarning))):
-        if isinstance(value, TensorShards) and tensor in names:
-            state.on_disk[names[tensor]] = value
-        else:
-            set_value(tensor, value.full() if isinstance(value, TensorShards) else value)
+    """Under "fsdp" a meta model gets the values that it would start with."""
+    if isinstance(strategy, FSDP):
+        strategy.find_first_values(state, partial(warnings.warn, category=AbreastWarning))
 
 
 def keep_files(state: TrainState, keepers: list[Keeper]) -> None:

@@ -128,6 +128,16 @@ def test_one_rank_may_ask_for_the_model_and_change_it(folder):
 
 
 @together
+def test_one_rank_may_ask_for_the_model_before_the_first_call(folder):
+    expected, trainer = pretrained(), trainer_of(on_meta, make_sgd, loss_of, FSDP(weights=shared_file(folder)))
+    if abreast.world().is_main:
+        assert_same_weights(trainer.model, expected, 0)
+    trainer.fit(make_loader(6, 6))
+    plain_loop(expected, make_sgd(expected), make_loader(6, 6))
+    assert_same_weights(trainer.model, expected)
+
+
+@together
 def test_the_shards_go_with_the_trainer_or_else_with_the_next_job(folder):
     world, left = abreast.world(), folder / "run" / f"{shard_folder.PREFIX}killed"
     trainer = trainer_of(on_meta, make_sgd, loss_of, FSDP(weights=shared_file(folder)), run_dir=folder / "run")

@@ -51,7 +51,7 @@ class Tiny(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.head = nn.Embedding(WORDS, WIDTH, padding_idx=7), nn.Linear(WIDTH, WORDS)
-        self.blocks, self.scale = nn.Sequential(Block(), Block()), nn.Parameter(torch.tensor(0.3))
+        self.blocks, self.scale = nn.Sequential(Block()), nn.Parameter(torch.tensor(0.3))
         self.head.weight = self.embedding.weight
 
     def forward(self, tokens):
@@ -197,10 +197,10 @@ def test_other_randomness_in_divided_features_is_warned_about(folder):
 def test_code_that_mixes_divided_features_is_an_error(folder):
     abreast.strategies.sharded.PATIENCE = 60
     softmax, fixed_heads, unfinished = make_tiny(), make_tiny(), make_tiny()
-    softmax.blocks[1].mlp[2] = nn.Softmax(-1)
+    softmax.blocks[0].mlp[2] = nn.Softmax(-1)
     fixed_heads.blocks[0].attention.heads = (4, HEAD)
     for model, plan, message in (
-        (softmax, PLAN, "'blocks.1.mlp' gives another result"),
+        (softmax, PLAN, "'blocks.0.mlp' gives another result"),
         (fixed_heads, PLAN, "'blocks.0.attention' fails"),
         (unfinished, PLAN | {"blocks.*.mlp.3": "rowwise_split_input"}, "'blocks.0.mlp.3' gets features"),
     ):

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast.checkpoint.stored import TensorShards
 from abreast.errors import SetupError, check_count
 from abreast.hugging_face import base_layers
 from abreast.model import Model, unwrapped
 from abreast.optim.wrappers import layers_of
 from abreast.patterns import Patterns, as_patterns, has_forward, select
-from abreast.placement import place
+from abreast.placement import place, set_value
 from abreast.runtime import Number, Runtime
 from abreast.state import TrainState
 from abreast.strategies import adapters, meta
@@ -174,7 +175,7 @@ class FSDP(Strategy):
             return None
         return Pretrained(state.model, self.weights)
 
-    def first_values(self, state: TrainState, warn: Callable[[str], object]) -> Values:
+    def _first_values(self, state: TrainState, warn: Callable[[str], object]) -> Values:
         """The tensors that have no values in memory, each with those that it is to get."""
         named = state.model.parameters()
         loaded = {named[name] for name in state.on_disk}
@@ -189,6 +190,18 @@ class FSDP(Strategy):
             warn(doubt)
         parts = list(self._units(state.model).values())
         yield from meta.first_values(state.module, parts, self._init, state.seed, loaded or None)
+
+    def find_first_values(self, state: TrainState, warn: Callable[[str], object]) -> None:
+        """Gives an unsharded meta model the values that it would start with. Pretrained ones stay on the disk."""
+        if sum(each.is_meta for each in (*state.module.parameters(), *state.module.buffers())) <= len(state.on_disk):
+            return
+        place([state.module], state.optimizers.values(), None, state.config.formats)
+        names = {parameter: name for name, parameter in state.model.parameters().items()}
+        for tensor, value in list(self._first_values(state, warn)):
+            if isinstance(value, TensorShards) and tensor in names:
+                state.on_disk[names[tensor]] = value
+            else:
+                set_value(tensor, value.full() if isinstance(value, TensorShards) else value)
 
     def setup(self, state: TrainState, mesh: Mesh) -> None:
         world = mesh.world
@@ -205,7 +218,7 @@ class FSDP(Strategy):
         self._sharded = ShardedModel(state, mesh, self._units(state.model), Options(**self._options))
         self._passes, self._closing = Passes(self._sharded, self.runtime), ExitStack()
         if world.size > 1:
-            self._agree_on_disk()
+            self._follow_asking_ranks()
         # Only a cast, since the model may be too large for the device until it is sharded.
         place([state.module], state.optimizers.values(), None, state.config.formats)
         if state.on_disk:  # all ranks go on from the same files
@@ -215,15 +228,17 @@ class FSDP(Strategy):
         if world.device.type == "cpu":
             self._closing.enter_context(returning_freed_memory(sum(p.nbytes for p in state.module.parameters())))
         try:
-            self._sharded.shard_model(self._planned(state.model), lambda: self.first_values(state, world.warn))
+            self._sharded.shard_model(self._planned(state.model), lambda: self._first_values(state, world.warn))
         except BaseException:
             self._closing.close()
             raise
 
-    def _agree_on_disk(self) -> None:
+    def _follow_asking_ranks(self) -> None:
         """A rank that has asked for `trainer.model` may have changed it, so all then start from rank 0's."""
-        state = self.state
-        if len(set(self.mesh.world.all_gather_object(len(state.on_disk)))) > 1:
+        state, world = self.state, self.mesh.world
+        absent = len(state.on_disk), sum(parameter.is_meta for parameter in state.module.parameters())
+        if len(set(world.all_gather_object(absent))) > 1:
+            self.find_first_values(state, world.warn)
             read_weights(state)
             read_optimizers(state)
 
