@@ -198,6 +198,7 @@ def test_code_that_mixes_divided_features_is_an_error(folder):
     abreast.strategies.sharded.PATIENCE = 60
     softmax, fixed_heads, unfinished = make_tiny(), make_tiny(), make_tiny()
     softmax.blocks[0].mlp[2] = nn.Softmax(-1)
+    nn.init.zeros_(softmax.blocks[0].mlp[3].weight)  # so that the first outputs are right all the same
     fixed_heads.blocks[0].attention.heads = (4, HEAD)
     for model, plan, message in (
         (softmax, PLAN, "'blocks.0.mlp' gives another result"),

@@ -16,14 +16,14 @@ def small_gpt2(folder):
     """The arguments of the language model's example."""
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
     words = ["Zoe", "rows", "home", "to", "the", "far", "bank"]
-    lines = [" ".join(words[: 2 + k * k % 6]) for k in range(24)]
-    (folder / "text.txt").write_text("\n".join(lines))
+    paragraphs = [" ".join((words * 2)[first : first + count]) for first in range(7) for count in range(2, 6)]
+    (folder / "text.txt").write_text("\n\n".join(paragraphs))
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: k for k, w in enumerate(["end", *words])}, "end"))
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="end").save_pretrained(folder)
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return [str(folder / "text.txt"), "--model", str(folder), "--devices", "2"]
+    return [str(folder / "text.txt"), "--model", str(folder), "--devices", "2", "--held-out", "2"]
 
 
 ARGUMENTS = {"language_model.py": small_gpt2, "train.py": lambda folder: [str(folder / "run")]}

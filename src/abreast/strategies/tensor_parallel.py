@@ -49,6 +49,8 @@ class TensorParallel:
         """Of each colwise layer's last output."""
         self.checked: set[tuple[nn.Module, bool]] = set()
         self.checking = self.gathering = False
+        self.taken: list[Tensor] = []
+        """While `checking`, all features of each rowwise layer's input."""
 
     def apply(self) -> None:
         """Makes the layers' parameters DTensors, which unties them."""
@@ -88,14 +90,19 @@ class TensorParallel:
             value = value.as_subclass(Tensor)
         if planned.takes_divided and not isinstance(value, DTensor) and value.shape[-1] == layer.in_features:
             value = DTensor.from_local(value, self.mesh, [WHOLE]).redistribute(placements=[FEATURES])
+        if planned.takes_divided and self.checking:
+            self.taken.append(self._gathered(value))
         return (value, *rest)
 
     def _leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         if self.gathering and self.layers[layer].gives_divided:
-            output = output if isinstance(output, DTensor) else DTensor.from_local(output, self.mesh, [FEATURES])
-            return output.full_tensor().clone()
+            return self._gathered(output)
         # torch's local tensor may still await its collective, and must not be changed in place.
         return output if isinstance(output, DTensor) else output.clone()
+
+    def _gathered(self, features: Tensor) -> Tensor:
+        divided = features if isinstance(features, DTensor) else DTensor.from_local(features, self.mesh, [FEATURES])
+        return divided.full_tensor().clone()
 
     def _mark(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         if self.gathering or isinstance(output, DTensor):
@@ -130,13 +137,16 @@ class TensorParallel:
                 if same or drew:
                     self.world.warn(INEXACT_DROPOUT)
         finally:
-            self.checking = self.gathering = False
+            self.checking, self.gathering, self.taken = False, False, []
             torch.clear_autocast_cache()  # its half weights were made without a gradient
         if not (same or drew):
             raise _mixes_features(name, "gives another result")
 
     def _agrees(self, name: str, module: nn.Module, inputs: Any, training: bool) -> tuple[bool, bool]:
-        """Whether the module gives the same with divided features as with whole ones, and whether it is random."""
+        """Whether the rowwise layers get the same from divided features as from whole ones, and whether it is random.
+
+        The module's own output would hide a difference behind a residual connection, or a last layer of zeros.
+        """
         self.gathering = True
         expected, drew = self._rerun(module, inputs, training)
         self.gathering = False
@@ -146,8 +156,6 @@ class TensorParallel:
             raise _mixes_features(name, f"fails ({error})") from error
         half = torch.is_autocast_enabled(self.world.device.type) or next(module.parameters()).element_size() < 4
         for one, other in zip(expected, actual, strict=False):
-            if isinstance(other, (Divided, DTensor)) or not one.is_floating_point():
-                continue
             gap = (one.float() - other.float()).norm() if one.shape == other.shape else torch.inf
             if gap > (0.05 if half else 0.005) * one.float().norm():
                 return False, drew
@@ -155,15 +163,15 @@ class TensorParallel:
 
     @torch.no_grad()
     def _rerun(self, module: nn.Module, inputs: Any, training: bool) -> tuple[list[Tensor], bool]:
-        device = self.world.device
+        device, self.taken = self.world.device, []
         args, kwargs = tree.map_tensors(lambda tensor: tensor.clone(), with_caches_copied(inputs))
         with preserved(device):
             undisturbed = torch.rand(2, device=device)
         with preserved(device), LayerStates(module).restored():
             for layer in () if training else module.modules():
                 layer.training = False
-            outputs = tree.tensors(module.forward(*args, **kwargs))
-            return outputs, not torch.equal(undisturbed, torch.rand(2, device=device))
+            module.forward(*args, **kwargs)
+            return self.taken, not torch.equal(undisturbed, torch.rand(2, device=device))
 
 
 def _mixes_features(name: str, what: str) -> SetupError:
