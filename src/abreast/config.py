@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from abreast.data.tokens import Tokens
 from abreast.errors import SetupError, check_count, unknown_name
 from abreast.metrics.collection import MetricCollection
 from abreast.optim.averaging import EMA
@@ -35,7 +36,7 @@ class Config:
     devices: int | str | torch.device | Sequence[int | str | torch.device]
     strategy: object
     precision: str | Precision
-    micro_batch_size: int | Literal["auto"] | None
+    micro_batch_size: int | Tokens | Literal["auto"] | None
     clip: Clipping | None
     seed: int | None
     metrics: Mapping[str, Any] | None
@@ -47,6 +48,7 @@ class Config:
     execution: Execution
     timeout: float | None
     activation_checkpointing: Patterns = ()
+    bitwise: bool = False
     callbacks: Sequence[object] = ()
     """Without the loggers, which stay in the calling process."""
     run_dir: Location | None = None
@@ -63,8 +65,10 @@ class Config:
     def __post_init__(self) -> None:
         size = self.micro_batch_size
         if isinstance(size, str) and size != "auto":
-            raise SetupError(f'micro_batch_size must be a number, "auto" or None, not {size!r}.')
-        if size not in (None, "auto"):
+            raise SetupError(
+                f'micro_batch_size must be a number, an abreast.data.Tokens, "auto" or None, not {size!r}.'
+            )
+        if size not in (None, "auto") and not isinstance(size, Tokens):
             check_count("micro_batch_size", size)
         if self.seed is not None:
             check_count("seed", self.seed, least=0)

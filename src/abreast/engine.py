@@ -16,7 +16,8 @@ from abreast import comm, registry, tree
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import Feed
-from abreast.data.pieces import Batch, Piece
+from abreast.data.pieces import Batch, Piece, Place
+from abreast.data.tokens import Tokens
 from abreast.data.wrappers import Data
 from abreast.errors import NonFiniteError, SetupError
 from abreast.launcher import Devices
@@ -58,7 +59,7 @@ class Engine:
         model, optimizer, step: As for `Trainer`, but not as functions that build them.
         devices, strategy, precision, micro_batch_size, scheduler, clip, seed, metrics: As for `Trainer`.
         eval_step, every, average, backward, max_skips, compile, execution, timeout: As for `Trainer`.
-        activation_checkpointing: As for `Trainer`.
+        activation_checkpointing, bitwise: As for `Trainer`.
 
     Example:
         engine = abreast.Engine(model, optimizer, step)
@@ -76,7 +77,7 @@ class Engine:
         devices: Devices = "auto",
         strategy: str | Strategy = "auto",
         precision: str | Precision = "fp32",
-        micro_batch_size: int | Literal["auto"] | None = None,
+        micro_batch_size: int | Tokens | Literal["auto"] | None = None,
         scheduler: object = None,
         clip: Clipping | None = None,
         seed: int | None = None,
@@ -90,6 +91,7 @@ class Engine:
         execution: Execution = "eager",
         timeout: float | None = None,
         activation_checkpointing: Patterns = (),
+        bitwise: bool = False,
     ) -> None:
         state = TrainState(Config.from_arguments(locals()))
         plan, strategy = choose_plan(state.config, model)
@@ -369,7 +371,7 @@ class Engine:
                     if loss is not None and own_backward:
                         own_backward(loss, work.task.name, last)
                     elif loss is not None:
-                        loss.backward()
+                        self._runner.backward(loss, work)
                 except RuntimeError as error:
                     checks.explain_backward_error(error)
                     raise
@@ -393,17 +395,17 @@ class Engine:
         stats.weighted += output.weight is not None
         if contributes := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
-            self._stage(work, output, piece.offset, piece.size, stats)
+            self._stage(work, output, piece.place, piece.size, stats)
         scale, expected = self._scale.value, stats.expected_weight
         share = scale if expected is None else weight * (scale / expected)
         return scaled(loss, share) if loss.requires_grad else None, weight, contributes
 
-    def _stage(self, work: Work, output: Output, offset: int, size: int, stats: StepStats) -> None:
+    def _stage(self, work: Work, output: Output, place: Place, size: int, stats: StepStats) -> None:
         """Holds predictions for the metrics, until the step is known to count."""
         if work.feeds_metrics and self._deferred:
-            stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.batch.index, offset), size))
+            stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.batch.index, place), size))
         elif work.feeds_metrics:
-            self._metrics.stage(output, (work.batch.index, offset), size)
+            self._metrics.stage(output, (work.batch.index, place), size)
 
     def _new_cache(self, work: Work, stats: StepStats) -> GradientCache:
         record = self._records[work.task.name, work.turn]

@@ -20,6 +20,7 @@ from abreast.checkpoint.matching import check_same_model
 from abreast.checkpoint.shard_folder import Share
 from abreast.checkpoint.stored import TensorShards
 from abreast.config import Config, is_stateful
+from abreast.data.tokens import Tokens
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import History
 from abreast.masters import in_kept_dtypes, match_masters
@@ -52,7 +53,9 @@ class TrainState:
         self.config = config
         self.seed = torch.initial_seed() if config.seed is None else int(config.seed)
         size = config.micro_batch_size
-        self.micro_batch_size = None if size is None or size == "auto" else int(size)
+        self.micro_batch_size = (
+            None if size == "auto" else size if size is None or isinstance(size, Tokens) else int(size)
+        )
         self.loss_scale = LossScale(config.formats.loss_scale)
         self.skips: dict[str, int] = {}
         """How many steps in a row were skipped, by task."""
@@ -217,7 +220,7 @@ class TrainState:
         """
         saved: dict[str, Any] = {
             "seed": self.seed,
-            "micro_batch_size": self.micro_batch_size,
+            "micro_batch_size": None if isinstance(self.micro_batch_size, Tokens) else self.micro_batch_size,
             "cursor": {
                 "step": self.step,
                 "epoch": self.epoch,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast.buffers import BufferSnapshot
 from abreast.comm import World
+from abreast.data.pieces import Place
 from abreast.output import Output, checked_logs, checked_loss
 from abreast.runtime import Number, Runtime
 
@@ -146,7 +147,7 @@ class StepStats:
     """The packed sums, for the host to read later."""
     irregular: bool = False
     """Whether, as the host then learns, the gradients were of a kind that the device cannot sum by itself."""
-    outputs: list[tuple[Output, tuple[int, int], int]] = field(default_factory=list)
+    outputs: list[tuple[Output, tuple[int, Place], int]] = field(default_factory=list)
     """What the metrics get, once the step is known to count."""
 
     def pack(self) -> list[Number]:

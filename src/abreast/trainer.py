@@ -25,6 +25,7 @@ from abreast.checkpoint.shard_folder import Keeper, remove_abandoned
 from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
+from abreast.data.tokens import Tokens
 from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, QuickResume
 from abreast.emergency import Destination
@@ -79,8 +80,8 @@ class Trainer:
             in, else all accelerators, else one CPU process.
         strategy: "ddp", "torch-ddp", "fsdp", "dp", "ddp2", "horovod", "xla", "xla-spmd", or a `Strategy`.
         precision: A name such as "bf16", or a `Precision`.
-        micro_batch_size: The largest piece, or "auto" to halve it when memory runs out. By default there is one
-            piece per process.
+        micro_batch_size: The largest piece, an `abreast.data.Tokens` for pieces of similar length, or "auto" to halve
+            it when memory runs out. By default there is one piece per process.
         scheduler: Stepped after each optimizer step, unless wrapped in `PerEpoch` or `OnMetric`. It may be a dict
             with the optimizers' keys, or a function of the optimizer.
         clip: The largest gradient norm, a function of the parameters such as `ClipValue`, or a dict of these.
@@ -103,6 +104,7 @@ class Trainer:
         timeout: The seconds that a rank waits for the others; 1,800 by default.
         activation_checkpointing: The modules that run again in the backward pass, in place of keeping their
             activations: classes, names such as "blocks.*", or a test of a module.
+        bitwise: Whether to end with the same bits on any number of processes. It needs a fixed `micro_batch_size`.
 
     Example:
         trainer = abreast.Trainer(model, optimizer, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
@@ -118,7 +120,7 @@ class Trainer:
         devices: Devices = "auto",
         strategy: str | Strategy = "auto",
         precision: str | Precision = "fp32",
-        micro_batch_size: int | Literal["auto"] | None = None,
+        micro_batch_size: int | Tokens | Literal["auto"] | None = None,
         scheduler: object = None,
         clip: Clipping | None = None,
         seed: int | None = None,
@@ -138,6 +140,7 @@ class Trainer:
         restarts: int = 0,
         timeout: float | None = None,
         activation_checkpointing: Patterns = (),
+        bitwise: bool = False,
     ) -> None:
         place = None if run_dir is None else as_location(run_dir)
         place = place.absolute() if isinstance(place, Path) else place

@@ -27,7 +27,9 @@ class Span(NamedTuple):
 
 Load = Callable[[], Any]
 Fetch = Callable[[Sequence[Span]], list[Load]]
-MicroBatchSize = Callable[[], int | None]
+MicroBatchSize = Callable[[], Any]
+Place = int
+"""Where a piece's samples stand in their batch."""
 
 
 @dataclass(slots=True)
@@ -40,6 +42,10 @@ class Piece:
     """Whether this repeats a real piece, only so that an idle rank takes part in the collectives."""
     load: Load
     """Returns the data on the device. Each call gives the same values, in a copy that the step may edit."""
+
+    @property
+    def place(self) -> Place:
+        return self.offset
 
 
 @dataclass(slots=True)

@@ -190,6 +190,9 @@ class ModelRunner:
                 "abreast.sync_batchnorm(model) for statistics over all processes."
             ) from error
 
+    def backward(self, loss: torch.Tensor, work: Work) -> None:
+        loss.backward()
+
     def materialise(self, step: Step, piece: Piece, position: Position) -> None:
         """Gives lazy modules their shapes, and the same first weights on any number of ranks."""
         self.lazy = False
