@@ -72,7 +72,7 @@ class _PositionTuple(NamedTuple):
     epoch: int
     training: bool
     piece: int
-    offset: int
+    offset: Any
     size: int
     filler: bool = False
 
@@ -85,13 +85,29 @@ class Position(_PositionTuple):
         epoch: How many epochs it had finished. In validation it is the epoch of the history's row.
         training: False in validation, `evaluate` and `predict`.
         piece: The piece's number in its batch.
-        offset: Where the piece's first sample stands in the batch.
+        offset: Where the piece's first sample stands in the batch. Under `abreast.data.Tokens` the others do not
+            follow it, so reading it is an error.
+        rows: Where each of the piece's samples stands in the batch, as a list.
         size: The piece's number of samples.
         filler: Whether this is a copy of a real piece, run only to keep an idle rank in step. Its result is dropped.
         batch_size: The number of samples in the whole batch.
     """
 
     batch_size = 0  # not an item of the tuple, which programs unpack into seven names
+
+    @property
+    def offset(self) -> int:  # type: ignore[override]
+        if isinstance(place := self[4], tuple):
+            raise RuntimeError(
+                "Tokens sorts each batch by length, so a piece has no offset. Index with position().rows, the list of "
+                "its samples' places in the batch."
+            )
+        return place
+
+    @property
+    def rows(self) -> list[int]:
+        place = self[4]
+        return list(place[0] if isinstance(place, tuple) else range(place, place + self.size))
 
     def in_batch(self, size: int) -> Position:
         """Sets `batch_size` to `size`, and returns this Position."""

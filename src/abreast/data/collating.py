@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from abreast.data.collated import alike, flat_size
-from abreast.data.pieces import DataRank, Span, all_spans, assign_spans
+from abreast.data.lengths import Measured
+from abreast.data.pieces import DataRank, SortedCut, Span, all_spans, deal
 from abreast.data.randomness import (
     AUGMENTATION,
     WATCHED_LOADS,
@@ -22,6 +23,7 @@ from abreast.data.randomness import (
     next_draws,
     private_generator_warning,
 )
+from abreast.data.tokens import is_missing
 from abreast.errors import DataError
 from abreast.tree import children
 
@@ -29,6 +31,7 @@ Read = Callable[[int, int], Any]
 """Returns a batch's samples from `start` to `stop`."""
 Seed = Callable[[int], None]
 """Seeds the generators for the piece of that number."""
+WHOLE_BATCH = 1 << 40
 
 _COLLATE_FIRST = (
     "To collate each batch whole and cut it afterwards, pass "
@@ -49,6 +52,12 @@ class Collated(NamedTuple):
     filler: bool = False
     """Whether it kept none, so that this is another piece of the batch."""
     warnings: tuple[str, ...] = ()
+    cut: SortedCut | None = None
+    """The batch's, if it is cut by length."""
+    kept: list[int] | None = None
+    """Then also which of the piece's samples are left, if some were dropped."""
+    measured: Measured | None = None
+    """And in a rank's first piece, the sizes of the samples that it has loaded, if they were asked for."""
 
 
 class Watched(NamedTuple):
@@ -85,21 +94,37 @@ class Collator:
             return load(seed)
         return self._watching(load, seed, (self._function, self._dataset), None)
 
-    def pieces(self, read: Read, seed: Seed, size: int, micro: int | None, rank: DataRank) -> list[Collated]:
-        """This rank's pieces of a batch of `size` samples."""
-        count, spans, _ = assign_spans(size, micro, rank)
+    def samples(self, read: Callable[[], Any], seed: Seed) -> Collated:
+        """A whole batch's samples, not collated, under a seed that no piece has."""
+
+        def load(seed: Seed) -> Collated:
+            seed(WHOLE_BATCH)
+            return Collated(read(), 0)
+
+        if self._loads >= WATCHED_LOADS or not self._watched.restarted:
+            return load(seed)
+        return self._watching(load, seed, (self._dataset,), None)
+
+    def pieces(
+        self, read: Read, seed: Seed, size: int, micro: int | SortedCut | None, rank: DataRank
+    ) -> list[Collated]:
+        """This rank's pieces of a batch of `size` samples. For a `SortedCut`, `read` has them in its order."""
+        count, spans, _ = deal(size, micro, rank)
+        cut = micro if isinstance(micro, SortedCut) else None
+        load = partial(self._piece if cut is None else partial(self._sorted_piece, cut), read, size, count)
         if self._loads >= WATCHED_LOADS:
-            return [self._piece(read, size, count, span, seed) for span in spans]
+            return [load(span, seed) for span in spans]
         # On one process the samples are read in a plain loop's order, but the collate function is called per piece.
-        holders = (self._function, self._dataset) if any(self._watched) else (self._function,) if count > 1 else ()
+        reordered = any(self._watched) or (cut is not None and count > 1)
+        holders = (self._function, self._dataset) if reordered else (self._function,) if count > 1 else ()
         loaded = []
         for span in spans:
             if self._loads >= WATCHED_LOADS or not holders:
                 self._loads += 1
-                loaded.append(self._piece(read, size, count, span, seed))
+                loaded.append(load(span, seed))
             else:
                 number = span.number if micro is None and self._watched.shared_out else None
-                loaded.append(self._watching(partial(self._piece, read, size, count, span), seed, holders, number))
+                loaded.append(self._watching(partial(load, span), seed, holders, number))
         return loaded
 
     def _watching(
@@ -122,7 +147,21 @@ class Collator:
         warnings += [private_generator_warning(name)] if name else []
         return piece._replace(warnings=(*piece.warnings, *warnings))
 
-    def _piece(self, read: Read, size: int, count: int, span: Span, seed: Seed) -> Collated:
+    def _sorted_piece(self, cut: SortedCut, read: Read, size: int, count: int, span: Span, seed: Seed) -> Collated:
+        piece = self._piece(read, size, count, span, seed, cut.spans)._replace(cut=cut)
+        if piece.filler or piece.size == span.stop - span.start:
+            return piece
+        # The data's order can be restored only if it is known which samples are left.
+        seed(span.number)
+        samples = read(span.start, span.stop)
+        if len(samples) != span.stop - span.start:  # `__getitems__` has dropped some
+            samples = [next(iter(read(k, k + 1)), None) for k in range(span.start, span.stop)]
+        kept = [k for k, sample in enumerate(samples) if not is_missing(sample)]
+        if len(kept) != piece.size:
+            kept = self._kept_alone(samples)
+        return piece._replace(kept=kept if len(kept) == piece.size else None)
+
+    def _piece(self, read: Read, size: int, count: int, span: Span, seed: Seed, spans: Sequence[Span] = ()) -> Collated:
         seed(span.number)
         samples, given = read(span.start, span.stop), span.stop - span.start
         if self._function is default_collate and (not isinstance(samples, list) or len(samples) == given):
@@ -136,7 +175,8 @@ class Collator:
         if piece.size:
             return piece
         # Nothing is left of this piece. Another one is run in its place, so that the rank joins the collectives.
-        other, filler = self._first_with_samples(read, seed, [each for each in all_spans(size, count) if each != span])
+        others = [each for each in spans or all_spans(size, count) if each != span]
+        other, filler = self._first_with_samples(read, seed, others)
         if error is not None and not (filler.size and self._adds_nothing(read, span, other, filler.size)):
             self._function(read(0, size))  # raises what a plain loop would
             raise DataError(
@@ -181,12 +221,12 @@ class Collator:
             given = len(samples)
         if rows == {given} or given == 1:
             return Collated(data, given)
-        present = sum(not _is_missing(sample) for sample in samples)
+        present = sum(not is_missing(sample) for sample in samples)
         if 0 < present < given and rows == {present}:
             return Collated(data, present)
         if present == given and self._shows(shapes, given):
             return Collated(data, given)
-        kept = self._count_one_by_one(samples)
+        kept = len(self._kept_alone(samples))
         if not kept or not (kept == present or _axes_of(shapes, kept)):
             kept = given
         self._counting = _axes_of(shapes, kept)
@@ -202,26 +242,22 @@ class Collator:
             self._counting = [axis for axis in axes if axis[1] == 0] or axes
         return self._counting is not None
 
-    def _count_one_by_one(self, samples: list[Any]) -> int:
-        """How many of the samples the collate function keeps when it gets each alone."""
-        function, kept = self._function, 0
+    def _kept_alone(self, samples: list[Any]) -> list[int]:
+        """Which of the samples the collate function keeps when it gets each alone."""
+        function, kept = self._function, []
         with suppress(Exception):
             function = copy.copy(function)  # it may count its calls
         with PrivateGenerators(function).preserved():
-            for sample in samples:
+            for k, sample in enumerate(samples):
                 with suppress(Exception):
                     data = function([sample])
-                    kept += not _is_empty(data, _shapes(data))
+                    kept += [] if _is_empty(data, _shapes(data)) else [k]
         return kept
 
 
 def _same_dtype(tensors: list[Tensor]) -> bool:
     """Whether they could be samples rather than fields."""
     return tensors[0].dtype == tensors[-1].dtype
-
-
-def _is_missing(sample: Any) -> bool:
-    return sample is None or (type(sample) in (tuple, list) and all(value is None for value in sample))
 
 
 def _shapes(data: Any, depth: int = 0) -> list[tuple[int, ...]]:

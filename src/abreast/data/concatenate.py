@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast.data.collated import alike, is_sequence
+from abreast.data.order import IN_ORDER, Order
 from abreast.errors import DataError
 from abreast.tree import children, extras, map_tensors, rebuild
 
@@ -21,15 +22,16 @@ def to_host(tree: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
 
 
-def join(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
+def join(parts: Sequence[Any], sizes: Sequence[int] | None = None, order: Order = IN_ORDER) -> Any:
     """`parts` joined along the samples. `sizes`, each part's sample count, settles what a list stands for."""
     first = parts[0]
     if all(part is None for part in parts):
         return None
     if all(isinstance(part, (Tensor, np.ndarray)) and part.ndim for part in parts):
-        return _join_arrays(parts, sizes)
+        return order.restore(_join_arrays(parts, sizes), parts)
     if all(is_sequence(part) for part in parts) and _are_samples(parts, sizes):
-        return (tuple if isinstance(first, tuple) else list)(item for part in parts for item in part)
+        items = order.restore([item for part in parts for item in part], parts)
+        return tuple(items) if isinstance(first, tuple) else items
     columns: list[Any] = [children(part) for part in parts]
     if all(column is None for column in columns):
         if sizes is not None and any(size != 1 for size in sizes):
@@ -39,11 +41,11 @@ def join(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
         raise DataError(f"predict got results of different structure for different pieces. {_ADVICE}")
     if isinstance(first, Mapping):
         columns = [[part[key] for key in first] for part in parts]
-    whole = rebuild(first, [join(column, sizes) for column in zip(*columns, strict=True)])
+    whole = rebuild(first, [join(column, sizes, order) for column in zip(*columns, strict=True)])
     for name, value in extras(first).items() if sizes is not None and type(whole) is type(first) else ():
         values = [getattr(part, name, None) for part in parts]
         if getattr(whole, name, None) is value and [_length(each) for each in values] == list(sizes or ()):
-            object.__setattr__(whole, name, join(values, sizes))  # an attribute with a row per sample
+            object.__setattr__(whole, name, join(values, sizes, order))  # an attribute with a row per sample
     return whole
 
 

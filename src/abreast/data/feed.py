@@ -30,6 +30,7 @@ from abreast.data.sharding import ShardMerger, pad_with_empty
 from abreast.data.source import ListSource, Source, SourceConfig
 from abreast.data.streams import Stream, StreamSource, WorkerStreamSource
 from abreast.data.threads import in_turns
+from abreast.data.tokens import Tokens
 from abreast.data.transfer import copy_batch
 from abreast.data.workers import identity
 from abreast.data.wrappers import resumes_quickly, unwrap
@@ -119,6 +120,8 @@ class Feed:
         """One epoch, from batch `start` on. It closes the previous pass."""
         _close(self._stages)
         source, world = self._source, self._world
+        if tokens := size if isinstance(size := micro_batch_size(), Tokens) else None:
+            source.check_tokens(tokens)
         if self._passes and not self._declared_sharded:
             self.length = source.length()
         source.saved_batch = self._saved.get("taken at", start)
@@ -138,7 +141,7 @@ class Feed:
             stages.append(in_turns(stages[-1], world))
         if self._merger is not None:
             stages.append(self._merger.batches(stages[-1], start))
-        return self._checked(stages, epoch, start, digest if start and not source.goes_on else None)
+        return self._checked(stages, epoch, start, digest if start and not source.goes_on else None, tokens)
 
     def _state_of_shuffled(self, state: Any, buffered: int, epoch: int, start: int) -> Any:
         """What a stream with a shuffle buffer goes on from: its `state` if the user has asked for that, else None."""
@@ -171,7 +174,9 @@ class Feed:
             with taking_turns(self._world):
                 self._ahead.load_next()
 
-    def _checked(self, stages: list[Pass], epoch: int, start: int, digest: str | None) -> Iterator[Batch]:
+    def _checked(
+        self, stages: list[Pass], epoch: int, start: int, digest: str | None, tokens: Tokens | None
+    ) -> Iterator[Batch]:
         """Yields from the last stage, checks the first batch, and tracks the position."""
         last = stages[-1]
         try:
@@ -191,6 +196,8 @@ class Feed:
                 used_up = checks.is_one_shot(self._data) and (epoch or self._passes > 1)
                 raise checks.one_shot_error(self._data) if used_up else self._empty_error(epoch)
             while batch is not None:
+                if tokens:
+                    self._source.length_checks.check(batch.index, tokens)
                 self._position = epoch, batch.index + 1
                 yield batch
                 batch = next(last, None)

@@ -14,18 +14,21 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from abreast.comm import shares_process
 from abreast.data.checks import length_of
-from abreast.data.collating import Collated, Collator
+from abreast.data.collating import Collated, Collator, Seed
 from abreast.data.fingerprint import digest_contents, digest_indices, digest_values
-from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Span, make_batch
+from abreast.data.lengths import check_length_count, sizes_of
+from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, SortedCut, Span, check_not_empty, make_batch
 from abreast.data.samplers import as_indices, iterate_seeded, order_as_tensor, replay_earlier_epochs, set_epoch
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import call_once_per_process, once_per_process
+from abreast.data.tokens import Tokens, cut_indices, cut_samples, is_missing
 from abreast.data.workers import WorkerPool
+from abreast.errors import DataError
 from abreast.rng import LOADING, WORKER, derive, seed_all
 
-Task = tuple[int, int, Any, int | None]
-"""The epoch, the batch's index, its dataset indices, and the micro-batch size."""
-Preloaded = tuple[int | None, list[Collated]]
+Task = tuple[int, int, Any, int | SortedCut | None, bool]
+"""The epoch, the batch's index, its dataset indices, the micro-batch size or cut, and whether to measure samples."""
+Preloaded = tuple[Any, list[Collated]]
 """The micro-batch size that the loader workers were given, and the pieces that they returned."""
 
 
@@ -39,6 +42,10 @@ class IndexedSource(Source):
     def length(self) -> int | None:
         return length_of(self._sampler)
 
+    def check_tokens(self, tokens: Tokens) -> None:
+        if not self._by_index:
+            super().check_tokens(tokens)
+
     def contents(self) -> list[str]:
         return digest_contents(self.data.dataset)
 
@@ -46,12 +53,16 @@ class IndexedSource(Source):
         rank = self.config.data_rank
         if self.config.training:
             call_once_per_process(self.config, self.data.dataset, partial(self._set_epoch, epoch))
-        self._fetcher.begin(self.data, self.config, epoch)
+        tokens = size if isinstance(size := micro(), Tokens) else None
+        if tokens and not callable(tokens.lengths):  # only now, since the dataset's length may depend on the epoch
+            check_length_count(tokens.lengths, self.data.dataset)
+        by_function = tokens if tokens and callable(tokens.lengths) else None
+        self._fetcher.begin(self.data, self.config, epoch, by_function)
         order = order_as_tensor(self._sampler, self.config.sampler_seed, epoch)
         fast = TensorFetcher.of(self.data, self.config.move) if self._by_index else None
         if fast is not None and self.config.world.size > 1:
             self.first_values = digest_values(fast.dataset.tensors)
-        if fast is not None and order is not None:
+        if fast is not None and order is not None and not tokens:
             rows = fast.rows(order)
             for index, first, size in self._runs(len(order), start):
                 yield make_batch(index, size, partial(fast.fetch, rows, first), rank, micro())
@@ -61,10 +72,29 @@ class IndexedSource(Source):
                 yield from self._from_workers(epoch, batches, micro)
                 return
             for index, indices in batches:
-                if fast is not None and (chosen := as_indices(indices)) is not None:
-                    yield make_batch(index, len(indices), partial(fast.fetch, fast.rows(chosen), 0), rank, micro())
-                else:
+                if fast is None or by_function or (chosen := as_indices(indices)) is None:
                     yield self._batch(epoch, index, indices, micro())
+                elif tokens:
+                    yield self._sorted_tensors(fast, index, chosen, tokens)
+                else:
+                    yield make_batch(index, len(indices), partial(fast.fetch, fast.rows(chosen), 0), rank, micro())
+
+    def _sorted_tensors(self, fast: TensorFetcher, index: int, indices: Tensor, tokens: Any) -> Batch:
+        check_not_empty(index, len(indices))
+        cut = cut_indices(tokens, indices.tolist())
+        self.length_checks.note(index, cut, [])
+        fetch = partial(fast.fetch, fast.rows(indices[cut.order]), 0)
+        batch = make_batch(index, len(indices), fetch, self.config.data_rank, cut)
+        batch.recut = partial(self._sorted_tensors, fast, index, indices)
+        return batch
+
+    def _task(self, epoch: int, index: int, indices: Any, micro: Any) -> Task:
+        """A `Tokens` is not sent with each task: its sequence may be long, and the fetcher has its function."""
+        if not isinstance(micro, Tokens):
+            return epoch, index, indices, micro, False
+        if callable(micro.lengths) or not indices:
+            return epoch, index, indices, None, False
+        return epoch, index, indices, cut_indices(micro, indices), self.length_checks.measures
 
     def _set_epoch(self, epoch: int) -> None:
         """The dataset comes first: its length, which the sampler asks for, may depend on the epoch."""
@@ -104,15 +134,15 @@ class IndexedSource(Source):
         # Each batch is copied, since a sampler may refill one list.
         return (indices.tolist() if hasattr(indices, "tolist") else list(indices) for indices in items)
 
-    def _batch(self, epoch: int, index: int, indices: Any, micro: int | None, early: Preloaded | None = None) -> Batch:
-        def load(micro: int | None) -> list[Collated]:
+    def _batch(self, epoch: int, index: int, indices: Any, micro: Any, early: Preloaded | None = None) -> Batch:
+        def load(micro: Any) -> list[Collated]:
             if early is not None and (early[0] == micro or not self._by_index):
                 return early[1]
             if not self.data.num_workers:
-                return self._fetcher[epoch, index, indices, micro]
+                return self._fetcher[self._task(epoch, index, indices, micro)]
             # The micro-batch size fell after the workers got this batch. The dataset may work only inside a worker.
             with closing(WorkerPool(self.data, self._fetcher, count=1)) as pool:
-                return next(pool.start(self._worker_seed(epoch), [(epoch, index, indices, micro)]))
+                return next(pool.start(self._worker_seed(epoch), [self._task(epoch, index, indices, micro)]))
 
         if self._by_index:
             return self._from_pieces(index, len(indices), load, micro)
@@ -121,17 +151,17 @@ class IndexedSource(Source):
         return batch
 
     def _from_workers(self, epoch: int, batches: Iterator[tuple[int, Any]], micro: MicroBatchSize) -> Iterator[Batch]:
-        pending: deque[Task] = deque()
+        pending: deque[tuple[int, Any, Any]] = deque()
 
         def tasks() -> Iterator[Task]:
             for index, indices in batches:
-                pending.append((epoch, index, indices, micro()))
-                yield pending[-1]
+                pending.append((index, indices, micro()))
+                yield self._task(epoch, *pending[-1])
 
         workers = self._workers = self._workers or WorkerPool(self.data, self._fetcher)
         try:
             for loaded in workers.start(self._worker_seed(epoch), tasks()):
-                _, index, indices, cut_for = pending.popleft()
+                index, indices, cut_for = pending.popleft()
                 yield self._batch(epoch, index, indices, micro(), (cut_for, loaded))
         finally:
             workers.end_pass()
@@ -149,16 +179,17 @@ class DatasetFetcher:
         self._seed, self._sampler_seed, self._training = config.seed, config.sampler_seed, config.training
         self._device = None if loader.num_workers else config.world.device  # a forked worker cannot use it
         self._epoch: int | None = None
+        self._tokens: Tokens | None = None
         self._collator = Collator(loader.collate_fn, self.dataset, config.watched())
 
-    def begin(self, loader: DataLoader[Any], config: SourceConfig, epoch: int) -> None:
-        """Starts a pass in the main process, whose dataset has been told the epoch."""
+    def begin(self, loader: DataLoader[Any], config: SourceConfig, epoch: int, tokens: Tokens | None) -> None:
+        """Starts a pass in the main process, whose dataset has been told the epoch. `tokens` has a function."""
         in_threads = config.data_rank.world_size > 1 and shares_process(config.world)  # each draws from one generator
-        self._epoch = epoch
+        self._epoch, self._tokens = epoch, tokens
         self._collator.begin(loader.collate_fn, config.watched(restarted=in_threads))
 
     def __getitem__(self, task: Task) -> list[Collated]:
-        epoch, index, indices, micro = task
+        epoch, index, indices, micro, measure = task
         if epoch != self._epoch and self._training:  # a persistent worker has its own copy of the dataset
             self._epoch = epoch
             set_epoch(self.dataset, epoch, self._sampler_seed)
@@ -168,11 +199,40 @@ class DatasetFetcher:
                 return [self._collator.whole(partial(self._samples, indices), seed)]
             if not indices:
                 return []
+            if self._tokens:
+                return self._by_samples(self._tokens, indices, seed)
+            if isinstance(micro, SortedCut):
+                return self._by_lengths(micro, micro.arrange(indices), seed, measure)
             return self._collator.pieces(
                 lambda a, b: self._samples(indices[a:b]), seed, len(indices), micro, self._rank
             )
         except StopIteration as error:  # a loader would take it for the epoch's end
             raise RuntimeError("The dataset or the collate function raised StopIteration.") from error
+
+    def _by_samples(self, tokens: Tokens, indices: Any, seed: Seed) -> list[Collated]:
+        """Every rank reads the whole batch under one seed, so all find the same lengths, even after augmentation."""
+        whole = self._collator.samples(partial(self._samples, indices), seed)
+        if not isinstance(whole.data, list) or len(whole.data) != len(indices):
+            raise DataError(
+                "The function of Tokens takes single samples, but the dataset's __getitems__ does not return a list "
+                "with one for each index. Give Tokens a sequence of lengths by dataset index."
+            )
+        cut = cut_samples(tokens, whole.data)
+        samples = cut.arrange(whole.data)
+        first, *others = self._collator.pieces(lambda a, b: samples[a:b], seed, len(samples), cut, self._rank)
+        return [first._replace(warnings=first.warnings + whole.warnings), *others]
+
+    def _by_lengths(self, cut: SortedCut, indices: list[Any], seed: Seed, measure: bool) -> list[Collated]:
+        measured: dict[int, Any] = {}
+
+        def read(start: int, stop: int) -> Any:
+            samples = self._samples(indices[start:stop])
+            if measure and isinstance(samples, list) and len(samples) == stop - start:
+                measured.update((k, sizes_of(each)) for k, each in enumerate(samples, start) if not is_missing(each))
+            return samples
+
+        first, *others = self._collator.pieces(read, seed, len(indices), cut, self._rank)
+        return [first._replace(measured=[(cut.lengths[k], sizes) for k, sizes in measured.items()]), *others]
 
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset

@@ -25,17 +25,48 @@ class Span(NamedTuple):
     stop: int
 
 
+class Rows(NamedTuple):
+    """The samples of a piece that was cut by length: where each stands in the batch, ascending, and its length."""
+
+    rows: Sequence[int]
+    lengths: Sequence[int]
+
+
+class SortedCut(NamedTuple):
+    """One batch, cut by length."""
+
+    order: list[int]
+    """The batch's rows, piece after piece."""
+    lengths: list[int]
+    """In that order."""
+    spans: tuple[Span, ...]
+    """Each piece's range in that order."""
+
+    def arrange(self, samples: Sequence[Any]) -> list[Any]:
+        return [samples[row] for row in self.order]
+
+    def rows_of(self, span: Span, kept: Sequence[int] | None = None) -> Rows:
+        """`kept` are the places in the piece of those samples that were not dropped."""
+        places = range(span.start, span.stop) if kept is None else [span.start + k for k in kept]
+        return Rows([self.order[k] for k in places], [self.lengths[k] for k in places])
+
+
 Load = Callable[[], Any]
 Fetch = Callable[[Sequence[Span]], list[Load]]
 MicroBatchSize = Callable[[], Any]
-Place = int
-"""Where a piece's samples stand in their batch."""
+"""Returns a number, a `Tokens` or None."""
+Place = int | Rows
+"""Where a piece's samples stand in their batch: from an offset on, or in these rows."""
+
+
+def first_row(place: Place) -> int:
+    return place.rows[0] if isinstance(place, Rows) else place
 
 
 @dataclass(slots=True)
 class Piece:
     number: int
-    offset: int
+    place: Place
     size: int
     """Its samples, less those that the collate function dropped."""
     filler: bool
@@ -44,8 +75,8 @@ class Piece:
     """Returns the data on the device. Each call gives the same values, in a copy that the step may edit."""
 
     @property
-    def place(self) -> Place:
-        return self.offset
+    def offset(self) -> int:
+        return first_row(self.place)
 
 
 @dataclass(slots=True)
@@ -75,6 +106,14 @@ def assign_spans(size: int, micro_batch_size: int | None, data_rank: DataRank) -
     return count, tuple(_span(size, count, k) for k in own or [0]), len(own)
 
 
+def deal(size: int, cut: int | SortedCut | None, data_rank: DataRank) -> tuple[int, tuple[Span, ...], int]:
+    """As `assign_spans`, also for a batch that is cut by length."""
+    if not isinstance(cut, SortedCut):
+        return assign_spans(size, cut, data_rank)
+    own = cut.spans[data_rank.rank :: data_rank.world_size]
+    return len(cut.spans), own or cut.spans[:1], len(own)
+
+
 def all_spans(size: int, count: int) -> list[Span]:
     return [_span(size, count, k) for k in range(count)]
 
@@ -84,11 +123,15 @@ def _span(size: int, count: int, k: int) -> Span:
     return Span(k, k * short + min(k, longer), (k + 1) * short + min(k + 1, longer))
 
 
-def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, micro_batch_size: int | None) -> Batch:
+def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, cut: int | SortedCut | None) -> Batch:
+    """`cut` is a micro-batch size, or a `SortedCut` in whose order `fetch` has the samples."""
     check_not_empty(index, size)
-    count, spans, own = assign_spans(size, micro_batch_size, data_rank)
+    count, spans, own = deal(size, cut, data_rank)
     loads = fetch(spans)
     pieces = [Piece(k, start, stop - start, not own, loads[i]) for i, (k, start, stop) in enumerate(spans)]
+    if isinstance(cut, SortedCut):
+        for piece, span in zip(pieces, spans, strict=True):
+            piece.place = cut.rows_of(span)
     if len(pieces) * data_rank.world_size < count:
         pieces.append(filler_for(pieces[0]))
     return Batch(index, size, count, pieces, partial(make_batch, index, size, fetch, data_rank))
@@ -100,4 +143,4 @@ def check_not_empty(index: int, size: int) -> None:
 
 
 def filler_for(piece: Piece) -> Piece:
-    return Piece(piece.number, piece.offset, piece.size, True, piece.load)
+    return Piece(piece.number, piece.place, piece.size, True, piece.load)

@@ -146,7 +146,7 @@ class CudaPrefetcher:
                 load = partial(self._wait, map_batch(self._copy, data, _moves_later), self._stream.record_event())
             else:
                 load = partial(self._load_late, piece.load)
-            pieces.append(Piece(piece.number, piece.offset, piece.size, piece.filler, load))
+            pieces.append(Piece(piece.number, piece.place, piece.size, piece.filler, load))
         return Batch(batch.index, batch.size, batch.count, pieces, lambda size: self._prefetch(batch.recut(size)))
 
     def _copy(self, value: Any) -> Any:

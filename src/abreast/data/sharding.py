@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from abreast.comm import World
-from abreast.data.pieces import Batch, Pass, Piece, filler_for
+from abreast.data.pieces import Batch, Pass, Piece, Place, Rows, filler_for
 from abreast.data.transfer import to_device
 
 
@@ -44,7 +44,7 @@ class ShardMerger:
         rank = self._world.rank
         sizes, counts = zip(*self._world.all_gather_object((own.size, own.count)), strict=True)
         number, offset = sum(counts[:rank]), sum(sizes[:rank])
-        pieces = [Piece(number + p.number, offset + p.offset, p.size, p.filler, p.load) for p in own.pieces]
+        pieces = [Piece(number + p.number, _shifted(p.place, offset), p.size, p.filler, p.load) for p in own.pieces]
         if pieces:
             self._filler = pieces[0]
         if active := [k for k, size in enumerate(sizes) if size]:
@@ -63,3 +63,7 @@ class ShardMerger:
     def _recut(self, index: int, own: Batch, micro_batch_size: int | None) -> Batch:
         self._without_filler = set(range(self._world.size))  # an earlier filler is too large now
         return self._merge(index, own.recut(micro_batch_size))
+
+
+def _shifted(place: Place, offset: int) -> Place:
+    return place._replace(rows=[offset + row for row in place.rows]) if isinstance(place, Rows) else offset + place

@@ -13,6 +13,7 @@ from abreast.data.checks import length_of
 from abreast.data.collated import Cut
 from abreast.data.collating import Collated, Watched
 from abreast.data.fingerprint import digest_contents, digest_values
+from abreast.data.lengths import LengthChecks
 from abreast.data.one_process import OneProcess
 from abreast.data.pieces import (
     Batch,
@@ -22,12 +23,14 @@ from abreast.data.pieces import (
     Pass,
     Piece,
     Span,
-    assign_spans,
     check_not_empty,
+    deal,
     filler_for,
     make_batch,
 )
+from abreast.data.tokens import Tokens
 from abreast.data.workers import WorkerPool
+from abreast.errors import DataError
 
 
 @dataclass(slots=True)
@@ -75,10 +78,19 @@ class Source:
         self.data, self.config = data, config
         self.view: AbstractContextManager[None] = OneProcess(data) if config.hide_ranks else nullcontext()
         """The context in which the data's own code runs."""
+        self.length_checks = LengthChecks(config.world, shared=config.data_rank.world_size > 1)
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         """One pass, from batch `start` on. `saved` is what `state` returned at `saved_batch`, or None."""
         raise NotImplementedError
+
+    def check_tokens(self, tokens: Tokens) -> None:
+        """Raises DataError unless this source's batches can be cut by these lengths."""
+        raise DataError(
+            "Tokens pads each piece to its own length, so it needs the samples before they are collated, and this "
+            "data yields whole batches. Pass a plain DataLoader with a batch_size or a batch_sampler, whose collate_fn "
+            "pads, or give micro_batch_size a number."
+        )
 
     def length(self) -> int | None:
         with self.view:
@@ -122,16 +134,20 @@ class Source:
                 "size=..., cut=...)."
             )
 
-    def _from_pieces(
-        self, index: int, size: int, load: Callable[[int | None], Sequence[Collated]], micro: int | None
-    ) -> Batch:
+    def _from_pieces(self, index: int, size: int, load: Callable[[Any], Sequence[Collated]], micro: Any) -> Batch:
         """`load` collates this rank's pieces for a micro-batch size."""
         check_not_empty(index, size)
-        rank, deliver, pieces = self.config.data_rank, self.config.deliver, []
-        count, spans, own = assign_spans(size, micro, rank)
-        for span, piece in zip(spans, load(micro), strict=True):
+        rank, deliver, pieces, loaded = self.config.data_rank, self.config.deliver, [], load(micro)
+        cut = loaded[0].cut
+        count, spans, own = deal(size, cut or micro, rank)
+        if cut:
+            self.length_checks.note(index, cut, (own and loaded[0].measured) or [])
+        for span, piece in zip(spans, loaded, strict=True):
             data = self._unpack(piece) if piece.warnings else piece.data
-            pieces.append(Piece(span.number, span.start, piece.size, piece.filler or not own, partial(deliver, data)))
+            place = cut.rows_of(span, piece.kept) if cut else span.start
+            if cut and piece.filler:  # it holds another piece's samples
+                place = cut.rows_of(span, [0] * piece.size)
+            pieces.append(Piece(span.number, place, piece.size, piece.filler or not own, partial(deliver, data)))
         if len(pieces) * rank.world_size < count:
             pieces.append(filler_for(pieces[0]))
         return Batch(index, size, count, pieces, partial(self._from_pieces, index, size, load))

@@ -23,7 +23,9 @@ from abreast.data.references import reachable
 from abreast.data.samplers import epoch_takers, samplers_in, set_epoch
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import once_per_process
+from abreast.data.tokens import USE_FUNCTION, Tokens, cut_samples
 from abreast.data.workers import WorkerPool
+from abreast.errors import DataError
 from abreast.rng import LOADING, OWN_GENERATOR, STREAM, WORKER, derive, own_generators_seeded, seed_all
 
 
@@ -46,7 +48,7 @@ class Stream(NamedTuple):
         return cls(loader.dataset, config.seed, device, *options)
 
     def collate(
-        self, collator: Collator, samples: list[Any], path: tuple[int, ...], cut: tuple[int | None, DataRank] | None
+        self, collator: Collator, samples: list[Any], path: tuple[int, ...], cut: tuple[Any, DataRank] | None
     ) -> list[Collated]:
         """This rank's pieces for `cut`, a micro-batch size and a rank, or without it the whole batch."""
 
@@ -55,7 +57,10 @@ class Stream(NamedTuple):
 
         if self.collate_fn is None:
             return [Collated(samples[0], 0)]
-        if self.collate_fn is default_collate and self.batch_size:  # it draws no random numbers, and drops nothing
+        if cut and isinstance(cut[0], Tokens):
+            by_length = cut_samples(cut[0], samples)
+            samples, cut = by_length.arrange(samples), (by_length, cut[1])
+        elif self.collate_fn is default_collate and self.batch_size:  # it draws no random numbers, and drops nothing
             spans = assign_spans(len(samples), *cut)[1] if cut else [Span(0, 0, len(samples))]
             return [Collated(default_collate(samples[start:stop]), stop - start) for _, start, stop in spans]
         if cut is None:
@@ -154,10 +159,19 @@ def _is_other(
     return source.peek(epoch) != digest
 
 
-class StreamSource(Source):
-    """A stream that is read in this process."""
-
+class _Streamed(Source):
     reads_ahead = False
+    _by_sample: bool
+
+    def check_tokens(self, tokens: Tokens) -> None:
+        if not self._by_sample:
+            super().check_tokens(tokens)
+        if not callable(tokens.lengths):
+            raise DataError(f"A stream has no indices to look up in a sequence of lengths. {USE_FUNCTION}")
+
+
+class StreamSource(_Streamed):
+    """A stream that is read in this process."""
 
     def __init__(self, data: Any, config: SourceConfig, stream: Stream, *, by_sample: bool) -> None:
         super().__init__(data, config)
@@ -295,10 +309,9 @@ class _StreamFetcher(IterableDataset[Any]):
             yield _WorkerBatch(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
 
 
-class WorkerStreamSource(Source):
+class WorkerStreamSource(_Streamed):
     """An IterableDataset that is read by loader workers."""
 
-    reads_ahead = False
     _fetcher: _StreamFetcher
 
     def __init__(self, data: DataLoader[Any], config: SourceConfig, *, by_sample: bool) -> None:
@@ -341,8 +354,8 @@ class WorkerStreamSource(Source):
 
         def load(micro: int | None) -> list[Collated]:
             current: Any = loaded
-            rank = self.config.data_rank
-            if assign_spans(loaded.size, micro, rank)[1] != assign_spans(loaded.size, cut_for, rank)[1]:
+            size, rank = loaded.size, self.config.data_rank
+            if micro != cut_for and assign_spans(size, micro, rank)[1] != assign_spans(size, cut_for, rank)[1]:
                 # The micro-batch size fell, and the uncollated samples stayed in the worker: read them again.
                 exact = any(at.states) and not self.config.quick_resume
                 self._seek(epoch, at if exact else self._opened_at, at.batches, micro)

@@ -2,17 +2,134 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from abreast.data.pieces import SortedCut, Span
+from abreast.errors import DataError, check_count
+
+USE_FUNCTION = 'Give Tokens a function of a sample, such as lambda sample: len(sample["input_ids"]).'
 
 
 class Tokens:
     """A `micro_batch_size`: pieces of similar length, each of at most `budget` tokens when padded.
 
     Args:
-        budget: The most that a piece's number of samples times its longest length may be.
-        lengths: The samples' lengths by dataset index, or a function of a sample.
+        budget: The most that a piece's number of samples times its longest length may be. A longer sample is a piece
+            of its own.
+        lengths: The samples' lengths, in tokens, frames or nodes: a sequence by the index of the training dataset, or
+            a function of a sample. Only a function serves streams and other datasets too.
+
+    Returns:
+        A value for the `micro_batch_size` of a Trainer or an Engine.
+
+    Example:
+        abreast.Trainer(model, optimizer, step, micro_batch_size=Tokens(4096, lambda sample: len(sample["input_ids"])))
     """
 
-    def __init__(self, budget: int, lengths: Sequence[int] | Callable[[Any], int]) -> None:
-        self.budget, self.lengths = budget, lengths
+    def __init__(self, budget: int, lengths: Sequence[int] | np.ndarray | Tensor | Callable[[Any], int]) -> None:
+        check_count("The budget of Tokens", budget)
+        self.budget = int(budget)
+        self.lengths: np.ndarray | Callable[[Any], int] = lengths if callable(lengths) else _as_array(lengths)
+
+    def __repr__(self) -> str:
+        return f"Tokens({self.budget}, {'a function' if callable(self.lengths) else f'{len(self.lengths)} lengths'})"
+
+
+def _as_array(lengths: Any) -> np.ndarray:
+    if isinstance(lengths, (str, bytes, Mapping)) or not hasattr(lengths, "__getitem__"):
+        raise TypeError(
+            f"The lengths of Tokens are a sequence by dataset index or a function of a sample, not a "
+            f"{type(lengths).__name__}."
+        )
+    if type(lengths).__module__.startswith("datasets."):  # a column, which is slow to read item by item
+        lengths = lengths[:]
+    return _whole_numbers(lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths, "at index {}")
+
+
+def _whole_numbers(values: Any, where: str) -> np.ndarray:
+    try:
+        array = np.array(values)
+    except ValueError:  # the samples themselves, say
+        array = np.array(None)
+    if array.ndim != 1 or not len(array) or array.dtype.kind not in "iuf":
+        raise DataError(f"Tokens needs one whole number for each sample, but its lengths are {values!r:.80}.")
+    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0) | (array != array.round()))):
+        raise DataError(
+            f"Tokens got the length {array[bad[0]]} {where.format(bad[0])}. A length is a whole number of at least 0: "
+            "count tokens, frames or nodes."
+        )
+    return array.astype(np.int64)
+
+
+def is_missing(sample: Any) -> bool:
+    """Whether this stands for a sample that could not be read, which the collate function drops."""
+    return sample is None or (type(sample) in (tuple, list) and all(value is None for value in sample))
+
+
+def cut_samples(tokens: Tokens, samples: Sequence[Any]) -> SortedCut:
+    """For lengths that are a function."""
+    assert callable(tokens.lengths)
+    lengths = [0 if is_missing(sample) else tokens.lengths(sample) for sample in samples]
+    return cut_by_length(_whole_numbers(lengths, "from its function").tolist(), tokens.budget)
+
+
+def cut_indices(tokens: Tokens, indices: Sequence[Any]) -> SortedCut:
+    """For lengths that are a sequence."""
+    assert not callable(tokens.lengths)
+    chosen, count = np.array(indices, dtype=object), len(tokens.lengths)
+    for index in indices:
+        if not hasattr(index, "__index__") or not -count <= index < count:
+            raise DataError(f"The sampler gave the index {index!r}, but Tokens has {count} lengths. {USE_FUNCTION}")
+    return cut_by_length(tokens.lengths[chosen.astype(np.int64)].tolist(), tokens.budget)
+
+
+def cut_by_length(lengths: Sequence[int], budget: int) -> SortedCut:
+    """Pieces of about equal padded size, numbered from the largest down, so that those of a round take equally long.
+
+    The number of ranks plays no part. A piece's samples stay in the data's order.
+    """
+    rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    widths = [max(1, lengths[row]) for row in rows]
+    stops = _even_stops(widths, _piece_count(widths, budget), budget)
+    ranges = sorted(pairwise([0, *stops]), key=lambda pair: (pair[0] - pair[1]) * widths[pair[0]])
+    order = [row for start, stop in ranges for row in sorted(rows[start:stop])]
+    ends = pairwise(accumulate((stop - start for start, stop in ranges), initial=0))
+    return SortedCut(order, [lengths[row] for row in order], tuple(Span(k, *pair) for k, pair in enumerate(ends)))
+
+
+def _piece_count(widths: list[int], budget: int) -> int:
+    """The fewest that fit, rounded up so that the usual numbers of ranks divide it: 1, 2, 4, 6, 8, 12, 16, 20 ..."""
+    fewest = _pieces_needed(widths, 0, budget)
+    unit = 1 if fewest == 1 else 2 if fewest <= 8 else 4
+    return min(len(widths), -(-fewest // unit) * unit)
+
+
+def _pieces_needed(widths: list[int], start: int, limit: int) -> int:
+    """For the samples from `start` on, if no piece of several may exceed `limit`. `widths` descend."""
+    count = 0
+    while start < len(widths):
+        start, count = start + (limit // widths[start] or 1), count + 1
+    return count
+
+
+def _even_stops(widths: list[int], count: int, limit: int) -> list[int]:
+    """Where each of `count` pieces ends. Each is filled up to the lowest limit under which the rest still fit."""
+    stops, start = [], 0
+    for left in range(count, 0, -1):
+        fits = partial(_fits, widths, start, left)
+        if limit and fits(limit - 1):
+            limit = bisect_left(range(limit), True, key=fits)
+        start = min(start + (limit // widths[start] or 1), len(widths) - left + 1)
+        stops.append(start)
+    return stops
+
+
+def _fits(widths: list[int], start: int, count: int, limit: int) -> bool:
+    return _pieces_needed(widths, start, limit) <= count

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from abreast.data.pieces import Place
 from abreast.metrics.base import Metric, ReducibleMetric
 from abreast.metrics.functions import EpochFunction
 from abreast.metrics.torchmetrics_adapter import TorchmetricsAccumulator, is_torchmetrics, read_states
@@ -33,8 +34,8 @@ class MetricCollection:
     def __bool__(self) -> bool:
         return bool(self._accumulators)
 
-    def stage(self, output: Output, order: tuple[int, int], size: int | None = None) -> None:
-        """Takes one piece. `order` is the batch's index and the piece's offset; `size` counts its samples."""
+    def stage(self, output: Output, order: tuple[int, Place], size: int | None = None) -> None:
+        """Takes one piece. `order` is the batch's index and the piece's place; `size` counts its samples."""
         if output.preds is None:
             self._lacked_preds = True
             return
@@ -142,7 +143,7 @@ class MetricAccumulator:
         self._total, self._pending = copy.deepcopy(self._blank), copy.deepcopy(self._blank)
         self._loaded = False
 
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int], size: int | None) -> None:
+    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, Place], size: int | None) -> None:
         if isinstance(self._pending, EpochFunction):
             self._pending.add_piece(preds, target, extra, order, size)
         else:

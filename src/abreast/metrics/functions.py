@@ -7,12 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from abreast.data.concatenate import join
+from abreast.data.order import IN_ORDER, Order, UnknownOrderError
+from abreast.data.pieces import Place, Rows, first_row
 from abreast.metrics.base import ReducibleMetric, detached_copy
-from abreast.tree import map_tensors
+from abreast.tree import leaves, map_tensors
 
 
 class EpochFunction(ReducibleMetric):
@@ -57,14 +60,16 @@ class EpochFunction(ReducibleMetric):
     def update(self, preds: Any, target: Any, extra: Any = None) -> None:
         self.add_piece(preds, target, extra, (0, 0), None)
 
-    def add_piece(self, preds: Any, target: Any, extra: Any, order: tuple[int, int], size: int | None) -> None:
+    def add_piece(self, preds: Any, target: Any, extra: Any, order: tuple[int, Place], size: int | None) -> None:
         """Like `update`, for a piece of `size` samples. `compute` sorts the pieces by `order`."""
         if self._extra_third and extra is None:
             raise self._error(
                 "the function takes a third argument, but there is no Output.extra. Return it from the step."
             )
         values = [preds, target, extra if self._extra_third or self._extra_by_name else None]
-        self._add({"pieces": [[*order, size, *map_tensors(_copy_with_batch_axis, values)]]})
+        batch, place = order
+        rows = [list(map(list, place))] if isinstance(place, Rows) else []  # checkpoints hold plain values
+        self._add({"pieces": [[batch, first_row(place), size, *map_tensors(_copy_with_batch_axis, values), *rows]]})
 
     def merge(self, other: ReducibleMetric) -> None:
         known = len(self._state.get("pieces", ()))
@@ -75,16 +80,32 @@ class EpochFunction(ReducibleMetric):
     def compute(self) -> Any:
         if not self._state:
             return math.nan
-        _, _, sizes, *columns = zip(*sorted(self._state["pieces"], key=lambda piece: piece[:2]), strict=True)
+        pieces = sorted(self._state["pieces"], key=lambda piece: piece[:2])
+        places = [(piece[0], Rows(*piece[6]) if piece[6:] else piece[1]) for piece in pieces]
+        try:
+            return self._on(pieces, Order(places, "its value depends on the order, and the step gave"))
+        except UnknownOrderError:  # as for the tokens under a mask, whose order matters to few functions
+            value = self._on(pieces, IN_ORDER)
+            for others in (pieces[::-1], pieces[1::2] + pieces[::2]):
+                if not np.allclose(_numbers(value), _numbers(self._on(others, IN_ORDER)), rtol=1e-5, equal_nan=True):
+                    raise
+            return value
+
+    def _on(self, pieces: list[Any], order: Order) -> Any:
+        sizes, *columns = zip(*(piece[2:6] for piece in pieces), strict=True)
         with torch.device("cpu"):  # where its arguments are, whatever the default device
-            return self._call(self._function, *(_concatenate(parts, sizes) for parts in columns))
+            return self._call(self._function, *(_concatenate(parts, sizes, order) for parts in columns))
+
+
+def _numbers(value: Any) -> list[float]:
+    return [float(x) for leaf in leaves(value, object) if leaf is not None for x in torch.as_tensor(leaf).flatten()]
 
 
 def _copy_with_batch_axis(tensor: Tensor) -> Tensor:
     return detached_copy(tensor if tensor.ndim else tensor[None])  # squeeze() leaves a piece of one sample no axis
 
 
-def _concatenate(parts: Sequence[Any], sizes: Sequence[Any]) -> Any:
+def _concatenate(parts: Sequence[Any], sizes: Sequence[Any], order: Order) -> Any:
     # Sizes tell a list of samples from a list of fields. A bare tensor may have any rows, such as one per token.
     counted = None not in sizes and not isinstance(parts[0], Tensor)
-    return join([map_tensors(Tensor.cpu, part) for part in parts], sizes if counted else None)
+    return join([map_tensors(Tensor.cpu, part) for part in parts], sizes if counted else None, order)

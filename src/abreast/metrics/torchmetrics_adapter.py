@@ -84,7 +84,7 @@ class TorchmetricsAccumulator:
         members = self._live.children() if _is_collection(self._live) else [self._live]
         self._members = [(member, list(inspect.signature(member.update).parameters)) for member in members]
 
-    def stage(self, preds: Any, target: Any, extra: Any, order: tuple[int, int], size: int | None) -> None:
+    def stage(self, preds: Any, target: Any, extra: Any, order: object, size: int | None) -> None:
         if self._live is None:
             self._start(preds)
         if self._undo is None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from abreast import comm, tree
-from abreast.data.pieces import Piece
+from abreast.data.order import Order
+from abreast.data.pieces import Piece, Place, first_row
 from abreast.errors import SetupError
 from abreast.output import BatchLoss, Output, Position, here
 from abreast.precision import Promoting
@@ -42,7 +43,7 @@ class StepRecords(dict[Hashable, StepRecord]):
 class Share(NamedTuple):
     """What one piece gave. The other ranks get it with a description in place of the tensors."""
 
-    offset: int
+    place: Place
     size: int
     weight: Number
     values: tuple[Any, ...]
@@ -85,7 +86,7 @@ class WholeBatch:
         if not piece.filler:
             values = values if keep_graph else tree.map_tensors(_leaf, values)
             held = closures.fingerprints(fn, self.checks) if self._cut else {}
-            self.shares.append(Share(piece.offset, piece.size, weight, values, held))
+            self.shares.append(Share(piece.place, piece.size, weight, values, held))
 
     def exchange(self, plain_losses: bool, gave_up: bool = False) -> bool:
         """Whether the batch has a BatchLoss to compute. `plain_losses` says that a piece here had an ordinary one.
@@ -146,7 +147,9 @@ class WholeBatch:
             self._runner.world.warn(warning)
         with self._own_collectives():
             pieces = gather(self._group, own, [[share.values for share in report.shares] for report in self._reports])
-        joined = join([pieces[k] for k in sorted(range(len(shares)), key=lambda k: shares[k].offset)])
+        ranked = sorted(range(len(shares)), key=lambda k: first_row(shares[k].place))
+        order = Order([(0, shares[k].place) for k in ranked], "A value of a BatchLoss has")
+        joined = join([pieces[k] for k in ranked], order)
         fn, differing = self._function, closures.differing([share.fingerprints for share in shares])
         if fn is not None and differing and (warning := closures.warning_for(fn, differing)):
             self._runner.world.warn(warning)

@@ -13,7 +13,9 @@ from torch import Tensor
 from abreast import comm
 from abreast.buffers import EvaluatedBuffers
 from abreast.data.concatenate import join, to_host
-from abreast.data.pieces import Batch
+from abreast.data.order import Order
+from abreast.data.pieces import Batch, Place, first_row
+from abreast.data.tokens import Tokens
 from abreast.data.wrappers import Data
 from abreast.errors import SetupError, check_count
 from abreast.metrics.collection import MetricCollection
@@ -28,8 +30,8 @@ from abreast.update.reporting import join_steps
 from abreast.update.runner import ModelRunner
 
 T = TypeVar("T")
-Keep = Callable[[str, Any, tuple[int, int], int, bool], T]
-"""Turns a result into what is kept of it. It gets the step's name, the result, its batch's index with its offset, its
+Keep = Callable[[str, Any, tuple[int, Place], int, bool], T]
+"""Turns a result into what is kept of it. It gets the step's name, the result, its batch's index with its place, its
 number of samples, and whether to take predictions from it: with a BatchLoss either the step or its function gives them.
 """
 NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`."
@@ -44,7 +46,7 @@ def evaluate(runner: ModelRunner, data: Data, limit: int | None, step: Step | No
     metrics, first = MetricCollection(config.metrics), _first_step(runner.state) if step is None else ""
     totals = {name: Means() for name in steps}
 
-    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> tuple[str, Means]:
+    def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> tuple[str, Means]:
         means = Means()
         if (output := as_output(result)) is not None:
             weight = weight_of(output, size, runtime, runtime.reads_are_free)
@@ -75,7 +77,7 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
         check_count("seed", seed, least=0)
     runner.bring(function)
 
-    def keep(name: str, result: Any, place: tuple[int, int], size: int, predicts: bool) -> tuple[Any, Any, int]:
+    def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> tuple[Any, Any, int]:
         result = result if predicts else None
         if function is None and result is not None:
             result = result.preds if isinstance(result, Output) else None
@@ -90,8 +92,19 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
         parts = [part for kept in batches for part in kept if part[1] is not None]
     if group.size > 1:
         parts = [part for ranks_parts in group.all_gather_object(parts) for part in ranks_parts]
-    parts.sort(key=lambda part: part[0])
-    return join([result for _, result, _ in parts], [size for _, _, size in parts]) if parts else None
+    if not parts:
+        return None
+    places, results, sizes = zip(*sorted(parts, key=lambda part: (part[0][0], first_row(part[0][1]))), strict=True)
+    return join(results, sizes, Order(places, "predict got"))
+
+
+def _size_for_other_data(state: TrainState) -> int | None:
+    """A sequence of lengths is the training data's. Other data is cut as if each sample were as long as its longest."""
+    size = state.micro_batch_size
+    trains = state.optimizers or (state.data_fingerprint is not None and not state.resumed)
+    if isinstance(size, Tokens) and not callable(size.lengths) and trains:
+        return size.budget // max(1, int(size.lengths.max())) or 1
+    return None
 
 
 def _first_step(state: TrainState) -> str:
@@ -129,7 +142,8 @@ def _batches(
         stack.enter_context(state.evaluating())
         stack.enter_context(torch.no_grad())
         buffers = runner.buffers.evaluated()
-        for batch in islice(feed.batches(0, micro_batch_size=lambda: state.micro_batch_size), limit):
+        fixed = _size_for_other_data(state)
+        for batch in islice(feed.batches(0, micro_batch_size=lambda: fixed or state.micro_batch_size), limit):
             if state.before_evaluating:
                 state.before_evaluating()
             while (kept := _attempt(runner, batch, steps, keep, records, buffers)) is None:
@@ -155,7 +169,7 @@ def _attempt(
     try:
         for piece in batch.pieces:
             position = Position(
-                state.step, state.current_epoch, False, piece.number, piece.offset, piece.size, piece.filler
+                state.step, state.current_epoch, False, piece.number, piece.place, piece.size, piece.filler
             )
             position.in_batch(batch.size)
             for turn, (name, function) in enumerate(steps.items()):
@@ -170,7 +184,7 @@ def _attempt(
                 elif result is not None:
                     plain.add(name)
                 if not piece.filler:
-                    kept.append(keep(name, result, (batch.index, piece.offset), piece.size, predicts))
+                    kept.append(keep(name, result, (batch.index, piece.place), piece.size, predicts))
             buffers.collect(piece.number, 0 if piece.filler else piece.size)
             runner.runtime.launch()
     except RuntimeError as error:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from abreast import tree
 from abreast.comm import World
+from abreast.data.order import IN_ORDER, Order
 from abreast.errors import DataError
 from abreast.output import BatchLoss, Output, as_output
 
@@ -68,37 +69,37 @@ def gather(world: World, own: Sequence[Any], described: Sequence[Sequence[Any]])
     return [values for pieces in by_rank for values in pieces]
 
 
-def join(pieces: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
-    """The arguments of `fn`, from the values of each piece in the data's order. Its tensors are copies."""
+def join(pieces: Sequence[tuple[Any, ...]], order: Order = IN_ORDER) -> tuple[Any, ...]:
+    """The arguments of `fn`, from the values of each piece, in the order of their first rows. Tensors are copies."""
     if len(counts := {len(values) for values in pieces}) > 1:
         raise DataError(f"The pieces of a batch gave BatchLoss {sorted(counts)} values. Give the same ones for each.")
     tensors = tree.tensors(pieces[0])
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() >= 4]
     # A Python number has no dtype or device of its own, so it takes those of the tensors beside it.
     like = torch.empty(0, dtype=max(floats, key=lambda dtype: dtype.itemsize, default=None), device=_device(tensors))
-    return tuple(_join(column, f"value {k + 1}", like) for k, column in enumerate(zip(*pieces, strict=True)))
+    return tuple(_join(column, f"value {k + 1}", like, order) for k, column in enumerate(zip(*pieces, strict=True)))
 
 
 def _device(tensors: list[Tensor]) -> torch.device | None:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device if tensors else None)
 
 
-def _join(parts: Sequence[Any], name: str, like: Tensor) -> Any:
+def _join(parts: Sequence[Any], name: str, like: Tensor, order: Order) -> Any:
     first = parts[0]
     if all(part is None for part in parts):
         return None
     if all(isinstance(part, list) for part in parts):
-        return [tree.map_tensors(Tensor.clone, item) for part in parts for item in part]
+        return order.restore([tree.map_tensors(Tensor.clone, item) for part in parts for item in part], parts)
     if all(isinstance(part, np.ndarray) and part.ndim for part in parts):
         if len({part.shape[1:] for part in parts}) == 1:
-            return np.concatenate(parts)
+            return order.restore(np.concatenate(parts), parts)
     elif all(isinstance(part, (Tensor, Real, np.bool_)) for part in parts):
         rows = [torch.atleast_1d(_as_tensor(part, like)) for part in parts]
         if len({row.shape[1:] for row in rows}) == 1:
-            return torch.cat(rows)
+            return order.restore(torch.cat(rows), rows)
     elif (keys := _keys(first)) is not None and all(_keys(part) == keys for part in parts):
         columns = zip(*(tree.children(part) or () for part in parts), strict=True)
-        joined = [_join(column, f"{name}[{key!r}]", like) for key, column in zip(keys, columns, strict=True)]
+        joined = [_join(column, f"{name}[{key!r}]", like, order) for key, column in zip(keys, columns, strict=True)]
         return tree.rebuild(first, joined)
     shown = ", ".join(map(_show, parts[:MOST_SHOWN])) + ", ..." * (len(parts) > MOST_SHOWN)
     raise DataError(

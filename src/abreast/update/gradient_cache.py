@@ -17,7 +17,7 @@ from torch import Tensor
 from abreast import comm, tree
 from abreast._torch import BatchNorm
 from abreast.buffers import Buffers, BufferSnapshot, Slot
-from abreast.data.pieces import Piece
+from abreast.data.pieces import Piece, Place, first_row
 from abreast.errors import SetupError
 from abreast.optim.gradients import scaled
 from abreast.output import TRAINING, BatchLoss, Output, checked_loss
@@ -30,8 +30,8 @@ from abreast.update.gather import has_predictions
 from abreast.update.runner import ModelRunner
 from abreast.update.work import Work
 
-Stage = Callable[[Work, Output, int, int, StepStats], None]
-"""Gives the metrics an output, with the offset and the number of its samples."""
+Stage = Callable[[Work, Output, Place, int, StepStats], None]
+"""Gives the metrics an output, with the place and the number of its samples."""
 UNREPEATABLE = (
     "A piece gave other values when it ran again for the gradient of its BatchLoss{}. Draw random numbers from the "
     "global generators, and keep state in buffers, since abreast restores those."
@@ -107,7 +107,7 @@ class GradientCache:
             self._stats.means.add_logs(output.logs, weight, runtime)
             if has_predictions(output):
                 rest = Output(None, output.preds, output.target, output.weight, output.logs, output.extra)
-                self._stage(work, rest, piece.offset, piece.size, self._stats)
+                self._stage(work, rest, piece.place, piece.size, self._stats)
 
     def _compute(self, piece: Piece, scale: Number) -> Tensor | None:
         """This rank's part of the whole batch's loss."""
@@ -141,7 +141,7 @@ class GradientCache:
         """A scalar whose backward pass gives the piece's values the gradient that they had in the batch's loss."""
         if piece.filler:  # the collate function dropped all of its samples
             return None
-        share = next((share for share in self._whole.shares if share.offset == piece.offset), None)
+        share = next((share for share in self._whole.shares if first_row(share.place) == piece.offset), None)
         leaves, values = (tree.tensors(each.values) if each is not None else [] for each in (share, loss))
         if [leaf.shape for leaf in leaves] != [value.shape for value in values]:
             raise SetupError(UNREPEATABLE.format(""))

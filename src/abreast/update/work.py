@@ -38,5 +38,5 @@ class Work:
     """Whether this pass only looks for what is not finite."""
 
     def position(self, piece: Piece) -> Position:
-        position = Position(self.step, self.epoch, True, piece.number, piece.offset, piece.size, piece.filler)
+        position = Position(self.step, self.epoch, True, piece.number, piece.place, piece.size, piece.filler)
         return position.in_batch(self.batch.size)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from abreast import _torch
 from abreast.batchnorm import _Synced
+from abreast.data.tokens import Tokens
 from abreast.state import TrainState
 from abreast.verify import compare
 from abreast.verify.attributes import Attribute, culprit
@@ -150,7 +151,7 @@ class Diagnosis:
             exact, causes = False, [*causes, Cause("workers")]
 
         random = self._find_randomness(setup)
-        if "collate" in random and self._works(whole := setup._replace(collate_whole=True)):
+        if "collate" in random and self._works(whole := self._collated_whole(setup)):
             setup = whole
         if suspected and (of_cut := self._find_cut_causes(setup)):
             # Weights that fit what the workers compute need not fit what this process does.
@@ -271,8 +272,8 @@ class Diagnosis:
         plain, cut = self.lab.plain(still), self.cut(still)
         if len(plain) <= gap[0].step or len(cut) <= gap[0].step:  # the step cannot be looked into
             return causes
-        whole = setup._replace(collate_whole=True)
-        if self.loads_pieces and self._works(whole) and self._differences(self.cut(whole), self.cut(setup)):
+        whole = self._collated_whole(setup)
+        if self.loads_pieces and not setup.collate_whole and self._works(whole) and self._collating_matters(setup):
             task = next(iter(plain[gap[0].step].pieces), ("", 0))[0]
             ones, others = (each[gap[0].step].traces_of(task) for each in (plain, cut))
             name = "padding" if differs(ones, others, BATCH, self.tolerance.activations) is None else "collate"
@@ -284,6 +285,21 @@ class Diagnosis:
                 self.undecided = "Some of the run's randomness or state could not be set aside."
                 return proved
         return self._blame_layers(still, causes)
+
+    def _collated_whole(self, setup: Setup) -> Setup:
+        """A batch that is collated whole cannot be cut by length."""
+        by_length = isinstance(setup.micro_batch_size, Tokens)
+        size = self._piece_size() if by_length else setup.micro_batch_size
+        return setup._replace(collate_whole=True, micro_batch_size=size)
+
+    def _collating_matters(self, setup: Setup) -> bool:
+        """Whether the same pieces give another result when they are cut from a collated batch."""
+        by_length = isinstance(setup.micro_batch_size, Tokens)
+        for size in (self._piece_size(), 1) if by_length else (setup.micro_batch_size,):  # one alone has no padding
+            whole, own = (self.cut(setup._replace(micro_batch_size=size, collate_whole=x)) for x in (True, False))
+            if not (error_in(whole) or error_in(own)) and self._differences(whole, own):
+                return True
+        return False
 
     def _draws_line_up(self, setup: Setup) -> bool:
         """Whether each sample surely got the same stand-ins in its piece as in the whole batch."""

@@ -29,7 +29,7 @@ _PYTHON = ("random", "uniform", "gauss", "normalvariate", "betavariate", "randin
 class Draws:
     """While `installed`, it replaces what torch, NumPy and Python draw for the samples that `rows` names."""
 
-    def __init__(self, pattern: str, rows: Callable[[], range | None]) -> None:
+    def __init__(self, pattern: str, rows: Callable[[], Sequence[int] | None]) -> None:
         self._pattern, self._rows, self._installed = pattern, rows, False
         self.count = 0
         """The draws since the step was called."""
@@ -73,7 +73,7 @@ class Draws:
         by_sample = self._pattern == "by sample" and rows is not None and tuple(shape[:1]) == (len(rows),)
         self.layouts.append((by_sample, 0 if by_sample or len(shape) < 2 else shape[-1]))
         if by_sample and rows is not None:
-            row = torch.arange(rows.start, rows.stop).to(row).view(-1, *[1] * (len(shape) - 1))
+            row = torch.tensor(rows).to(row).view(-1, *[1] * (len(shape) - 1))
         if self._pattern != "flat" and len(shape) > 1:
             column = torch.arange(shape[-1]).to(column)
         mixed = 0.3 + row * 0.618034 + column * 0.414214 + row * (row + column) * column * 0.732051

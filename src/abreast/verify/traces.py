@@ -49,17 +49,20 @@ class Checksum(NamedTuple):
     numel: int
     sums: np.ndarray
     """Of the sizes and of the values: a row for each sample if the first axis looks like the samples, else one."""
+    rows: Sequence[int] = ()
+    """Where those samples stand in the batch."""
 
 
 Trace = dict[Site, list[Checksum]]
 
 
-def checksums(values: Any, samples: int, integers: bool = False) -> list[Checksum]:
+def checksums(values: Any, rows: Sequence[int], integers: bool = False) -> list[Checksum]:
     """Integers are left out unless asked for, since indices into a piece rightly depend on the cut."""
     found = []
     for tensor in tensors(values):
         if not tensor.is_nested and tensor.numel() and (integers or tensor.is_floating_point()):
-            found.append(Checksum(tensor.numel(), _row_sums(tensor, samples if tensor.shape[:1] == (samples,) else 1)))
+            own = rows if tensor.shape[:1] == (len(rows),) else ()
+            found.append(Checksum(tensor.numel(), _row_sums(tensor, len(own) or 1), own))
     return found
 
 
@@ -74,14 +77,14 @@ def _row_sums(tensor: Tensor, count: int) -> np.ndarray:
 
 
 @contextmanager
-def tracing(module: nn.Module, batch: Any, samples: int) -> Iterator[Trace]:
+def tracing(module: nn.Module, batch: Any, rows: Sequence[int]) -> Iterator[Trace]:
     """What goes into and comes out of each layer, in the order in which that happens."""
-    trace = {BATCH: checksums(batch, samples, integers=True)}
+    trace = {BATCH: checksums(batch, rows, integers=True)}
     calls: dict[tuple[str, str], int] = {}
 
     def note(name: str, side: str, layer: nn.Module, *values: Any) -> None:
         calls[name, side] = call = calls.get((name, side), -1) + 1
-        trace[Site(name, call, side)] = checksums(values[1:] if side == "output" else values, samples)
+        trace[Site(name, call, side)] = checksums(values[1:] if side == "output" else values, rows)
 
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
@@ -91,6 +94,11 @@ def tracing(module: nn.Module, batch: Any, samples: int) -> Iterator[Trace]:
         yield trace
 
 
+def _in_order(pieces: Sequence[Checksum]) -> np.ndarray:
+    sums, rows = np.concatenate([each.sums for each in pieces]), [row for each in pieces for row in each.rows]
+    return sums[np.argsort(rows, kind="stable")] if len(rows) == len(sums) else sums
+
+
 def differs(ones: Sequence[Trace], others: Sequence[Trace], site: Site, tolerance: float) -> bool | None:
     """Compares two cuts of one batch. None where they differ only in shape, as pieces with their own padding do."""
     sides = [[trace[site] for trace in traces if site in trace] for traces in (ones, others)]
@@ -98,7 +106,7 @@ def differs(ones: Sequence[Trace], others: Sequence[Trace], site: Site, toleranc
         return None
     verdict: bool | None = False
     for pair in zip(*(zip(*side, strict=True) for side in sides), strict=True):
-        one, other = (np.concatenate([checksum.sums for checksum in side]) for side in pair)
+        one, other = map(_in_order, pair)
         if len({sum(checksum.numel for checksum in side) for side in pair}) > 1:
             verdict = None
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from abreast import _torch, comm, tree
 from abreast.batchnorm import sync_batchnorm
 from abreast.comm import World
+from abreast.data.tokens import Tokens
 from abreast.data.transfer import copy_batch
 from abreast.errors import AbreastWarning
 from abreast.optim.gradients import parameters_of
@@ -39,7 +40,7 @@ from abreast.verify.traces import LOSS, Site, Trace, checksums, sketch, tracing
 class Setup(NamedTuple):
     """How a trial departs from the user's own run."""
 
-    micro_batch_size: int | None = None
+    micro_batch_size: int | Tokens | None = None
     draws: str = "real"
     """"real"; "same", where every piece has one seed and every sample its own; or that with one of PATTERNS."""
     vary: str = ""
@@ -89,7 +90,7 @@ class Record:
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     """With the frozen parameters, which a step may write as well."""
     pieces: dict[tuple[str, int], PieceRecord] = field(default_factory=dict)
-    """By the step function's name and the piece's offset."""
+    """By the step function's name and the piece's first row."""
     attributes: list[Attribute] = field(default_factory=list)
     """Those that may have changed since the start."""
     error: str = ""
@@ -204,11 +205,11 @@ class Trial:
 
     # The user's step
 
-    def _rows(self) -> range | None:
+    def _rows(self) -> Sequence[int] | None:
         """The samples that the running code is about."""
         if (at := here.position) is None:
             return None
-        return range(at.batch_size) if self._in_batch_loss else range(at.offset, at.offset + at.size)
+        return range(at.batch_size) if self._in_batch_loss else at.rows
 
     def _step(self, name: str, model: Any, batch: Any) -> Output | None:
         try:
@@ -230,7 +231,7 @@ class Trial:
         if setup.vary == "step twice":
             self._call(name, model, copy_batch(batch))
             restore()
-        with tracing(module, batch, at.size) if setup.traced else nullcontext(Trace()) as trace:
+        with tracing(module, batch, at.rows) if setup.traced else nullcontext(Trace()) as trace:
             output = self._call(name, model, batch)
         tape = self.world.member.tape
         piece = PieceRecord(trace, drew=self._draws.count > 0, drew_on_host=self._draws.on_host)
@@ -238,17 +239,17 @@ class Trial:
         if output is not None and isinstance(output.loss, BatchLoss):
             piece.batch_loss = True
             if setup.traced:
-                trace[LOSS] = checksums(output.loss.values, at.size)
+                trace[LOSS] = checksums(output.loss.values, at.rows)
             output = dataclasses.replace(output, loss=BatchLoss(self._wrapped(output.loss.fn), *output.loss.values))
         elif output is not None and setup.traced:
-            trace[LOSS] = checksums(checked_loss(output), at.size)
+            trace[LOSS] = checksums(checked_loss(output), at.rows)
             piece.weight = float(at.size if output.weight is None else output.weight)
             if still:
                 piece.vector, piece.ends = self._own_gradient(name, checked_loss(output))
         if still:
             restore()
         if not at.filler:
-            self.records[-1].pieces.setdefault((name, at.offset), piece)  # SAM's second pass is not the first
+            self.records[-1].pieces.setdefault((name, at.rows[0]), piece)  # SAM's second pass is not the first
         return None if still else output
 
     def _call(self, name: str, model: Any, batch: Any) -> Output | None:

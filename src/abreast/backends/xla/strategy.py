@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import comm, tree
 from abreast._torch import BatchNorm, release_weak_references
+from abreast.data.tokens import Tokens
 from abreast.errors import SetupError, check_count
 from abreast.runtime import Runtime
 from abreast.state import TrainState
@@ -54,6 +55,11 @@ class XLA(Strategy):
             raise SetupError(
                 'micro_batch_size="auto" does not work on XLA, which finds out that memory is short only after the '
                 "step has been recorded. Give a number."
+            )
+        if isinstance(state.micro_batch_size, Tokens):
+            raise SetupError(
+                "XLA compiles the step anew for each shape, and Tokens gives almost every piece another one. Give "
+                "micro_batch_size a number, and pad to a fixed length."
             )
         for name, layer in state.module.named_modules():
             if getattr(layer, "sparse", None) is True:

@@ -192,5 +192,6 @@ def fault(carried: list[str], caches: list[dict[str, Value]]) -> str | None:
         f"The step reads {min(carried)}, which an earlier call of the step has stored. The batch is cut, so a piece "
         "gets what another piece left, and it is not merged between processes or saved. Keep state that belongs to "
         "the samples in a buffer with a row for each sample of the batch, and read and write the `position().size` "
-        "rows from `position().offset`. Keep other state in a buffer that the function of an abreast.BatchLoss writes."
+        "rows from `position().offset`, or under Tokens those in `position().rows`. Keep other state in a buffer that "
+        "the function of an abreast.BatchLoss writes."
     )
