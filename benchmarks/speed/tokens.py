@@ -5,6 +5,7 @@ Every side gets the same batches, pads each piece to its own longest text, and m
 
 import ast
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import random
@@ -36,7 +37,7 @@ BATCH, STEPS, BUDGET, LONGEST, WORDS = 64, 5, 1024, 256, 2048
 PIECE = BUDGET // LONGEST
 """The most texts in a consecutive piece that is sure to fit the budget."""
 PIECES = BATCH // PIECE
-REBALANCED = 6
+REBALANCED = 8
 """Pieces of a batch under Hugging Face's "batch_rebalance", which takes a count and no budget."""
 Text = dict[str, Any]
 
@@ -128,13 +129,6 @@ def _transformers(model: nn.Module, setting: Setting, rebalance: bool = False) -
     if rebalance:  # its sampler always shuffles, so the texts are put where that brings them back
         texts = [texts[k] for k in torch.randperm(len(texts), generator=torch.Generator().manual_seed(42)).argsort()]
 
-    class SameBatches(Trainer):
-        def _get_train_sampler(self, *arguments: Any) -> Any:
-            sampler = super()._get_train_sampler(*arguments)
-            if rebalance:  # the count of pieces does not divide the batch
-                sampler.effective_batch_size, sampler.num_global_batches, sampler.has_tail = BATCH, STEPS, False
-            return sampler
-
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -149,7 +143,7 @@ def _transformers(model: nn.Module, setting: Setting, rebalance: bool = False) -
             report_to="none",
             ddp_find_unused_parameters=False,
         )
-        SameBatches(model, arguments, _pad, texts, optimizers=(adamw(model, fused=True), None)).train()
+        Trainer(model, arguments, _pad, texts, optimizers=(adamw(model, fused=True), None)).train()
 
 
 def _accelerate(model: nn.Module, setting: Setting) -> None:
@@ -180,7 +174,7 @@ def _lightning(model: nn.Module, setting: Setting) -> None:
             return adamw(self.model)
 
     options = {"accumulate_grad_batches": PIECES // setting.size, "use_distributed_sampler": False}
-    own = range(setting.rank, len(setting.dataset), setting.size)
+    own = [k for k in range(len(setting.dataset)) if k // PIECE % setting.size == setting.rank]
     loader = DataLoader(setting.dataset, PIECE, sampler=own, collate_fn=_pad_with_targets)
     library.Trainer(max_epochs=1, barebones=True, **options, **sides._placement(setting)).fit(Module(), loader)
 
@@ -202,6 +196,8 @@ def _race(rounds: int) -> tuple[Times, dict[str, list[int]]]:
     every |= {name: side for name, (package, side) in PEERS.items() if importlib.util.find_spec(package)}
 
     def observed(name: str, model: nn.Module, setting: Setting) -> None:
+        if name not in updates:  # the round that only warms up
+            setting = dataclasses.replace(setting, dataset=setting.dataset[:BATCH])
         before, sizes = parameters_to_vector(model.parameters()).detach(), []
         model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
         every[name](model, setting)

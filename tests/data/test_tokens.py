@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from abreast.data import Batches, Sharded, Tokens
+from abreast.data.order import Order
+from abreast.data.pieces import Rows
 from abreast.data.tokens import cut_by_length
 from abreast.errors import AbreastWarning, DataError
 from tests.data.support import on_threads, open_feed, pieces_of
@@ -180,6 +182,19 @@ def test_data_that_the_lengths_do_not_fit_is_refused(data, lengths, words):
         pieces_of(data, 2, micro=Tokens(BUDGET, lengths))
 
 
+def test_rows_that_fit_two_layouts_are_refused_unless_an_earlier_batch_has_told():
+    def restored(lengths):
+        places = [(0, Rows(rows, [lengths[row] for row in rows])) for rows in ([0, 2], [1, 3])]
+        parts = [[row for row in place.rows for _ in range(lengths[row])] for _, place in places]
+        return Order(places, "It has", known).restore(parts[0] + parts[1], parts)
+
+    known = {}
+    with pytest.raises(DataError, match="cannot tell whose rows"):
+        restored([5, 8, 3, 6])  # 8 and 14 rows, as the padded pieces have without their first column
+    assert restored([5, 8, 2, 7]) == [0] * 5 + [1] * 8 + [2] * 2 + [3] * 7
+    assert restored([5, 8, 3, 6]) == [0] * 5 + [1] * 8 + [2] * 3 + [3] * 6
+
+
 class Graph:
     def __init__(self, nodes, edges):
         self.store = {"x": torch.zeros(nodes, 2), "edge_index": torch.zeros(2, edges)}
@@ -190,6 +205,7 @@ KINDS = {
     "graph": lambda length, other: Graph(length, other),
     "file": lambda length, other: {"path": "x" * other, "label": 1},
     "pair": lambda length, other: {"source": [1] * (other % length), "target": [1] * (length - other % length)},
+    "padded": lambda length, other: (torch.zeros(60), torch.zeros(other)),
     "truncated": lambda length, other: [1] * min(length, 8),
 }
 
@@ -202,6 +218,7 @@ def test_lengths_in_another_unit_than_the_samples_raise_no_alarm(kind):
     assert sum(len(piece) for pieces in batches for piece in pieces) == len(samples)
 
 
-def test_frames_in_the_wrong_order_are_warned_of():
+@pytest.mark.parametrize("lengths", [LENGTHS[::-1], [1] * 96], ids=["reversed", "all equal"])
+def test_frames_that_do_not_follow_the_audio_are_warned_of(lengths):
     with pytest.warns(AbreastWarning, match="do not match the dataset"):
-        pieces_of(loader([torch.zeros(16 * length) for length in LENGTHS]), micro=Tokens(BUDGET, LENGTHS[::-1]))
+        pieces_of(loader([torch.zeros(16 * length) for length in LENGTHS]), micro=Tokens(BUDGET, lengths))

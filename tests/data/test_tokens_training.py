@@ -266,14 +266,30 @@ def test_rows_whose_order_is_unknown_are_refused_where_it_matters():
     assert found["accuracy"] == accuracy_score(ids[ids > 5], masked(model, ids).argmax(1))
 
 
+def test_flattened_pieces_that_were_padded_to_a_multiple_get_the_datas_order():
+    data = loader(collate=lambda samples: F.pad(pad(samples), (0, -max(map(len, samples)) % 8)))
+    found = trainer_for(network(), lengths=len).predict(data, lambda model, ids: ids.flatten())
+    assert found[found != 0].tolist() == torch.cat(TEXTS).tolist()
+
+
 def test_a_sorted_piece_has_no_offset():
     with pytest.raises(RuntimeError, match=r"position\(\).rows"):
         trainer_for(network(), lambda model, ids: token_loss(model, ids) * abreast.position().offset).fit(loader())
 
 
-def test_a_forgotten_weight_is_warned_of():
+@pytest.mark.parametrize(
+    ("lengths", "loss"),
+    [
+        (LENGTHS[:16], token_loss),
+        ([48] * 12 + [3] * 4, token_loss),
+        ([24] * 4 + [8] * 12, lambda model, ids: model(ids).square().mean()),
+    ],
+    ids=["mixed", "the first pieces are alike", "equal counts"],
+)
+def test_a_forgotten_weight_is_warned_of(lengths, loss):
+    samples = [(torch.arange(length) ** 2 + k) % 10 + 1 for k, length in enumerate(lengths)]
     with pytest.warns(AbreastWarning, match=r"Output\(loss, weight=...\)"):
-        trainer_for(network(), token_loss).fit(loader())
+        trainer_for(network(), loss, len).fit(loader(samples))
 
 
 def with_padding(model, ids):

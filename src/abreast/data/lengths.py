@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,17 @@ Measured = list[tuple[int, Sizes]]
 
 FEWEST_SAMPLES, MOST_SAMPLES = 16, 128
 """How many of the first samples are compared with their lengths."""
+MOST_PARTS = 16
 TEXT = " (text)"
 
 
 def check_length_count(lengths: np.ndarray, dataset: Any) -> None:
-    if (count := length_of(dataset)) in (None, len(lengths)):
+    if (samples := length_of(dataset)) in (None, len(lengths)):
         return
     remedy = "Give one for each index of the loader's dataset, or a function of a sample."
     if isinstance(dataset, Subset) and length_of(dataset.dataset) == len(lengths):
         remedy = "It is a Subset, so give its own: [lengths[index] for index in subset.indices]."
-    raise DataError(f"Tokens has {len(lengths)} lengths, but the dataset has {count} samples. {remedy}")
+    raise DataError(f"Tokens has {len(lengths)} lengths, but the dataset has {samples} samples. {remedy}")
 
 
 def sizes_of(sample: Any) -> Sizes:
@@ -53,7 +55,7 @@ def _sizes(value: Any, name: str, depth: int) -> Iterator[tuple[str, int]]:
         if isinstance(value, (list, tuple)):
             yield f"len({name})", len(value)
         values = children(value)
-        keys = value if isinstance(value, dict) else range(16)
+        keys = islice(value if isinstance(value, dict) else count(), MOST_PARTS)
         for key, inner in attributes(value).items() if values is None else zip(keys, values, strict=False):
             yield from _sizes(inner, f"{name}.{key}" if values is None else f"{name}[{key!r}]", depth + 1)
 
@@ -112,11 +114,15 @@ class LengthChecks:
         measured = self._measured[:: 1 + len(self._measured) // (2 * MOST_SAMPLES)]
         given = np.array([length for length, _ in measured])
         longer = given[:, None] > 1.3 * given + 1
-        if min(longer.any(0).sum(), longer.any(1).sum()) < FEWEST_SAMPLES // 2 or len(given) < FEWEST_SAMPLES:
+        telling = min(longer.any(0).sum(), longer.any(1).sum()) >= FEWEST_SAMPLES // 2 or not np.ptp(lengths)
+        if not telling or len(given) < FEWEST_SAMPLES:
             return
         names = [name for name in measured[0][1] if all(name in sizes for _, sizes in measured)]
         columns = {name: np.array([sizes[name] for _, sizes in measured]) for name in names}
         varying = {name: sizes for name, sizes in columns.items() if np.ptp(sizes)}
+        fixed = [sizes[0] for name, sizes in columns.items() if name.startswith("len(") and name not in varying]
+        if np.ptp(lengths) and max(fixed, default=0) >= lengths.max():  # the samples may be padded already
+            return
         for sizes in varying.values():
             if (longer & (sizes[:, None] < sizes)).sum() < 0.4 * (longer & (sizes[:, None] > sizes)).sum():
                 return
@@ -124,15 +130,17 @@ class LengthChecks:
         suspects = [name for name, sizes in varying.items() if "sample" in name and (sizes > given).any()]
         for name in sorted((name for name in suspects if TEXT not in name), key=lambda name: -varying[name].sum()):
             sizes = varying[name]
-            worst = np.abs(sizes / sizes.mean() - given / given.mean()).argmax()
+            worst = np.abs(sizes * given.mean() - given * sizes.mean()).argmax()
             text = (
                 f"The lengths of Tokens do not match the dataset: a sample of length {given[worst]} has {name} = "
                 f"{sizes[worst]}, and longer samples are not larger. They must be in the order of the loader's "
                 f"dataset, after any shuffle, filter or split. {USE_FUNCTION}"
             )
-            if np.isin(sizes, lengths).all() and 0.5 < sizes.std() / given.std() < 2:  # other samples' lengths
+            if (
+                np.isin(sizes, lengths).all() and given.std() / 2 < sizes.std() < 2 * given.std()
+            ):  # other samples' lengths
                 raise DataError(text)
-            if len(given) >= 3 * FEWEST_SAMPLES and sizes.mean() >= given.mean() / 2:
+            if len(given) >= 2 * FEWEST_SAMPLES and sizes.mean() >= given.mean() / 2:
                 self._samples = MOST_SAMPLES
                 self._world.warn(text)
                 return

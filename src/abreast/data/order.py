@@ -2,70 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from abreast.data.pieces import Place, Rows
 from abreast.errors import DataError
 
-SHIFTS = (0, -1, 1, -2, 2)
-"""How many more rows than its length a sample may have: targets are shifted, and special tokens added."""
-
 
 class UnknownOrderError(DataError):
     """It cannot be told which rows of a result belong to which sample."""
 
 
-class Order:
-    """The data's order for pieces at `places`, each a batch's index and a `Place`. `subject` names them in an error."""
+class Layout(NamedTuple):
+    """How many rows of a result each sample of a piece has."""
 
-    def __init__(self, places: Sequence[tuple[int, Place]], subject: str) -> None:
-        self._places, self._subject = places, subject
+    multiple: int | None
+    """None for a row per token or node. Else the piece was padded to a multiple of this; 0 leaves only `extra`."""
+    extra: int
+    """Targets are shifted, and special tokens added."""
+
+    def counts(self, lengths: Sequence[int]) -> list[int]:
+        if self.multiple is None:
+            return [max(0, length + self.extra) for length in lengths]
+        width = -(-max(lengths) // self.multiple) * self.multiple if self.multiple else 0
+        return [max(0, width + self.extra)] * len(lengths)
+
+
+LAYOUTS = [Layout(multiple, extra) for multiple in (None, 1, 8, 16, 32, 64, 128) for extra in (0, -1, 1, 2)]
+
+
+class Order:
+    """The data's order for the pieces at `places`, each a batch's index and a `Place`.
+
+    `subject` names their results in an error. `known` keeps, by a result's name, the layouts that fitted so far.
+    """
+
+    def __init__(
+        self, places: Sequence[tuple[int, Place]], subject: str, known: dict[str, list[Layout]] | None = None
+    ) -> None:
+        self._places, self._subject, self._known = places, subject, known
         self._sorted = {k: place for k, (_, place) in enumerate(places) if isinstance(place, Rows)}
         self._mixed = any(rows[-1] - rows[0] >= len(rows) for rows, _ in self._sorted.values())
 
-    def restore(self, joined: Any, parts: Sequence[Any]) -> Any:
+    def restore(self, joined: Any, parts: Sequence[Any], name: str = "") -> Any:
         """`joined`, a list, array or tensor, is `parts` chained in the order of the pieces' first rows."""
-        counts = [len(part) for part in parts]
-        if not self._mixed or set(counts) == {1}:  # one row for a whole piece is no sample's
+        if not self._mixed or all(len(part) == 1 for part in parts):  # one row for a whole piece is no sample's
             return joined
-        splits = self._splits(counts)
+        splits = self._splits([len(part) for part in parts], name)
         keys: list[tuple[int, int]] = []
         sizes: list[int] = []
         for k, (batch, place) in enumerate(self._places):
             keys += [(batch, row) for row in (place.rows if isinstance(place, Rows) else [place])]
-            sizes += splits.get(k, [counts[k]])
+            sizes += splits.get(k, [len(parts[k])])
         spans = list(pairwise(accumulate(sizes, initial=0)))
         index = np.concatenate([np.arange(*spans[k]) for k in sorted(range(len(keys)), key=keys.__getitem__)])
         return [joined[k] for k in index] if isinstance(joined, list) else joined[index]
 
-    def _splits(self, counts: list[int]) -> dict[int, list[int]]:
-        """For each sorted piece, how many of its rows each sample has. One rule must explain all pieces."""
-        fitting = [
-            splits
-            for splits in self._candidates(counts)
-            if all(sum(split) == counts[k] and min(split) >= 0 for k, split in splits.items())
-        ]
-        if fitting:
-            return fitting[0]
-        k, piece = max(self._sorted.items(), key=lambda item: len(item[1].rows))
-        raise UnknownOrderError(
-            f"{self._subject} {counts[k]} rows for a piece of {len(piece.rows)} samples whose lengths add up to "
-            f"{sum(piece.lengths)}. Tokens sorts each batch by length, and cannot put these rows back into the data's "
-            "order. Give a row for each sample, or a list with an item for each sample, as in "
-            "list(rows.split(counts))."
-        )
-
-    def _candidates(self, counts: list[int]) -> Iterator[dict[int, list[int]]]:
+    def _splits(self, counts: list[int], name: str) -> dict[int, list[int]]:
+        """For each sorted piece, how many of its rows each sample has. One layout must explain all pieces."""
         pieces = self._sorted.items()
-        each = max(counts[k] // len(piece.rows) for k, piece in pieces)
-        yield {k: [each] * len(piece.rows) for k, piece in pieces}
-        for shift in SHIFTS:  # a row for each token or node, without the padding or with it
-            yield {k: [length + shift for length in piece.lengths] for k, piece in pieces}
-            yield {k: [max(piece.lengths) + shift] * len(piece.rows) for k, piece in pieces}
+        k, largest = max(pieces, key=lambda item: len(item[1].rows))
+        each = Layout(0, counts[k] // len(largest.rows))
+
+        def fits(layout: Layout) -> bool:
+            return all(sum(layout.counts(piece.lengths)) == counts[k] for k, piece in pieces)
+
+        fitting = [each] if each.extra == 1 and fits(each) else list(filter(fits, [each, *LAYOUTS]))
+        if self._known is not None:  # in a single batch, two layouts may fit by chance
+            fitting = self._known[name] = [x for x in fitting if x in self._known.get(name, ())] or fitting
+        splits = [{k: layout.counts(piece.lengths) for k, piece in pieces} for layout in fitting]
+        if splits and all(split == splits[0] for split in splits):
+            return splits[0]
+        raise UnknownOrderError(
+            f"{self._subject} {counts[k]} rows for a piece of {len(largest.rows)} samples whose lengths add up to "
+            f"{sum(largest.lengths)}. Tokens sorts each batch by length, and cannot tell whose rows these are to put "
+            "them back into the data's order. Give a row for each sample, or a list with an item for each sample, as "
+            "in list(rows.split(counts))."
+        )
 
 
 IN_ORDER = Order((), "")

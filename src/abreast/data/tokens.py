@@ -14,6 +14,8 @@ from torch import Tensor
 from abreast.data.pieces import SortedCut, Span
 from abreast.errors import DataError, check_count
 
+PIECE_COST = 1 / 16
+"""What a piece is taken to cost beside its tokens, as a share of the budget."""
 USE_FUNCTION = 'Give Tokens a function of a sample, such as lambda sample: len(sample["input_ids"]).'
 
 
@@ -83,11 +85,11 @@ def cut_samples(tokens: Tokens, samples: Sequence[Any]) -> SortedCut:
 def cut_indices(tokens: Tokens, indices: Sequence[Any]) -> SortedCut:
     """For lengths that are a sequence."""
     assert not callable(tokens.lengths)
-    chosen, count = np.array(indices, dtype=object), len(tokens.lengths)
+    count = len(tokens.lengths)
     for index in indices:
         if not hasattr(index, "__index__") or not -count <= index < count:
             raise DataError(f"The sampler gave the index {index!r}, but Tokens has {count} lengths. {USE_FUNCTION}")
-    return cut_by_length(tokens.lengths[chosen.astype(np.int64)].tolist(), tokens.budget)
+    return cut_by_length(tokens.lengths[[int(index) for index in indices]].tolist(), tokens.budget)
 
 
 def cut_by_length(lengths: Sequence[int], budget: int) -> SortedCut:
@@ -97,18 +99,31 @@ def cut_by_length(lengths: Sequence[int], budget: int) -> SortedCut:
     """
     rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     widths = [max(1, lengths[row]) for row in rows]
-    stops = _even_stops(widths, _piece_count(widths, budget), budget)
-    ranges = sorted(pairwise([0, *stops]), key=lambda pair: (pair[0] - pair[1]) * widths[pair[0]])
+    ranges = sorted(_cheapest_ranges(widths, budget), key=lambda pair: (pair[0] - pair[1]) * widths[pair[0]])
     order = [row for start, stop in ranges for row in sorted(rows[start:stop])]
     ends = pairwise(accumulate((stop - start for start, stop in ranges), initial=0))
     return SortedCut(order, [lengths[row] for row in order], tuple(Span(k, *pair) for k, pair in enumerate(ends)))
 
 
-def _piece_count(widths: list[int], budget: int) -> int:
-    """The fewest that fit, rounded up so that the usual numbers of ranks divide it: 1, 2, 4, 6, 8, 12, 16, 20 ..."""
+def _cheapest_ranges(widths: list[int], budget: int) -> list[tuple[int, int]]:
+    """The fewest pieces that fit, or up to twice as many while that saves more padding than the pieces cost."""
+
+    def cost(ranges: list[tuple[int, int]]) -> float:
+        return sum((stop - start) * widths[start] + PIECE_COST * budget for start, stop in ranges)
+
     fewest = _pieces_needed(widths, 0, budget)
-    unit = 1 if fewest == 1 else 2 if fewest <= 8 else 4
-    return min(len(widths), -(-fewest // unit) * unit)
+    best = _even_ranges(widths, _rounded_up(fewest), budget)
+    while fewest > 1 and (count := _rounded_up(len(best) + 1)) <= min(2 * fewest, len(widths)):
+        if cost(finer := _even_ranges(widths, count, budget)) >= cost(best):
+            break
+        best = finer
+    return best
+
+
+def _rounded_up(count: int) -> int:
+    """So that the usual numbers of ranks divide it: 1, 2, 4, 6, 8, 12, 16, 20 ..."""
+    unit = 1 if count == 1 else 2 if count <= 8 else 4
+    return -(-count // unit) * unit
 
 
 def _pieces_needed(widths: list[int], start: int, limit: int) -> int:
@@ -119,16 +134,16 @@ def _pieces_needed(widths: list[int], start: int, limit: int) -> int:
     return count
 
 
-def _even_stops(widths: list[int], count: int, limit: int) -> list[int]:
-    """Where each of `count` pieces ends. Each is filled up to the lowest limit under which the rest still fit."""
-    stops, start = [], 0
-    for left in range(count, 0, -1):
+def _even_ranges(widths: list[int], count: int, limit: int) -> list[tuple[int, int]]:
+    """Of `count` pieces. Each is filled up to the lowest limit under which the rest still fit."""
+    stops, start = [0], 0
+    for left in range(min(count, len(widths)), 0, -1):
         fits = partial(_fits, widths, start, left)
         if limit and fits(limit - 1):
             limit = bisect_left(range(limit), True, key=fits)
         start = min(start + (limit // widths[start] or 1), len(widths) - left + 1)
         stops.append(start)
-    return stops
+    return list(pairwise(stops))
 
 
 def _fits(widths: list[int], start: int, count: int, limit: int) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import comm, tree
-from abreast.data.order import Order
+from abreast.data.order import Layout, Order
 from abreast.data.pieces import Piece, Place, first_row
 from abreast.errors import SetupError
 from abreast.output import BatchLoss, Output, Position, here
@@ -33,6 +33,7 @@ class StepRecord:
         """Whether it has returned ordinary losses, and never a BatchLoss. The ranks then do not ask each other."""
         self.joined = 0
         """How many of its batches were joined."""
+        self.layouts: dict[str, list[Layout]] = {}
 
 
 class StepRecords(dict[Hashable, StepRecord]):
@@ -148,7 +149,7 @@ class WholeBatch:
         with self._own_collectives():
             pieces = gather(self._group, own, [[share.values for share in report.shares] for report in self._reports])
         ranked = sorted(range(len(shares)), key=lambda k: first_row(shares[k].place))
-        order = Order([(0, shares[k].place) for k in ranked], "A value of a BatchLoss has")
+        order = Order([(0, shares[k].place) for k in ranked], "A value of a BatchLoss has", self._record.layouts)
         joined = join([pieces[k] for k in ranked], order)
         fn, differing = self._function, closures.differing([share.fingerprints for share in shares])
         if fn is not None and differing and (warning := closures.warning_for(fn, differing)):

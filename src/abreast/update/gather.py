@@ -89,14 +89,14 @@ def _join(parts: Sequence[Any], name: str, like: Tensor, order: Order) -> Any:
     if all(part is None for part in parts):
         return None
     if all(isinstance(part, list) for part in parts):
-        return order.restore([tree.map_tensors(Tensor.clone, item) for part in parts for item in part], parts)
+        return order.restore([tree.map_tensors(Tensor.clone, item) for part in parts for item in part], parts, name)
     if all(isinstance(part, np.ndarray) and part.ndim for part in parts):
         if len({part.shape[1:] for part in parts}) == 1:
-            return order.restore(np.concatenate(parts), parts)
+            return order.restore(np.concatenate(parts), parts, name)
     elif all(isinstance(part, (Tensor, Real, np.bool_)) for part in parts):
         rows = [torch.atleast_1d(_as_tensor(part, like)) for part in parts]
         if len({row.shape[1:] for row in rows}) == 1:
-            return order.restore(torch.cat(rows), rows)
+            return order.restore(torch.cat(rows), rows, name)
     elif (keys := _keys(first)) is not None and all(_keys(part) == keys for part in parts):
         columns = zip(*(tree.children(part) or () for part in parts), strict=True)
         joined = [_join(column, f"{name}[{key!r}]", like, order) for key, column in zip(keys, columns, strict=True)]

@@ -176,7 +176,11 @@ def _is_misweighted(column: Column) -> bool:
     if not differ(([each] for each in normalisers), tolerance):
         # The same count everywhere. That is wrong only where the weights say otherwise than the sizes.
         sizes = {loss.size for loss, _ in column}
-        by_chance = term.kind == "mean" and term.name.startswith("NllLoss") and not first.weight_given
+        # Pieces that are cut by length may well hold equally many tokens, in different shapes.
+        filled = differ(each.shape for _, each in column) and all(
+            math.prod(each.shape) == normalisers[0] for _, each in column
+        )
+        by_chance = (filled or (term.kind == "mean" and term.name.startswith("NllLoss"))) and not first.weight_given
         if not by_chance and (len(sizes) > 1 or not _runs_over_samples(term.shape, first.size)):
             return False
         if len(sizes) > 1 and not differ(term.shape for _, term in column):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch, comm
+from abreast.data.pieces import Piece, Rows
 from abreast.output import BatchLoss, Output, Position, here
 from abreast.tasks import Step
 from abreast.update import checks
@@ -74,7 +75,7 @@ class Watcher:
         if name not in self.left:
             yield
             return
-        report, seen = Report(), set[int]()
+        report, seen, chosen = Report(), set[int](), _chosen(batch.pieces)
         ids = set(map(id, work.parameters))
         trained = {key: p for key, p in self._state.named_parameters().items() if id(p) in ids and p.requires_grad}
 
@@ -83,7 +84,7 @@ class Watcher:
             # A pass may be repeated, and with smaller pieces if memory ran out.
             if position is None or position.filler or position.piece in seen or work.batch is not batch:
                 return step(model, data)
-            if len(seen) == MOST_PIECES:
+            if position.piece not in chosen:
                 return step(model, data)
             seen.add(position.piece)
             # A cache is filled by the first piece. On several ranks, any change is warned about when training ends.
@@ -245,3 +246,12 @@ class Watcher:
         if text is not None and (kind, task) not in self._warned:
             self._warned.add((kind, task))
             self._world.warn(text)
+
+
+def _chosen(pieces: Sequence[Piece]) -> set[int]:
+    """The numbers of the pieces to watch. Of those cut by length the first may all be alike, which hides a fault."""
+    real = [piece for piece in pieces if not piece.filler]
+    if len(real) > MOST_PIECES and isinstance(real[0].place, Rows):
+        real[2:] = sorted(real[2:], key=lambda piece: piece.size)
+        real = [*real[: MOST_PIECES // 2], *real[-MOST_PIECES // 2 :]]
+    return {piece.number for piece in real[:MOST_PIECES]}
