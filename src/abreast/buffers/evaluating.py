@@ -35,4 +35,4 @@ class EvaluatedBuffers:
         if snapshot:
             sums = runtime.fetch(self._layout.world.all_reduce(runtime.stack(snapshot.flags())))
             self._changed |= snapshot.merge(sums, samples, pieces)
-            self._following = self._changed
+            self._following = self._changed or self._layout.bitwise  # which batches are cut depends on the ranks

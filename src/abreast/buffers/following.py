@@ -32,9 +32,11 @@ class Buffers:
         optimizers: Iterable[Optimizer] = (),
         execution: str | None = None,
         copied: bool = False,
+        bitwise: bool = False,
     ) -> None:
         """`execution` is None where nothing is trained. `copied` says that a step sees copies of the parameters."""
-        self._layout, self._world, self._copied = Layout(module, optimizers, world, runtime, copied), world, copied
+        self._layout = Layout(module, optimizers, world, runtime, copied, bitwise)
+        self._world, self._copied = world, copied
         # A CUDA graph is captured in the fourth step, and XLA would compile the watched steps apart.
         self._watched_steps = 0 if runtime.device.type == "xla" or not execution else 5 if execution == "eager" else 3
         self._first_watch: Watch | None = None

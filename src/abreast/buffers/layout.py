@@ -35,9 +35,15 @@ class Layout:
     """The model's buffers, in groups that are copied and compared as one flat tensor. The same on all ranks."""
 
     def __init__(
-        self, module: nn.Module, optimizers: Iterable[Optimizer], world: World, runtime: Runtime, copied: bool
+        self,
+        module: nn.Module,
+        optimizers: Iterable[Optimizer],
+        world: World,
+        runtime: Runtime,
+        copied: bool,
+        bitwise: bool,
     ) -> None:
-        self.module, self.world, self.runtime = module, world, runtime
+        self.module, self.world, self.runtime, self.bitwise = module, world, runtime, bitwise
         self.frozen = FrozenParameters(module, optimizers, world, copied)
         self.caches: set[str] = set()
         """Buffers that each rank keeps for itself."""

@@ -101,6 +101,8 @@ def merged(slot: Slot, old: Tensor | None, records: Sequence[Resized], counted: 
     kinds = {(value.ndim, value.dtype) for value in values}
     if len(values) < len(records) or len(kinds) > 1 or not all(map(writable, values)):
         return records[0].value, len(records) > 1 and bool(values)
+    if counted.pieces == 1:
+        return values[0], False
     shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
     start, largest = values[0].new_zeros(shape), max(values, key=Tensor.numel)
     uneven = any(value.shape != largest.shape for value in values)

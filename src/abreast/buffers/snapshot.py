@@ -11,65 +11,14 @@ from torch import Tensor
 
 from abreast import comm
 from abreast.buffers.frozen import REMEDY, Sample, Watch
+from abreast.buffers.groups import BitwiseGroup, Group, merge_in_order
 from abreast.buffers.layout import Layout
 from abreast.buffers.marks import Change, describes, redo, undo
-from abreast.buffers.merging import LABEL, Counted, Merge, Writes, rule_for
+from abreast.buffers.merging import LABEL, Counted, Writes
 from abreast.buffers.resizing import LayerCopy, Resized, install, merged, set_attributes
-from abreast.buffers.slots import Copy, Slot, checksum, differing, is_saved
+from abreast.buffers.slots import Copy, Slot, is_saved
 from abreast.errors import SetupError
-from abreast.runtime import Number, Runtime
-
-
-class Group:
-    """Some buffers as a pass found them, and what this rank's pieces made of them."""
-
-    def __init__(self, copy: Copy, runtime: Runtime, hashed: bool = False) -> None:
-        self.copy, self.runtime = copy, runtime
-        self.rule = rule_for(copy.slots[0]) if copy.slots else Writes
-        self.base = copy.start
-        """What the next piece starts from."""
-        self.changed: Number = 0.0
-        self.moments: list[Number] = [0.0] * 4 if hashed else []
-        """The sums of the halves of the pieces' checksums, and of their squares. They show whether all pieces agree."""
-        self.latest: Tensor | None = None
-        self._waiting: tuple[int, int, Tensor] | None = None
-        self._merge: Merge | None = None
-
-    def collect(self, piece: int, samples: int) -> None:
-        copy = self.copy
-        if not copy.slots:
-            return
-        now = copy.now()
-        statistic = not issubclass(self.rule, Writes)
-        differs: Any
-        if self.runtime.reads_are_free:
-            differs = not torch.equal(now, copy.start) and (statistic or bool(differing(now, copy.start).any()))
-        else:
-            differs = (now != copy.start if statistic else differing(now, copy.start)).any()
-        if self.moments:
-            self.latest, total = now, checksum(now).double()
-            high = (total / 2**20).floor()
-            low = total - high * 2**20
-            self.moments = [a + b for a, b in zip(self.moments, (low, low * low, high, high * high), strict=True)]
-        if samples and (differs is not False or statistic):
-            self.changed = self.changed + differs
-            if self._waiting:
-                self.merge()
-            self._waiting = piece, samples, now  # merging costs memory, and is seldom needed for a rank's only piece
-        if differs is not False or self.base is not copy.start:
-            copy.write(self.base)
-
-    def is_written(self) -> bool:
-        """A host sync."""
-        return self.rule is Writes and bool(self.copy.slots) and bool(differing(self.copy.now(), self.base).any())
-
-    def merge(self) -> Merge:
-        if self._merge is None:
-            self._merge = self.rule(self.copy.start, self.copy.sizes, self.runtime.sum_dtype)
-        if self._waiting:
-            self._merge.add(*self._waiting)
-            self._waiting = None
-        return self._merge
+from abreast.runtime import Number
 
 
 class BufferSnapshot:
@@ -91,10 +40,10 @@ class BufferSnapshot:
             self._world.size > 1 and self._runtime.sum_dtype == torch.float64 and self._runtime.device.type != "xla"
         )
         self._groups = {
-            key: Group(Copy(self._present(slots)), self._runtime, hashes and layout.unanimous.get(key, False))
+            key: self._group(Copy(self._present(slots)), hashes and layout.unanimous.get(key, False))
             for key, slots in layout.groups.items()
         }
-        self._found = {slot: Group(Copy([slot]), self._runtime) for slot in self._present(layout.frozen.pending)}
+        self._found = {slot: self._group(Copy([slot])) for slot in self._present(layout.frozen.pending)}
         """The frozen parameters that the other ranks may not know to be written."""
         self._resized: dict[Slot, list[tuple[Resized, dict[str, Any], list[Change]]]] = {}
         """What this rank's pieces left, each with the layer's attributes and the marks."""
@@ -108,7 +57,11 @@ class BufferSnapshot:
         self._idle: dict[Slot, int] = {}
         self._newcomers: dict[Slot, float] = {}
         self._first_piece: int | None = None
-        self._collected = 0
+        self._rounds: list[tuple[int, int]] = []
+        """The number and the samples of each piece that was collected."""
+
+    def _group(self, copy: Copy, hashed: bool = False) -> Group:
+        return BitwiseGroup(copy, self._runtime) if self._layout.bitwise else Group(copy, self._runtime, hashed)
 
     def _present(self, slots: list[Slot]) -> list[Slot]:
         if slots and slots[0].is_parameter:
@@ -182,13 +135,13 @@ class BufferSnapshot:
         """Records the values that a piece left, if it has `samples` that count, and restores the snapshot."""
         if samples and self._first_piece is None:
             self._first_piece = piece
-        self._collected += 1
-        if self._collected > 1:
+        self._rounds.append((piece, samples))
+        if len(self._rounds) > 1:
             self._warn_if_uncopied()
         self._find_writes()
-        if self._collected == 1 and self._watching and samples:
+        if len(self._rounds) == 1 and self._watching and samples:
             self._idle, self._newcomers = self._layout.frozen.idle(), self._layout.frozen.newcomers()
-        elif self._collected == 2:
+        elif len(self._rounds) == 2:
             self._layout.frozen.warn_if_written(self._idle)
             self._layout.frozen.warn_if_moved(self._newcomers)
             self._look_at_sample()
@@ -204,7 +157,7 @@ class BufferSnapshot:
                 copy = Copy([slot])
                 self._uncopied.add(slot)
             copy.start = copy.start.to(copy.memory[0].device)
-            self._found[slot] = Group(copy, self._runtime)
+            self._found[slot] = self._group(copy)
 
     def _warn_if_uncopied(self) -> None:
         if self._uncopied:
@@ -225,7 +178,7 @@ class BufferSnapshot:
         firsts = [0.0] * world.size
         firsts[world.rank] = 0.0 if self._first_piece is None else self._first_piece + 1.0
         news = float(bool(self._resized or self._found or self._caches))
-        counts = [float(self._stale), news, float(self._collected), float(not self._collected)]
+        counts = [float(self._stale), news, float(len(self._rounds)), float(not self._rounds)]
         return [*counts, *firsts, *(number for group in groups for number in (group.changed, *group.moments))]
 
     def drop_resized(self, sums: Sequence[Number]) -> bool:
@@ -293,10 +246,14 @@ class BufferSnapshot:
 
     def _combine(self, groups: list[Group], counted: Counted) -> None:
         world, merges = self._world, [group.merge() for group in groups]
-        if world.size > 1 and (flats := [flat for merge in merges for flat in merge.exchange(world, counted)]):
+        if self._layout.bitwise and groups:
+            merge_in_order(groups, self._rounds, world)
+        elif world.size > 1 and (flats := [flat for merge in merges for flat in merge.exchange(world, counted)]):
             comm.sum_in_place(world, flats, LABEL)
         for group, merge in zip(groups, merges, strict=True):
-            group.copy.write(merge.result(counted))
+            # One process does not merge a batch of one piece at all.
+            whole = group.latest if self._layout.bitwise and counted.pieces == 1 else None
+            group.copy.write(merge.result(counted) if whole is None else whole)
             if merge.doubts is not None:
                 self._layout.doubt(group.copy.slots, merge.doubts)
                 if self._watching or self._runtime.reads_are_free:
@@ -314,7 +271,7 @@ class BufferSnapshot:
         slots = [slot for slot in layout.frozen.slots if slot.path in written]
         for slot in slots:
             if slot not in self._found:
-                self._found[slot] = Group(Copy([slot]), self._runtime)
+                self._found[slot] = self._group(Copy([slot]))
         self._combine([self._found[slot] for slot in slots], counted)
         for path in sorted({path for resized, _ in ranks for path in resized}):
             prefix, _, name = path.rpartition(".")

@@ -62,8 +62,8 @@ class ModelRunner:
             )
         self.runtime = self.strategy.runtime
         copied = bool(self.formats.working) or not self.strategy.replicated
-        optimizers, execution = state.optimizers.values(), state.config.execution
-        self.buffers = Buffers(state.module, self.mesh.data, self.runtime, optimizers, execution, copied)
+        optimizers, execution, bitwise = state.optimizers.values(), state.config.execution, state.config.bitwise
+        self.buffers = Buffers(state.module, self.mesh.data, self.runtime, optimizers, execution, copied, bitwise)
         self.undo = Undo(state, world)
         self.seeds = True
         self.events: list[tuple[str, str]] = []
