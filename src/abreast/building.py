@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from abreast.errors import SetupError
 from abreast.launcher.process_group import find_hardware
 from abreast.output import BUILDING
 from abreast.rng import preserved, seed_all, seed_device
+from abreast.state import TrainState
+from abreast.update.bitwise import using_threads
 
 
 class UserObjects(NamedTuple):
@@ -33,10 +35,11 @@ class UserObjects(NamedTuple):
                     f"The model is built by a function, so the {name} must be too. Pass `lambda {source}: ...`."
                 )
 
-    def built(self, seed: int) -> UserObjects:
+    def built(self, state: TrainState) -> UserObjects:
         model, optimizer, scheduler = self
         if _is_builder(model):
-            with _seeded(seed):
+            # An initialisation such as `orthogonal_` rounds differently on another number of threads.
+            with _seeded(state.seed), using_threads(1) if state.config.bitwise else nullcontext():
                 model = model()
         optimizer = optimizer(model) if _is_builder(optimizer) else optimizer
         return UserObjects(model, optimizer, scheduler(optimizer) if _is_builder(scheduler) else scheduler)

@@ -90,6 +90,13 @@ class Config:
             raise unknown_name("execution", self.execution, EXECUTIONS)
         if self.restarts and self.run_dir is None:
             raise SetupError("`restarts` continues from the last checkpoint, so it needs a run_dir.")
+        if not isinstance(self.bitwise, bool):
+            raise TypeError(f"`bitwise` is True or False, not {self.bitwise!r}. OMP_NUM_THREADS sets its thread count.")
+        if self.bitwise and size in (None, "auto"):
+            raise SetupError(
+                "bitwise=True needs the same pieces on any number of processes. Set micro_batch_size to a number or "
+                "an abreast.data.Tokens."
+            )
         self._check_stateful()
         patterns = as_patterns("activation_checkpointing", self.activation_checkpointing)
         object.__setattr__(self, "activation_checkpointing", patterns)

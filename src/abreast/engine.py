@@ -34,12 +34,14 @@ from abreast.precision import Precision
 from abreast.rng import preserved
 from abreast.runtime import Number
 from abreast.state import TrainState
-from abreast.stats import Means, Result, StepStats, weight_of, with_metrics
+from abreast.stats import Means, Result, SortedMeans, StepStats, weight_of, with_metrics
 from abreast.strategies.base import PieceLoss, Strategy
 from abreast.strategies.guard import guarded_reduce
+from abreast.strategies.ordered import OrderedDDP
 from abreast.tasks import Step, Task
 from abreast.update import checks, evaluation, reporting
 from abreast.update.batch_loss import StepRecords
+from abreast.update.bitwise import Bitwise
 from abreast.update.deferred import DeferredSteps
 from abreast.update.discarded import zero_loss
 from abreast.update.gradient_cache import GradientCache
@@ -109,6 +111,8 @@ class Engine:
 
     def _setup(self, state: TrainState, strategy: Strategy, world: World, preserve_rng: bool) -> None:
         checks.check_strategy(state, strategy)
+        if state.config.bitwise:
+            strategy = OrderedDDP.with_needs(strategy.needs)
         self.state, self.world = state, world
         self.model, self.module, self.optimizers = state.model.given, state.module, state.optimizers
         self._runner = runner = ModelRunner(state, strategy, world)  # places, shards and compiles the model
@@ -125,6 +129,7 @@ class Engine:
         self._records = StepRecords()
         self._cache: GradientCache | None = None
         self._outside_modules: checks.OutsideModules | None = None
+        self._bitwise = Bitwise(state, world) if state.config.bitwise else None
         self._start_from_state()
 
     def _start_from_state(self) -> None:
@@ -136,6 +141,8 @@ class Engine:
         self._run_update: Callable[[Work], StepStats] = self._update
         if backend := registry.execution_backend(execution):
             self._run_update = backend.Update(self._update, self._runner)
+        if self._bitwise:
+            self._bitwise.start()
 
     @property
     def step(self) -> int:
@@ -287,6 +294,8 @@ class Engine:
         """Leaves the weighted mean of the pieces' gradients in `.grad`, and their merged buffers in the model."""
         batch = work.batch
         stats = StepStats(self._log_names.setdefault(work.task.name, ["loss"]), buffers=self._buffers.snapshot())
+        if self._bitwise:
+            stats.means = SortedMeans()
         self.undo.buffers = self.undo.buffers or stats.buffers
         # A piece's weight is its number of samples, or `Output.weight`. The total is known only after the reduction,
         # so the pieces divide by an estimate, which is corrected below.
@@ -297,9 +306,12 @@ class Engine:
         self._cache = None if self._records[work.task.name, work.turn].plain else self._new_cache(work, stats)
         try:
             for index, piece in enumerate(batch.pieces, 1):
+                if index > 1:
+                    self._strategy.between_pieces(work.parameters)
                 self._run_piece(work, piece, index == len(batch.pieces), stats)
             if self._cache:  # a BatchLoss has given the earlier pieces their gradients, which they now pass on
                 for index, piece in enumerate(self._cache.again, 1):
+                    self._strategy.between_pieces(work.parameters)
                     self._run_piece(work, piece, index == len(self._cache.again), stats)
         except BaseException as error:
             if not self._runner.can_retry(error):
@@ -338,7 +350,7 @@ class Engine:
         several = work.batch.count > 1 or self._mesh.data.size > 1
         # A filler is a copy of a real piece, which an idle rank runs so that it joins the step's own collectives.
         # The tape records those collectives, and keeps the filler's values out of them.
-        recording = comm.taking_part(self.world, not piece.filler) if several else NOTHING
+        recording = comm.taking_part(self.world, not piece.filler) if several or self._bitwise else NOTHING
         with self._runner.piece_context(), recording as tape:
             output = self._runner.training_forward(work, piece)
             if output is not None and isinstance(output.loss, BatchLoss):
@@ -353,7 +365,7 @@ class Engine:
             # zero that depends on them all.
             anchor, communicated = None, tape is not None and tape.used
             if communicated:
-                checks.warn_of_rounds(work.batch, self._mesh)
+                checks.check_collectives(work.batch, self.state, self._mesh)
                 anchor = tape.anchor()
             # A weight that is never read may be 0, and the piece's gradient NaN.
             masking = NOTHING
@@ -421,7 +433,9 @@ class Engine:
         with self.timer.timing("exchange") if mesh.world.size > 1 else NOTHING:
             sums, stats.grad_norm = self._strategy_reduce(work.parameters, stats.pack())
         stats.unpack(sums)
-        if stats.new_names:
+        if self._bitwise:  # the ranks' own sums have been rounded, and depend on how the pieces were dealt
+            stats.means.sums = {"loss": [0.0, 0.0]} | stats.means.all_reduced(mesh.data, self._runtime).sums
+        elif stats.new_names:
             stats.add_new_names(own, mesh.data, self._runtime)
         if stats.votes and mesh.model.size > 1:
             stats.votes = tuple(map(any, zip(*mesh.model.all_gather_object(stats.votes), strict=True)))
@@ -499,6 +513,8 @@ class Engine:
         self.state.loss_scale.turn_to(task.name, turn)
         self._runner.bring(step)
         self._runner.follow_unfreezing()
+        if self._bitwise:
+            self._bitwise.keep_threads()
         function = self._buffers.watched(function)
         work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
         work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
@@ -696,6 +712,8 @@ class Engine:
             self._catch_up()
             self._buffers.close()
         finally:
+            if self._bitwise:
+                self._bitwise.close()
             self._runner.close()
 
 

@@ -53,9 +53,9 @@ class TrainState:
         self.config = config
         self.seed = torch.initial_seed() if config.seed is None else int(config.seed)
         size = config.micro_batch_size
-        self.micro_batch_size = (
-            None if size == "auto" else size if size is None or isinstance(size, Tokens) else int(size)
-        )
+        self.micro_batch_size = size if isinstance(size, Tokens) else None if size in (None, "auto") else int(size)
+        self.arithmetic: dict[str, Any] | None = None
+        """With `bitwise`, what else decides the run's bits, such as its thread count. See update/bitwise.py."""
         self.loss_scale = LossScale(config.formats.loss_scale)
         self.skips: dict[str, int] = {}
         """How many steps in a row were skipped, by task."""
@@ -221,6 +221,7 @@ class TrainState:
         saved: dict[str, Any] = {
             "seed": self.seed,
             "micro_batch_size": None if isinstance(self.micro_batch_size, Tokens) else self.micro_batch_size,
+            **({"bitwise": self.arithmetic} if self.arithmetic else {}),
             "cursor": {
                 "step": self.step,
                 "epoch": self.epoch,
@@ -367,6 +368,8 @@ class TrainState:
         self._built_shapes.load_state_dict(saved.get("built shapes", {}))
         if self.config.auto_size:
             self.micro_batch_size = saved["micro_batch_size"]
+        if self.config.bitwise:
+            self.arithmetic = saved.get("bitwise", self.arithmetic)
         self.step, self.epoch, self.batch = cursor["step"], cursor["epoch"], cursor["batch"]
         self.data_fingerprint, self.stream_position = cursor["data"], cursor["stream"]
         self.phase = cursor.get("phase")

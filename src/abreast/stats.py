@@ -106,6 +106,29 @@ class Means:
         return {name: total / weight for name, (total, weight) in self.sums.items() if weight}
 
 
+class SortedMeans(Means):
+    """Keeps each term, and adds them up in sorted order. The sums then have the same bits on any number of ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._terms: list[tuple[str, Number, Number]] = []
+
+    def add(self, name: str, total: Number, weight: Number) -> None:
+        super().add(name, total, weight)
+        self._terms.append((name, total, weight))
+
+    def all_reduced(self, world: World, runtime: Runtime) -> Means:
+        numbers = iter(runtime.read([number for _, *pair in self._terms for number in pair]))
+        own = [(name, next(numbers), next(numbers)) for name, _, _ in self._terms]
+        columns: dict[str, tuple[list[float], list[float]]] = {}
+        for terms in world.all_gather_object(own) if world.size > 1 else [own]:
+            for name, total, weight in terms:
+                totals, weights = columns.setdefault(name, ([], []))
+                totals.append(total)
+                weights.append(weight)
+        return Means({name: [sum(sorted(column)) for column in pair] for name, pair in columns.items()})
+
+
 @dataclass(slots=True)
 class StepStats:
     """What one pass over a batch found. `pack` and `unpack` turn this rank's numbers into the sums over all ranks."""

@@ -375,7 +375,7 @@ class Trainer:
 
     def _objects(self) -> UserObjects:
         if not self._state.attached:
-            self._built = self._given.built(self._state.seed)
+            self._built = self._given.built(self._state)
             self._state.attach(*self._built)
         return self._built
 
@@ -398,7 +398,7 @@ class Trainer:
             return self._objects(), self._state
         state = TrainState(replace(self._config, average=copy.copy(self._config.average)))
         state.take_over(self._state.state_dict(user=False))
-        state.attach(*(built := self._given.built(state.seed)))
+        state.attach(*(built := self._given.built(state)))
         return built, state
 
     def _open_run(self, folder: RunFolder | None, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
@@ -474,7 +474,7 @@ def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Repl
     state.take_over(parts["trained so far"])
     with comm.taking_turns(world):  # threads share the generators from which a model is built
         given = UserObjects(parts["model"], parts["optimizer"], parts["scheduler"])
-        state.attach(*given.built(state.seed))
+        state.attach(*given.built(state))
     answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
     state.may_stay_on_disk, state.needed_after_failure = parts["may stay on disk"], False

@@ -23,7 +23,7 @@ from abreast.comm.lifecycle import (
 from abreast.comm.stalls import watching
 from abreast.comm.threads import shares_process, taking_turns
 from abreast.comm.transport import Transport
-from abreast.comm.world import World, overlaps, sum_in_place, summable
+from abreast.comm.world import World, overlaps, sum_in_order, sum_in_place, summable
 
 __all__ = [
     "Handle",
@@ -42,6 +42,7 @@ __all__ = [
     "set_current",
     "set_timeout",
     "shares_process",
+    "sum_in_order",
     "sum_in_place",
     "summable",
     "taking_part",

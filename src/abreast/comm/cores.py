@@ -18,6 +18,12 @@ def core_count() -> int:
     return min(cores, cpu_quota() or cores)
 
 
+def threads_asked() -> int | None:
+    """The count in OMP_NUM_THREADS, if there is one."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else None
+
+
 @functools.cache
 def cpu_quota(process: str = "/proc/self") -> int | None:
     """The whole cores that the tightest quota pays for, and at least 1. More threads than that are throttled."""

@@ -41,6 +41,7 @@ class SharedMemoryTransport(Transport):
     """
 
     name = "shm"
+    sums_in_order = True
 
     @staticmethod
     def open(rank: int, size: int, gather: Gather, fallback: Fallback) -> SharedMemoryTransport | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from abreast.comm.calls import Signature, digest_of
 from abreast.comm.channel import Channel, Handle
 from abreast.comm.distributed import DistributedTransport
+from abreast.comm.primitives import Gather, SumScatter, even_lengths
 
 
 def make_sums(channel: Channel) -> Sums:
@@ -49,6 +50,21 @@ class Sums:
             return self._start(signature, flats)
         self._run(signature, flats)
         return None
+
+    def sum_in_order(self, flats: Sequence[Tensor], label: str) -> None:
+        transport = self._channel.transport
+        if transport.size <= 2 or transport.sums_in_order:  # two numbers have only one sum
+            self.sum(flats, label, async_op=False)
+            return
+        signature: Signature = ("sum_in_order", (("label", label),), tuple([("", x.dtype, x.shape) for x in flats]))
+
+        def work() -> None:
+            transport.meet(digest_of(signature))
+            for flat in flats:
+                lengths = even_lengths(len(flat), transport.size)
+                flat.copy_(Gather(lengths).run(transport, SumScatter(lengths).run(transport, flat).to(flat.device)))
+
+        self._channel.call(signature, work)
 
     def _run(self, signature: Signature, flats: Sequence[Tensor]) -> None:
         while self._deferred:

@@ -42,6 +42,8 @@ class Transport:
     name = "custom"
     background = True
     """Whether another thread may make the calls, one at a time. If not, `async_op` calls block."""
+    sums_in_order = False
+    """Internal: whether `sum_in_place` adds rank 0's values and rank 1's, then rank 2's, and so on."""
     nccl: NcclGroup | None = None
     """Internal: the NCCL group, if CUDA tensors travel separately from CPU tensors."""
 

@@ -391,3 +391,8 @@ def sum_in_place(world: World, flats: Sequence[Tensor], label: str, async_op: bo
         A handle with `async_op`, else None.
     """
     return world.sums.sum(flats, label, async_op)
+
+
+def sum_in_order(world: World, flats: Sequence[Tensor], label: str) -> None:
+    """`sum_in_place` that adds the ranks' values one after the other, from rank 0's on, whatever the transport."""
+    world.sums.sum_in_order(flats, label)

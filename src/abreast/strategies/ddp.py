@@ -12,94 +12,19 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from abreast import comm
-from abreast._torch import foreach_copy, storage_users
-from abreast.comm import World
 from abreast.errors import unknown_name
 from abreast.optim.gradients import check_number, gradients_of, total_norm
 from abreast.runtime import Number
 from abreast.state import TrainState
 from abreast.strategies.base import PieceLoss, Strategy
+from abreast.strategies.buckets import LABEL, Bucket, LoneBucket
 from abreast.strategies.heap import HeapTrimmer
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
 
-LABEL = "gradient exchange"
 WORTH_A_HOOK = 1 << 15
 SUMMED_WHERE_IT_LIES = 32 << 20
 """A CPU gradient of so many bytes gets new pages in every pass. A copy in a bucket would only double its memory."""
-
-
-class Bucket:
-    def __init__(self, world: World, parameters: list[Tensor]) -> None:
-        self.parameters = parameters
-        self.flat = comm.summable(world, sum(parameter.numel() for parameter in parameters), parameters[0].dtype)
-        parts = self.flat.split([parameter.numel() for parameter in parameters])
-        self.views = [_shaped(part, parameter) for part, parameter in zip(parts, parameters, strict=True)]
-        self.view_of = dict(zip(map(id, parameters), self.views, strict=True))
-        self.awaited = 0
-        """How many of its gradients the running backward pass has yet to give."""
-
-    def take(self, parameter: Tensor, taken: set[int], trimmer: HeapTrimmer | None) -> None:
-        """Moves one gradient in while it is still in the cache. The next one can then reuse its memory."""
-        if parameter.grad is not None and not parameter.grad.is_sparse:
-            self.view_of[id(parameter)].copy_(parameter.grad)
-            taken.add(id(parameter))
-            storage = parameter.grad.untyped_storage() if trimmer and type(parameter.grad) is Tensor else None
-            parameter.grad = None
-            if trimmer and storage is not None:
-                trimmer.discard(storage)
-
-    def fill(self, taken: set[int]) -> None:
-        """Moves the dense gradients in, and adds their parameters' ids to `taken`."""
-        views, gradients = [], []
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            gradient = parameter.grad
-            if id(parameter) in taken:
-                continue
-            if gradient is None or gradient.is_sparse:
-                view.zero_()
-            else:
-                views.append(view)
-                gradients.append(gradient.detach() if gradient.requires_grad else gradient)
-                taken.add(id(parameter))
-                parameter.grad = None
-        if views:
-            foreach_copy(views, gradients)
-
-    def empty(self) -> None:
-        """Called before each pass."""
-
-
-class LoneBucket(Bucket):
-    """The bucket of one large CPU parameter. It has no memory of its own, and uses that of each pass's gradient."""
-
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameters, self.awaited = [parameter], 0
-        self.empty()
-
-    def fill(self, taken: set[int]) -> None:
-        (parameter,) = self.parameters
-        if parameter.grad is None or parameter.grad.is_sparse:
-            self.flat = parameter.new_zeros(parameter.numel())
-        else:
-            gradient, parameter.grad = parameter.grad.detach().resolve_conj().resolve_neg().contiguous(), None
-            storage, start = gradient.untyped_storage(), gradient.storage_offset()
-            self.flat = gradient.new_empty(0).set_(storage, start, (gradient.numel(),), (1,))
-            del gradient
-            if storage_users(storage) > 1 or not storage.resizable():  # another gradient, or one that a hook has kept
-                self.flat = self.flat.clone()
-            taken.add(id(parameter))
-        self.view_of = {id(parameter): self.flat.view(parameter.shape)}
-
-    def empty(self) -> None:
-        self.flat, self.view_of = self.parameters[0].new_empty(0), {}
-
-
-def _shaped(part: Tensor, parameter: Tensor) -> Tensor:
-    """A view with the parameter's own layout, which the fused optimizers need."""
-    if not parameter.is_contiguous() and parameter.is_contiguous(memory_format=torch.channels_last):
-        return part.as_strided(parameter.shape, parameter.stride())
-    return part.view(parameter.shape)
 
 
 class DDP(Strategy):
@@ -142,7 +67,7 @@ class DDP(Strategy):
         self.trimmer: HeapTrimmer | None = None
 
     def prepare(self, parameters: list[Tensor]) -> None:
-        if self.group.size == 1:
+        if not self.reuses_gradients:
             return
         for bucket in self.buckets:
             bucket.empty()
@@ -217,23 +142,26 @@ class DDP(Strategy):
         self.sent.append(comm.sum_in_place(self.group, [bucket.flat], LABEL, async_op=True))
 
     def _sum(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Number]:
-        """The sums of `totals` and of some flags, and the norm of the buckets.
-
-        The flags say whether any gradient is outside the buckets, and for each parameter whether its own is inside.
-        Each has a number to itself, so that only its being 0 matters, on any number of ranks and in any precision.
-        """
+        """The sums of `_flagged`, and the norm of the buckets."""
         while self.overlaps and len(self.sent) < len(self.buckets) - 1:
             self._send_next()
         rest = self.buckets[len(self.sent) :]
         for bucket in rest:
             bucket.fill(self.taken)
         # What is left is sparse, was thawed during the step, or was added to after it was taken.
-        loose, taken = any(parameter.grad is not None for parameter in parameters), self.taken
-        vector = self.runtime.stack([*totals, float(loose), *(float(id(p) in taken) for p in parameters)])
+        vector = self._flagged(totals, any(parameter.grad is not None for parameter in parameters), parameters)
         comm.sum_in_place(self.group, [*(bucket.flat for bucket in rest), vector], LABEL)
         for handle in self.sent:
             handle.wait()
         return vector, self.runtime.norm([bucket.flat for bucket in self.buckets])
+
+    def _flagged(self, totals: list[Number], loose: bool, parameters: list[Tensor]) -> Tensor:
+        """`totals`, whether any gradient is outside the buckets, and for each parameter whether its own is inside.
+
+        Each flag has a number to itself, so that only its being 0 matters, on any number of ranks and in any precision.
+        """
+        taken = self.taken
+        return self.runtime.stack([*totals, float(loose), *(float(id(p) in taken) for p in parameters)])
 
     def reduce_on_device(self, parameters: list[Tensor], totals: list[Number]) -> tuple[Tensor, Tensor, Tensor]:
         """`reduce` with no host sync. The third result says that one was needed, so that the gradients are wrong."""
@@ -255,7 +183,7 @@ class DDP(Strategy):
         return vector[: len(totals)], torch.as_tensor(total), irregular
 
     def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
-        if self.group.size == 1:
+        if not self.reuses_gradients:
             return super().reduce(parameters, totals)
         vector, norm = self._sum(parameters, totals)
         if isinstance(norm, Tensor):

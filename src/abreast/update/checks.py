@@ -17,7 +17,7 @@ from abreast.runtime import Runtime
 from abreast.state import TrainState
 from abreast.stats import StepStats
 from abreast.strategies import Mesh, Strategy
-from abreast.update import deferred
+from abreast.update import bitwise, deferred
 from abreast.update.recomputing import modules_to_recompute
 
 
@@ -30,6 +30,8 @@ def check_strategy(state: TrainState, strategy: Strategy) -> None:
         raise SetupError(
             'The ranks of one replica cannot leave a piece halfway, as micro_batch_size="auto" needs. Give a number.'
         )
+    if config.bitwise:
+        bitwise.check(state, strategy, has_sync_batchnorm(state.module))
     if config.execution != "eager":
         deferred.check(state, strategy)
     if backend := registry.execution_backend(config.execution):
@@ -58,8 +60,14 @@ def explain_backward_error(error: RuntimeError) -> None:
         ) from error
 
 
-def warn_of_rounds(batch: Batch, mesh: Mesh) -> None:
+def check_collectives(batch: Batch, state: TrainState, mesh: Mesh) -> None:
     """For a step that has called a collective."""
+    if state.config.bitwise:
+        raise SetupError(
+            "bitwise=True cannot hold, because the step gathers or reduces over the processes. Return "
+            "abreast.BatchLoss(fn, *values), whose function sees the whole batch, in place of the collective; or leave "
+            "`bitwise` out."
+        )
     if batch.count > mesh.data.size:
         mesh.world.warn(
             "The step gathers or reduces over the processes, but a batch takes several rounds, so each call sees "

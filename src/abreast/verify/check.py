@@ -138,7 +138,7 @@ def _built(parts: dict[str, Any]) -> dict[str, Any]:
         return parts
     state = TrainState(parts["options"])
     state.take_over(trained)
-    state.attach(*(built := UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state.seed)))
+    state.attach(*(built := UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state)))
     return {**parts, **built._asdict()}
 
 
