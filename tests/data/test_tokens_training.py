@@ -247,6 +247,13 @@ def test_a_sequence_is_not_applied_to_validation_data_of_the_same_size():
     assert max(shape.numel() for shape in shapes) <= BUDGET
 
 
+def test_ready_batches_are_validated_with_a_warning():
+    model = network()
+    with pytest.warns(AbreastWarning, match="whatever the budget"):
+        row = trainer_for(model, lengths=len).fit(loader(), list(loader()))[-1]
+    assert row["val_loss"] == pytest.approx(token_loss(model, pad(TEXTS)).item(), abs=1e-9)
+
+
 def masked(model, ids):
     return model(ids)[ids > 5]
 

@@ -30,7 +30,7 @@ from abreast.data.sharding import ShardMerger, pad_with_empty
 from abreast.data.source import ListSource, Source, SourceConfig
 from abreast.data.streams import Stream, StreamSource, WorkerStreamSource
 from abreast.data.threads import in_turns
-from abreast.data.tokens import Tokens
+from abreast.data.tokens import NEEDS_SAMPLES, USE_FUNCTION, Tokens
 from abreast.data.transfer import copy_batch
 from abreast.data.workers import identity
 from abreast.data.wrappers import resumes_quickly, unwrap
@@ -121,7 +121,7 @@ class Feed:
         _close(self._stages)
         source, world = self._source, self._world
         if tokens := size if isinstance(size := micro_batch_size(), Tokens) else None:
-            source.check_tokens(tokens)
+            self._check_tokens(tokens)
         if self._passes and not self._declared_sharded:
             self.length = source.length()
         source.saved_batch = self._saved.get("taken at", start)
@@ -142,6 +142,17 @@ class Feed:
         if self._merger is not None:
             stages.append(self._merger.batches(stages[-1], start))
         return self._checked(stages, epoch, start, digest if start and not source.goes_on else None, tokens)
+
+    @property
+    def by_sample(self) -> bool:
+        """Whether a batch is cut before it is collated."""
+        return self._source.by_sample
+
+    def _check_tokens(self, tokens: Tokens) -> None:
+        if not self.by_sample:
+            raise DataError(NEEDS_SAMPLES)
+        if not callable(tokens.lengths) and checks.reads_stream(self._data):
+            raise DataError(f"A stream has no indices to look up in a sequence of lengths. {USE_FUNCTION}")
 
     def _state_of_shuffled(self, state: Any, buffered: int, epoch: int, start: int) -> Any:
         """What a stream with a shuffle buffer goes on from: its `state` if the user has asked for that, else None."""

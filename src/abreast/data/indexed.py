@@ -36,15 +36,11 @@ class IndexedSource(Source):
     def __init__(self, data: DataLoader[Any], config: SourceConfig, sampler: Any, *, by_index: bool) -> None:
         """Without `by_index`, each of the sampler's items is loaded whole, and then cut as a collated batch."""
         super().__init__(data, config)
-        self._sampler, self._by_index = sampler, by_index
+        self._sampler, self.by_sample = sampler, by_index
         self._fetcher = DatasetFetcher(data, config, by_index)
 
     def length(self) -> int | None:
         return length_of(self._sampler)
-
-    def check_tokens(self, tokens: Tokens) -> None:
-        if not self._by_index:
-            super().check_tokens(tokens)
 
     def contents(self) -> list[str]:
         return digest_contents(self.data.dataset)
@@ -59,7 +55,7 @@ class IndexedSource(Source):
         by_function = tokens if tokens and callable(tokens.lengths) else None
         self._fetcher.begin(self.data, self.config, epoch, by_function)
         order = order_as_tensor(self._sampler, self.config.sampler_seed, epoch)
-        fast = TensorFetcher.of(self.data, self.config.move) if self._by_index else None
+        fast = TensorFetcher.of(self.data, self.config.move) if self.by_sample else None
         if fast is not None and self.config.world.size > 1:
             self.first_values = digest_values(fast.dataset.tensors)
         if fast is not None and order is not None and not tokens:
@@ -136,7 +132,7 @@ class IndexedSource(Source):
 
     def _batch(self, epoch: int, index: int, indices: Any, micro: Any, early: Preloaded | None = None) -> Batch:
         def load(micro: Any) -> list[Collated]:
-            if early is not None and (early[0] == micro or not self._by_index):
+            if early is not None and (early[0] == micro or not self.by_sample):
                 return early[1]
             if not self.data.num_workers:
                 return self._fetcher[self._task(epoch, index, indices, micro)]
@@ -144,7 +140,7 @@ class IndexedSource(Source):
             with closing(WorkerPool(self.data, self._fetcher, count=1)) as pool:
                 return next(pool.start(self._worker_seed(epoch), [self._task(epoch, index, indices, micro)]))
 
-        if self._by_index:
+        if self.by_sample:
             return self._from_pieces(index, len(indices), load, micro)
         batch = self._from_collated(index, self._unpack(load(micro)[0]), micro)
         batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
@@ -167,7 +163,7 @@ class IndexedSource(Source):
             workers.end_pass()
 
     def _worker_seed(self, epoch: int) -> int:
-        return derive(self.config.seed, WORKER, epoch, self.config.data_rank.rank if self._by_index else 0)
+        return derive(self.config.seed, WORKER, epoch, self.config.data_rank.rank if self.by_sample else 0)
 
 
 class DatasetFetcher:

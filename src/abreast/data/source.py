@@ -28,9 +28,7 @@ from abreast.data.pieces import (
     filler_for,
     make_batch,
 )
-from abreast.data.tokens import Tokens
 from abreast.data.workers import WorkerPool
-from abreast.errors import DataError
 
 
 @dataclass(slots=True)
@@ -61,6 +59,8 @@ class SourceConfig:
 class Source:
     reads_ahead = True
     """Whether a batch may be read before it is needed. Not so for a stream, whose saved position would be wrong."""
+    by_sample = False
+    """Whether a batch is cut before it is collated."""
     first_indices: str | None = None
     first_values: str | None = None
     """Digests of the first batch of the latest pass, where that could differ between ranks."""
@@ -83,14 +83,6 @@ class Source:
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         """One pass, from batch `start` on. `saved` is what `state` returned at `saved_batch`, or None."""
         raise NotImplementedError
-
-    def check_tokens(self, tokens: Tokens) -> None:
-        """Raises DataError unless this source's batches can be cut by these lengths."""
-        raise DataError(
-            "Tokens pads each piece to its own length, so it needs the samples before they are collated, and this "
-            "data yields whole batches. Pass a plain DataLoader with a batch_size or a batch_sampler, whose collate_fn "
-            "pads, or give micro_batch_size a number."
-        )
 
     def length(self) -> int | None:
         with self.view:

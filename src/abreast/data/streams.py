@@ -23,9 +23,8 @@ from abreast.data.references import reachable
 from abreast.data.samplers import epoch_takers, samplers_in, set_epoch
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import once_per_process
-from abreast.data.tokens import USE_FUNCTION, Tokens, cut_samples
+from abreast.data.tokens import Tokens, cut_samples
 from abreast.data.workers import WorkerPool
-from abreast.errors import DataError
 from abreast.rng import LOADING, OWN_GENERATOR, STREAM, WORKER, derive, own_generators_seeded, seed_all
 
 
@@ -159,23 +158,14 @@ def _is_other(
     return source.peek(epoch) != digest
 
 
-class _Streamed(Source):
-    reads_ahead = False
-    _by_sample: bool
-
-    def check_tokens(self, tokens: Tokens) -> None:
-        if not self._by_sample:
-            super().check_tokens(tokens)
-        if not callable(tokens.lengths):
-            raise DataError(f"A stream has no indices to look up in a sequence of lengths. {USE_FUNCTION}")
-
-
-class StreamSource(_Streamed):
+class StreamSource(Source):
     """A stream that is read in this process."""
+
+    reads_ahead = False
 
     def __init__(self, data: Any, config: SourceConfig, stream: Stream, *, by_sample: bool) -> None:
         super().__init__(data, config)
-        self._stream, self._by_sample, self._collator = stream, by_sample, stream.collator(config)
+        self._stream, self.by_sample, self._collator = stream, by_sample, stream.collator(config)
         self._reader: StreamReader | None = None
         self._passes = 0
         self.begun: Iterator[Any] | None = None
@@ -220,7 +210,7 @@ class StreamSource(_Streamed):
             self._reader, samples = item
             self.first_values = self._reader.digest
             collate = partial(self._stream.collate, self._collator, samples, (epoch, 0, index))
-            if self._by_sample:
+            if self.by_sample:
                 yield self._from_pieces(index, len(samples), partial(self._pieces, collate), micro())
             else:
                 yield self._from_collated(index, self._unpack(collate(None)[0]), micro())
@@ -309,14 +299,15 @@ class _StreamFetcher(IterableDataset[Any]):
             yield _WorkerBatch(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
 
 
-class WorkerStreamSource(_Streamed):
+class WorkerStreamSource(Source):
     """An IterableDataset that is read by loader workers."""
 
+    reads_ahead = False
     _fetcher: _StreamFetcher
 
     def __init__(self, data: DataLoader[Any], config: SourceConfig, *, by_sample: bool) -> None:
         super().__init__(data, config)
-        self._by_sample = by_sample
+        self.by_sample = by_sample
         self._origin = self._opened_at = self._position = _Position(0, 0, [None] * data.num_workers)
 
     def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
@@ -341,7 +332,7 @@ class WorkerStreamSource(_Streamed):
                 before, loaded = self._position, self._next()
                 if loaded is None:
                     return
-                if self._by_sample:
+                if self.by_sample:
                     yield self._batch(epoch, before, loaded, self._fetcher.micro, micro())
                 else:
                     yield self._from_collated(before.batches, self._unpack(loaded.pieces[0]), micro())
@@ -370,7 +361,7 @@ class WorkerStreamSource(_Streamed):
         if not kept or position is not self._fetcher.position or micro != self._fetcher.micro:
             self.close()
             stream = Stream.of(self.data, self.config)
-            self._fetcher = _StreamFetcher(stream, self.config, self._by_sample, micro, position)
+            self._fetcher = _StreamFetcher(stream, self.config, self.by_sample, micro, position)
             self._fetcher.restarted = self.config.resumed and epoch > 0 and self.data.persistent_workers
             self._workers = WorkerPool(self.data, self._fetcher, hide_ranks=self.config.hide_ranks)
         assert self._workers is not None

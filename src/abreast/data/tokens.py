@@ -16,6 +16,10 @@ from abreast.errors import DataError, check_count
 
 PIECE_COST = 1 / 16
 """What a piece is taken to cost beside its tokens, as a share of the budget."""
+NEEDS_SAMPLES = (
+    "Tokens needs the samples before they are collated, and this data yields whole batches. Pass a plain DataLoader "
+    "with a batch_size or a batch_sampler, whose collate_fn pads, or give micro_batch_size a number."
+)
 USE_FUNCTION = 'Give Tokens a function of a sample, such as lambda sample: len(sample["input_ids"]).'
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from abreast import comm
 from abreast.buffers import EvaluatedBuffers
 from abreast.data.concatenate import join, to_host
+from abreast.data.feed import Feed
 from abreast.data.order import Order
-from abreast.data.pieces import Batch, Place, first_row
-from abreast.data.tokens import Tokens
+from abreast.data.pieces import Batch, MicroBatchSize, Place, first_row
+from abreast.data.tokens import NEEDS_SAMPLES, Tokens
 from abreast.data.wrappers import Data
 from abreast.errors import SetupError, check_count
 from abreast.metrics.collection import MetricCollection
@@ -98,13 +99,19 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
     return join(results, sizes, Order(places, "predict got"))
 
 
-def _size_for_other_data(state: TrainState) -> int | None:
-    """A sequence of lengths is the training data's. Other data is cut as if each sample were as long as its longest."""
-    size = state.micro_batch_size
+def _micro_batch_size(runner: ModelRunner, feed: Feed) -> MicroBatchSize:
+    """The run's, unless that is a `Tokens` whose lengths are not this data's."""
+    state, tokens = runner.state, runner.state.micro_batch_size
+    if not isinstance(tokens, Tokens):
+        return lambda: state.micro_batch_size
     trains = state.optimizers or (state.data_fingerprint is not None and not state.resumed)
-    if isinstance(size, Tokens) and not callable(size.lengths) and trains:
-        return size.budget // max(1, int(size.lengths.max())) or 1
-    return None
+    if trains and not callable(tokens.lengths):  # they are the training data's, so its longest stands for every sample
+        size = tokens.budget // max(1, int(tokens.lengths.max())) or 1
+        return lambda: size
+    if not feed.by_sample:  # an error would end a run at its first validation
+        runner.world.warn(f"These batches are evaluated in one piece per process, whatever the budget. {NEEDS_SAMPLES}")
+        return lambda: None
+    return lambda: tokens
 
 
 def _first_step(state: TrainState) -> str:
@@ -142,8 +149,7 @@ def _batches(
         stack.enter_context(state.evaluating())
         stack.enter_context(torch.no_grad())
         buffers = runner.buffers.evaluated()
-        fixed = _size_for_other_data(state)
-        for batch in islice(feed.batches(0, micro_batch_size=lambda: fixed or state.micro_batch_size), limit):
+        for batch in islice(feed.batches(0, micro_batch_size=_micro_batch_size(runner, feed)), limit):
             if state.before_evaluating:
                 state.before_evaluating()
             while (kept := _attempt(runner, batch, steps, keep, records, buffers)) is None:
