@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DataCo
 
 import abreast
 from abreast.callbacks import Checkpoint
+from abreast.data import Tokens
 from abreast.strategies import FSDP
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -84,7 +85,8 @@ trainer = abreast.Trainer(
     devices=options.devices,
     strategy=FSDP(weights=weights),
     precision="bf16-master" if options.bf16 else "fp32",
-    micro_batch_size=4,  # with a fixed size, any dropout is the same on any number of devices
+    # Pieces of similar length need little padding, and any dropout is the same on any number of devices.
+    micro_batch_size=Tokens(256, lambda sample: len(sample["input_ids"])),
     clip=1.0,
     seed=0,
     run_dir=options.run_dir,
