@@ -222,3 +222,32 @@ def test_lengths_in_another_unit_than_the_samples_raise_no_alarm(kind):
 def test_frames_that_do_not_follow_the_audio_are_warned_of(lengths):
     with pytest.warns(AbreastWarning, match="do not match the dataset"):
         pieces_of(loader([torch.zeros(16 * length) for length in LENGTHS]), micro=Tokens(BUDGET, lengths))
+
+
+class Filtering(Dataset):
+    """It leaves out every third sample, and all of the longest, which are whole pieces."""
+
+    def __len__(self):
+        return len(SAMPLES)
+
+    def __getitems__(self, indices):
+        return [SAMPLES[index] for index in indices if index % 3 and LENGTHS[index] < 30]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_piece_knows_the_rows_that_a_dataset_has_left(ranks):
+    def rows_and_ids(world):
+        with open_feed(loader(Filtering()), world) as feed:
+            return [
+                (32 * batch.index + row, int(ids[0]) - 1)
+                for batch in feed.batches(0, micro_batch_size=lambda: tokens)
+                for piece in batch.pieces
+                if not piece.filler
+                for row, ids in zip(piece.place.rows, piece.load(), strict=True)
+            ]
+
+    tokens = Tokens(BUDGET, LENGTHS)
+    found = sorted(pair for pairs in on_threads(ranks, rows_and_ids) for pair in pairs)
+    assert found == [(k, k) for k in range(96) if k % 3 and LENGTHS[k] < 30]
+    with pytest.raises(DataError, match="sequence of lengths"):
+        pieces_of(loader(Filtering()), micro=Tokens(BUDGET, len))

@@ -80,7 +80,7 @@ def check_fit(step=step, loss=token_loss, data=None, **options):
 
 def by_place(rows):
     """Changes with any change of the order."""
-    return (rows.reshape(len(rows), -1).double().sum(1) * torch.arange(len(rows)).cos()).mean()
+    return (rows.reshape(len(rows), -1).double().sum(1) * torch.arange(len(rows), device=rows.device).cos()).mean()
 
 
 def ordered_loss(wrap, model, ids):
@@ -184,7 +184,18 @@ def check_carried_state():
     assert_same_weights(model, expected)
 
 
+def as_one_graph(graphs):
+    """As PyTorch Geometric collates: the nodes are chained, and `batch` numbers their graphs."""
+    return {"x": torch.cat(graphs), "batch": torch.repeat_interleave(torch.tensor([len(each) for each in graphs]))}
+
+
+def graph_loss(model, graph):
+    sums = torch.zeros(graph["batch"][-1] + 1, 11, dtype=torch.float64).index_add(0, graph["batch"], model(graph["x"]))
+    return sums.tanh().mean()
+
+
 CHECKS = {
+    "graphs": lambda: check_fit(graph_loss, graph_loss, loader(collate=as_one_graph)),
     "sequence": check_fit,
     "stream": lambda: check_fit(data=loader(Stream()), lengths=len),
     "no-read": lambda: (check_fit(execution="no-read"), check_metrics(execution="no-read")),
