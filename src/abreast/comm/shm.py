@@ -13,7 +13,7 @@ from torch import Tensor
 
 from abreast.comm.buffer_cache import BufferCache
 from abreast.comm.ipc import CACHE_LINE, Barrier, Gather, map_shared
-from abreast.comm.transport import Alone, Mismatch, Transport, fold
+from abreast.comm.transport import Alone, Mismatch, Transport, as_bytes, fold
 
 Fallback = Callable[[str, int, int], Transport]
 """Makes another transport, from a name for the group, a rank and a size."""
@@ -22,7 +22,7 @@ BLOCK = 1 << 19
 """Sums run in blocks of this many bytes, so that each is still in the CPU cache when it is copied to the others."""
 
 
-_Plan = tuple[int, list[list[Tensor]]]
+_Plan = tuple[int, list[tuple[list[Tensor], list[np.ndarray]]]]
 
 
 class _Summable(NamedTuple):
@@ -156,11 +156,12 @@ class SharedMemoryTransport(Transport):
         self._sync()
         for slots, flat in small:
             fold(slots, "sum", flat)
+        home = min(self.rank, 1)  # where a block is summed: `fold` can overwrite only the first two
         for mine in blocks:
-            for rows in mine:
-                total = fold(rows, "sum", rows[0])
-                for row in rows[1:]:
-                    row.copy_(total)
+            for rows, arrays in mine:
+                fold(rows, "sum", rows[home])
+                for array in arrays[:home] + arrays[home + 1 :]:
+                    np.copyto(array, arrays[home])  # memmove, which is faster than torch's loop
         if blocks:
             self._sync()
         for flat in rest:
@@ -229,7 +230,8 @@ class SharedMemoryTransport(Transport):
             return 0, []
         first, step = (flat.data_ptr() - summable.start) // flat.element_size(), BLOCK // flat.element_size()
         start, stop = (first + len(flat) * rank // self.size for rank in (self.rank, self.rank + 1))
-        blocks = [[row[at : min(at + step, stop)] for row in summable.rows] for at in range(start, stop, step)]
+        parts = [[row[at : min(at + step, stop)] for row in summable.rows] for at in range(start, stop, step)]
+        blocks = [(rows, [as_bytes(row).numpy() for row in rows]) for rows in parts]
         if len(self._plans) >= 4096:
             self._plans.clear()
         plan = self._plans[flat.data_ptr(), flat.nbytes, flat.dtype] = hash((summable.number, first)) | 1, blocks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,13 @@ class Bucket:
     def take(self, parameter: Tensor, taken: set[int], trimmer: HeapTrimmer | None) -> None:
         """Moves one gradient in while it is still in the cache. The next one can then reuse its memory."""
         if parameter.grad is not None and not parameter.grad.is_sparse:
-            self.view_of[id(parameter)].copy_(parameter.grad)
+            view = self.view_of[id(parameter)]
+            if type(parameter.grad) is Tensor and view.dtype is parameter.grad.dtype is torch.float32:
+                # NumPy calls memmove, which is faster than torch's loop on memory that another core has read.
+                # `Tensor.numpy` would mark the gradient's memory as shared, and the trimmer would leave it.
+                np.copyto(view.numpy(), np.from_dlpack(parameter.grad.detach().resolve_neg()))
+            else:
+                view.copy_(parameter.grad)
             taken.add(id(parameter))
             storage = parameter.grad.untyped_storage() if trimmer and type(parameter.grad) is Tensor else None
             parameter.grad = None
