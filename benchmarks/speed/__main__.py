@@ -6,9 +6,16 @@ import torch
 
 from benchmarks.speed import costs, sides, works
 from benchmarks.speed.batch_loss import batch_loss
+from benchmarks.speed.bitwise import bitwise
 from benchmarks.speed.race import race, race_in_pair, show
 
-COSTS = {"start-up": costs.start_up, "memory": costs.memory, "growth": costs.growth, "batch-loss": batch_loss}
+COSTS = {
+    "start-up": costs.start_up,
+    "memory": costs.memory,
+    "growth": costs.growth,
+    "batch-loss": batch_loss,
+    "bitwise": bitwise,
+}
 PACKAGES = {"Lightning": "lightning", "Fabric": "lightning", "Accelerate": "accelerate", "Ignite": "ignite"}
 
 parser = argparse.ArgumentParser(description="Times whole fits, each side in turn, and prints ratios of speed.")

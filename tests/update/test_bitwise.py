@@ -184,3 +184,17 @@ def test_what_cannot_keep_the_bits_is_refused_before_any_update(options, words):
     with pytest.raises(SetupError, match=words):
         fit(**options, bitwise=True)
     assert bits(options["model"].state_dict()) == before
+
+
+@pytest.mark.parametrize("last_bit", [False, True])
+def test_verify_compares_hashes_in_the_trainers_precision(last_bit):
+    def step(model, batch):
+        x, y = batch
+        nudged = last_bit and abreast.world().size > 1 and x.dtype is torch.float32
+        return loss_of(model, (x.nextafter(x + 1) if nudged else x, y))
+
+    model = make_model(nn.Dropout(0.1), dtype=torch.float32)
+    trainer = abreast.Trainer(model, make_sgd(model), step, micro_batch_size=3, bitwise=True, progress=False)
+    verdict = trainer.verify(make_loader(dtype=torch.float32), steps=2)
+    assert (bool(verdict), verdict.causes, verdict.step) == ((False, ("bits",), 1) if last_bit else (True, (), None))
+    assert ("has another hash" if last_bit else "also after a resume: hash") in " ".join(verdict.report.split())

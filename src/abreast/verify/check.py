@@ -26,6 +26,7 @@ from abreast.verify.compare import TOLERANCES, Difference, Tolerance
 from abreast.verify.copies import Originals
 from abreast.verify.diagnosis import UNREPEATABLE, Diagnosis, Findings, References, check_resume, pieces_in
 from abreast.verify.draws import PATTERNS
+from abreast.verify.hashes import Hashed, run_hashed, with_hashes
 from abreast.verify.lab import Lab, failure
 from abreast.verify.loops import run_engine
 from abreast.verify.traces import LOSS
@@ -36,6 +37,7 @@ LEFT_OUT: dict[str, Any] = {
     **dict.fromkeys(("eval_step", "metrics", "average", "run_dir", "nodes")),
     **{"strategy": "ddp", "callbacks": (), "restarts": 0, "compile": False, "execution": "eager", "max_skips": 1 << 30},
     "activation_checkpointing": (),
+    "bitwise": False,
 }
 
 
@@ -70,6 +72,15 @@ def verify(
         users = {**given._asdict(), "step": config.steps, "stateful": config.stateful, "data": data}
         return {**users, "options": options, "steps": steps, "tolerance": TOLERANCES[width]}
 
+    launch = {"timeout": timeout_of(config), "keep_shared": ["data"]}
+    if config.bitwise:  # first, so that what the mode refuses is refused here too
+        kept = {name: getattr(config, name) for name in ("bitwise", "strategy", "activation_checkpointing")}
+        options = dataclasses.replace(config, **LEFT_OUT | kept, seed=state.seed)
+        parts = parts_in(4) | {"options": options, "arithmetic": state.arithmetic}
+        hashed = run_hashed(parts, comm.alone(several.devices[0]))
+        sent = {**parts, **for_workers, "halfway": to_device(hashed.halfway, CPU)}
+        (others, *_) = run_workers(several, _hash_in_process, sent, **launch)  # type: ignore[arg-type]
+
     notes, parts = [], parts_in(8)
     try:
         references = _references(parts, for_workers, real, several.devices[0])
@@ -83,7 +94,6 @@ def verify(
     if not any(record.gradients for record in one):
         raise SetupError("`verify` has nothing to compare: every step was skipped, as not finite or of weight 0.")
 
-    launch = {"timeout": timeout_of(config), "keep_shared": ["data"]}
     sent = {**parts, **for_workers, "references": references}
     found, *_ = run_workers(several, _diagnose, sent, **launch)  # type: ignore[arg-type]
     name = config.strategy if isinstance(config.strategy, str) else type(config.strategy).__name__
@@ -93,7 +103,8 @@ def verify(
         notes += _check_strategy(parts, for_workers, config.strategy, repr(name), several, references, found)
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
-    return _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
+    verdict = _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
+    return with_hashes(verdict, hashed, *others) if config.bitwise else verdict
 
 
 def _plan_several(plan: Plan, devices: Any) -> Plan:
@@ -149,6 +160,13 @@ def _diagnose(parts: dict[str, Any]) -> Findings | None:
     with _settings(parts, world.device):
         found = Diagnosis(Lab(parts, world), parts, references).findings()
     return found if world.is_main else None
+
+
+def _hash_in_process(parts: dict[str, Any]) -> tuple[Hashed, Hashed]:
+    world, halfway = comm.current(), parts.pop("halfway")
+    assert world is not None
+    parts = _built(parts)
+    return run_hashed(parts, world), run_hashed(parts, world, halfway) if halfway else Hashed({}, {})
 
 
 # The Trainer's own strategy

@@ -61,6 +61,9 @@ CAUSES = {
     "callback's `setup`. Then verify again, since this may hide other causes.",
     "resume": "A run that is stopped and resumed goes on differently: {detail}. Something that training changes is in "
     "no checkpoint. Keep it in a persistent buffer or in the optimizer's state, or pass its owner in `stateful=`.",
+    "bits": "Something in the step, a hook or the optimizer rounds differently in each process or each run: a compiled "
+    "function, a library with its own threads, the order of a set of strings, or a value that is cached when it is "
+    "first computed. Make it repeatable, or leave `bitwise` out.",
     "strategy": 'The strategy {detail} gives another result than "ddp" on the same devices. Use "ddp", or compare its '
     "`reduce` and `backward` with those of abreast.strategies.Strategy.",
     "strategy/threads": "The replicas of the strategy {detail} are threads, which share the host's random generators "
