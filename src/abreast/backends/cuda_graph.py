@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import tree
-from abreast.data.pieces import Batch
+from abreast.data.pieces import Batch, Place
 from abreast.errors import SetupError
 from abreast.output import TRAINING
 from abreast.rng import seed_all
@@ -70,7 +70,7 @@ class Update:
             fixed.copy_(value)
         seed_all(self._runner.state.seed, TRAINING, work.step, work.turn, 0, device=self._runner.world.device)
         graph.replay()
-        place = (work.batch.index, 0)
+        place: tuple[int, Place] = (work.batch.index, 0)
         outputs = [(tree.map_tensors(Tensor.clone, output), place, size) for output, _, size in stats.outputs]
         return replace(stats, unread=cast(Tensor, stats.unread).clone(), outputs=outputs)
 

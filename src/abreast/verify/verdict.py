@@ -25,7 +25,7 @@ CAUSES = {
     "which abreast seeds for each piece, and take counts from abreast.position().",
     "state": "State in {detail}. The step depends on what an earlier call left there, which may be "
     "another piece's, and which no checkpoint holds. Take counts from abreast.position(). Keep a state for each sample "
-    "in a buffer, in the rows from position().offset on.",
+    "in a buffer, in the rows from position().offset on, or under Tokens in position().rows.",
     "weight": "A token or class-weighted loss with no weight, or with a wrong one. {Loss} is a mean, but not over "
     "what the pieces are weighted by: {detail}. Return abreast.Output(loss, weight=...) with what it is a mean over, "
     "such as the number of target tokens, nodes or boxes, or the sum of the targets' class weights.",
