@@ -1,18 +1,21 @@
 """bitwise=True: the same bits on any number of processes."""
 
 import random
+import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import abreast
 from abreast import optim
+from abreast.data import Tokens
 from abreast.errors import AbreastWarning, SetupError
 from abreast.strategies import DDP, Strategy
-from tests.reference import loss_of, make_loader, make_model, make_sgd
+from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd
 from tests.support.training import Records, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step")
@@ -96,6 +99,57 @@ def test_any_count_and_transport_end_with_the_bits_of_one_process(alone, devices
     for index, (draw, _) in enumerate(cases):
         assert main[index] == alone[draw], cases[index]
         assert all(other[index][0] == alone[draw][0] for other in others), cases[index]
+
+
+class Pairing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = make_model(nn.Dropout(0.2)), make_model(nn.BatchNorm1d(8), seed=1)
+        self.heat = nn.Parameter(torch.tensor(0.3, dtype=torch.float64))
+
+
+def contrast(model, batch):
+    heat = model.heat.exp()
+
+    def loss(a, b):
+        return F.cross_entropy(a @ b.T * heat + model.left[0].bias.mean() * b[:, 0], torch.arange(len(a)))
+
+    return abreast.BatchLoss(loss, model.left(batch[0]).T.contiguous().T, model.right(batch[0]))
+
+
+def with_batch_loss(devices, bitwise=True):
+    """Batches of 5 pieces and of 1."""
+    model = Pairing()
+    data = make_loader(23, 20), make_loader(14, 11)
+    history = fit(model, None, contrast, (devices, 4), *data, bitwise=bitwise).history
+    return model.state_dict(), list(history)
+
+
+def with_tokens(devices):
+    def step(model, words):
+        loss = F.cross_entropy(model(words).mT, words.roll(1, 1), ignore_index=0)
+        return abreast.Output(loss, weight=words.count_nonzero())
+
+    torch.manual_seed(0)
+    model, samples = Tagger(sparse=False), [torch.randint(1, 23, (2 + 7 * k % 13,)) for k in range(30)]
+    data = DataLoader(samples, 16, shuffle=True, collate_fn=partial(nn.utils.rnn.pad_sequence, batch_first=True))
+    history = fit(model, None, step, (devices, Tokens(32, len)), data, data, clip=0.1, bitwise=True).history
+    return model.state_dict(), list(history)
+
+
+def refusal_of_shards():
+    data = make_loader().dataset
+    with pytest.raises(SetupError, match="already sharded"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", AbreastWarning)
+        fit(make_model(), layout=(3, 2), data=DataLoader(data, 4, sampler=DistributedSampler(data, 3, 0)), bitwise=True)
+
+
+def test_a_batch_loss_and_tokens_keep_the_bits_and_sharded_data_is_refused():
+    def run(devices):
+        return bits([with_batch_loss(devices), with_tokens(devices)])
+
+    assert [each for each, _ in abreast.launch(lambda: (run(3), refusal_of_shards()), devices=3)] == [run(1)] * 3
+    assert_same_weights(with_batch_loss(1)[0], with_batch_loss(1, bitwise=False)[0])
 
 
 def test_a_resume_on_other_counts_keeps_the_bits_and_the_thread_count(tmp_path, monkeypatch):

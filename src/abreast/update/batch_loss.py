@@ -65,6 +65,7 @@ class WholeBatch:
 
     def __init__(self, runner: ModelRunner, record: StepRecord, cut: bool) -> None:
         self._runner, self._record, self._group, self._cut = runner, record, runner.mesh.data, cut
+        self._bitwise = runner.state.config.bitwise
         self.checks = cut and record.joined < CHECKED_BATCHES
         self.shares: list[Share] = []
         self._function: Callable[..., Any] | None = None
@@ -85,7 +86,10 @@ class WholeBatch:
         logs, preds = dict.fromkeys(output.logs or (), 0.0), True if has_predictions(output) else None
         self._output = Output(None, preds, weight=None if output.weight is None else 1.0, logs=logs)
         if not piece.filler:
-            values = values if keep_graph else tree.map_tensors(_leaf, values)
+            if self._bitwise:  # the other ranks get them in this layout, and a kernel's bits may depend on that
+                values = tree.map_tensors(lambda tensor: _leaf(tensor, torch.contiguous_format), values)
+            elif not keep_graph:
+                values = tree.map_tensors(_leaf, values)
             held = closures.fingerprints(fn, self.checks) if self._cut else {}
             self.shares.append(Share(piece.place, piece.size, weight, values, held))
 
@@ -130,6 +134,11 @@ class WholeBatch:
         return [rank for rank, report in enumerate(self._reports) if report.has_function]
 
     @property
+    def parts(self) -> int:
+        """How many of the callers pass the function's gradient on to the parameters. Equal parts would round."""
+        return 1 if self._bitwise else len(self.callers)
+
+    @property
     def scores_pieces(self) -> bool:
         """Whether the metrics get their predictions from the step, rather than from the function."""
         return has_predictions(self._output)
@@ -140,10 +149,10 @@ class WholeBatch:
         Every caller's backward pass reaches the parameters that the function uses, so each must take an equal part of
         the loss. The gradient of this rank's values, which only it passes on, is multiplied back here.
         """
-        shares, callers = [share for report in self._reports for share in report.shares], len(self.callers)
+        shares = [share for report in self._reports for share in report.shares]
         own = [share.values for share in self.shares]
         if self._cut and torch.is_grad_enabled():
-            own = tree.map_tensors(lambda tensor: self._with_gradient_times(tensor, callers), own)
+            own = tree.map_tensors(lambda tensor: self._with_gradient_times(tensor, self.parts), own)
         if self.checks and (warning := list_warning([(share.size, share.values) for share in shares])):
             self._runner.world.warn(warning)
         with self._own_collectives():
@@ -199,5 +208,7 @@ class WholeBatch:
         return comm.taking_part(self._group, True)
 
 
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)  # a view would keep its base alive
+def _leaf(tensor: Tensor, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+    memory_format = memory_format if tensor.layout is torch.strided else torch.preserve_format
+    copy = tensor.detach().clone(memory_format=memory_format)  # a view would keep its base alive
+    return copy.requires_grad_(tensor.requires_grad)

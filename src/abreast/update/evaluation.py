@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -23,7 +24,7 @@ from abreast.metrics.collection import MetricCollection
 from abreast.output import EVALUATION, BatchLoss, Output, Position, as_output, here
 from abreast.rng import derive
 from abreast.state import TrainState
-from abreast.stats import Means, weight_of, with_metrics
+from abreast.stats import Means, SortedMeans, weight_of, with_metrics
 from abreast.tasks import Step
 from abreast.update.batch_loss import StepRecords, WholeBatch
 from abreast.update.gather import has_predictions
@@ -45,7 +46,7 @@ def evaluate(runner: ModelRunner, data: Data, limit: int | None, step: Step | No
         raise SetupError(NEEDS_STEP)
     runner.bring(step)
     metrics, first = MetricCollection(config.metrics), _first_step(runner.state) if step is None else ""
-    totals = {name: Means() for name in steps}
+    totals = {name: SortedMeans() if config.bitwise else Means() for name in steps}
 
     def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> tuple[str, Means]:
         means = Means()
@@ -109,6 +110,9 @@ def _micro_batch_size(runner: ModelRunner, feed: Feed) -> MicroBatchSize:
         size = tokens.budget // max(1, int(tokens.lengths.max())) or 1
         return lambda: size
     if not feed.by_sample:  # an error would end a run at its first validation
+        if state.config.bitwise:
+            runner.world.warn(f"These batches are evaluated in one piece, whatever the budget. {NEEDS_SAMPLES}")
+            return lambda: sys.maxsize
         runner.world.warn(f"These batches are evaluated in one piece per process, whatever the budget. {NEEDS_SAMPLES}")
         return lambda: None
     return lambda: tokens

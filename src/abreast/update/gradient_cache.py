@@ -3,6 +3,9 @@
 Each piece but a rank's last runs forward and keeps only its values. The last keeps its graph, and the whole batch's
 loss runs backward through it. That also gives the gradient of the earlier pieces' values. Those pieces then run again,
 with the same random numbers and buffers, to pass it on to the model.
+
+Under `bitwise=True` the last piece runs again too, so that the gradients come in one order: first the function's own,
+from a single rank, and then each piece's.
 """
 
 from __future__ import annotations
@@ -53,11 +56,13 @@ class GradientCache:
         self, runner: ModelRunner, buffers: Buffers, stage: Stage, record: StepRecord, work: Work, stats: StepStats
     ) -> None:
         self._runner, self._buffers, self._stage, self._work, self._stats = runner, buffers, stage, work, stats
-        self._group, self._cut = runner.mesh.data, work.batch.count > 1 or runner.mesh.data.size > 1
+        self._group, self._bitwise = runner.mesh.data, runner.state.config.bitwise
+        self._cut = work.batch.count > 1 or self._group.size > 1 or self._bitwise
         self._whole = WholeBatch(runner, record, self._cut)
         self.again: Sequence[Piece] = ()
         """The pieces that must run a second time, once the first pass is over."""
-        self._computed = False
+        self._computed = self._is_spare = False
+        """Whether the function has run, and whether another rank passes on its gradient for the parameters."""
         self._samples = 0
         """Those of the running piece that count in the buffers."""
         self._after: BufferSnapshot | None = None
@@ -76,12 +81,17 @@ class GradientCache:
         plain = bool(self._stats.samples) or (output is not None and loss is None)
         if not (last and self._whole.exchange(plain)):
             return None if loss is None else Backward(None, False)
-        self._computed, self.again = True, self._work.batch.pieces[:-1]
+        self._computed, self.again = True, self._work.batch.pieces[: None if self._bitwise else -1]
+        self._is_spare = self._bitwise and self._group.rank != self._whole.callers[0]
         self._stats.expected_weight = None  # the function has weighted the samples as it wants
         return Backward(self._compute(piece, scale), not self.again)
 
     def end_piece(self, piece: Piece, last: bool) -> None:
         """Sets the buffers for the next piece or, after the `last` backward pass, for the next batch."""
+        if self._is_spare:
+            self._is_spare = False
+            for parameter in self._work.parameters:
+                parameter.grad = None
         if self._stats.buffers and self._cut and not self._computed:
             self._stats.buffers.collect(piece.number, self._samples)
         elif self._stats.buffers and self._after and not last:
@@ -135,7 +145,7 @@ class GradientCache:
             tensors = tree.tensors([share.values for share in whole.shares])
             if bad := sum(int(tensor.isnan().sum()) for tensor in tensors):
                 stats.findings.insert(0, f"{bad} of the values given to BatchLoss")
-        return scaled(loss, scale / len(whole.callers)) if loss.requires_grad else None
+        return scaled(loss, scale / whole.parts) if loss.requires_grad else None
 
     def _cached(self, piece: Piece, loss: BatchLoss | None) -> Tensor | None:
         """A scalar whose backward pass gives the piece's values the gradient that they had in the batch's loss."""

@@ -8,7 +8,7 @@ from typing import Any
 from abreast.data.feed import Feed, check_same_data
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
-from abreast.errors import DataError
+from abreast.errors import DataError, SetupError
 from abreast.update.runner import NOTHING, ModelRunner
 
 CONTENTS = "contents"
@@ -49,6 +49,12 @@ class TrainingData:
         prepared, self._prepared = self._prepared, None
         self.close()
         feed = prepared or self._runner.feed(data, training=True)
+        if state.config.bitwise and feed.traits()["shards"] > 1:
+            feed.close()
+            raise SetupError(
+                "bitwise=True cannot hold, because the data is already sharded and so the batch depends on the number "
+                "of processes. Pass the whole data, with no DistributedSampler or Sharded, or leave `bitwise` out."
+            )
         feed.may_change = self._may_change
         fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
         saved = dict(state.data_fingerprint or {})
