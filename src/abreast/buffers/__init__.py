@@ -1,8 +1,9 @@
 """Buffers follow the step: every piece starts from the same ones, and their results are merged afterwards.
 
 `snapshot` follows them through one pass, in `groups` and by the rules in `merging`. `resizing` handles those that
-appear or change their shape, `frozen` finds the frozen parameters that a step writes to, and `layout` lists what is
-followed. `marks` finds the Python values that record a write, and `copies` warns of writes that are lost.
+appear or change their shape, `frozen` finds the frozen parameters that a step writes to, `constants` the large buffers
+that it leaves alone, and `layout` lists what is followed. `marks` finds the Python values that record a write, and
+`copies` warns of writes that are lost.
 """
 
 from abreast.buffers.evaluating import EvaluatedBuffers

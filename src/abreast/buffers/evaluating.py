@@ -14,7 +14,7 @@ class EvaluatedBuffers:
         self._layout = layout
         self._snapshot: BufferSnapshot | None = None
         self._following = bool(layout.layers or layout.frozen.written)
-        self._changed = False
+        self._changed = self._begun = False
 
     def begin(self, pieces: int) -> None:
         """Before a batch of so many `pieces`. If the last one was not merged, it is taken back."""
@@ -24,7 +24,8 @@ class EvaluatedBuffers:
         if self._following and (pieces > 1 or layout.world.size > 1):
             if not self._changed:
                 layout.agree()
-            self._snapshot = BufferSnapshot(layout, [LayerCopy(*layer) for layer in layout.layers], False, None, None)
+            layers, first, self._begun = [LayerCopy(*layer) for layer in layout.layers], not self._begun, True
+            self._snapshot = BufferSnapshot(layout, layers, False, None, None, thorough=first)
 
     def collect(self, piece: int, samples: int) -> None:
         if self._snapshot:

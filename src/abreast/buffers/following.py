@@ -39,6 +39,8 @@ class Buffers:
         self._world, self._copied = world, copied
         # A CUDA graph is captured in the fourth step, and XLA would compile the watched steps apart.
         self._watched_steps = 0 if runtime.device.type == "xla" or not execution else 5 if execution == "eager" else 3
+        # A host that does not read each step cannot learn that another rank has written to a constant.
+        self._skips_constants = execution == "eager" or (execution == "no-read" and world.size == 1)
         self._first_watch: Watch | None = None
         self._accumulated = False
 
@@ -49,6 +51,7 @@ class Buffers:
     def find(self) -> None:
         """Collective. Looks for buffers anew, which is too slow to do on every step."""
         self._layout.report()
+        self._layout.constants.warn_of_late_writes()
         self._layout.agree()
 
     def slots(self) -> list[Slot]:
@@ -81,6 +84,8 @@ class Buffers:
         if not watching:
             return BufferSnapshot(layout, layers, stale, None, frozen.sample())
         layers += [LayerCopy(layer, prefix, ()) for layer, prefix in layout.bare]
+        if self._skips_constants:
+            layout.constants.adopt(layout.groups)
         watch = frozen.watch()
         self._first_watch = self._first_watch or watch
         return BufferSnapshot(layout, layers, stale, watch, None, watching=True)
@@ -120,9 +125,12 @@ class Buffers:
                     "that batch wrote to it was not merged. Register it when the layer is built; None will do."
                 )
         layout.steps += 1
+        if layout.steps == self._watched_steps:  # the next pass would miss what an uncut batch has just written
+            layout.constants.unchanged(thorough=True)
 
     def close(self) -> None:
         if sys.exc_info()[1] is None:  # after a failure, the device may never answer
             self._layout.report()
+            self._layout.constants.warn_of_late_writes()
             if self._accumulated and not self._watching:
                 self._layout.frozen.warn_of_late_writes()

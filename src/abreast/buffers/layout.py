@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._torch import is_persistent, own_buffers
+from abreast.buffers.constants import Constants
 from abreast.buffers.frozen import REMEDY, FrozenParameters
 from abreast.buffers.marks import Marks, Place, places
 from abreast.buffers.merging import NORMALISATIONS, rule_for
@@ -19,7 +20,7 @@ from abreast.buffers.slots import Slot, writable
 from abreast.comm import World
 from abreast.runtime import Runtime
 
-LARGE = 1 << 16
+LARGE_BUFFER, LARGE_PARAMETER = 1 << 14, 1 << 16
 OFTEN = 8
 """After so many changes of shape, in at least a quarter of the steps, a buffer that is not saved is a cache."""
 
@@ -45,6 +46,7 @@ class Layout:
     ) -> None:
         self.module, self.world, self.runtime, self.bitwise = module, world, runtime, bitwise
         self.frozen = FrozenParameters(module, optimizers, world, copied)
+        self.constants = Constants(world, runtime.reads_are_free)
         self.caches: set[str] = set()
         """Buffers that each rank keeps for itself."""
         self.unanimous: dict[Hashable, bool] = {}
@@ -82,9 +84,10 @@ class Layout:
         self.forms = [LayerCopy(*layer).forms for layer in self.layers]
         self.groups: dict[Hashable, list[Slot]] = {}
         for slot in (*slots, *(slot for slot in self.frozen.slots if slot.path in self.frozen.written)):
-            # A large buffer, usually a constant, goes alone, so that it is sent only if it changed.
+            # A large buffer, usually a constant, goes alone, so that it is copied and sent only if it changes.
             kind = slot.get().dtype, rule_for(slot).__name__, slot.is_parameter
-            self.groups.setdefault(slot.path if slot.get().numel() > LARGE else kind, []).append(slot)
+            large = slot.get().numel() > (LARGE_PARAMETER if slot.is_parameter else LARGE_BUFFER)
+            self.groups.setdefault(slot.path if large else kind, []).append(slot)
 
     def agree(self) -> None:
         """Collective. Looks at the model anew. A buffer that the ranks do not all have in one shape is a cache."""

@@ -124,7 +124,7 @@ class Copy:
                 if tensor.dtype is not memory.dtype and tensor.shape == memory.shape:
                     # One of the two is a half copy of a master, which keeps its precision where nothing has changed.
                     part = torch.where(tensor.data.to(memory.dtype) == part.to(memory.dtype), tensor.data, part)
-                elif _has_moved(tensor, memory):
+                elif has_moved(tensor, memory):
                     tensor.data = memory
                 # A write through `.data` is not counted as a change, so a graph that saved the buffer stays usable.
                 targets.append(memory if tensor.is_cpu and tensor.dtype is memory.dtype else tensor.data)
@@ -133,7 +133,7 @@ class Copy:
             foreach_copy(targets, parts)
 
 
-def _has_moved(tensor: Tensor, memory: Tensor) -> bool:
+def has_moved(tensor: Tensor, memory: Tensor) -> bool:
     if tensor.shape != memory.shape:
         return True
     return (tensor.is_cpu or tensor.device.type != "xla") and tensor.data_ptr() != memory.data_ptr()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -32,15 +32,24 @@ class BufferSnapshot:
         watch: Watch | None,
         sample: Sample | None,
         watching: bool = False,
+        thorough: bool = False,
     ) -> None:
+        """`thorough` asks for the constants' checksums to be compared, as they are while `watching`."""
         self._layout, self._world, self._runtime = layout, layout.world, layout.runtime
         self._layers, self._stale, self._watch, self._sample, self._watching = layers, stale, watch, sample, watching
         # Sums of checksums are exact only in float64, and XLA cannot reinterpret bits.
         hashes = (
             self._world.size > 1 and self._runtime.sum_dtype == torch.float64 and self._runtime.device.type != "xla"
         )
+        self._thorough = thorough or watching
+        unchanged = layout.constants.unchanged(self._thorough)
+        self._constants = {key: each for key, each in unchanged.items() if layout.groups.get(key) == [each.slot]}
+        """Their groups are empty until they are written to."""
         self._groups = {
-            key: self._group(Copy(self._present(slots)), hashes and layout.unanimous.get(key, False))
+            key: self._group(
+                Copy([] if key in self._constants else self._present(slots)),
+                hashes and layout.unanimous.get(key, False),
+            )
             for key, slots in layout.groups.items()
         }
         self._found = {slot: self._group(Copy([slot])) for slot in self._present(layout.frozen.pending)}
@@ -151,7 +160,15 @@ class BufferSnapshot:
         for slot, group in self._found.items():
             group.collect(piece, 0 if slot in self._uncopied else samples)
 
+    def _follow(self, key: Hashable) -> None:
+        """If this group is a constant's, it is one no longer."""
+        if constant := self._constants.pop(key, None):
+            self._groups[key] = self._group(self._layout.constants.release(constant), bool(self._groups[key].moments))
+
     def _find_writes(self) -> None:
+        self._layout.constants.trusted |= not self._thorough
+        for key in [key for key, constant in self._constants.items() if not constant.holds(self._thorough)]:
+            self._follow(key)
         for slot, copy in self._layout.frozen.find_written(self._watch).items() if self._watch else ():
             if copy is None:  # the first write stays, and the later pieces' are taken back
                 copy = Copy([slot])
@@ -200,9 +217,12 @@ class BufferSnapshot:
         first = min((int(first) for first in firsts if first), default=1)
         counted = Counted(samples, pieces, first - 1, bool(firsts[world.rank] == first))
         changed, written = [], bool(news)
-        for key, group in self._groups.items():
-            change, agreed = next(numbers), _all_equal(numbers, collected) if group.moments else False
-            written |= bool(change)
+        for key in self._groups:
+            if change := next(numbers):
+                written = True
+                self._follow(key)
+            group = self._groups[key]
+            agreed = _all_equal(numbers, collected) if group.moments else False
             if change and agreed and not idle and group.latest is not None:  # each rank has the result already
                 group.copy.write(group.latest)
             elif change and group.copy.slots:
@@ -284,6 +304,7 @@ class BufferSnapshot:
         records = sorted((record for own in ranks for record in own if record.samples), key=lambda record: record.piece)
         if not records:
             return
+        self._follow(slot.path)
         starts = (group.copy.start_of(slot) for group in self._groups.values() if slot in group.copy.slots)
         value, doubtful = merged(slot, next(starts, None), records, counted)
         if doubtful:

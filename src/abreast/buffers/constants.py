@@ -1,0 +1,117 @@
+"""Large buffers that no step has written to, such as masks and rotary tables. A pass leaves them out.
+
+As with frozen parameters, the first steps compare checksums, and a copy on the host can take the first write back.
+Later steps read only torch's count of the writes, and a few elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._torch import version
+from abreast.buffers.frozen import CPU, checksums
+from abreast.buffers.merging import Writes, rule_for
+from abreast.buffers.slots import Copy, Slot, has_moved
+from abreast.comm import World
+
+SAMPLE = 256
+"""About so many elements are compared, since a write through `.data` is not counted."""
+
+
+class Constant:
+    """One such buffer, as the first pass found it."""
+
+    def __init__(self, slot: Slot, reads_are_free: bool) -> None:
+        self.slot, self.copy, self._reads_are_free = slot, Copy([slot], CPU), reads_are_free
+        self._tensor, self._memory = self.copy.tensors[0], self.copy.memory[0]
+        self._version, self._checksums = version(self._tensor), checksums([self._memory])
+        shape = self._memory.shape
+        across = round(SAMPLE ** (1 / sum(size > 1 for size in shape)))
+        self._grid = self._memory[tuple(slice(None, None, -(-size // across)) for size in shape)]
+        self._first = self._latest = self._grid.clone()
+        self.written = False
+
+    def begin(self) -> None:
+        """Before a pass. An accelerator's sample is compared only if a write is found, since that is a host sync."""
+        if not self._reads_are_free:
+            self._latest = self._grid.clone()
+
+    def holds(self, thorough: bool = False) -> bool:
+        """Whether it is as it was. Unless `thorough`, a write through `.data` may be missed."""
+        tensor = self._tensor
+        self.written = (
+            self.written
+            or self.slot.get() is not tensor
+            or version(tensor) != self._version
+            or has_moved(tensor, self._memory)
+            or (self._reads_are_free and not torch.equal(self._grid, self._first))
+            or (thorough and checksums([tensor]) != self._checksums)
+        )
+        return not self.written
+
+    def is_outdated(self) -> bool:
+        """Whether a write before this pass was missed, so that the copy is of no use."""
+        return not torch.equal(self._latest, self._first)
+
+
+class Constants:
+    """This rank's. The others need not have the same, since one that is left out counts as unchanged."""
+
+    def __init__(self, world: World, reads_are_free: bool) -> None:
+        self._world, self._reads_are_free = world, reads_are_free
+        self._known: dict[Hashable, Constant | None] = {}
+        """By the key of its group. None for one that has been written to, and is followed like any other buffer."""
+        self._missed: set[str] = set()
+        self.trusted = False
+        """Whether any was left out of a merge or a restore. If not, a missed write has done no harm."""
+
+    def adopt(self, groups: Mapping[Hashable, list[Slot]]) -> None:
+        """In the first steps: assumes that each new buffer that has a group to itself is constant."""
+        for key, (slot, *_) in groups.items():
+            if key == slot.path and key not in self._known and not slot.is_parameter and rule_for(slot) is Writes:
+                self._known[key] = Constant(slot, self._reads_are_free) if _is_plain(slot.get()) else None
+
+    def unchanged(self, thorough: bool) -> dict[Hashable, Constant]:
+        """Those that a pass may leave out."""
+        found = {}
+        for key, constant in self._known.items():
+            if constant and constant.holds(thorough):
+                found[key] = constant
+                constant.begin()
+            else:
+                self._known[key] = None
+        return found
+
+    def release(self, constant: Constant) -> Copy:
+        """A pass has written to it, on some rank. Returns its value before that pass."""
+        if constant.holds():
+            constant.written = True
+            return Copy([constant.slot])
+        copy = constant.copy
+        if constant.is_outdated():  # the first write stays
+            self._missed.add(constant.slot.path)
+            copy.start = copy.memory[0].flatten().clone()
+        copy.start = copy.start.to(copy.memory[0].device)
+        return copy
+
+    def warn_of_late_writes(self) -> None:
+        """Collective. It reads them all once."""
+        if not self._known:
+            return
+        changed = [each for each in self.unchanged(False).values() if not each.holds(thorough=True)]
+        paths, self._missed = self._missed | {each.slot.path for each in changed if self.trusted}, set()
+        if paths := paths.union(*self._world.all_gather_object(paths)):
+            self._world.warn(
+                f"The buffer {min(paths)!r} changed after the first steps, in a way that torch does not count, such as "
+                "through `.data`. If the step wrote to it, the pieces' writes were not merged, and a skipped step did "
+                "not take them back. Write to the buffer itself, as in `buffer[rows] = values.detach()`."
+            )
+
+
+def _is_plain(tensor: Any) -> bool:
+    """A tensor that was made in inference mode has no count of its writes."""
+    return type(tensor) is Tensor and tensor.numel() > 1 and not tensor.is_inference()
