@@ -33,6 +33,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
             *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),  # pickling
             *("autograd.graph.Node._input_metadata", "_C._autograd.SavedTensor"),  # reading a loss's graph
+            "autograd.function.InplaceFunction._backward_cls._forward_cls",  # whose function a node runs
             "utils._config_module.ConfigModule._get_dict",  # the compiler's options, which workers take over
             "Tensor._make_subclass",  # unpickling a subclass of Parameter
             "_C._storage_Use_Count",  # whether a gradient's memory is anyone else's
@@ -255,6 +256,12 @@ def saved_tensors(node: Any) -> list[Tensor]:
     values = [saved(node, name.removeprefix("_raw_saved_")) for name in dir(node) if name.startswith("_raw_saved_")]
     flat = [each for value in values for each in (value if isinstance(value, tuple) else [value])]
     return [each for each in flat if isinstance(each, Tensor)]
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether an autograd node runs a function that is neither one of torch's operators nor this library's."""
+    function = getattr(node, "_forward_cls", None)
+    return not function.__module__.startswith("abreast.") if function else type(node).__name__ == "CppFunction"
 
 
 def has_compiled() -> bool:

@@ -19,6 +19,7 @@ from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
 from abreast.masters import give_master, without_masters
 from abreast.optim import fused
+from abreast.optim.gradients import parameters_of
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
 from abreast.placement import BorrowedModules, place
@@ -26,10 +27,12 @@ from abreast.precision import cast_floats, cast_layers, fp32_outside, working_co
 from abreast.rng import seed_all
 from abreast.state import TrainState
 from abreast.strategies.base import Strategy, broadcast_tensors
+from abreast.strategies.ddp import DDP
 from abreast.strategies.mesh import Mesh
 from abreast.tasks import Step
 from abreast.timer import Timer
 from abreast.update.gather import uncut
+from abreast.update.pruning import backward_without
 from abreast.update.recomputing import modules_to_recompute, recomputing
 from abreast.update.undo import Undo
 from abreast.update.work import Work
@@ -191,7 +194,17 @@ class ModelRunner:
             ) from error
 
     def backward(self, loss: torch.Tensor, work: Work) -> None:
-        loss.backward()
+        """With several tasks, the gradients of the others' parameters would only be thrown away."""
+        if len(self.state.tasks) == 1 or not isinstance(self.strategy, DDP):  # another strategy may wait for them
+            loss.backward()
+            return
+        others = {id(each) for optimizer in self.state.optimizers.values() for each in parameters_of(optimizer)}
+        others.difference_update(map(id, work.parameters))
+        backward_without(loss, lambda leaf: id(leaf) in others and not self._has_users_hook(leaf))
+
+    def _has_users_hook(self, parameter: torch.Tensor) -> bool:
+        before, after = _torch.gradient_hooks(parameter)
+        return bool(before) or any(getattr(hook, "__self__", None) is not self.strategy for hook in after)
 
     def materialise(self, step: Step, piece: Piece, position: Position) -> None:
         """Gives lazy modules their shapes, and the same first weights on any number of ranks."""
