@@ -1,11 +1,14 @@
 """How often the host waits for the device."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast import callbacks, metrics
 from tests import simulator
 from tests.reference import loss_of, plain_loop
 from tests.support.accelerator import ACCELERATOR, assert_same_weights, host_syncs, make_loader, make_model, trainer_on
@@ -60,6 +63,72 @@ def test_syncs_per_step_on_two_cards():
 
     for found in abreast.launch(count, devices=2, timeout=100):
         assert {mode: len(places) / STEPS for mode, places in found.items()} == expected, found
+
+
+def every_metric():
+    plain = "Accuracy AUC AveragePrecision ConfusionMatrix Dice F1 IoU Precision Recall Support".split()  # noqa: SIM905
+    return {name: getattr(metrics, name)() for name in plain} | {
+        "top": metrics.Accuracy(top_k=2),
+        "binned": metrics.BinnedAUC(bins=8, logits=True),
+        "beta": metrics.FBeta(beta=2),
+        "tversky": metrics.Tversky(alpha=0.3, beta=0.7),
+        "score": metrics.ClassScore(lambda tp, fp, fn: fn),
+    }
+
+
+def every_callback(folder):
+    return [
+        *(callbacks.EarlyStopping(restore_best=True), callbacks.TimeLimit(hours=1), callbacks.Checkpoint(minutes=9)),
+        *(callbacks.CSVLogger(), callbacks.JSONLinesLogger(folder / "own.jsonl"), callbacks.Profile([100])),
+        *(callbacks.Gradients(), callbacks.Gradients("histograms")),
+    ]
+
+
+def syncs_in_a_fit(folder, precision="fp32", size=None, devices="auto", **options):
+    """Those of the sixth and seventh step, with all that a run can have."""
+    marks = {}
+
+    def step(model, batch):
+        marks.setdefault(abreast.position().step, len(places()))
+        model.bank.index_copy_(0, batch[2], batch[0][:, 0].to(model.bank.dtype))
+        logits = model(batch[0]) + model.mask[0, :3]
+        loss = F.cross_entropy(logits, batch[1])
+        return abreast.Output(loss, logits, batch[1], weight=batch[1].sum() + 1, logs={"x": batch[0].mean(), "one": 1})
+
+    model = make_model(nn.BatchNorm1d(8), nn.Dropout(0.1), dtype=torch.float32)
+    model.register_buffer("bank", torch.zeros(64))
+    model.register_buffer("mask", torch.ones(200, 200).tril())
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = {"metrics": every_metric(), "callbacks": every_callback(folder), "clip": 1.0, **options}
+    options |= {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9), "average": abreast.optim.EMA()}
+    options |= {"precision": abreast.Precision(precision, loss_scale=8) if "fp16" in precision else precision}
+    options |= {"micro_batch_size": size, "devices": devices, "run_dir": folder, "seed": 0}
+    batches = [
+        (*batch, rows)
+        for batch, rows in zip(make_loader(64, dtype=torch.float32), torch.arange(64).split(8), strict=True)
+    ]
+    with host_syncs() as places:
+        abreast.Trainer(model, optimizer, step, **options).fit(batches)
+        return places()[marks[5] : marks[7]]
+
+
+@only_cuda
+@pytest.mark.parametrize(("precision", "size"), [("fp32", None), ("bf16", 4), ("fp16-master", 4)])
+def test_metrics_callbacks_and_options_add_no_sync(precision, size, tmp_path):
+    places = syncs_in_a_fit(tmp_path, precision, size, devices=1)
+    assert len(places) == 2, collections.Counter(places)
+
+
+@only_cuda
+def test_a_step_whose_gradient_norms_are_recorded_reads_them_all_at_once(tmp_path):
+    places = syncs_in_a_fit(tmp_path, devices=1, callbacks=[callbacks.Gradients(every=7)], metrics={})
+    assert len(places) == 3, collections.Counter(places)
+
+
+@pytest.mark.gpu(count=2)
+def test_metrics_callbacks_and_options_add_no_sync_on_two_cards(tmp_path):
+    for places in abreast.launch(syncs_in_a_fit, tmp_path, "fp16", 2, devices=2, timeout=100):
+        assert len(places) == 2, collections.Counter(places)
 
 
 @pytest.mark.parametrize("execution", ["eager", "no-read"])

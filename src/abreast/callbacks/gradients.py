@@ -82,7 +82,8 @@ class Gradients(Callback):
         if not found:
             return
         if self.form == "norms":
-            run.emit("grad_norm", values={name: float(norm) for name, norm in found.items()})
+            norms = torch.stack([norm.to(run.world.device) for norm in found.values()]).tolist()  # one host sync
+            run.emit("grad_norm", values=dict(zip(found, norms, strict=True)))
         elif self.form == "histograms":
             for name, histogram in found.items():
                 run.emit("histogram", name=f"gradient/{name}", **histogram)
