@@ -8,7 +8,13 @@ from benchmarks.speed import costs, sides, works
 from benchmarks.speed.batch_loss import batch_loss
 from benchmarks.speed.race import race, race_in_pair, show
 
-COSTS = {"start-up": costs.start_up, "memory": costs.memory, "growth": costs.growth, "batch-loss": batch_loss}
+COSTS = {
+    "start-up": costs.start_up,
+    "memory": costs.memory,
+    "growth": costs.growth,
+    "waste": costs.waste,
+    "batch-loss": batch_loss,
+}
 PACKAGES = {"Lightning": "lightning", "Fabric": "lightning", "Accelerate": "accelerate", "Ignite": "ignite"}
 
 parser = argparse.ArgumentParser(description="Times whole fits, each side in turn, and prints ratios of speed.")

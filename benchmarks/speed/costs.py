@@ -1,6 +1,7 @@
 """What is not a step: start-up, memory, and how time grows with the size of the job."""
 
 import dataclasses
+import gc
 import json
 import statistics
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import psutil
 import torch
@@ -17,6 +20,7 @@ import abreast
 from benchmarks.speed import sides, works
 from benchmarks.speed.race import process_group, race, ratio
 
+TENSORS = 100, 1000, 10_000
 START = """
 import json, time
 began = time.time()
@@ -88,21 +92,93 @@ def _growth(pair: tuple[works.Work, works.Work], rounds: int) -> str:
     return ratio([many for _, many in times], [few for few, _ in times])
 
 
+def _by_tensors(side: Callable[..., None], rounds: int) -> str:
+    """Whole fits of five steps. The first, small one only warms up."""
+    torch.set_num_threads(1)
+    world, work = abreast.world(), dataclasses.replace(works.ALONE["mlp"], steps=5)
+    setting = sides.Setting(work, work.dataset(), rank=world.rank, size=world.size)
+
+    def seconds(tensors: int) -> float:
+        model = works.mlp(64, *[16] * (tensors // 2 - 1), 10)()
+        gc.collect()
+        world.barrier()
+        began = time.perf_counter()
+        side(model, setting)
+        return time.perf_counter() - began
+
+    seconds(100)
+    times = zip(*([seconds(tensors) for tensors in TENSORS] for _ in range(rounds)), strict=True)
+    return " and ".join(f"{ratio(list(many), list(few))} x" for few, many in pairwise(times))
+
+
+def _with_workers(model: torch.nn.Module, setting: sides.Setting) -> None:
+    trainer = abreast.Trainer(model, sides.adamw(model), works.loss_of, devices=["cpu"] * 2, progress=False)
+    trainer.fit(setting.loader(), epochs=1)
+
+
+def tensors(rounds: int) -> None:
+    print(f"  parameter tensors, {' to '.join(f'{count:,}' for count in TENSORS)}")
+    rounds, ours = min(rounds, 2), partial(sides.ours, progress=False)  # a round takes most of a minute
+    for name, side, count in ("plain loop", sides.plain, 1), ("1 process", ours, 1), ("2 processes", ours, 2):
+        print(f"    {name:20}{abreast.launch(_by_tensors, side, rounds, devices=['cpu'] * count)[0]}", flush=True)
+    print(f"    {'2, started by fit':20}{_by_tensors(_with_workers, rounds)}", flush=True)
+
+
 def growth(rounds: int) -> None:
     print("\nTime for ten times the work")
     small = dataclasses.replace(works.ALONE["mlp"], steps=100)
-    deep = dataclasses.replace(small, model=works.mlp(64, *[16] * 19, 10), steps=30)
     pairs = {
         "steps": (small, dataclasses.replace(small, steps=1000)),
         "samples per batch": (small, dataclasses.replace(small, batch=640)),
-        "parameter tensors": (deep, dataclasses.replace(deep, model=works.mlp(64, *[16] * 199, 10))),
     }
     for name, pair in pairs.items():
         shown = [abreast.launch(_growth, pair, rounds, devices=["cpu"] * count)[0] for count in (1, 2)]
         print(f"  {name:22}{shown[0]} x on 1 process, {shown[1]} x on 2", flush=True)
+    tensors(rounds)
     model, loader = torch.nn.Linear(1, 1), DataLoader(TensorDataset(torch.ones(10**7, 1)), 64, shuffle=True)
     began = time.perf_counter()
     abreast.Trainer(model, sides.adamw(model), lambda m, b: m(b[0]).mean(), devices=["cpu"], progress=False).fit(
         loader, steps=1
     )
     print(f"  The first step of an epoch of ten million samples ends after {time.perf_counter() - began:.2f} s")
+
+
+def _gan(train: Callable[..., None], nets: torch.nn.ModuleDict, setting: sides.Setting) -> None:
+    def fooling(nets: torch.nn.ModuleDict, batch: list[torch.Tensor]) -> torch.Tensor:
+        return -nets["critic"](nets["generator"](batch[0][:, :64])).mean()
+
+    def judging(nets: torch.nn.ModuleDict, batch: list[torch.Tensor]) -> torch.Tensor:
+        return nets["critic"](nets["generator"](batch[0][:, :64]).detach()).mean() - nets["critic"](batch[0]).mean()
+
+    optimizers = {name: sides.adamw(net, fused=True) for name, net in nets.items()}
+    train(nets, optimizers, {"critic": judging, "generator": fooling}, setting.loader())
+
+
+def _plain_gan(nets: torch.nn.ModuleDict, optimizers: Any, steps: Any, loader: Any) -> None:
+    for batch in loader:
+        for name, optimizer in optimizers.items():
+            nets.zero_grad()
+            steps[name](nets, batch).backward()
+            optimizer.step()
+
+
+def _our_gan(nets: torch.nn.ModuleDict, optimizers: Any, steps: Any, loader: Any) -> None:
+    abreast.Trainer(nets, optimizers, steps, devices=["cpu"], progress=False).fit(loader, epochs=1)
+
+
+def waste(rounds: int) -> None:
+    print("\nWork that is left out, as a ratio of times for a whole fit")
+    work, mask = dataclasses.replace(works.PAIR["pair-wide"], batch=64, steps=40), torch.ones(4096, 4096).tril_()
+
+    def masked(model: torch.nn.Module, setting: sides.Setting, rows: int) -> None:
+        model.register_buffer("mask", mask[:rows, :rows])
+        sides.ours(model, setting, progress=False, micro_batch_size=32)
+
+    times = race(work, {"large": partial(masked, rows=4096), "small": partial(masked, rows=4)}, min(rounds, 3))
+    print(f"  40 steps with a 64 MB constant buffer, against a tiny one   {ratio(times['large'], times['small'])}")
+    nets = {"critic": works.mlp(784, 1024, 512, 1), "generator": works.mlp(64, 256, 784)}
+    work = dataclasses.replace(
+        work, model=lambda: torch.nn.ModuleDict({name: build() for name, build in nets.items()}), batch=128, steps=20
+    )
+    times = race(work, {"abreast": partial(_gan, _our_gan), "plain": partial(_gan, _plain_gan)}, rounds)
+    print(f"  A GAN, against a plain loop with fused optimizers           {ratio(times['abreast'], times['plain'])}")

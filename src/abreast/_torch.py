@@ -57,6 +57,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
             *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"),  # casts that leave no trace
             *("_call_impl", "_compiled_call_impl"),  # compiling without a wrapper
             "_non_persistent_buffers_set",  # telling a cache from state
+            "_load_from_state_dict",  # loading in linear time
         ],
         "<Optimizer>": ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"],
     },
@@ -299,6 +300,22 @@ def has_own_state_dict(module: nn.Module) -> bool:
     if any(name in vars(module) or not getattr(type(module), name).__module__.startswith("torch.") for name in names):
         return True
     return bool(module._state_dict_hooks or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def load_layers(module: nn.Module, weights: Mapping[str, Any], versions: Mapping[str, Any], prefix: str = "") -> bool:
+    """`load_state_dict` without its last hooks. Returns False, perhaps halfway, where that would raise.
+
+    torch's own searches all of a layer's keys for each child, which takes half a minute for 5,000 layers in a list.
+    """
+    faults: list[str] = []
+    module._load_from_state_dict(weights, prefix, versions.get(prefix[:-1], {}), True, faults, faults, faults)
+    by_child: dict[str, dict[str, Any]] = {}
+    for key, value in weights.items():
+        by_child.setdefault(key[len(prefix) :].partition(".")[0], {})[key] = value
+    children = ((name, child) for name, child in module._modules.items() if child is not None)
+    return not faults and all(
+        load_layers(child, by_child.get(name, {}), versions, f"{prefix}{name}.") for name, child in children
+    )
 
 
 def shut_down_workers(iterator: Any) -> None:

@@ -16,6 +16,7 @@ from abreast._torch import (
     has_metadata,
     has_own_state_dict,
     is_persistent,
+    load_layers,
     metadata,
     own_buffers,
     own_modules,
@@ -108,9 +109,10 @@ class Model:
                 tensor.data = tensor.detach().contiguous()  # an expanded view cannot be written to
         # A teacher that was built in inference mode can be written to only there.
         with torch.inference_mode() if any(tensor.is_inference() for tensor in tensors) else nullcontext():
-            if renamed.keys() == live.keys() and self.loads_in_its_own_way() and self._takes_strict():
+            complete, own_way = renamed.keys() == live.keys(), self.loads_in_its_own_way()
+            if complete and own_way and self._takes_strict():
                 self._load_leniently(renamed)
-            else:
+            elif own_way or not (complete and load_layers(self.module, renamed, metadata(versioned))):
                 self.module.load_state_dict(renamed)
 
     def _takes_strict(self) -> bool:

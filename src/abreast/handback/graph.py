@@ -34,6 +34,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import _torch
+from abreast.collector import collector_paused
 from abreast.handback import fingerprints
 from abreast.launcher.serialization.origins import is_users
 from abreast.optim.wrappers import layers_of
@@ -254,6 +255,7 @@ class Graph:
         """The ids at which a walk has stopped."""
         self._queue: deque[Node] = deque()
 
+    @collector_paused()
     def walk(self, side: str, starts: Iterable[tuple[str, Path]], stop: Iterable[int] = ()) -> None:
         """Adds what is reached from each name and path, but not through the ids in `stop`."""
         self._side, self._stop = side, {*stop, *(() if side == "model" else (*self.layers, *self.tensors))}

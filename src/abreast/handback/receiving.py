@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
+from abreast.collector import collector_paused
 from abreast.data import samplers
 from abreast.errors import AbreastWarning, SetupError
 from abreast.handback import fingerprints
@@ -59,6 +60,7 @@ WARNINGS = {
 }
 
 
+@collector_paused()
 def receive(state: TrainState, call: Call, plan: Plan, replies: Sequence[Reply]) -> Exception | None:
     """Returns the error of an `on_fit_end` or `teardown`, for the caller to raise once the run is closed."""
     reply, roots = replies[0], roots_of(state, data_of(call), call.fn)

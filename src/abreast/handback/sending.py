@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from abreast.checkpoint.stored import TensorShards
+from abreast.collector import collector_paused
 from abreast.comm import World
 from abreast.data import samplers
 from abreast.data.transfer import to_device
@@ -143,6 +144,7 @@ class Sender:
             failure = failure._replace(attributes=())
         self._reply.failure = self._reply.failure or failure
 
+    @collector_paused()
     def reply(self) -> Reply:
         reply, state = self._reply, self._state
         state.watch = None

@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader
 
 from abreast import _torch
 from abreast.buffers.slots import checksum
+from abreast.collector import collector_paused
 from abreast.errors import AbreastWarning, SetupError
 from abreast.launcher.fork_server import BLOCK
 from abreast.launcher.serialization import reducers, sources
@@ -122,6 +123,7 @@ class Payload(NamedTuple):
             file.close()
 
 
+@collector_paused()
 def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: Sequence[Any] | None = None) -> Payload:
     """Puts the parts named in `shared` in the shared file. For a reply, `known` are the request's definitions."""
     stream = io.BytesIO()
@@ -152,6 +154,7 @@ def serialize(parts: Mapping[str, Any], *, shared: Collection[str] = (), known: 
     return Payload(manifest, [*pickler.files, *pickler.mappings.held], definitions, pickler.large, [])
 
 
+@collector_paused()
 def deserialize(
     manifest: Manifest, fds: Sequence[int], *, known: Sequence[Any] = (), device: torch.device | None = None
 ) -> tuple[dict[str, Any], list[Any]]:
