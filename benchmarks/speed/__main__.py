@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.speed import costs, sides, works
 from benchmarks.speed.batch_loss import batch_loss
+from benchmarks.speed.bitwise import bitwise
 from benchmarks.speed.race import race, race_in_pair, show
 
 COSTS = {
@@ -14,6 +15,7 @@ COSTS = {
     "growth": costs.growth,
     "waste": costs.waste,
     "batch-loss": batch_loss,
+    "bitwise": bitwise,
 }
 PACKAGES = {"Lightning": "lightning", "Fabric": "lightning", "Accelerate": "accelerate", "Ignite": "ignite"}
 
