@@ -118,7 +118,7 @@ def _with_workers(model: torch.nn.Module, setting: sides.Setting) -> None:
 
 def tensors(rounds: int) -> None:
     print(f"  parameter tensors, {' to '.join(f'{count:,}' for count in TENSORS)}")
-    rounds, ours = min(rounds, 2), partial(sides.ours, progress=False)  # a round takes most of a minute
+    rounds, ours = min(rounds, 2), partial(sides.ours, progress=False)  # a round takes half a minute
     for name, side, count in ("plain loop", sides.plain, 1), ("1 process", ours, 1), ("2 processes", ours, 2):
         print(f"    {name:20}{abreast.launch(_by_tensors, side, rounds, devices=['cpu'] * count)[0]}", flush=True)
     print(f"    {'2, started by fit':20}{_by_tensors(_with_workers, rounds)}", flush=True)
@@ -166,19 +166,31 @@ def _our_gan(nets: torch.nn.ModuleDict, optimizers: Any, steps: Any, loader: Any
     abreast.Trainer(nets, optimizers, steps, devices=["cpu"], progress=False).fit(loader, epochs=1)
 
 
+def _with_mask(work: works.Work, mask: torch.Tensor) -> tuple[float, float]:
+    """The seconds of a step after the first six, and those of the whole fit."""
+    model, starts = work.model(), dict[int, float]()
+    model.register_buffer("mask", mask)
+
+    def step(model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        starts.setdefault(abreast.position().step, time.perf_counter())
+        return works.loss_of(model, batch) * model.mask[0, 0]
+
+    loader, began = sides.Setting(work, work.dataset()).loader(), time.perf_counter()
+    abreast.Trainer(model, sides.adamw(model), step, devices=["cpu"], micro_batch_size=32, progress=False).fit(loader)
+    return statistics.median(b - a for a, b in pairwise(list(starts.values())[6:])), time.perf_counter() - began
+
+
 def waste(rounds: int) -> None:
-    print("\nWork that is left out, as a ratio of times for a whole fit")
-    work, mask = dataclasses.replace(works.PAIR["pair-wide"], batch=64, steps=40), torch.ones(4096, 4096).tril_()
-
-    def masked(model: torch.nn.Module, setting: sides.Setting, rows: int) -> None:
-        model.register_buffer("mask", mask[:rows, :rows])
-        sides.ours(model, setting, progress=False, micro_batch_size=32)
-
-    times = race(work, {"large": partial(masked, rows=4096), "small": partial(masked, rows=4)}, min(rounds, 3))
-    print(f"  40 steps with a 64 MB constant buffer, against a tiny one   {ratio(times['large'], times['small'])}")
+    print("\nWork that is left out")
+    torch.set_num_threads(1)
+    work, masks = dataclasses.replace(works.PAIR["pair-wide"], batch=64), (torch.ones(4096, 4096), torch.ones(4, 4))
+    large, tiny = zip(*([_with_mask(work, mask.tril()) for mask in masks] for _ in range(rounds)), strict=True)
+    steps = ratio([step for step, _ in large], [step for step, _ in tiny])
+    extra = statistics.median(a - b for (_, a), (_, b) in zip(large, tiny, strict=True))
+    print(f"  With a 64 MB constant buffer, a step takes {steps} x the time, and a fit {extra:.2f} s more")
     nets = {"critic": works.mlp(784, 1024, 512, 1), "generator": works.mlp(64, 256, 784)}
     work = dataclasses.replace(
         work, model=lambda: torch.nn.ModuleDict({name: build() for name, build in nets.items()}), batch=128, steps=20
     )
     times = race(work, {"abreast": partial(_gan, _our_gan), "plain": partial(_gan, _plain_gan)}, rounds)
-    print(f"  A GAN, against a plain loop with fused optimizers           {ratio(times['abreast'], times['plain'])}")
+    print(f"  A GAN takes {ratio(times['abreast'], times['plain'])} x the time of a plain loop with fused optimizers")

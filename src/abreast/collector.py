@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of loops over all of a model's layers."""
+"""Keeping the time of Python's garbage collector in proportion to the number of a model's tensors."""
 
 from __future__ import annotations
 
@@ -17,3 +17,20 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def collecting_after(objects: int) -> Iterator[None]:
+    """Raises the first threshold to at least `objects`.
+
+    A step makes a few objects for each tensor. With a fixed threshold, ten times the tensors would mean ten times the
+    full collections, each of more objects.
+    """
+    before = gc.get_threshold()
+    if raises := 0 < before[0] < objects:
+        gc.set_threshold(objects)
+    try:
+        yield
+    finally:
+        if raises and gc.get_threshold()[0] == objects:  # or the user's code has set its own
+            gc.set_threshold(before[0])

@@ -18,6 +18,7 @@ from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, Moment
+from abreast.collector import collecting_after
 from abreast.comm import World
 from abreast.data.wrappers import Data
 from abreast.emergency import Destination, Survivor
@@ -93,6 +94,7 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
     with ExitStack() as stack:
         stack.enter_context(comm.using(world))
         stack.enter_context(preserved(world.device))
+        stack.enter_context(collecting_after(2 * sum(1 for _ in state.module.parameters())))
         if call.stage != "fit":
             state = copy.copy(original := state)
             stack.callback(lambda: vars(original).update({key: vars(state)[key] for key in WHERE_THE_MODEL_IS}))

@@ -17,7 +17,6 @@ from abreast.buffers.layout import Layout
 from abreast.buffers.resizing import LayerCopy
 from abreast.buffers.slots import Slot
 from abreast.buffers.snapshot import BufferSnapshot
-from abreast.collector import collector_paused
 from abreast.comm import World, shares_process
 from abreast.runtime import Runtime
 
@@ -84,8 +83,7 @@ class Buffers:
             return None
         if not watching:
             return BufferSnapshot(layout, layers, stale, None, frozen.sample())
-        with collector_paused():
-            layers += [LayerCopy(layer, prefix, ()) for layer, prefix in layout.bare]
+        layers += [LayerCopy(layer, prefix, ()) for layer, prefix in layout.bare]
         if self._skips_constants:
             layout.constants.adopt(layout.groups)
         watch = frozen.watch()

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from abreast._torch import local_tensor, own_parameters
 from abreast.buffers.slots import Copy, Slot, checksum, differing, flat, writable
-from abreast.collector import collector_paused
 from abreast.comm import World
 from abreast.optim.gradients import is_dtensor, parameters_of
 
@@ -144,7 +143,6 @@ class FrozenParameters:
             )
 
 
-@collector_paused()
 def _parameters(module: nn.Module) -> list[Slot]:
     slots: dict[int, Slot] = {}
     for prefix, layer in module.named_modules():

@@ -17,7 +17,6 @@ from abreast.buffers.marks import Marks, Place, places
 from abreast.buffers.merging import NORMALISATIONS, rule_for
 from abreast.buffers.resizing import LayerCopy
 from abreast.buffers.slots import Slot, writable
-from abreast.collector import collector_paused
 from abreast.comm import World
 from abreast.runtime import Runtime
 
@@ -63,7 +62,6 @@ class Layout:
         self._warned: set[tuple[type, str]] = set()
         self.scan()
 
-    @collector_paused()
     def scan(self) -> None:
         """Looks at this rank's model."""
         self.frozen.find()

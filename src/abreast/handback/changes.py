@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from abreast import _torch
-from abreast.collector import collector_paused
 from abreast.data.wrappers import unwrap
 from abreast.handback import fingerprints
 from abreast.handback.graph import (
@@ -224,8 +223,7 @@ class Tracker:
             self._stand_ins.update({name: each for name, each in live if id(each) not in self.graph.tensors})
         self._left[kind] -= 1
         nodes = [node for node in self._nodes if kind != "loading" or node.side == "samples"]
-        with collector_paused():
-            position, before = here.position, list(map(_glance, nodes))
+        position, before = here.position, list(map(_glance, nodes))
         yield
         for node, old in zip(nodes, before, strict=True):
             if type(new := _glance(node)) is not type(old) or type(new) is int:
