@@ -13,6 +13,7 @@ COSTS = {
     "start-up": costs.start_up,
     "memory": costs.memory,
     "growth": costs.growth,
+    "waste": costs.waste,
     "batch-loss": batch_loss,
     "bitwise": bitwise,
 }
