@@ -12,20 +12,19 @@ from torch.autograd.graph import GradientEdge
 from abreast._torch import is_custom_node
 
 
-def backward_without(loss: Tensor, unwanted: Callable[[Tensor], bool]) -> None:
-    """`loss.backward()`, except that the `unwanted` leaves get no gradient if that changes nothing else."""
+def inputs_without(loss: Tensor, unwanted: Callable[[Tensor], bool]) -> list[Any] | None:
+    """The `inputs` for a backward pass that skips the `unwanted` leaves. None if the whole pass must run."""
     nodes = _nodes_below([loss.grad_fn])
     # A custom function may run a backward pass of its own, as reentrant checkpointing does, for leaves that are not
     # in this graph.
     if any(map(is_custom_node, nodes)):
-        loss.backward()
-        return
+        return None
     # The library's own functions do not, but they must run, since other ranks wait for them.
     needed = _nodes_below(node for node in nodes if isinstance(node, BackwardCFunction))
     leaves = [node for node in nodes if hasattr(node, "variable")]
     # Edges, since a tensor whose `.data` has taken another dtype no longer leads to its node in this graph.
-    inputs: list[Any] = [GradientEdge(node, 0) for node in leaves if node in needed or not unwanted(node.variable)]
-    loss.backward(inputs=inputs if 0 < len(inputs) < len(leaves) else None)
+    inputs = [GradientEdge(node, 0) for node in leaves if node in needed or not unwanted(node.variable)]
+    return inputs if 0 < len(inputs) < len(leaves) else None
 
 
 def _nodes_below(roots: Iterable[Any]) -> set[Any]:

@@ -32,7 +32,7 @@ from abreast.strategies.mesh import Mesh
 from abreast.tasks import Step
 from abreast.timer import Timer
 from abreast.update.gather import uncut
-from abreast.update.pruning import backward_without
+from abreast.update.pruning import inputs_without
 from abreast.update.recomputing import modules_to_recompute, recomputing
 from abreast.update.undo import Undo
 from abreast.update.work import Work
@@ -194,13 +194,15 @@ class ModelRunner:
             ) from error
 
     def backward(self, loss: torch.Tensor, work: Work) -> None:
-        """With several tasks, the gradients of the others' parameters would only be thrown away."""
+        loss.backward(inputs=self.backward_inputs(loss, work))
+
+    def backward_inputs(self, loss: torch.Tensor, work: Work) -> list[Any] | None:
+        """The leaves to differentiate for, or None for all. Other tasks' gradients would only be thrown away."""
         if len(self.state.tasks) == 1 or not isinstance(self.strategy, DDP):  # another strategy may wait for them
-            loss.backward()
-            return
+            return None
         others = {id(each) for optimizer in self.state.optimizers.values() for each in parameters_of(optimizer)}
         others.difference_update(map(id, work.parameters))
-        backward_without(loss, lambda leaf: id(leaf) in others and not self._has_users_hook(leaf))
+        return inputs_without(loss, lambda leaf: id(leaf) in others and not self._has_users_hook(leaf))
 
     def _has_users_hook(self, parameter: torch.Tensor) -> bool:
         before, after = _torch.gradient_hooks(parameter)
