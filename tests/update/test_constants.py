@@ -63,11 +63,11 @@ def growing(model, rows):
         model.table = torch.cat([model.table, model.table[-1:]])
 
 
-def fitted(write, start=LATE, size=3, rho=None, **options):
+def fitted(write, start=LATE, size=3, rho=None, val=None, **options):
     """The model, the plain loop's, and the warnings. Each epoch has a skipped batch."""
     model, step, batches = build(), stepping(write, start), with_nan(make_batches(48), 3)
     with said() as texts:
-        trainer_of(model, step, size, rho, **options).fit(batches, epochs=2)
+        trainer_of(model, step, size, rho, **options).fit(batches, val, epochs=2)
     return model, plain_fit(build(), step, batches, rho=rho), texts
 
 
@@ -116,8 +116,16 @@ def test_any_write_in_the_first_steps_is_exact(size):
     assert_exact(rows_through_data, 3, size)
 
 
-def test_a_late_write_that_torch_does_not_count_is_announced_once():
-    (text,) = fitted(rows_through_data)[2]  # `in_place` is its remedy
+def reaching_the_sample(model, rows):
+    if model.training:
+        rows_through_data(model, rows)
+        model.table.data[0] += model.steps == 9 and abreast.position().piece == 0
+
+
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("write", [rows_through_data, reaching_the_sample])
+def test_a_late_write_that_torch_does_not_count_is_announced_once(write, validates):
+    (text,) = fitted(write, val=make_batches(8) if validates else None)[2]  # `in_place` is its remedy
     assert "'table' changed" in text and "buffer[rows] =" in text
 
 

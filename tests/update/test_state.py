@@ -728,7 +728,7 @@ def test_the_exchange_tells_used_gradients_from_unused_on_any_number_of_ranks(ra
     engine, parameters = abreast.Engine(model, make_sgd(model), classify, devices=1), list(model.parameters())
     strategy = engine._strategy
     strategy.group, strategy.runtime = Many(), Runtime(engine.world, True)
-    strategy.runtime.sum_dtype = torch.float32
+    strategy.runtime.sum_dtype, strategy.reuses_gradients = torch.float32, True
     monkeypatch.setattr(comm, "summable", lambda _, count, dtype: torch.zeros(count, dtype=dtype))
     monkeypatch.setattr(comm, "sum_in_place", lambda _, flats, label: [flat.mul_(ranks) for flat in flats])
     strategy.prepare(parameters)

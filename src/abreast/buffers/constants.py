@@ -34,6 +34,8 @@ class Constant:
         self._grid = self._memory[tuple(slice(None, None, -(-size // across)) for size in shape)]
         self._first = self._latest = self._grid.clone()
         self.written = False
+        self.found_late = False
+        """Whether the write may be older than the last look, unless that was thorough."""
 
     def begin(self) -> None:
         """Before a pass. An accelerator's sample is compared only if a write is found, since that is a host sync."""
@@ -43,14 +45,15 @@ class Constant:
     def holds(self, thorough: bool = False) -> bool:
         """Whether it is as it was. Unless `thorough`, a write through `.data` may be missed."""
         tensor = self._tensor
-        self.written = (
-            self.written
-            or self.slot.get() is not tensor
-            or version(tensor) != self._version
-            or has_moved(tensor, self._memory)
-            or (self._reads_are_free and not torch.equal(self._grid, self._first))
-            or (thorough and checksums([tensor]) != self._checksums)
-        )
+        if self.written:
+            return False
+        if self.slot.get() is not tensor or version(tensor) != self._version or has_moved(tensor, self._memory):
+            self.written = True
+        elif self._reads_are_free and not torch.equal(self._grid, self._first):
+            # A write to a few elements may be the first of many that has hit the sample.
+            self.written, self.found_late = True, bool((self._grid == self._first).float().mean() > 0.5)
+        elif thorough and checksums([tensor]) != self._checksums:
+            self.written = self.found_late = True
         return not self.written
 
     def is_outdated(self) -> bool:
@@ -82,17 +85,20 @@ class Constants:
             if constant and constant.holds(thorough):
                 found[key] = constant
                 constant.begin()
-            else:
+            elif constant:
                 self._known[key] = None
+                if constant.found_late and self.trusted:
+                    self._missed.add(constant.slot.path)
         return found
 
-    def release(self, constant: Constant) -> Copy:
-        """A pass has written to it, on some rank. Returns its value before that pass."""
+    def release(self, constant: Constant, thorough: bool) -> Copy:
+        """A pass, `thorough` or not, has written to it on some rank. Returns its value before that pass."""
         if constant.holds():
             constant.written = True
             return Copy([constant.slot])
         copy = constant.copy
-        if constant.is_outdated():  # the first write stays
+        constant.found_late &= not thorough
+        if constant.found_late or constant.is_outdated():  # the first write stays
             self._missed.add(constant.slot.path)
             copy.start = copy.memory[0].flatten().clone()
         copy.start = copy.start.to(copy.memory[0].device)
@@ -102,8 +108,8 @@ class Constants:
         """Collective. It reads them all once."""
         if not self._known:
             return
-        changed = [each for each in self.unchanged(False).values() if not each.holds(thorough=True)]
-        paths, self._missed = self._missed | {each.slot.path for each in changed if self.trusted}, set()
+        self.unchanged(thorough=True)
+        paths, self._missed = self._missed, set()
         if paths := paths.union(*self._world.all_gather_object(paths)):
             self._world.warn(
                 f"The buffer {min(paths)!r} changed after the first steps, in a way that torch does not count, such as "

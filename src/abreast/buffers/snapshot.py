@@ -163,7 +163,8 @@ class BufferSnapshot:
     def _follow(self, key: Hashable) -> None:
         """If this group is a constant's, it is one no longer."""
         if constant := self._constants.pop(key, None):
-            self._groups[key] = self._group(self._layout.constants.release(constant), bool(self._groups[key].moments))
+            copy = self._layout.constants.release(constant, self._thorough)
+            self._groups[key] = self._group(copy, bool(self._groups[key].moments))
 
     def _find_writes(self) -> None:
         self._layout.constants.trusted |= not self._thorough
