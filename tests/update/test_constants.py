@@ -119,7 +119,7 @@ def test_any_write_in_the_first_steps_is_exact(size):
 def reaching_the_sample(model, rows):
     if model.training:
         rows_through_data(model, rows)
-        model.table.data[0] += model.steps == 9 and abreast.position().piece == 0
+        model.table.data[0] += (rows == make_batches(48)[-1][2][0] + 1).any()  # in one piece of the last batch
 
 
 @pytest.mark.parametrize("validates", [False, True])
