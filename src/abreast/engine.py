@@ -382,8 +382,10 @@ class Engine:
                 try:
                     if loss is not None and own_backward:
                         own_backward(loss, work.task.name, last)
+                    elif loss is not None and (inputs := self._runner.backward_inputs(loss, work)):
+                        loss.backward(inputs=inputs)  # a GAN's step leaves out the other network's weights
                     elif loss is not None:
-                        self._runner.backward(loss, work)
+                        loss.backward()
                 except RuntimeError as error:
                     checks.explain_backward_error(error)
                     raise

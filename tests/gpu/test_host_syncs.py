@@ -70,6 +70,7 @@ def every_metric():
     return {name: getattr(metrics, name)() for name in plain} | {
         "top": metrics.Accuracy(top_k=2),
         "binned": metrics.BinnedAUC(bins=8, logits=True),
+        "function": lambda preds, target: len(preds),
         "beta": metrics.FBeta(beta=2),
         "tversky": metrics.Tversky(alpha=0.3, beta=0.7),
         "score": metrics.ClassScore(lambda tp, fp, fn: fn),

@@ -15,7 +15,7 @@ from abreast.data.concatenate import join
 from abreast.data.order import IN_ORDER, Order, UnknownOrderError
 from abreast.data.pieces import Place, Rows, first_row
 from abreast.metrics.base import ReducibleMetric, detached_copy
-from abreast.tree import leaves, map_tensors
+from abreast.tree import leaves, map_tensors, tensors
 
 
 class EpochFunction(ReducibleMetric):
@@ -71,11 +71,23 @@ class EpochFunction(ReducibleMetric):
         rows = [list(map(list, place))] if isinstance(place, Rows) else []  # checkpoints hold plain values
         self._add({"pieces": [[batch, first_row(place), size, *map_tensors(_copy_with_batch_axis, values), *rows]]})
 
+    def reset(self) -> None:
+        super().reset()
+        self._moved = self._waiting = 0
+        """How many pieces are on the host, and how many elements of the others are not."""
+
     def merge(self, other: ReducibleMetric) -> None:
         known = len(self._state.get("pieces", ()))
         super().merge(other)
-        if self._state:  # an epoch's values do not belong on the accelerator
-            self._state["pieces"][known:] = [map_tensors(Tensor.cpu, piece) for piece in self._state["pieces"][known:]]
+        pieces = self._state.get("pieces", [])
+        self._waiting += sum(tensor.numel() for tensor in tensors(pieces[known:]) if not tensor.is_cpu)
+        # An epoch's values do not belong on the accelerator, but moving each piece's would make every step wait.
+        if self._waiting >= 2**22 or len(pieces) - self._moved >= 256:
+            pieces[self._moved :] = [map_tensors(Tensor.cpu, piece) for piece in pieces[self._moved :]]
+            self._moved, self._waiting = len(pieces), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: [map_tensors(Tensor.cpu, piece) for piece in pieces] for key, pieces in self._state.items()}
 
     def compute(self) -> Any:
         if not self._state:

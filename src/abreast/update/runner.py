@@ -193,9 +193,6 @@ class ModelRunner:
                 "abreast.sync_batchnorm(model) for statistics over all processes."
             ) from error
 
-    def backward(self, loss: torch.Tensor, work: Work) -> None:
-        loss.backward(inputs=self.backward_inputs(loss, work))
-
     def backward_inputs(self, loss: torch.Tensor, work: Work) -> list[Any] | None:
         """The leaves to differentiate for, or None for all. Other tasks' gradients would only be thrown away."""
         if len(self.state.tasks) == 1 or not isinstance(self.strategy, DDP):  # another strategy may wait for them
