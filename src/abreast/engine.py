@@ -129,6 +129,7 @@ class Engine:
         self._records = StepRecords()
         self._cache: GradientCache | None = None
         self._outside_modules: checks.OutsideModules | None = None
+        self._layer_modes: checks.LayerModes | None = None
         self._bitwise = Bitwise(state, world) if state.config.bitwise else None
         self._start_from_state()
 
@@ -393,7 +394,7 @@ class Engine:
         if cached and self._cache:
             self._cache.end_piece(piece, last)
         elif stats.buffers and several:
-            stats.buffers.collect(piece.number, piece.size if contributes else 0)
+            stats.buffers.collect(piece.number, piece.size if contributes else 0, last)
         if work.searching and contributes:
             reporting.search_gradients(work.parameters, stats)
         if len(work.batch.pieces) > 1:
@@ -572,6 +573,7 @@ class Engine:
             self.state.start_training(self.world.warn)
             checks.check_before_training(self.state, self._mesh)
             self._outside_modules = checks.OutsideModules(self.state, self.world)
+            self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
         self.length(data)
         self._find_tensors()
         with comm.watching(self.world, working=False):
@@ -604,6 +606,8 @@ class Engine:
         state.last_epoch = self.epoch_values()
         if self._strategy.replicated:
             checks.check_replicas_agree(state, self._mesh.data, self._runtime)
+        if self._layer_modes:
+            self._layer_modes.warn_if_ranks_differ()
         if not state.means.sums and self._log_names:
             self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
         for name, schedule in state.schedules.items():

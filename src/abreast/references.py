@@ -1,4 +1,4 @@
-"""Finding the modules that a step function uses, without running it."""
+"""Finding the modules and names that a function uses, without running it."""
 
 from __future__ import annotations
 
@@ -27,11 +27,18 @@ Names = tuple[str, ...]
 
 
 def modules_used_by(*functions: Any) -> list[nn.Module]:
-    """The modules that these functions refer to, such as a loss with class weights.
+    """The modules that these functions refer to, such as a loss with class weights."""
+    return list(dict.fromkeys(value for value in _reached(functions) if isinstance(value, nn.Module)))
 
-    It follows globals, closures, helper functions, containers, and the attributes that the code names.
-    """
-    found: dict[nn.Module, None] = {}
+
+def names_used_by(*functions: Any) -> set[str]:
+    """The globals and attributes that these functions name, and the functions that they refer to."""
+    found = (value for value in _reached(functions) if isinstance(value, FunctionType) and not _is_library(value))
+    return {name for function in found for name in _names_in(function.__code__)}
+
+
+def _reached(functions: tuple[Any, ...]) -> Iterator[Any]:
+    """Follows globals, closures, helper functions, containers, and the attributes that the code names."""
     seen: dict[tuple[int, Names], Any] = {}  # it holds each value, so that its id stays taken
     level: list[tuple[Any, Names]] = [(function, ()) for function in functions]
     for function in functions:  # a step that is an object, or a method of one, may reach its modules in any way
@@ -41,20 +48,18 @@ def modules_used_by(*functions: Any) -> list[nn.Module]:
         following: list[tuple[Any, Names]] = []
         for value, names in level:
             names = _names_of(value) or names
-            if isinstance(value, nn.Module):
-                found[value] = None
-            elif depth >= INSTALLED_DEPTH and _is_installed(value):
+            if depth >= INSTALLED_DEPTH and is_installed(value):
                 continue
-            elif (key := (id(value), names)) not in seen:
+            yield value
+            if not isinstance(value, nn.Module) and (key := (id(value), names)) not in seen:
                 seen[key] = value
                 following += [(each, names) for each in _references(value, names) if type(each) not in SKIPPED]
         level = following
-    return list(found)
 
 
 def _references(value: Any, names: Names) -> Iterator[Any]:
     if isinstance(value, FunctionType):
-        if str(value.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES:
+        if not _is_library(value):
             yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
             yield from map(value.__globals__.get, _names_in(value.__code__))
         for cell in value.__closure__ or ():  # a library's decorator leads back to the user's function
@@ -77,7 +82,11 @@ def _references(value: Any, names: Names) -> Iterator[Any]:
             yield from (MethodType(m, value) if isinstance(m, FunctionType) else m for m in methods)
 
 
-def _is_installed(value: Any) -> bool:
+def _is_library(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).partition(".")[0] in LIBRARIES
+
+
+def is_installed(value: Any) -> bool:
     return isinstance(value, FunctionType) and value.__code__.co_filename.startswith(INSTALLED)
 
 

@@ -34,6 +34,8 @@ def resume(run: Run, checkpoints: CheckpointManager, unsaved: bool) -> tuple[str
     run.engine.load_state_dict(with_base(state, saved))
     run.logs = state.history[-1] if state.history else {}
     notes = _about_schedules(state, schedules)
+    if "bitwise" in saved and not state.config.bitwise:
+        notes.append("The run had bitwise=True and goes on without it. To keep its bits, resume with bitwise=True.")
     for note in notes:
         run.world.warn(note)
     if _choices(state) != choices:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+import abreast
 from abreast.data import Batches, Sharded, Tokens
 from abreast.data.order import Order
 from abreast.data.pieces import Rows
@@ -251,3 +252,30 @@ def test_a_piece_knows_the_rows_that_a_dataset_has_left(ranks):
     assert found == [(k, k) for k in range(96) if k % 3 and LENGTHS[k] < 30]
     with pytest.raises(DataError, match="sequence of lengths"):
         pieces_of(loader(Filtering()), micro=Tokens(BUDGET, len))
+
+
+@pytest.mark.parametrize("wrap", [lambda ids: {"input_ids": ids}, lambda ids: (ids, 0)])
+def test_len_is_refused_for_samples_that_have_parts(wrap):
+    data = DataLoader([wrap(torch.ones(length)) for length in range(1, 9)], 8, collate_fn=len)
+    with pytest.raises(DataError, match=r"counts the [12] parts"):
+        abreast.Trainer(torch.nn.Identity(), micro_batch_size=Tokens(16, len)).predict(data, lambda *_: None)
+
+
+def test_a_vector_for_each_piece_is_not_taken_for_rows_of_its_samples():
+    data = DataLoader([torch.ones(length) for length in (7, 8, 7, 8)], 4, collate_fn=torch.cat)
+    trainer = abreast.Trainer(torch.nn.Identity(), micro_batch_size=Tokens(16, len), progress=False)
+    with pytest.raises(DataError, match=r"sums\[None\]"):
+        trainer.predict(data, lambda _, piece: torch.arange(4) * piece.sum())
+    assert trainer.predict(data, lambda _, piece: (torch.arange(4) * piece.sum())[None])[:, 1].tolist() == [14, 16]
+
+
+def test_a_batch_sampler_whose_length_raises_a_value_error_has_none():
+    class Dynamic:
+        def __iter__(self):
+            yield from ([0, 1], [2])
+
+        def __len__(self):
+            raise ValueError("not known")
+
+    data = DataLoader(torch.arange(3), batch_sampler=Dynamic())
+    assert abreast.Trainer(torch.nn.Identity(), progress=False).predict(data, lambda m, x: x).tolist() == [0, 1, 2]

@@ -17,6 +17,7 @@ from abreast.errors import AbreastWarning, SetupError
 from abreast.strategies import DDP, Strategy
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd
 from tests.support.training import Records, fit
+from tests.update.stateful import said
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step")
 PRECISIONS = ["fp32", "bf16", "bf16-true", "bf16-master", "fp32", "fp16", "fp32", "fp64"]
@@ -144,11 +145,24 @@ def refusal_of_shards():
         fit(make_model(), layout=(3, 2), data=DataLoader(data, 4, sampler=DistributedSampler(data, 3, 0)), bitwise=True)
 
 
+def warning_of_a_switched_layer():
+    def step(model, batch):
+        model[0].kind = "full" if abreast.position().piece == 1 else model[0].kind
+        return loss_of(model, batch)
+
+    model = make_model()
+    model[0].kind, model[0].owner = "sparse", f"rank {abreast.world().rank}"
+    with said() as texts:
+        fit(model, step=step, layout=(3, 2), bitwise=True)
+    assert ["'0.kind' differently" in text for text in texts] == [True] * abreast.world().is_main
+
+
 def test_a_batch_loss_and_tokens_keep_the_bits_and_sharded_data_is_refused():
     def run(devices):
         return bits([with_batch_loss(devices), with_tokens(devices)])
 
-    assert [each for each, _ in abreast.launch(lambda: (run(3), refusal_of_shards()), devices=3)] == [run(1)] * 3
+    ranks = abreast.launch(lambda: (run(3), refusal_of_shards(), warning_of_a_switched_layer()), devices=3)
+    assert [each for each, *_ in ranks] == [run(1)] * 3
     assert_same_weights(with_batch_loss(1)[0], with_batch_loss(1, bitwise=False)[0])
 
 
@@ -202,15 +216,31 @@ def test_weights_at_odd_addresses_are_moved_unless_they_overlap():
     assert model.alias.data_ptr() == model.bias.data_ptr() + 4
 
 
-def test_a_resume_with_other_pieces_warns(tmp_path):
-    def run(size, steps):
+def test_a_resume_with_other_pieces_or_without_the_mode_warns(tmp_path):
+    def run(size, steps, bitwise=True):
         model = make_model()
-        options = {"devices": 1, "micro_batch_size": size, "run_dir": tmp_path, "progress": False, "bitwise": True}
+        options = {"devices": 1, "micro_batch_size": size, "run_dir": tmp_path, "progress": False, "bitwise": bitwise}
         abreast.Trainer(model, make_sgd(model), loss_of, **options).fit(make_loader(), steps=steps, resume=True)
 
     run(4, 1)
     with pytest.warns(AbreastWarning, match="had the micro_batch_size 4 and now has 2"):
         run(2, 2)
+    with pytest.warns(AbreastWarning, match="goes on without it"):
+        run(2, 3, bitwise=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_gives_the_same_bits_in_its_first_calls_as_later():
+    def gelu(x):
+        return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
+
+    def run(function):
+        model = make_model(dtype=torch.float32)
+        data = make_loader(dtype=torch.float32)
+        fit(model, None, lambda m, b: F.cross_entropy(function(m(b[0])), b[1]), (1, 4), data, bitwise=True)
+        return bits(model.state_dict())
+
+    assert run(torch.jit.script(gelu)) == run(gelu)
 
 
 def gathering(model, batch):

@@ -1,6 +1,8 @@
 """A large buffer that no step writes to is not copied, and one that is written to late is still followed."""
 
+import copy
 import functools
+import operator
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.reference import assert_same_weights, make_sgd
 from tests.update.stateful import DOUBLE, make_batches, plain_fit, said, trainer_of, with_buffers, with_nan
 
 ROWS, LATE = 20_000, 7
+memory_of = operator.attrgetter("data")  # which no function's code shows
 
 
 def build():
@@ -101,7 +104,9 @@ def test_a_constant_is_neither_copied_nor_read_after_the_first_steps(size, execu
     assert large_operands(size, devices=1, execution=execution) == set()
 
 
-@pytest.mark.parametrize("write", [in_place, assigning, assigning_data, all_through_data, batch_norm, growing])
+@pytest.mark.parametrize(
+    "write", [in_place, assigning, assigning_data, all_through_data, rows_through_data, batch_norm, growing]
+)
 def test_a_late_write_is_exact(write):
     assert_exact(write)
 
@@ -116,14 +121,18 @@ def test_any_write_in_the_first_steps_is_exact(size):
     assert_exact(rows_through_data, 3, size)
 
 
+def unseen_rows(model, rows):
+    memory_of(model.table)[rows] += 0.5
+
+
 def reaching_the_sample(model, rows):
     if model.training:
-        rows_through_data(model, rows)
-        model.table.data[0] += (rows == make_batches(48)[-1][2][0] + 1).any()  # in one piece of the last batch
+        unseen_rows(model, rows)
+        memory_of(model.table)[0] += (rows == make_batches(48)[-1][2][0] + 1).any()  # in one piece of the last batch
 
 
 @pytest.mark.parametrize("validates", [False, True])
-@pytest.mark.parametrize("write", [rows_through_data, reaching_the_sample])
+@pytest.mark.parametrize("write", [unseen_rows, reaching_the_sample])
 def test_a_late_write_that_torch_does_not_count_is_announced_once(write, validates):
     (text,) = fitted(write, val=make_batches(8) if validates else None)[2]  # `in_place` is its remedy
     assert "'table' changed" in text and "buffer[rows] =" in text
@@ -145,13 +154,51 @@ def test_a_write_between_steps_is_not_taken_back_with_a_later_one(write):
     assert_same_weights(model, expected)
 
 
+class Bank(torch.nn.Linear):
+    def __init__(self, aliased):
+        super().__init__(5, 3, **DOUBLE)
+        self.register_buffer("bank", torch.zeros(ROWS, **DOUBLE))
+        self.register_buffer("steps", torch.tensor(0))
+        self.alias = memory_of(self.bank) if aliased else None
+
+    def forward(self, x, rows):
+        logits = super().forward(x) * (1 + self.bank[rows + 1, None])
+        if self.steps >= LATE:
+            self.write(self.bank if self.alias is None else self.alias, rows + 1)
+        self.steps += 1
+        return logits
+
+    def write(self, tensor, rows):
+        tensor[rows] += 0.5
+
+
+class BankThroughData(Bank):
+    @torch.no_grad()
+    def write(self, tensor, rows):
+        tensor.data[rows] += 0.5
+
+
+@pytest.mark.parametrize(("kind", "aliased"), [(Bank, True), (BankThroughData, False)])
+def test_a_buffer_that_a_layer_could_write_uncounted_is_followed(kind, aliased):
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0], batch[2]), batch[1])
+
+    model, batches = kind(aliased), with_nan(make_batches(48), 3)
+    expected = copy.deepcopy(model)
+    with said() as texts:
+        trainer_of(model, step, 3).fit(batches, epochs=2)
+    assert_same_weights(model, plain_fit(expected, step, batches))
+    assert texts == []
+
+
 def on_two_ranks():
     assert large_operands(None) == set()
     for write in one_row, growing:
         assert_exact(write, 5)
     assert_exact(one_row, 5, bitwise=True)
+    assert_exact(rows_through_data)
     assert_exact(in_place, execution="no-read")
-    return fitted(functools.partial(on_rank_1, rows_through_data))[2]
+    return fitted(functools.partial(on_rank_1, unseen_rows))[2]
 
 
 def on_rank_1(write, model, rows):

@@ -1,25 +1,34 @@
 """Large buffers that no step has written to, such as masks and rotary tables. A pass leaves them out.
 
 As with frozen parameters, the first steps compare checksums, and a copy on the host can take the first write back.
-Later steps read only torch's count of the writes, and a few elements.
+Later steps read only torch's count of the writes, and a few elements. Those would miss a write through `.data`, NumPy
+or another tensor on the same memory, so a buffer that may get one is never left out.
 """
 
 from __future__ import annotations
 
+import functools
+import re
+from collections import Counter
 from collections.abc import Hashable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from abreast._torch import version
+from abreast._torch import own_buffers, version
 from abreast.buffers.frozen import CPU, checksums
 from abreast.buffers.merging import Writes, rule_for
 from abreast.buffers.slots import Copy, Slot, has_moved
 from abreast.comm import World
+from abreast.references import is_installed, names_used_by
 
 SAMPLE = 256
 """About so many elements are compared, since a write through `.data` is not counted."""
+UNCOUNTED = {"data", "numpy", "from_dlpack"}
+"""Code that names one of these may write to a tensor without torch counting it."""
+_INITIALISES = re.compile("(^|_)init(_|$)|reset_parameters")
 
 
 class Constant:
@@ -72,11 +81,18 @@ class Constants:
         self.trusted = False
         """Whether any was left out of a merge or a restore. If not, a missed write has done no harm."""
 
-    def adopt(self, groups: Mapping[Hashable, list[Slot]]) -> None:
+    def adopt(self, groups: Mapping[Hashable, list[Slot]], module: nn.Module, step: Any) -> None:
         """In the first steps: assumes that each new buffer that has a group to itself is constant."""
-        for key, (slot, *_) in groups.items():
-            if key == slot.path and key not in self._known and not slot.is_parameter and rule_for(slot) is Writes:
-                self._known[key] = Constant(slot, self._reads_are_free) if _is_plain(slot.get()) else None
+        alone = {key: slot for key, (slot, *_) in groups.items() if key == slot.path and not slot.is_parameter}
+        if not any(self._known.get(key, True) for key in alone):
+            return
+        names, shared = _named_beside_uncounted_writes(module, step), _shared_memory(module)
+        for key, slot in alone.items():
+            tensor = slot.get()
+            if slot.name in names or not _is_plain(tensor) or _address(tensor) in shared:
+                self._known[key] = None
+            elif key not in self._known and rule_for(slot) is Writes:
+                self._known[key] = Constant(slot, self._reads_are_free)
 
     def unchanged(self, thorough: bool) -> dict[Hashable, Constant]:
         """Those that a pass may leave out."""
@@ -118,6 +134,33 @@ class Constants:
             )
 
 
+def _named_beside_uncounted_writes(module: nn.Module, step: Any) -> set[str]:
+    """The names in the step, and in each class of layers, if that code could write uncounted."""
+    codes = [names_used_by(step), *map(_names_in_class, {type(layer) for layer in module.modules()})]
+    return {name for names in codes if names & UNCOUNTED for name in names}
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in_class(kind: type) -> set[str]:
+    # What a layer inherits from a library, such as loading and generation, names much and runs in no step.
+    members = ((k, x) for base in kind.__mro__ for k, x in vars(base).items() if base is kind or not is_installed(x))
+    # Initialisation often goes through `.data`, and is over by now.
+    return names_used_by(*(x for name, x in members if isinstance(x, FunctionType) and not _INITIALISES.search(name)))
+
+
+def _shared_memory(module: nn.Module) -> set[int]:
+    """The addresses of the storages that several of the model's tensors use. Each may have its own count."""
+    held = (value for layer in module.modules() for value in (*own_buffers(layer).values(), *vars(layer).values()))
+    users = Counter(map(_address, {id(each): each for each in held if _is_plain(each)}.values()))
+    return {address for address, count in users.items() if count > 1}
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _is_plain(tensor: Any) -> bool:
     """A tensor that was made in inference mode has no count of its writes."""
-    return type(tensor) is Tensor and tensor.numel() > 1 and not tensor.is_inference()
+    return (
+        type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel() > 1 and not tensor.is_inference()
+    )

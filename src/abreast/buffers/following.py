@@ -43,6 +43,7 @@ class Buffers:
         self._skips_constants = execution == "eager" or (execution == "no-read" and world.size == 1)
         self._first_watch: Watch | None = None
         self._accumulated = False
+        self._step: Any = None
 
     @property
     def _watching(self) -> bool:
@@ -67,6 +68,7 @@ class Buffers:
         return EvaluatedBuffers(self._layout)
 
     def watched(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        self._step = step
         # Threads share the step's variables, so each would take back the others' marks.
         self._layout.step = None if shares_process(self._world) else step
         return announcing_writes(step, self._layout.module, self._world) if self._copied and self._watching else step
@@ -85,7 +87,7 @@ class Buffers:
             return BufferSnapshot(layout, layers, stale, None, frozen.sample())
         layers += [LayerCopy(layer, prefix, ()) for layer, prefix in layout.bare]
         if self._skips_constants:
-            layout.constants.adopt(layout.groups)
+            layout.constants.adopt(layout.groups, layout.module, self._step)
         watch = frozen.watch()
         self._first_watch = self._first_watch or watch
         return BufferSnapshot(layout, layers, stale, watch, None, watching=True)

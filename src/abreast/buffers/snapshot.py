@@ -140,7 +140,7 @@ class BufferSnapshot:
                 found.append((layer, names))
         return found
 
-    def collect(self, piece: int, samples: int) -> None:
+    def collect(self, piece: int, samples: int, last: bool = False) -> None:
         """Records the values that a piece left, if it has `samples` that count, and restores the snapshot."""
         if samples and self._first_piece is None:
             self._first_piece = piece
@@ -148,7 +148,7 @@ class BufferSnapshot:
         if len(self._rounds) > 1:
             self._warn_if_uncopied()
         self._find_writes()
-        if len(self._rounds) == 1 and self._watching and samples:
+        if len(self._rounds) == 1 and self._watching and samples and not last:
             self._idle, self._newcomers = self._layout.frozen.idle(), self._layout.frozen.newcomers()
         elif len(self._rounds) == 2:
             self._layout.frozen.warn_if_written(self._idle)

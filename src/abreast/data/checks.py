@@ -92,5 +92,5 @@ def is_open_loader(data: Any) -> bool:
 def length_of(data: Any) -> int | None:
     try:
         return len(data)
-    except (TypeError, NotImplementedError, OverflowError):
+    except (TypeError, NotImplementedError, OverflowError, ValueError):  # the last is torch-geometric's way
         return None

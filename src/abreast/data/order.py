@@ -71,6 +71,14 @@ class Order:
             return all(sum(layout.counts(piece.lengths)) == counts[k] for k, piece in pieces)
 
         fitting = [each] if each.extra == 1 and fits(each) else list(filter(fits, [each, *LAYOUTS]))
+        # With pieces of one size, a vector for each piece, such as sums by expert, looks like several rows per sample.
+        if (
+            fitting == [each]
+            and each.extra > 1
+            and len(set(counts)) == 1
+            and each not in (self._known or {}).get(name, ())
+        ):
+            fitting = []
         if self._known is not None:  # in a single batch, two layouts may fit by chance
             fitting = self._known[name] = [x for x in fitting if x in self._known.get(name, ())] or fitting
         splits = [{k: layout.counts(piece.lengths) for k, piece in pieces} for layout in fitting]
@@ -80,7 +88,7 @@ class Order:
             f"{self._subject} {counts[k]} rows for a piece of {len(largest.rows)} samples whose lengths add up to "
             f"{sum(largest.lengths)}. Tokens sorts each batch by length, and cannot tell whose rows these are to put "
             "them back into the data's order. Give a row for each sample, or a list with an item for each sample, as "
-            "in list(rows.split(counts))."
+            "in list(rows.split(counts)). Give a value of the whole piece, such as its sums, as one row: sums[None]."
         )
 
 

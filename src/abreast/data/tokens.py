@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -82,6 +82,9 @@ def is_missing(sample: Any) -> bool:
 def cut_samples(tokens: Tokens, samples: Sequence[Any]) -> SortedCut:
     """For lengths that are a function."""
     assert callable(tokens.lengths)
+    for sample in samples[:1] if tokens.lengths is len else ():
+        if isinstance(sample, Mapping) or (isinstance(sample, tuple) and sample and isinstance(sample[0], Sized)):
+            raise DataError(f"Tokens got `len`, which counts the {len(sample)} parts of each sample. {USE_FUNCTION}")
     lengths = [0 if is_missing(sample) else tokens.lengths(sample) for sample in samples]
     return cut_by_length(_whole_numbers(lengths, "from its function").tolist(), tokens.budget)
 

@@ -202,10 +202,7 @@ def pin(device: torch.device) -> None:
 
 def threads_each(ranks: int) -> int:
     """How many CPU threads each of `ranks` that share this process's cores should use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    return max(1, min(torch.get_num_threads(), cores.core_count()) // ranks)
+    return cores.threads_asked() or max(1, min(torch.get_num_threads(), cores.core_count()) // ranks)
 
 
 def divide_cores(ranks: int) -> None:

@@ -157,6 +157,33 @@ class OutsideModules:
             )
 
 
+class LayerModes:
+    """The layers' text attributes. A forward pass may switch one, as BigBird does its attention on a short piece."""
+
+    def __init__(self, module: nn.Module, world: World) -> None:
+        self._module, self._world = module, world
+        self._first = self._read() if world.size > 1 else {}
+
+    def _read(self) -> dict[str, str]:
+        layers = self._module.named_modules()
+        return {
+            f"{at}.{key}".lstrip("."): x for at, layer in layers for key, x in vars(layer).items() if type(x) is str
+        }
+
+    def warn_if_ranks_differ(self) -> None:
+        """Collective."""
+        if self._world.size == 1:
+            return
+        own = {name: text for name, text in self._read().items() if self._first.get(name, text) != text}
+        main, *others = self._world.all_gather_object(own)
+        if names := [name for theirs in others for name, _ in theirs.items() ^ main.items()]:
+            self._world.warn(
+                f"Training has changed the attribute {min(names)!r} differently on the ranks, so their models now "
+                "differ. If a forward pass switches it, as for a short piece, set it beforehand, or pad the pieces so "
+                "that it stays."
+            )
+
+
 def _synced(layer: nn.Module) -> bool:
     return "Sync" in type(layer).__name__
 
