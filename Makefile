@@ -15,6 +15,7 @@ TORCH_TESTS := $(addprefix tests/strategies/test_,fsdp.py mesh.py large_models.p
 # These take long and depend little on the versions, so only `make test` runs them.
 ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_state.py) \
 	--ignore tests/metrics/test_against_sklearn.py --ignore tests/checkpoint/test_new_data.py \
+	--ignore tests/data/test_tokens.py \
 	--deselect tests/data/test_through_trainer.py::test_unusual_batches_equal_the_plain_loop_on_three_processes \
 	--deselect tests/comm/test_world.py::test_the_conformance_suite_passes_at_other_sizes \
 	--deselect tests/data/test_through_trainer.py::test_any_size_and_cut_equals_the_plain_loop \

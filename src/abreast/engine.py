@@ -690,6 +690,8 @@ class Engine:
         self._catch_up()
         group = comm.alone(self.world.device) if alone else self._mesh.data
         comm.check_device_results(group)
+        if not alone:
+            self._buffers.check_constants()
         self._data.save_position(after_failure=alone and self._mesh.data.size > 1)
         self.state.metric_states = self._metrics.state_dict(group) if self._metrics else None
 

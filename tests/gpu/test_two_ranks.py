@@ -54,3 +54,16 @@ def test_the_listed_cards_are_used_in_their_order():
         return abreast.world().device.index, torch.cuda.current_device()
 
     assert abreast.launch(place, devices=["cuda:1", "cuda:0"], timeout=100) == [(1, 1), (0, 0)]
+
+
+@pytest.mark.gpu(count=2)
+def test_bitwise_gives_one_cards_bits_on_two():
+    def train(devices):
+        model = make_model(torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.1), dtype=torch.float32)
+        options = {"micro_batch_size": 3, "clip": 0.1, "bitwise": True, "seed": 0, "progress": False, "timeout": 100}
+        trainer = abreast.Trainer(model, torch.optim.AdamW(model.parameters()), loss_of, devices=devices, **options)
+        return model, trainer.fit(make_loader(38, 12, torch.float32), make_loader(dtype=torch.float32))
+
+    (one, history), (two, its_history) = train(["cuda:0"]), train(["cuda:0", "cuda:1"])
+    assert_same_weights(two, one, 0)
+    assert list(its_history) == list(history)

@@ -229,6 +229,7 @@ def test_a_resume_with_other_pieces_or_without_the_mode_warns(tmp_path):
         run(2, 3, bitwise=False)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_gives_the_same_bits_in_its_first_calls_as_later():
     def gelu(x):

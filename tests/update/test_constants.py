@@ -197,6 +197,12 @@ def on_two_ranks():
         assert_exact(write, 5)
     assert_exact(one_row, 5, bitwise=True)
     assert_exact(rows_through_data)
+    model = build()
+    engine = abreast.Engine(model, make_sgd(model), stepping(None, 100))
+    for batch in engine.batches(make_batches(8)):
+        engine.update(batch)
+    if abreast.world().is_main:  # closing waits for no other rank
+        engine.close()
     assert_exact(in_place, execution="no-read")
     return fitted(functools.partial(on_rank_1, unseen_rows))[2]
 

@@ -120,13 +120,13 @@ class Constants:
         copy.start = copy.start.to(copy.memory[0].device)
         return copy
 
-    def warn_of_late_writes(self) -> None:
-        """Collective. It reads them all once."""
+    def warn_of_late_writes(self, alone: bool = False) -> None:
+        """Collective, unless `alone`. It reads them all once."""
         if not self._known:
             return
         self.unchanged(thorough=True)
         paths, self._missed = self._missed, set()
-        if paths := paths.union(*self._world.all_gather_object(paths)):
+        if paths := paths if alone else paths.union(*self._world.all_gather_object(paths)):
             self._world.warn(
                 f"The buffer {min(paths)!r} changed after the first steps, in a way that torch does not count, such as "
                 "through `.data`. If the step wrote to it, the pieces' writes were not merged, and a skipped step did "
@@ -136,7 +136,8 @@ class Constants:
 
 def _named_beside_uncounted_writes(module: nn.Module, step: Any) -> set[str]:
     """The names in the step, and in each class of layers, if that code could write uncounted."""
-    codes = [names_used_by(step), *map(_names_in_class, {type(layer) for layer in module.modules()})]
+    kinds: set[Any] = {type(layer) for layer in module.modules()}
+    codes = [names_used_by(step), *map(_names_in_class, kinds)]
     return {name for names in codes if names & UNCOUNTED for name in names}
 
 

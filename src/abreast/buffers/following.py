@@ -52,8 +52,12 @@ class Buffers:
     def find(self) -> None:
         """Collective. Looks for buffers anew, which is too slow to do on every step."""
         self._layout.report()
-        self._layout.constants.warn_of_late_writes()
+        self.check_constants()
         self._layout.agree()
+
+    def check_constants(self) -> None:
+        """Collective."""
+        self._layout.constants.warn_of_late_writes()
 
     def slots(self) -> list[Slot]:
         layout = self._layout
@@ -133,6 +137,6 @@ class Buffers:
     def close(self) -> None:
         if sys.exc_info()[1] is None:  # after a failure, the device may never answer
             self._layout.report()
-            self._layout.constants.warn_of_late_writes()
+            self._layout.constants.warn_of_late_writes(alone=True)  # another rank may have failed or left
             if self._accumulated and not self._watching:
                 self._layout.frozen.warn_of_late_writes()

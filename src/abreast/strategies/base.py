@@ -104,7 +104,7 @@ class Strategy:
         return nullcontext(piece.anchor)  # a discarded piece's samples were gathered, so other losses depend on them
 
     def between_pieces(self, parameters: list[Tensor]) -> None:
-        """Called between two of this rank's pieces, with the `parameters` that the batch will update."""
+        """Internal: called between two of this rank's pieces, with the `parameters` that the batch will update."""
 
     def reduce(self, parameters: list[Tensor], totals: list[Number]) -> tuple[list[float], float]:
         """Sums the gradients and some numbers over `mesh.data`. The pieces are weighted already.

@@ -99,8 +99,8 @@ class Bitwise:
         state.arithmetic = {"threads": self._threads, **self._present}
         self._settings.close()
         self._settings.enter_context(using_threads(self._threads))
-        # TorchScript would rewrite a graph after each process's first calls.
-        self._settings.enter_context(torch.jit.optimized_execution(False))
+        if hasattr(torch.jit, "script"):  # TorchScript would rewrite a graph after each process's first calls
+            self._settings.enter_context(torch.jit.optimized_execution(False))
         if self._threads > 1 or self._world.device.type != "cpu":
             self._settings.enter_context(_deterministic(self._world.device))
 
