@@ -49,6 +49,7 @@ class Config:
     timeout: float | None
     activation_checkpointing: Patterns = ()
     bitwise: bool = False
+    eval_metrics: Mapping[str, Any] | None = None
     callbacks: Sequence[object] = ()
     """Without the loggers, which stay in the calling process."""
     run_dir: Location | None = None
@@ -101,6 +102,11 @@ class Config:
         patterns = as_patterns("activation_checkpointing", self.activation_checkpointing)
         object.__setattr__(self, "activation_checkpointing", patterns)
         _ = self.steps, self.eval_steps, self.formats, MetricCollection(self.metrics)  # each checks its input
+        MetricCollection(self.eval_metrics)
+        if both := [name for name in self.eval_metrics or () if name in (self.metrics or ())]:
+            raise SetupError(
+                f"{both[0]!r} is in `metrics` and in `eval_metrics`. Validation gets both dicts, so name it in one."
+            )
 
     def _check_stateful(self) -> None:
         if self.stateful is not None and not isinstance(self.stateful, Mapping):

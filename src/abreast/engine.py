@@ -39,11 +39,12 @@ from abreast.strategies.base import PieceLoss, Strategy
 from abreast.strategies.guard import guarded_reduce
 from abreast.strategies.ordered import OrderedDDP
 from abreast.tasks import Step, Task
-from abreast.update import checks, evaluation, reporting
+from abreast.update import checks, evaluation, outputs, reporting
 from abreast.update.batch_loss import StepRecords
 from abreast.update.bitwise import Bitwise
 from abreast.update.deferred import DeferredSteps
 from abreast.update.discarded import zero_loss
+from abreast.update.evaluation import OnBatch
 from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
 from abreast.update.runner import ModelRunner
@@ -61,7 +62,7 @@ class Engine:
         model, optimizer, step: As for `Trainer`, but not as functions that build them.
         devices, strategy, precision, micro_batch_size, scheduler, clip, seed, metrics: As for `Trainer`.
         eval_step, every, average, backward, max_skips, compile, execution, timeout: As for `Trainer`.
-        activation_checkpointing, bitwise: As for `Trainer`.
+        activation_checkpointing, bitwise, eval_metrics: As for `Trainer`.
 
     Example:
         engine = abreast.Engine(model, optimizer, step)
@@ -94,6 +95,7 @@ class Engine:
         timeout: float | None = None,
         activation_checkpointing: Patterns = (),
         bitwise: bool = False,
+        eval_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         state = TrainState(Config.from_arguments(locals()))
         plan, strategy = choose_plan(state.config, model)
@@ -127,6 +129,7 @@ class Engine:
         self._metrics = MetricCollection(state.config.metrics)
         self._log_names: dict[str, list[str]] = {}
         self._records = StepRecords()
+        self._layouts: dict[str, dict[str, Any]] = {}
         self._cache: GradientCache | None = None
         self._outside_modules: checks.OutsideModules | None = None
         self._layer_modes: checks.LayerModes | None = None
@@ -176,6 +179,7 @@ class Engine:
         *,
         vote: Vote | None = None,
         on_gradients: OnGradients | None = None,
+        keep_outputs: bool = False,
     ) -> Result:
         """Makes one optimizer step on a batch, for each optimizer that is due.
 
@@ -184,6 +188,7 @@ class Engine:
             step: A step function in place of the Engine's.
             vote: Returns this rank's flags, which travel with the gradient. See `Result.votes`.
             on_gradients: Called with each optimizer's name once `.grad` is reduced and unscaled, before clipping.
+            keep_outputs: Whether to gather the batch's predictions into `Result.outputs`.
 
         Returns:
             The batch's `Result`, the same on all ranks.
@@ -193,6 +198,8 @@ class Engine:
             raise SetupError("`update` needs an optimizer. Pass one to the Engine, or use engine.backward.")
         if step is not None and len(state.tasks) > 1:
             raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
+        if keep_outputs and state.config.execution == "cuda-graph":
+            raise SetupError('A replayed graph keeps no outputs. Use execution="no-read", or `predict` in a callback.')
         number, began = self._data.step_of(batch), self.timer.start()
         stepped, pieces, first = False, batch, None
         due = [task for task in state.tasks if (number + 1) % task.every == 0]
@@ -200,6 +207,7 @@ class Engine:
         with self._rng():
             for task in due:
                 work = self._work(task, step, pieces, vote, on_gradients)
+                work.keeps_outputs = keep_outputs
                 if task is not due[-1]:
                     self.undo.copy(task)
                 if deferred:  # execution="no-read": the host concludes the step when it reads the sums, later
@@ -214,6 +222,9 @@ class Engine:
                     first = first or stats
                     self.undo.changing(task)
                     pieces = work.batch  # smaller ones, if memory ran out
+                if keep_outputs:
+                    whole = outputs.whole_output(stats.kept, self._mesh.data, self._layouts.setdefault(task.name, {}))
+                    result.outputs = {**(result.outputs or {}), task.name: whole} if task.name else whole
         if stepped and state.config.average:
             state.config.average.update(state.named_parameters())
         if deferred and not due:
@@ -354,6 +365,8 @@ class Engine:
         recording = comm.taking_part(self.world, not piece.filler) if several or self._bitwise else NOTHING
         with self._runner.piece_context(), recording as tape:
             output = self._runner.training_forward(work, piece)
+            if work.keeps_outputs and output is not None and not piece.filler:
+                outputs.keep_predictions(stats.kept, output, piece.place, piece.size)
             if output is not None and isinstance(output.loss, BatchLoss):
                 self._cache = self._cache or self._new_cache(work, stats)
             if cached := self._cache and self._cache.backward_for(piece, output, last, self._scale.value):
@@ -417,6 +430,8 @@ class Engine:
 
     def _stage(self, work: Work, output: Output, place: Place, size: int, stats: StepStats) -> None:
         """Holds predictions for the metrics, until the step is known to count."""
+        if work.keeps_outputs:  # the function of a BatchLoss may give them
+            outputs.keep_predictions(stats.kept, output, place, size)
         if work.feeds_metrics and self._deferred:
             stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.batch.index, place), size))
         elif work.feeds_metrics:
@@ -464,7 +479,7 @@ class Engine:
 
         Returns the loss, or None if it or the gradient is not finite. The buffers stay as the first pass left them.
         """
-        work.vote, work.feeds_metrics = None, False
+        work.vote, work.feeds_metrics, work.keeps_outputs = None, False, False
         after = self._buffers.snapshot()
         if first.buffers:
             first.buffers.restore()
@@ -627,33 +642,38 @@ class Engine:
 
     # Evaluation
 
-    def evaluate(self, data: Data, *, batches: int | None = None, step: Step | None = None) -> dict[str, float]:
+    def evaluate(
+        self, data: Data | Mapping[str, Data], *, batches: int | None = None, step: Step | None = None
+    ) -> dict[str, float]:
         """Runs the evaluation step over a loader, without gradients.
 
         Args:
-            data: The loader.
+            data: The loader, or a dict of them by name.
             batches: Tries only so many batches, and leaves out the metrics.
             step: A step function in place of the Engine's.
 
         Returns:
-            The loss, logs and metrics by name, with each sample counted once.
+            The loss, logs and metrics by name, with each sample counted once. A loader's name is put in front.
         """
         with self._rng():
             return evaluation.evaluate(self._runner, data, batches, step)
 
-    def predict(self, data: Data, fn: Step | None = None, *, seed: int | None = None) -> Any:
+    def predict(
+        self, data: Data, fn: Step | None = None, *, seed: int | None = None, on_batch: OnBatch | None = None
+    ) -> Any:
         """Runs a function over a loader, without gradients.
 
         Args:
             data: The loader.
             fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
             seed: As for `Trainer.predict`.
+            on_batch: Gets each batch's results in turn, on rank 0. Nothing is then kept.
 
         Returns:
-            The results for every sample, concatenated in the data's order, on the CPU.
+            The results for every sample, concatenated in the data's order, on the CPU. None with `on_batch`.
         """
         with self._rng():
-            return evaluation.predict(self._runner, data, fn, seed)
+            return evaluation.predict(self._runner, data, fn, seed, on_batch)
 
     # State
 

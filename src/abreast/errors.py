@@ -50,8 +50,15 @@ class AbreastWarning(UserWarning):
     """Something that the run survives but its owner should know."""
 
 
+OWN_SCORE = "A callback adds a score of its own in `on_logs`: run.logs[{name!r}] = value, or None in a row without one."
+
+
 def unknown_name(what: str, given: object, choices: Iterable[object]) -> SetupError:
     return SetupError(f"Unknown {what} {given!r}. Choose one of: {', '.join(map(repr, choices))}.")
+
+
+def unknown_column(name: str, columns: Iterable[str]) -> SetupError:
+    return SetupError(f"{unknown_name('metric', name, columns)} {OWN_SCORE.format(name=name)}")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -25,7 +25,7 @@ from abreast.emergency import Destination, Survivor
 from abreast.emergency.interruption import Interruption
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
-from abreast.errors import CheckpointError, SetupError
+from abreast.errors import OWN_SCORE, CheckpointError, SetupError
 from abreast.goal import Goal, TokenCheck
 from abreast.history import set_apart
 from abreast.launcher import attempt, catching_signals
@@ -36,6 +36,7 @@ from abreast.phases import Choice, choose_data
 from abreast.placement import uncast_afterwards
 from abreast.resume import resume
 from abreast.rng import preserved, seed_all
+from abreast.rows import POSITION, checked_row
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState
 from abreast.strategies import Strategy
@@ -71,8 +72,9 @@ class Call:
     validate_every: int | None = None
     trial_batches: int = 0
     new_data: bool | str = False
-    steps_by_loader: bool = False
-    """Whether the keys of `eval_step` are the names of the validation loaders."""
+    validate_every_epochs: int = 1
+    streams: bool = False
+    """Whether `predict` delivers each batch's results to the caller."""
     seed: int | None = None
     """That of `predict`."""
     plan: str = ""
@@ -113,9 +115,10 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         if call.stage == "fit":
             loop.fit()
         elif call.stage == "evaluate":
-            call.outcome.value = engine.evaluate(call.data)
+            call.outcome.value = engine.evaluate(call.val or call.data)
         else:
-            call.outcome.value = engine.predict(call.data, call.fn, seed=call.seed)
+            on_batch = deliver if call.streams else None
+            call.outcome.value = engine.predict(call.data, call.fn, seed=call.seed, on_batch=on_batch)
 
 
 class Loop:
@@ -137,6 +140,8 @@ class Loop:
         self.strict_hooks = {event: hooks for event, hooks in strict.items() if hooks}
         self.new_row: Mapping[str, Any] = {}
         """The history's newest row, until the checkpoint manager has seen it."""
+        self.has_all_columns = True
+        """False if that row is of an epoch with no validation."""
         self.due_row: Row | None = None
         """The row that this step has yet to add."""
         self.in_update = False
@@ -208,6 +213,7 @@ class Loop:
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
         at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
+        self.scores = any(world.all_gather_object(bool(self.hooks["on_logs"])))
         self.vote = None if at_once else self.flags.local
         self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
         self.on_gradients = partial(self.fire, "on_gradients") if self.hooks["on_gradients"] else None
@@ -247,11 +253,11 @@ class Loop:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
         self.flags.exchange()
-        for name in call.val if call.trial_batches and not self.flags.stop else ():
-            self._validate(name, call.trial_batches)
+        if call.trial_batches and not self.flags.stop:
+            self.engine.evaluate(call.val, batches=call.trial_batches)
 
     def _epoch(self) -> None:
-        state, flags, every = self.state, self.flags, self.call.validate_every
+        run, state, flags, every = self.run, self.state, self.flags, self.call.validate_every
         if state.provisional:
             state.history.pop()
             state.provisional = False
@@ -264,9 +270,12 @@ class Loop:
                 if self._reached():
                     return
             self.in_update = True
+            run.keeps_outputs = False
             self.fire("on_step_start")
+            keep, run.keeps_outputs = run.keeps_outputs, None
             rates = rates_of(state.optimizers) if self.records.active else {}
-            self.run.result = result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients)
+            result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients, keep_outputs=keep)
+            run.result = result
             self.in_update = False
             if self.survivor:
                 self.survivor.finished_step()
@@ -311,7 +320,7 @@ class Loop:
             # A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run
             # was paused does not change its result.
             finished = run.status == "finished"
-            if self._measure(validate=finished):
+            if self._measure(validate=finished, counted=finished):
                 state.provisional = True
                 run.emit("validation", values=self._values())
                 if finished and self.call.val:
@@ -338,6 +347,7 @@ class Loop:
         return bool(self.state.history) and self.state.history[-1]["step"] == self.state.step
 
     def _counted_row(self) -> Mapping[str, Any]:
+        self.has_all_columns = False  # the history does not keep the scores that were None
         return self.state.history[-1] if self._has_row() and not self.state.provisional else {}
 
     def _add_due_row(self) -> bool:
@@ -345,50 +355,74 @@ class Loop:
         if (kind := self.due_row) is None:
             return True
         self._mark(whole=True)
+        validates = self._validates(kind)
         if self._has_row():  # a loader with no length ended on a step that was just validated
-            if self.call.val:
+            if validates:
                 self.fire("on_validation_start")
             self.run.logs = self.state.history[-1]
-        elif not self._measure(validate=True):
+        elif not self._measure(validate=validates, counted=True):
             self.state.due_row = kind
             return False
         else:
-            for schedule in self.state.schedules.values():
-                if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
-                    raise SetupError(
-                        f"The scheduler follows {schedule.metric!r}, but this run has only {list(self._values())}. "
-                        "Name one of those, or pass validation data."
-                    )
-            self.engine.observe(self.run.logs)
+            self._check_schedulers()
+            self.engine.observe(self.state.history[-1])
         self.run.emit(kind, values=self._values())
-        if self.call.val:
+        columns = set(self.run.logs)
+        if validates:
             self.fire("on_validation_end")
         if kind == "epoch":
             self.fire("on_epoch_end")
+        if late := self.run.logs.keys() - columns:
+            self.world.warn(
+                f"A callback added {min(map(str, late))!r} to run.logs after the loggers and schedulers had seen the "
+                "row. Add it in `on_logs`."
+            )
         self.due_row = None
         if self.rewind:
             self.rewind.forget()
         self.flags.exchange()
         return True
 
+    def _validates(self, kind: Row) -> bool:
+        """An epoch's last step leaves a validation that is due to the epoch's end."""
+        call, state = self.call, self.state
+        by_steps = kind == "validation" or (call.validate_every is not None and state.step % call.validate_every == 0)
+        return bool(call.val) and (by_steps or state.epoch % call.validate_every_epochs == 0)
+
+    def _check_schedulers(self) -> None:
+        for schedule in self.state.schedules.values() if self.has_all_columns else ():
+            if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
+                raise SetupError(
+                    f"The scheduler follows {schedule.metric!r}, but this run has only {list(self._values())}. "
+                    f"Name one of those, or pass validation data. {OWN_SCORE.format(name=schedule.metric)}"
+                )
+
     def _add_row_of_old_data(self) -> None:
         """Keeps the training values of an epoch that new data has cut short."""
         self.state.closing_epoch = True
-        self._measure(validate=False)
+        self._measure(validate=False, counted=False)
         self.run.emit("validation", values=self._values())
         self.state.closing_epoch = False
 
-    def _measure(self, validate: bool) -> bool:
-        """Adds a row to the history, unless a signal cuts its validation short."""
+    def _measure(self, validate: bool, counted: bool) -> bool:
+        """Adds a row to the history, unless a signal cuts its validation short. A `counted` row may be the best."""
         row = {"epoch": self.state.current_epoch, "step": self.engine.step, **self.engine.epoch_values()}
         columns = self._validate_all() if validate and self.call.val else {}
         if columns is None:
             return False
         for values in columns.values():
             row.update({set_apart(column): row[column] for column in values if column in row}, **values)
-        self.state.history.append(row)
-        self.run.logs, self.new_row = row, row if validate else {}
+        logs = self._with_scores(row) if counted and self.scores else row
+        self.state.history.append({k: v for k, v in logs.items() if v is not None} if None in logs.values() else logs)
+        self.run.logs, self.new_row = logs, logs if counted else {}
+        self.has_all_columns = validate or not self.call.val
         return True
+
+    def _with_scores(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row as rank 0's callbacks leave it, since all ranks must decide alike."""
+        self.run.logs = dict(row)
+        self.fire("on_logs")
+        return self.world.on_main(checked_row, self.run.logs, row)
 
     def _validate_all(self) -> dict[str, dict[str, float]] | None:
         """Each loader's columns, or None after a signal."""
@@ -400,17 +434,13 @@ class Loop:
         self.records.flush()
         began, columns = perf_counter(), {}
         with interruption.evaluating():
-            for name in self.call.val:
-                columns[name] = {f"{name}_{key}": value for key, value in self._validate(name).items()}
+            for name, loader in self.call.val.items():
+                columns[name] = self.engine.evaluate({name: loader})
         self.engine.timer.seconds["validation"] += perf_counter() - began
         return None if interruption.happened else columns
 
-    def _validate(self, name: str, batches: int | None = None) -> dict[str, float]:
-        step = self.state.config.eval_steps[name] if self.call.steps_by_loader else None
-        return self.engine.evaluate(self.call.val[name], batches=batches, step=step)
-
     def _values(self) -> dict[str, float]:
-        return {name: value for name, value in self.run.logs.items() if name not in ("epoch", "step")}
+        return {name: value for name, value in self.run.logs.items() if name not in POSITION and value is not None}
 
     # Saving and resuming
 
@@ -428,6 +458,8 @@ class Loop:
             began = perf_counter()
             self.checkpoints.save_if_due(self._moment(), self.new_row, after, self.flags.save)
             self.engine.timer.seconds["saving"] += perf_counter() - began
+            if self.has_all_columns:
+                self.checkpoints.check_metric(self.new_row)
             self.flags.save, self.new_row = False, {}
 
     def _resume(self) -> tuple[str | None, dict[str, Any] | None]:

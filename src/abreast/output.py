@@ -91,9 +91,13 @@ class Position(_PositionTuple):
         size: The piece's number of samples.
         filler: Whether this is a copy of a real piece, run only to keep an idle rank in step. Its result is dropped.
         batch_size: The number of samples in the whole batch.
+        batch: The batch's index in its epoch, or in the loader that is being evaluated.
+        loader: The name of that loader, such as "val". It is None in training, and for a loader with no name.
     """
 
-    batch_size = 0  # not an item of the tuple, which programs unpack into seven names
+    # These are no items of the tuple, which programs unpack into seven names.
+    batch_size = batch = 0
+    loader: str | None = None
 
     @property
     def offset(self) -> int:  # type: ignore[override]
@@ -109,10 +113,14 @@ class Position(_PositionTuple):
         place = self[4]
         return list(place[0] if isinstance(place, tuple) else range(place, place + self.size))
 
-    def in_batch(self, size: int) -> Position:
-        """Sets `batch_size` to `size`, and returns this Position."""
-        self.batch_size = size
+    def in_batch(self, size: int, index: int = 0, loader: str | None = None) -> Position:
+        """Sets `batch_size` to `size`, `batch` to `index` and `loader`, and returns this Position."""
+        self.batch_size, self.batch, self.loader = size, index, loader
         return self
+
+    def in_batch_of(self, other: Position) -> Position:
+        """Copies what `other` says of its batch, and returns this Position."""
+        return self.in_batch(other.batch_size, other.batch, other.loader)
 
 
 class _Here(threading.local):

@@ -60,6 +60,7 @@ class Run:
         self.logs: dict[str, Any] = self.history[-1] if self.history else {}
         self.result: Result | None = None
         self.status, self.is_set_up = "running", False
+        self.keeps_outputs: bool | None = None  # None where it cannot be asked for
         self._flags, self._records, self._checkpoints = flags, records, checkpoints
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Run:
@@ -94,6 +95,12 @@ class Run:
         """Writes a checkpoint after the present step, or at the epoch's end after its last. Any one rank may ask."""
         self._needs_run_dir("save")
         self._flags.save_asked = True
+
+    def keep_outputs(self) -> None:
+        """Gathers this step's predictions into `result.outputs`. All ranks call it alike, in `on_step_start`."""
+        if self.keeps_outputs is None:
+            raise SetupError("run.keep_outputs() must come before the step. Call it in `on_step_start`.")
+        self.keeps_outputs = True
 
     def save_every(self, *, steps: int | None = None, epochs: int | None = None) -> None:
         """Sets a schedule for checkpoints, on which the ranks then need not agree. All ranks call it alike.

@@ -33,6 +33,8 @@ class Result:
         events: Names and messages for the log, such as why the batch was skipped.
         weight: The batch's total `Output.weight`, such as its tokens, also if it was skipped. A piece that gives none
             weighs its number of samples. With several steps, it is that of the first one that ran.
+        outputs: If they were asked for, an `Output` with the whole batch's `preds`, `target` and `extra`, in the
+            data's order and on the CPU. With several steps it is a dict with one for each step that ran.
     """
 
     size: int
@@ -42,6 +44,7 @@ class Result:
     votes: tuple[bool, ...] = ()
     events: tuple[tuple[str, str], ...] = ()
     weight: float = 0.0
+    outputs: Any = field(default=None, repr=False, compare=False)
     tokens_so_far: float | None = field(default=None, init=False, repr=False, compare=False)
     """The run's total after this batch, for the log."""
 
@@ -160,6 +163,8 @@ class StepStats:
     """Whether all ranks know without the sums that the pass must run again."""
     findings: list[str] = field(default_factory=list)
     """What was not finite on this rank."""
+    kept: dict[int, Any] = field(default_factory=dict)
+    """This rank's predictions by their first row, if the caller wants the batch's."""
     replay: StepStats | None = None
     """The last pass that the optimizer asked for after this one."""
 

@@ -61,7 +61,7 @@ from abreast.strategies.on_disk import read_optimizers, read_weights
 from abreast.tasks import Step
 from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
-from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP
+from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, OnBatch, check_loaders, check_on_batch
 from abreast.update.planning import choose_plan, timeout_of
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ class Trainer:
         activation_checkpointing: The modules that run again in the backward pass, in place of keeping their
             activations: classes, names such as "blocks.*", or a test of a module.
         bitwise: Whether to end with the same bits on any number of processes. It needs a fixed `micro_batch_size`.
+        eval_metrics: More metrics, which only validation and `evaluate` compute.
 
     Example:
         trainer = abreast.Trainer(model, optimizer, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
@@ -141,6 +142,7 @@ class Trainer:
         timeout: float | None = None,
         activation_checkpointing: Patterns = (),
         bitwise: bool = False,
+        eval_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         place = None if run_dir is None else as_location(run_dir)
         place = place.absolute() if isinstance(place, Path) else place
@@ -195,6 +197,7 @@ class Trainer:
         resume: bool = False,
         new_data: bool | str = False,
         validate_every: int | None = None,
+        validate_every_epochs: int = 1,
         trial_batches: int = 0,
     ) -> History:
         """Trains until the run has done `epochs`, `steps` or `tokens` in all. A second call goes on from there.
@@ -209,6 +212,7 @@ class Trainer:
             new_data: With `resume`, starts `train` at its beginning, whatever data the run had. The same call after
                 a crash goes on in `train`. In place of True, a name tells it from the new data of an earlier call.
             validate_every: Also evaluates `val` once in so many steps.
+            validate_every_epochs: Evaluates `val` only after every so many epochs, counted from the run's start.
             trial_batches: How many batches of `val` are tried before training.
 
         Returns:
@@ -216,11 +220,9 @@ class Trainer:
         """
         loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
         call = Call("fit", train, None, loaders, Goal.of(epochs, steps, tokens), resume, validate_every, trial_batches)
-        call.new_data = new_data
+        call.new_data, call.validate_every_epochs = new_data, validate_every_epochs
         with self._watching():
             self._check_fit(call)
-        optimizers = self._state.optimizers if self._state.attached else ()
-        call.steps_by_loader = self._config.eval_steps_are_by_loader(loaders, optimizers)
         plan, strategy = self._plan()
         world = self._join(plan)
         is_main = plan.is_main if world is None else world.is_main
@@ -252,20 +254,25 @@ class Trainer:
             raise outcome.failed_save
         return self.history
 
-    def evaluate(self, data: Data) -> dict[str, float]:
+    def evaluate(self, data: Data | Mapping[str, Data]) -> dict[str, float]:
         """Runs the evaluation step without gradients.
 
         Args:
-            data: A DataLoader, or any iterable of batches.
+            data: A DataLoader, or any iterable of batches. Or a dict of them by name.
 
         Returns:
-            The loss, logs and metrics by name, with each sample counted once.
+            The loss, logs and metrics by name, with each sample counted once. A loader's name is put in front, as in
+            "test_loss".
         """
         if not self._config.eval_steps:
             raise SetupError(NEEDS_STEP)
+        if isinstance(data, Mapping) and data:
+            return self._infer(Call("evaluate", (), val=dict(data)))
         return self._infer(Call("evaluate", data))
 
-    def predict(self, data: Data, fn: Step | None = None, *, seed: int | None = None) -> Any:
+    def predict(
+        self, data: Data, fn: Step | None = None, *, seed: int | None = None, on_batch: OnBatch | None = None
+    ) -> Any:
         """Runs a function on every sample, without gradients.
 
         Args:
@@ -273,15 +280,18 @@ class Trainer:
             fn: A function of (model, batch). By default, the `preds` of the evaluation step are taken.
             seed: Decides the random numbers of `fn` and of the loader. By default `fn` gets new ones after each
                 training step.
+            on_batch: Gets each batch's results in turn, in this process or under a launcher on rank 0. Nothing is then
+                kept, so memory does not grow with the data.
 
         Returns:
-            The results, concatenated in the data's order, on the CPU.
+            The results, concatenated in the data's order, on the CPU. None with `on_batch`.
         """
         if not callable(fn) and (fn is not None or not self._config.eval_steps):
             raise SetupError(NEEDS_FUNCTION)
         if seed is not None:
             check_count("seed", seed, least=0)
-        return self._infer(Call("predict", data, fn, seed=seed))
+        check_on_batch(on_batch)
+        return self._infer(Call("predict", data, fn, seed=seed, streams=on_batch is not None), on_batch)
 
     def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
         """Runs a few steps on copies, and checks that one process, several and a plain loop give the same.
@@ -334,10 +344,16 @@ class Trainer:
         if call.validate_every is not None:
             check_count("validate_every", call.validate_every)
         check_count("trial_batches", call.trial_batches, least=0)
-        if not call.val and (call.validate_every or call.trial_batches):
-            raise SetupError("`validate_every` and `trial_batches` need validation data: fit(train, val, ...).")
-        if strangers := [name for name in call.val if not isinstance(name, str) or not name]:
-            raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
+        check_count("validate_every_epochs", call.validate_every_epochs)
+        if not call.val and (call.validate_every or call.trial_batches or call.validate_every_epochs > 1):
+            raise SetupError(
+                "`validate_every`, `validate_every_epochs` and `trial_batches` need validation data: "
+                "fit(train, val, ...)."
+            )
+        if (epochs := call.goal.epochs) and epochs < call.validate_every_epochs and not call.validate_every:
+            text = f"validate_every_epochs is above epochs={epochs}, so no epoch of this fit is validated. Lower it."
+            warnings.warn(text, AbreastWarning, stacklevel=3)
+        self._check_loaders(call.val)
         # A resume, or a total of steps or tokens, may leave fewer epochs to run than were asked for.
         goal, done = call.goal, self._state.epoch
         left = None if call.resume or goal.steps or goal.tokens or not goal.epochs else max(goal.epochs - done, 1)
@@ -357,12 +373,18 @@ class Trainer:
         if call.resume and self._config.run_dir is None:
             raise SetupError("resume=True needs the folder of the run. Give the Trainer a run_dir.")
 
-    def _infer(self, call: Call) -> Any:
+    def _check_loaders(self, loaders: Mapping[str, Data]) -> None:
+        check_loaders(loaders)
+        self._config.eval_steps_are_by_loader(loaders, self._state.optimizers if self._state.attached else ())
+
+    def _infer(self, call: Call, deliver: OnBatch | None = None) -> Any:
+        self._check_loaders(call.val)
         with self._watching():
-            check_data(call.data, 1)
+            for data in call.val.values() or [call.data]:
+                check_data(data, 1)
         plan, strategy = self._plan()
         try:
-            return self._run(call, plan, strategy, self._join(plan), None).value
+            return self._run(call, plan, strategy, self._join(plan), deliver).value
         finally:
             keep_files(self._state, self._keepers)
 
@@ -434,6 +456,7 @@ class Trainer:
             **self._given._asdict(),
             "step": config.steps,
             "metrics": config.metrics,
+            "eval_metrics": config.eval_metrics,
             "callbacks": config.callbacks,
             "stateful": config.stateful,
             "data": call.data,

@@ -192,7 +192,8 @@ def test_the_best_may_follow_a_column_that_a_callback_adds(tmp_path):
         def on_epoch_end(self, run):
             run.logs["own_loss"] = abs(run.epoch - 2)
 
-    trainer_for(tmp_path, Checkpoint(best="own_loss"), Adding()).fit(make_loader(), make_loader(8), epochs=3)
+    with pytest.warns(AbreastWarning, match="Add it in `on_logs`"):
+        trainer_for(tmp_path, Checkpoint(best="own_loss"), Adding()).fit(make_loader(), make_loader(8), epochs=3)
     assert best_of(tmp_path)["step"] == 10
 
 

@@ -52,8 +52,8 @@ def test_events_come_in_the_documented_order():
     diary = Diary()
     make_trainer(diary).fit(make_loader(16), make_loader(4), epochs=1, validate_every=1, trial_batches=1)
     expected = """setup@0 on_fit_start@0 on_epoch_start@0
-        on_step_start@0 on_gradients@0 on_step_end@1 on_validation_start@1 on_validation_end@1
-        on_step_start@1 on_gradients@1 on_step_end@2 on_validation_start@2 on_validation_end@2
+        on_step_start@0 on_gradients@0 on_step_end@1 on_validation_start@1 on_logs@1 on_validation_end@1
+        on_step_start@1 on_gradients@1 on_step_end@2 on_validation_start@2 on_logs@2 on_validation_end@2
         on_epoch_end@2 on_fit_end@2 teardown@2"""
     assert diary.entries == expected.split()
 

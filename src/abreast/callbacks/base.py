@@ -59,6 +59,13 @@ class Callback:
     def on_checkpoint(self, run: Run, path: Path | str) -> None:
         """The checkpoint at `path`, a folder or a URL, is whole. It stays there at least until this returns."""
 
+    def on_logs(self, run: Run) -> None:
+        """`run.logs` is the history's new row, with any validation values. Add your own scores to it.
+
+        Schedulers, loggers, early stopping and the best checkpoint then see rank 0's row. A score of None says that
+        this row has none.
+        """
+
 
 class Logger:
     """Lives in the calling process (on rank 0 under a launcher), and gets records: dicts of plain values."""

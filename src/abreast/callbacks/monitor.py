@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from abreast.errors import SetupError, unknown_name
+from abreast.errors import SetupError, unknown_column, unknown_name
 
 if TYPE_CHECKING:
     from abreast.run import Run
@@ -27,19 +27,14 @@ class Monitor:
     def name(self, run: Run) -> str:
         return self._metric or "_".join([*run.validation_names[:1], "loss"])
 
-    def read(self, run: Run) -> float | None:
-        """The value in the newest row. A row may lack it: not every epoch ends with a validation."""
+    def read(self, run: Run, validated: bool) -> float | None:
+        """The value in the newest row. Only a row that was `validated`, or could not be, shows a name to be wrong."""
         name = self.name(run)
         if name in run.logs:
             self._seen = True
-            return float(run.logs[name])
-
-        def loader_of(column: str) -> str | None:
-            return next((loader for loader in run.validation_names if column.startswith(f"{loader}_")), None)
-
-        columns = [column for column in run.logs if column not in ("step", "epoch")]
-        if not self._seen and loader_of(name) in map(loader_of, columns):
-            raise unknown_name("metric", name, dict.fromkeys(c for row in [*run.history, run.logs] for c in row))
+            return None if run.logs[name] is None else float(run.logs[name])
+        if not self._seen and (validated or not run.validation_names):
+            raise unknown_column(name, dict.fromkeys(column for row in [*run.history, run.logs] for column in row))
         return None
 
     def beats(self, value: float, best: float | None, margin: float = 0.0) -> bool:

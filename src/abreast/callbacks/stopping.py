@@ -97,13 +97,13 @@ class EarlyStopping(Callback):
 
     def on_validation_end(self, run: Run) -> None:
         if run.status == "running":  # else this row is dropped if the run goes on, and must not use up patience
-            self._judge(run)
+            self._judge(run, validated=True)
 
     def on_epoch_end(self, run: Run) -> None:
-        self._judge(run)
+        self._judge(run, validated=False)
 
-    def _judge(self, run: Run) -> None:
-        state, value = self._state, self._monitor.read(run)
+    def _judge(self, run: Run, validated: bool) -> None:
+        state, value = self._state, self._monitor.read(run, validated)
         if value is None or state["judged_step"] == run.step:  # an epoch's validation and its end share a row
             return
         state["judged_step"] = run.step

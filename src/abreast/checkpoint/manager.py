@@ -19,7 +19,7 @@ from abreast.checkpoint.together import together
 from abreast.checkpoint.write import Write
 from abreast.checkpoint.writing import Writer
 from abreast.comm import World
-from abreast.errors import AbreastWarning, CheckpointError, SetupError, unknown_name
+from abreast.errors import AbreastWarning, CheckpointError, SetupError, unknown_column
 from abreast.storage.paths import for_users
 
 SAVING = "abreast: saving"
@@ -174,12 +174,19 @@ class CheckpointManager:
         self._rehearsed = True
         if last:
             self._collect(wait=True, final=True)
+
+    def check_metric(self, row: Mapping[str, Any]) -> None:
+        """Raises if the first `row` that could have the column for `best` lacks it."""
         self._metric_seen |= self._metric in row
         if row and self._metric is not None and not self._metric_seen:
-            raise unknown_name("metric", self._metric, row)
+            raise unknown_column(self._metric, row)
 
     def _score(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
-        if self._metric is None or not math.isfinite(value := float(row.get(self._metric, math.nan))):
+        if (
+            self._metric is None
+            or row.get(self._metric) is None
+            or not math.isfinite(value := float(row[self._metric]))
+        ):
             return None
         return {"metric": self._metric, "mode": self._mode, "value": value}
 

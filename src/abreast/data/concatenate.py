@@ -22,15 +22,15 @@ def to_host(tree: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
 
 
-def join(parts: Sequence[Any], sizes: Sequence[int] | None = None, order: Order = IN_ORDER) -> Any:
+def join(parts: Sequence[Any], sizes: Sequence[int] | None = None, order: Order = IN_ORDER, path: str = "") -> Any:
     """`parts` joined along the samples. `sizes`, each part's sample count, settles what a list stands for."""
     first = parts[0]
     if all(part is None for part in parts):
         return None
     if all(isinstance(part, (Tensor, np.ndarray)) and part.ndim for part in parts):
-        return order.restore(_join_arrays(parts, sizes), parts)
-    if all(is_sequence(part) for part in parts) and _are_samples(parts, sizes):
-        items = order.restore([item for part in parts for item in part], parts)
+        return order.restore(_join_arrays(parts, sizes), parts, path)
+    if all(is_sequence(part) for part in parts) and order.holds_samples(_are_samples(parts, sizes), path):
+        items = order.restore([item for part in parts for item in part], parts, path)
         return tuple(items) if isinstance(first, tuple) else items
     columns: list[Any] = [children(part) for part in parts]
     if all(column is None for column in columns):
@@ -41,11 +41,14 @@ def join(parts: Sequence[Any], sizes: Sequence[int] | None = None, order: Order 
         raise DataError(f"predict got results of different structure for different pieces. {_ADVICE}")
     if isinstance(first, Mapping):
         columns = [[part[key] for key in first] for part in parts]
-    whole = rebuild(first, [join(column, sizes, order) for column in zip(*columns, strict=True)])
+    fields = enumerate(zip(*columns, strict=True))
+    whole = rebuild(first, [join(column, sizes, order, f"{path}/{k}") for k, column in fields])
     for name, value in extras(first).items() if sizes is not None and type(whole) is type(first) else ():
         values = [getattr(part, name, None) for part in parts]
         if getattr(whole, name, None) is value and [_length(each) for each in values] == list(sizes or ()):
-            object.__setattr__(whole, name, join(values, sizes, order))  # an attribute with a row per sample
+            object.__setattr__(
+                whole, name, join(values, sizes, order, f"{path}.{name}")
+            )  # an attribute with a row per sample
     return whole
 
 
@@ -63,8 +66,11 @@ def _join_arrays(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
 
-def _are_samples(parts: Sequence[Sequence[Any]], sizes: Sequence[int] | None) -> bool:
-    """Whether the items of these lists are samples, as in `names`, rather than fields, as in `[logits, names]`."""
+def _are_samples(parts: Sequence[Sequence[Any]], sizes: Sequence[int] | None) -> bool | None:
+    """Whether the items of these lists are samples, as in `names`, rather than fields, as in `[logits, names]`.
+
+    None if they could be either.
+    """
     if any(len(part) != len(parts[0]) for part in parts):
         return True
     if sizes is not None and any(len(part) != size for part, size in zip(parts, sizes, strict=True)):
@@ -76,7 +82,7 @@ def _are_samples(parts: Sequence[Sequence[Any]], sizes: Sequence[int] | None) ->
     )
     if not could_be_fields:
         return True
-    return sizes is not None and isinstance(parts[0], list) and all(alike(part) for part in parts)
+    return None if sizes is not None and isinstance(parts[0], list) and all(alike(part) for part in parts) else False
 
 
 def _length(item: Any) -> int | None:

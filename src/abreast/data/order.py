@@ -40,9 +40,7 @@ class Order:
     `subject` names their results in an error. `known` keeps, by a result's name, the layouts that fitted so far.
     """
 
-    def __init__(
-        self, places: Sequence[tuple[int, Place]], subject: str, known: dict[str, list[Layout]] | None = None
-    ) -> None:
+    def __init__(self, places: Sequence[tuple[int, Place]], subject: str, known: dict[str, Any] | None = None) -> None:
         self._places, self._subject, self._known = places, subject, known
         self._sorted = {k: place for k, (_, place) in enumerate(places) if isinstance(place, Rows)}
         self._mixed = any(rows[-1] - rows[0] >= len(rows) for rows, _ in self._sorted.values())
@@ -60,6 +58,13 @@ class Order:
         spans = list(pairwise(accumulate(sizes, initial=0)))
         index = np.concatenate([np.arange(*spans[k]) for k in sorted(range(len(keys)), key=keys.__getitem__)])
         return [joined[k] for k in index] if isinstance(joined, list) else joined[index]
+
+    def holds_samples(self, found: bool | None, name: str) -> bool:
+        """Whether a list's items are samples. If these pieces have not `found` out, earlier batches may have."""
+        known = {} if self._known is None else self._known
+        if found is not None:
+            known[f"{name} holds samples"] = found
+        return known.get(f"{name} holds samples", True)
 
     def _splits(self, counts: list[int], name: str) -> dict[int, list[int]]:
         """For each sorted piece, how many of its rows each sample has. One layout must explain all pieces."""

@@ -173,7 +173,7 @@ class WholeBatch:
                 return fn(*joined)
 
         size, before = position.batch_size, here.position
-        whole = Position(position.step, position.epoch, position.training, 0, 0, size).in_batch(size)
+        whole = Position(position.step, position.epoch, position.training, 0, 0, size).in_batch_of(position)
         try:
             # The function is written for one device, so a gather or a synchronised BatchNorm in it has nothing to add.
             with comm.using(comm.alone(self._group.device)) if self._cut else nullcontext():

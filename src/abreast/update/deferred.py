@@ -62,6 +62,7 @@ class PendingResult(Result):
 
     def __init__(self, size: int, read: Callable[[], None], catch_up: Callable[[], None]) -> None:
         self.size, self.votes, self.events, self._read, self._catch_up = size, (), (), read, catch_up
+        self.outputs = None
 
     def __getattr__(self, name: str) -> Any:
         if name in ("weight", "tokens_so_far"):

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from abreast import comm
 from abreast.buffers import EvaluatedBuffers
-from abreast.data.concatenate import join, to_host
+from abreast.data.concatenate import to_host
 from abreast.data.feed import Feed
-from abreast.data.order import Order
-from abreast.data.pieces import Batch, MicroBatchSize, Place, first_row
+from abreast.data.pieces import Batch, MicroBatchSize, Place
 from abreast.data.tokens import NEEDS_SAMPLES, Tokens
 from abreast.data.wrappers import Data
-from abreast.errors import SetupError, check_count
+from abreast.errors import DataError, SetupError, check_count
+from abreast.launcher.failures import add_note
 from abreast.metrics.collection import MetricCollection
 from abreast.output import EVALUATION, BatchLoss, Output, Position, as_output, here
 from abreast.rng import derive
@@ -28,6 +28,7 @@ from abreast.stats import Means, SortedMeans, weight_of, with_metrics
 from abreast.tasks import Step
 from abreast.update.batch_loss import StepRecords, WholeBatch
 from abreast.update.gather import has_predictions
+from abreast.update.outputs import Part, gather, joined
 from abreast.update.reporting import join_steps
 from abreast.update.runner import ModelRunner
 
@@ -36,24 +37,62 @@ Keep = Callable[[str, Any, tuple[int, Place], int, bool], T]
 """Turns a result into what is kept of it. It gets the step's name, the result, its batch's index with its place, its
 number of samples, and whether to take predictions from it: with a BatchLoss either the step or its function gives them.
 """
+OnBatch = Callable[[Any], object]
 NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`."
 NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
+NEEDS_GRADIENTS = (
+    "Evaluation runs under torch.no_grad(). A step that takes gradients needs @torch.enable_grad() on it, or "
+    "`with torch.enable_grad():` around its forward pass."
+)
+NO_VALUES = (
+    "The evaluation step gave no loss, logs or predictions for any batch, so the loss is NaN. Return the loss or an "
+    "abreast.Output. For a LightningModule, which reports through self.log, use abreast.from_lightning."
+)
 
 
-def evaluate(runner: ModelRunner, data: Data, limit: int | None, step: Step | None) -> dict[str, float]:
+def check_loaders(loaders: Mapping[Any, Any]) -> None:
+    if strangers := [name for name in loaders if not isinstance(name, str) or not name]:
+        raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
+
+
+def check_on_batch(on_batch: object) -> None:
+    if on_batch is not None and not callable(on_batch):
+        raise TypeError(f"`on_batch` must be a function that takes a batch's results, not {on_batch!r}.")
+
+
+def evaluate(
+    runner: ModelRunner, data: Data | Mapping[str, Data], limit: int | None, step: Step | None
+) -> dict[str, float]:
+    if not isinstance(data, Mapping):
+        return _evaluate(runner, data, limit, step, None)
+    if not data:
+        raise DataError("The dict of loaders is empty, so there is nothing to evaluate.")
+    check_loaders(data)
+    config, values = runner.state.config, dict[str, float]()
+    by_loader = step is None and config.eval_steps_are_by_loader(data, runner.state.optimizers)
+    for name, loader in data.items():
+        own = _evaluate(runner, loader, limit, config.eval_steps[name] if by_loader else step, name)
+        values |= {f"{name}_{key}": value for key, value in own.items()}
+    return values
+
+
+def _evaluate(
+    runner: ModelRunner, data: Data, limit: int | None, step: Step | None, loader: str | None
+) -> dict[str, float]:
     config, runtime, group = runner.state.config, runner.runtime, runner.mesh.data
     if not (steps := config.eval_steps if step is None else {"": step}):
         raise SetupError(NEEDS_STEP)
     runner.bring(step)
-    metrics, first = MetricCollection(config.metrics), _first_step(runner.state) if step is None else ""
+    metrics = MetricCollection({**(config.metrics or {}), **(config.eval_metrics or {})})
+    first = _first_step(runner.state) if step is None else ""
     totals = {name: SortedMeans() if config.bitwise else Means() for name in steps}
 
     def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> tuple[str, Means]:
         means = Means()
         if (output := as_output(result)) is not None:
             weight = weight_of(output, size, runtime, runtime.reads_are_free)
-            counts = output.loss is not None and (isinstance(weight, Tensor) or weight)
-            if counts and isinstance(output.loss, BatchLoss):
+            counts = isinstance(weight, Tensor) or weight
+            if counts and (output.loss is None or isinstance(output.loss, BatchLoss)):
                 means.add_logs(output.logs, weight, runtime)
             elif counts:
                 means.add_output(output, weight, runtime)
@@ -61,17 +100,20 @@ def evaluate(runner: ModelRunner, data: Data, limit: int | None, step: Step | No
                 metrics.stage(output, place, size)
         return name, means
 
-    with closing(_batches(runner, data, steps, keep, metrics.discard, limit)) as batches:
+    with closing(_batches(runner, data, steps, keep, metrics.discard, limit, loader=loader)) as batches:
         for kept in batches:
             metrics.commit()
             for name, means in kept:
                 totals[name].add_all(means.sums)
     values = metrics.compute(group) if metrics and limit is None else {}
     total = join_steps({name: means.all_reduced(group, runtime) for name, means in totals.items()})
+    if not total.sums and not values and limit is None:
+        runner.world.warn(NO_VALUES)
     return with_metrics(total, steps, values)
 
 
-def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | None) -> Any:
+def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | None, on_batch: OnBatch | None) -> Any:
+    check_on_batch(on_batch)
     chosen, group = function or runner.state.config.eval_steps.get(_first_step(runner.state)), runner.mesh.data
     if chosen is None:
         raise SetupError(NEEDS_FUNCTION)
@@ -79,7 +121,7 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
         check_count("seed", seed, least=0)
     runner.bring(function)
 
-    def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> tuple[Any, Any, int]:
+    def keep(name: str, result: Any, place: tuple[int, Place], size: int, predicts: bool) -> Part:
         result = result if predicts else None
         if function is None and result is not None:
             result = result.preds if isinstance(result, Output) else None
@@ -88,16 +130,16 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
                     "The step gives no predictions. Return abreast.Output(loss, preds=...), or pass a function: "
                     "predict(data, lambda model, batch: model(batch[0]))."
                 )
-        return place, to_host(result), size
+        return Part(*place, size, to_host(result))
 
     with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None, seed, fresh=seed is None)) as batches:
-        parts = [part for kept in batches for part in kept if part[1] is not None]
-    if group.size > 1:
-        parts = [part for ranks_parts in group.all_gather_object(parts) for part in ranks_parts]
-    if not parts:
-        return None
-    places, results, sizes = zip(*sorted(parts, key=lambda part: (part[0][0], first_row(part[0][1]))), strict=True)
-    return join(results, sizes, Order(places, "predict got"))
+        if on_batch is None:
+            return joined(gather([part for kept in batches for part in kept], group), "predict got")
+        known: dict[str, Any] = {}
+        for kept in batches:
+            if (parts := gather(kept, group)) and runner.world.is_main:
+                on_batch(joined(parts, "predict got", known))
+    return None
 
 
 def _micro_batch_size(runner: ModelRunner, feed: Feed) -> MicroBatchSize:
@@ -133,6 +175,7 @@ def _batches(
     limit: int | None,
     seed: int | None = None,
     fresh: bool = False,
+    loader: str | None = None,
 ) -> Generator[list[T], None, None]:
     """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again.
 
@@ -156,7 +199,7 @@ def _batches(
         for batch in islice(feed.batches(0, micro_batch_size=_micro_batch_size(runner, feed)), limit):
             if state.before_evaluating:
                 state.before_evaluating()
-            while (kept := _attempt(runner, batch, steps, keep, records, buffers)) is None:
+            while (kept := _attempt(runner, batch, steps, keep, records, buffers, loader)) is None:
                 discard()
                 batch = runner.halve(batch)
             runner.announce_size()
@@ -170,6 +213,7 @@ def _attempt(
     keep: Keep[T],
     records: StepRecords,
     buffers: EvaluatedBuffers,
+    loader: str | None,
 ) -> list[T] | None:
     """None if memory ran out on any rank."""
     state, kept, out_of_memory = runner.state, [], False
@@ -181,7 +225,7 @@ def _attempt(
             position = Position(
                 state.step, state.current_epoch, False, piece.number, piece.place, piece.size, piece.filler
             )
-            position.in_batch(batch.size)
+            position.in_batch(batch.size, batch.index, loader)
             for turn, (name, function) in enumerate(steps.items()):
                 if runner.lazy:
                     runner.materialise(function, piece, position)
@@ -199,6 +243,8 @@ def _attempt(
             runner.runtime.launch()
     except RuntimeError as error:
         if not (out_of_memory := runner.can_retry(error)):
+            if "does not require grad" in str(error):
+                add_note(error, NEEDS_GRADIENTS)
             raise
     finally:
         here.position = None

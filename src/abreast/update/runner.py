@@ -210,7 +210,7 @@ class ModelRunner:
         self.lazy = False
         try:
             with self.state.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
-                first = position._replace(piece=0).in_batch(position.batch_size)
+                first = position._replace(piece=0).in_batch_of(position)
                 self.forward(lambda model, data: _with_loss(step(model, data)), piece.load(), first, (BUILDING,))
         finally:
             here.position = None

@@ -30,6 +30,7 @@ class Work:
     vote: Vote | None
     on_gradients: OnGradients | None
     feeds_metrics: bool = False
+    keeps_outputs: bool = False
     read_weights: bool = False
     """Whether a piece's weight is read from the device at once."""
     rescaled: bool = False
@@ -39,4 +40,4 @@ class Work:
 
     def position(self, piece: Piece) -> Position:
         position = Position(self.step, self.epoch, True, piece.number, piece.place, piece.size, piece.filler)
-        return position.in_batch(self.batch.size)
+        return position.in_batch(self.batch.size, self.batch.index)

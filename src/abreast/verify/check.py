@@ -34,7 +34,7 @@ from abreast.verify.trial import Record, Setup, Trial, headline, trial_settings
 from abreast.verify.verdict import NEED_FIXED_PIECES, TOLERATED, Cause, Verdict, advice, paragraphs, place_of
 
 LEFT_OUT: dict[str, Any] = {
-    **dict.fromkeys(("eval_step", "metrics", "average", "run_dir", "nodes")),
+    **dict.fromkeys(("eval_step", "metrics", "eval_metrics", "average", "run_dir", "nodes")),
     **{"strategy": "ddp", "callbacks": (), "restarts": 0, "compile": False, "execution": "eager", "max_skips": 1 << 30},
     "activation_checkpointing": (),
     "bitwise": False,

@@ -147,7 +147,7 @@ def _loss(trial: Trial, task: Task, batch: Batch, seed_path: tuple[int, ...]) ->
     (whole,) = batch.pieces
     if whole.filler:  # the collate function dropped every sample
         return torch.tensor(math.nan)
-    here.position = Position(state.step, state.epoch, True, 0, 0, whole.size).in_batch(batch.size)
+    here.position = Position(state.step, state.epoch, True, 0, 0, whole.size).in_batch(batch.size, batch.index)
     try:
         with torch.autograd.set_multithreading_enabled(False):  # or backward would not see the position
             output = uncut(task.step(state.model.given, whole.load()))
