@@ -15,6 +15,7 @@ from abreast.comm import World
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError, check_count, unknown_name
 from abreast.history import set_apart
+from abreast.media import close_figure, image_fields, text_fields
 from abreast.state import TrainState
 from abreast.stats import Result
 from abreast.storage.paths import for_users
@@ -142,6 +143,38 @@ class Run:
     def emit(self, kind: str, **values: Any) -> None:
         """Sends the loggers a record of this `kind`, with the plain `values` as its fields. Only rank 0's is sent."""
         self._records.add(kind, **values)
+
+    def log_image(self, name: str, image: object) -> None:
+        """Sends the loggers a picture for the present step. Only rank 0's is sent. Needs the extra `images`.
+
+        A `uint8` value of 0 is black, and 255 is white. With any other dtype, 0 is black and 1 is white if all values
+        lie between them. Otherwise the least value is black, and the greatest is white.
+
+        Args:
+            name: What the picture is called, such as "samples".
+            image: A tensor or an array in the layout HW, CHW or HWC with 1, 3 or 4 channels, or a batch as NCHW or
+                NHWC, which is shown as a grid. It may also be a PIL image, or a matplotlib figure, which is closed.
+        """
+        self._log("image", image_fields, name, image)
+        close_figure(image)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Sends the loggers a text for the present step. Only rank 0's is sent.
+
+        Args:
+            name: What the text is called, such as "sample".
+            text: At most 100,000 characters. They are shown as they are, and never as Markdown or HTML.
+        """
+        self._log("text", text_fields, name, text)
+
+    def _log(self, kind: str, fields: Callable[[str, Any], dict[str, Any]], name: str, value: object) -> None:
+        if not self.is_set_up:
+            raise SetupError(f"The loggers are not open yet in `setup`. Call run.log_{kind}() in `on_fit_start`.")
+        if not self._records.active:
+            self.world.warn(f"run.log_{kind}() does nothing, since it needs a `fit` with a run_dir or a logger.")
+        elif self.world.is_main:
+            self._records.add(kind, **fields(name, value))
+            self._records.flush()  # no other rank holds a copy, should this one die
 
     def _needs_run_dir(self, method: str) -> CheckpointManager:
         if self._checkpoints is None:

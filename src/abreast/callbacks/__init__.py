@@ -8,6 +8,7 @@ from abreast.callbacks.base import Callback, Logger
 if TYPE_CHECKING:
     from abreast.callbacks.checkpointing import Checkpoint
     from abreast.callbacks.gradients import Gradients
+    from abreast.callbacks.hyperparameters import Hyperparameters
     from abreast.callbacks.loggers.csv import CSVLogger
     from abreast.callbacks.loggers.jsonl import JSONLinesLogger
     from abreast.callbacks.loggers.mlflow import MLflowLogger
@@ -23,6 +24,7 @@ __all__ = [
     "Checkpoint",
     "EarlyStopping",
     "Gradients",
+    "Hyperparameters",
     "JSONLinesLogger",
     "Logger",
     "MLflowLogger",
@@ -38,6 +40,7 @@ _HOMES = {
     "Checkpoint": "checkpointing",
     "EarlyStopping": "stopping",
     "Gradients": "gradients",
+    "Hyperparameters": "hyperparameters",
     "JSONLinesLogger": "loggers.jsonl",
     "MLflowLogger": "loggers.mlflow",
     "Profile": "profiling",
