@@ -21,13 +21,18 @@ ONCE := $(addprefix --ignore tests/update/,test_combinations.py test_random_stat
 	--deselect tests/data/test_through_trainer.py::test_any_size_and_cut_equals_the_plain_loop \
 	--deselect tests/checkpoint/test_resume.py::test_a_new_process_resumes_from_every_step_to_the_same_bits
 
-.PHONY: demo test lint test-backends test-simulated test-newest test-gpu bench bench-gpu
+.PHONY: demo test docs lint test-backends test-simulated test-newest test-gpu bench bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST_3)
+
+docs: .venv/.dev
+	rm -rf site
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs site
+	@echo Open site/index.html
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

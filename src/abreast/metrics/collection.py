@@ -116,7 +116,7 @@ def compute_together(metrics: Mapping[str, Any], world: World) -> dict[str, floa
     """Computes metrics over the samples of all ranks, in one collective call. The metrics are not changed.
 
     Args:
-        metrics: By name, the `Metric`s or torchmetrics metrics that this rank has updated with its own samples.
+        metrics: By name, each `Metric` or torchmetrics metric that this rank has updated with its own samples.
         world: The ranks to merge over, usually `abreast.world()`. All must make this call, with the same names.
 
     Returns:

@@ -153,8 +153,7 @@ class Precision(PerClassMetric):
 class Recall(PerClassMetric):
     """The share of positive samples that were found: tp / (tp + fn).
 
-    Args:
-        The same as for `Precision`.
+    It takes the same arguments as `Precision`.
 
     Returns:
         From `compute`, a float, or with `average=None` a dict from each class to its value.
@@ -167,8 +166,7 @@ class Recall(PerClassMetric):
 class F1(PerClassMetric):
     """The harmonic mean of precision and recall.
 
-    Args:
-        The same as for `Precision`.
+    It takes the same arguments as `Precision`.
 
     Returns:
         From `compute`, a float, or with `average=None` a dict from each class to its value.
@@ -222,8 +220,7 @@ class Support(PerClassMetric):
 class IoU(PerClassMetric):
     """The intersection over union, or Jaccard index, of all pixels seen: tp / (tp + fp + fn).
 
-    Args:
-        The same as for `Precision`, but `zero_division` is 1 by default, as suits empty masks.
+    It takes the same arguments as `Precision`, but `zero_division` is 1 by default, as suits empty masks.
 
     Returns:
         From `compute`, a float, or with `average=None` a dict from each class to its value.
@@ -238,8 +235,7 @@ class IoU(PerClassMetric):
 class Dice(F1):
     """The Dice coefficient of all pixels seen: 2 tp / (2 tp + fp + fn).
 
-    Args:
-        The same as for `Precision`, but `zero_division` is 1 by default, as suits empty masks.
+    It takes the same arguments as `Precision`, but `zero_division` is 1 by default, as suits empty masks.
 
     Returns:
         From `compute`, a float, or with `average=None` a dict from each class to its value.

@@ -171,8 +171,7 @@ class AUC(ExactRankingMetric):
 class AveragePrecision(ExactRankingMetric):
     """The mean, over the positives, of the precision among all that score at least as high. It keeps every score.
 
-    Args:
-        The same as for `AUC`.
+    It takes the same arguments as `AUC`.
 
     Returns:
         From `compute`, a float, or with `average=None` a dict from each class to its value. Undefined values are NaN.
