@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from abreast.errors import SetupError, check_count
 from abreast.optim.clipping import Clip, ClipNorm
 from abreast.optim.gradients import parameters_of
-from abreast.optim.schedules import OnMetric, bare
+from abreast.optim.schedules import bare, check_schedule
 from abreast.optim.wrappers import SAM, is_torchs, layers_of
 
 Step = Callable[[Any, Any], Any]
@@ -87,8 +86,7 @@ def named_schedules(scheduler: Any, optimizers: dict[str, Optimizer]) -> dict[st
         inner = bare(schedule)
         if isinstance(inner, type) or not all(hasattr(inner, need) for need in ("step", "state_dict")):
             raise TypeError(f"The scheduler must have `step` and `state_dict`, as PyTorch's do; got {_kind(inner)}.")
-        if isinstance(inner, ReduceLROnPlateau) and not isinstance(schedule, OnMetric):
-            raise SetupError('ReduceLROnPlateau needs a metric. Pass abreast.optim.OnMetric(scheduler, "val_loss").')
+        check_schedule(schedule)
         if getattr(inner, "optimizer", optimizers[name]) not in layers_of(optimizers[name]):
             raise SetupError(
                 f"The scheduler {type(inner).__name__} belongs to another optimizer. Build it on the one passed here."

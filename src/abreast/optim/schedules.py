@@ -14,11 +14,12 @@ from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from abreast import tree
 from abreast._torch import mark_stepped
 from abreast.errors import SetupError, check_count, unknown_name
+from abreast.optim.counting import COUNTS, StepSignature, call_step, counts_of, set_counts, signature_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class PerEpoch:
     """Steps a scheduler at the end of each epoch, and not after each optimizer step.
 
     Args:
-        scheduler: One of PyTorch's, or any with `step` and `state_dict`.
+        scheduler: One of PyTorch's, or any with `step` and `state_dict`. If its `step` needs an argument, as timm's
+            does, it gets the number of finished epochs.
     """
 
     scheduler: Any
@@ -37,7 +39,8 @@ class OnMetric:
     """Steps a scheduler with each new value of a metric.
 
     Args:
-        scheduler: One whose `step` takes the value, such as ReduceLROnPlateau.
+        scheduler: One whose `step` takes the value, such as ReduceLROnPlateau, or the epoch and the value, as timm's
+            does.
         metric: A column of the history.
     """
 
@@ -49,7 +52,93 @@ def bare(schedule: Any) -> Any:
     return schedule.scheduler if isinstance(schedule, (PerEpoch, OnMetric)) else schedule
 
 
+def _signature(schedule: Any) -> StepSignature:
+    return signature_of(bare(schedule), isinstance(schedule, OnMetric))
+
+
+def check_schedule(schedule: Any) -> None:
+    """Refuses a scheduler that would not get what it needs to move."""
+    inner, signature = bare(schedule), _signature(schedule)
+    name, follows_metric = type(inner).__name__, isinstance(schedule, OnMetric)
+    takes = f"{name}.step({', '.join(signature.names)})"
+    if unknown := [each for each in signature.required if each not in (signature.count, signature.metric)]:
+        raise SetupError(
+            f"{takes} needs `{unknown[0]}`, and a scheduler is given only a metric and the epoch or the step. Give "
+            "that parameter a default, or step the scheduler in a callback."
+        )
+    if follows_metric and signature.metric is None:
+        raise SetupError(f"{takes} takes no metric. Pass the scheduler itself, or in abreast.optim.PerEpoch.")
+    on_plateau = any(isinstance(part, ReduceLROnPlateau) for part in (_parts(inner) if signature.count else [inner]))
+    if not follows_metric and (signature.metric in signature.required or on_plateau):
+        raise SetupError(f'{name} needs a metric. Pass abreast.optim.OnMetric(scheduler, "val_loss").')
+    if isinstance(schedule, PerEpoch) and signature.count and not getattr(inner, "t_in_epochs", True):
+        raise SetupError(
+            f"This {name} has t_in_epochs=False, so it counts steps and would not move in PerEpoch. Pass it without "
+            "PerEpoch, or build it with t_in_epochs=True."
+        )
+
+
+def follows_steps(schedule: Any) -> bool:
+    """Whether it is called after each optimizer step."""
+    inner, signature = bare(schedule), _signature(schedule)
+    if signature.count and hasattr(inner, "step_update"):
+        return not getattr(inner, "t_in_epochs", False)
+    return schedule is inner and not signature.takes_epoch
+
+
+def after_step(schedule: Any) -> None:
+    """The schedule's optimizer has stepped."""
+    inner, signature = bare(schedule), _signature(schedule)
+    _mark_stepped(inner)
+    if signature.count is None:
+        if schedule is inner:
+            inner.step()
+        return
+    set_counts(inner, steps=(steps := counts_of(inner).steps + 1))
+    if hasattr(inner, "step_update"):
+        inner.step_update(steps)
+    elif follows_steps(schedule):
+        call_step(inner, signature, steps)
+
+
+def after_epoch(schedule: Any, stepped: bool) -> None:
+    """An epoch has ended. `stepped` is whether the schedule's optimizer made a step in it."""
+    inner, signature = bare(schedule), _signature(schedule)
+    if signature.count is not None:
+        set_counts(inner, epochs=counts_of(inner).epochs + 1)
+        if not isinstance(schedule, OnMetric):  # that one is told together with the epoch's metric
+            before_epoch(schedule)
+    elif stepped and isinstance(schedule, PerEpoch):
+        _mark_stepped(inner)  # if its steps came before a resume, the scheduler would warn that it saw none
+        inner.step()
+
+
+def before_epoch(schedule: Any) -> None:
+    """Tells a scheduler the epoch, unless it knows. A warm-up must also go on after an epoch with no validation."""
+    inner, signature = bare(schedule), _signature(schedule)
+    counts, wanted = counts_of(inner), signature.takes_epoch or isinstance(schedule, PerEpoch)
+    if wanted and counts.told < counts.epochs and signature.metric not in signature.required:
+        set_counts(inner, told=counts.epochs)
+        call_step(inner, signature, counts.epochs)
+
+
+def after_row(schedule: Any, values: Mapping[str, float]) -> None:
+    """The history has a new row."""
+    if isinstance(schedule, OnMetric) and schedule.metric in values:
+        inner, signature = schedule.scheduler, _signature(schedule)
+        counts = counts_of(inner)
+        if signature.count is not None:
+            set_counts(inner, told=counts.epochs)
+        call_step(inner, signature, counts.epochs if signature.takes_epoch else counts.steps, values[schedule.metric])
+
+
+def _mark_stepped(scheduler: Any) -> None:
+    if (optimizer := getattr(scheduler, "optimizer", None)) is not None:
+        mark_stepped(optimizer)
+
+
 HELD = "held by the scheduler"
+LEFT_OUT = "left out of its state_dict"
 
 
 def save_scheduler(scheduler: Any, outer: tuple[Any, ...] = ()) -> Any:
@@ -63,12 +152,39 @@ def save_scheduler(scheduler: Any, outer: tuple[Any, ...] = ()) -> Any:
             return {HELD: None}
         return {HELD: save_scheduler(leaf, (scheduler, *outer))} if _is_scheduler(leaf) else leaf
 
-    return tree.map_leaves(save, scheduler.state_dict())
+    return tree.map_leaves(save, _state_of(scheduler))
 
 
 def load_scheduler(scheduler: Any, saved: Any) -> None:
     """The objects that it holds stay the same ones."""
-    scheduler.load_state_dict(dict(_with_held(saved, scheduler.state_dict())))
+    state = dict(_with_held(saved, _state_of(scheduler)))
+    left_out = state.pop(LEFT_OUT, {})
+    scheduler.load_state_dict(state)
+    for name, value in left_out.items():
+        setattr(scheduler, name, value)
+
+
+def _state_of(scheduler: Any) -> Any:
+    """One that is told the epoch expects little to be saved. timm's plateau scheduler would forget its patience."""
+    state = scheduler.state_dict()
+    if signature_of(scheduler).count is None:
+        return state
+    attributes = _attributes(scheduler) | {COUNTS: list(counts_of(scheduler))}
+    left_out = {
+        name: value
+        for name, value in attributes.items()
+        if name == COUNTS or (name not in state and (_is_plain(value) or isinstance(value, ReduceLROnPlateau)))
+    }
+    return {**state, LEFT_OUT: left_out}
+
+
+def _attributes(scheduler: Any) -> dict[str, Any]:
+    return getattr(scheduler, "__dict__", {})
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if type(value) in (list, tuple) else [value]
+    return all(each is None or type(each) in (bool, int, float, str) for each in items)
 
 
 def _with_held(saved: Any, live: Any) -> Any:
@@ -93,14 +209,6 @@ def _with_held(saved: Any, live: Any) -> Any:
 
 def _is_scheduler(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict"))
-
-
-def after_step(schedule: Any) -> None:
-    """The schedule's optimizer has stepped."""
-    if (optimizer := getattr(bare(schedule), "optimizer", None)) is not None:
-        mark_stepped(optimizer)
-    if not isinstance(schedule, (PerEpoch, OnMetric)):
-        schedule.step()
 
 
 def rates_of(optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
@@ -135,17 +243,18 @@ def scale_lr(
         for name in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}:
             group[name] = group[name] * factor
     for part in _parts(bare(scheduler)):
-        for name in vars(part).keys() & {"base_lrs", "max_lrs", "min_lrs", "_last_lr"}:
-            setattr(part, name, [rate * factor for rate in getattr(part, name)])
-        if hasattr(part, "eta_min"):
-            part.eta_min *= factor
+        for name in vars(part).keys() & {"base_lrs", "max_lrs", "min_lrs", "_last_lr", "base_values", "warmup_steps"}:
+            if isinstance(rates := getattr(part, name), (list, tuple)):
+                setattr(part, name, [rate * factor for rate in rates])
+        for name in vars(part).keys() & {"eta_min", "lr_min", "warmup_lr_init"}:
+            setattr(part, name, getattr(part, name) * factor)
 
 
 def settings_of(scheduler: Any) -> dict[str, Any]:
-    """What the constructors of torch's schedulers in it were given, as far as they keep it, by name."""
+    """What the constructors of torch's and timm's schedulers in it were given, as far as they keep it, by name."""
     found = {}
     for place, part in enumerate(_parts(bare(scheduler))):
-        if type(part).__module__.startswith("torch."):
+        if type(part).__module__.startswith(("torch.", "timm.")):
             for name in inspect.signature(type(part)).parameters.keys() - {"last_epoch"}:
                 value = vars(part).get(name, vars(part).get(f"_{name}"))
                 value = sorted(value.elements()) if isinstance(value, Counter) else value
@@ -168,5 +277,6 @@ def strays_from_its_rates(scheduler: Any) -> bool:
 def _parts(scheduler: Any) -> Iterator[Any]:
     if scheduler is not None:
         yield scheduler
-        for inner in getattr(scheduler, "_schedulers", ()):
+        plateaus = [each for each in _attributes(scheduler).values() if isinstance(each, ReduceLROnPlateau)]
+        for inner in (*getattr(scheduler, "_schedulers", ()), *plateaus):
             yield from _parts(inner)

@@ -1,0 +1,80 @@
+"""Schedulers that do not count by themselves, and are told the epoch or the step, as timm's are."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+COUNTS = "_abreast_counts"
+"""The scheduler's attribute. It belongs to the scheduler as torch's `last_epoch` does, and goes wherever that goes."""
+_METRIC = re.compile("metric|loss|score|acc|val|error|monitor")
+_COUNT = re.compile("epoch|step|iter|update|^(it|t)$")
+
+
+class Counts(NamedTuple):
+    steps: int = 0
+    """How often its optimizer has stepped."""
+    epochs: int = 0
+    told: int = 0
+    """The last epoch that it was given."""
+
+
+def counts_of(scheduler: Any) -> Counts:
+    return Counts(*getattr(scheduler, COUNTS, ()))
+
+
+def set_counts(scheduler: Any, **counts: int) -> None:
+    setattr(scheduler, COUNTS, list(counts_of(scheduler)._replace(**counts)))
+
+
+class StepSignature(NamedTuple):
+    """What a scheduler's `step` takes, going by the names of its parameters."""
+
+    names: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    count: str | None = None
+    """The parameter for the epoch or the step. An optional one, such as torch's deprecated `epoch=None`, is none."""
+    metric: str | None = None
+
+    @property
+    def takes_epoch(self) -> bool:
+        return self.count is not None and "epoch" in self.count.lower()
+
+
+def signature_of(scheduler: Any, with_metric: bool = False) -> StepSignature:
+    """`with_metric` says that it follows a metric, so that a parameter whose name tells nothing is for that."""
+    step = scheduler.step
+    return _of_method(step.__func__, with_metric) if inspect.ismethod(step) else _read(step, with_metric)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_method(function: Callable[..., Any], with_metric: bool) -> StepSignature:
+    return _read(functools.partial(function, None), with_metric)
+
+
+def _read(step: Callable[..., Any], with_metric: bool) -> StepSignature:
+    parameters = [each for each in inspect.signature(step).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    names = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
+    needed = (each for each in parameters if each.default is each.empty and each.kind is not each.VAR_POSITIONAL)
+    required = tuple(each.name for each in needed)
+    metrics = [each.name for each in parameters if _METRIC.search(each.name.lower())]
+    if with_metric:
+        metrics += [name for name in names if not _COUNT.search(name.lower())]
+    metric = next(iter(metrics), None)
+    return StepSignature(names, required, next((name for name in required if name != metric), None), metric)
+
+
+def call_step(scheduler: Any, signature: StepSignature, count: int, *metric: float) -> None:
+    """Gives `step` those of the two that it takes."""
+    given: dict[str, float] = {signature.count: count} if signature.count else {}
+    if metric and signature.metric:
+        given[signature.metric] = metric[0]
+    leading = []
+    for name in signature.names:  # by position where that is possible, since a wrapper may take only *args
+        if name not in given:
+            break
+        leading.append(given.pop(name))
+    scheduler.step(*leading, **given)
