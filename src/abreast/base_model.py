@@ -68,7 +68,7 @@ def with_base(state: TrainState, saved: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `without_base`, with the model's present weights."""
     if not (base := saved.get("base")):
         return saved
-    named, ties = state.model.parameters(), state.model.ties()
+    named, ties = state.averaged_tensors(), state.model.ties()
     weights = {key: value for key, value in state.model.weights().items() if ties.get(key, key) in base}
     averaged = [key for key in base if saved["average"] and key in named and named[key].is_floating_point()]
     average = {key: widened(named[key].detach()) for key in averaged}

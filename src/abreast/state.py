@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from abreast import tree
-from abreast._torch import release_weak_references
+from abreast._torch import is_persistent, own_buffers, own_modules, release_weak_references
 from abreast.buffers import BuiltShapes
 from abreast.checkpoint.matching import check_same_model
 from abreast.checkpoint.shard_folder import Share
@@ -24,7 +24,7 @@ from abreast.data.tokens import Tokens
 from abreast.errors import CheckpointError, SetupError
 from abreast.history import History
 from abreast.masters import in_kept_dtypes, match_masters
-from abreast.model import Model
+from abreast.model import Model, unwrapped
 from abreast.optim.gradients import parameters_of
 from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
@@ -33,7 +33,7 @@ from abreast.placement import CPU, make_room, overwrite, place
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
 from abreast.stats import Means, TokenCount
-from abreast.tasks import Step, check_optimizers, make_tasks, named_optimizers, named_schedules
+from abreast.tasks import Step, Task, check_optimizers, make_tasks, named_optimizers, named_schedules
 
 _REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
 
@@ -133,6 +133,7 @@ class TrainState:
         self.schedules = named_schedules(scheduler, self.optimizers)
         self.tasks = make_tasks(self.optimizers, self.config.steps, self.config.clip, self.config.every)
         check_optimizers(self.optimizers, self.tasks, self.module, self.config.formats.stored)
+        self._check_average()
         formats, dtypes = self.config.formats, {p.dtype for p in self.named_parameters().values()}
         self.uses_fp16 = formats.uses_fp16 or (formats.stored is None and torch.float16 in dtypes)
         """Whether some gradients are computed in fp16, whose range is small."""
@@ -179,6 +180,63 @@ class TrainState:
         finally:
             self.seed = before
 
+    # The moving average
+
+    def averaged_tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers that `average` covers."""
+        named, average = self.named_parameters(), self.config.average
+        if average is None or not (average.model or average.buffers):
+            return named if average else {}
+        layers = self.model.layers()
+        if average.model:
+            root = self._averaged_model(average.model)
+            inside = set(map(id, (*root.parameters(), *root.modules())))
+            named = {name: parameter for name, parameter in named.items() if id(parameter) in inside}
+            layers = [(prefix, layer) for prefix, layer in layers if id(layer) in inside]
+        for prefix, layer in layers if average.buffers else ():
+            for name, buffer in own_buffers(layer).items():
+                if buffer is not None and is_persistent(layer, name) and _can_be_averaged(buffer):
+                    named[prefix + name] = buffer
+        return named
+
+    def update_average(self, stepped: Iterable[Task], skip: Tensor | None = None) -> None:
+        """After a batch in which these tasks stepped. Where the device decides that, `skip` is its flag."""
+        if (average := self.config.average) and any(map(self._moves_average, stepped)):
+            average.update(self.averaged_tensors(), skip)
+
+    def _moves_average(self, task: Task) -> bool:
+        if not (name := self.config.average and self.config.average.model):
+            return True
+        inside = set(map(id, self._averaged_model(name).parameters()))
+        return any(id(each) in inside for optimizer in task.optimizers.values() for each in parameters_of(optimizer))
+
+    def _averaged_model(self, name: str) -> nn.Module:
+        layer = self.module
+        for part in name.split("."):
+            children = {key: child for key, child in own_modules(unwrapped(layer)).items() if child is not None}
+            if part not in children:
+                raise SetupError(
+                    f"EMA(model={name!r}) names no model or submodule: {part!r} is not among {list(children)}. Use a "
+                    "key of the dict of models."
+                )
+            layer = children[part]
+        return layer
+
+    def _check_average(self) -> None:
+        if name := self.config.average and self.config.average.model:
+            self._averaged_model(name)
+            if self.optimizers and not any(map(self._moves_average, self.tasks)):
+                raise SetupError(
+                    f"No optimizer holds a parameter of {name!r}, so its average would never move. Name a model that "
+                    "is trained: the EMA keeps the averaged copy by itself."
+                )
+
+    def _average_options(self) -> dict[str, Any]:
+        """Those that decide what the average holds, where they are not the default."""
+        average = self.config.average
+        options = {"buffers": average.buffers, "model": average.model} if average else {}
+        return {name: value for name, value in options.items() if value}
+
     # Train and eval mode
 
     def start_training(self, warn: Callable[[str], object]) -> None:
@@ -206,7 +264,7 @@ class TrainState:
                 # The average is of the weights as they are in train mode, which `eval` may then edit.
                 stack.enter_context(self.model.keeping_modes())
                 self.model.train_if_wholly_in_eval_mode()
-                stack.enter_context(average.applied(self.named_parameters()))
+                stack.enter_context(average.applied(self.averaged_tensors))
             stack.enter_context(self.model.evaluating())
             yield
 
@@ -294,6 +352,7 @@ class TrainState:
             "in eval mode": self.model.in_eval_mode(),
             "outsiders": {name: value.detach() for name, value in parameters.items() if name.startswith("optimizer/")},
             "average": dict(average.averages) if average else {},
+            **({"average options": options} if (options := self._average_options()) else {}),
         }
 
     def stateful_callbacks(self) -> dict[str, Any]:
@@ -427,10 +486,12 @@ class TrainState:
         for name, optimizer in self.optimizers.items():
             load_optimizer(optimizer, saved["optimizers"][name], parameters, shard)
         if average := self.config.average:
+            # A buffer that the step registers may not be there yet.
+            live, device = self.averaged_tensors(), next((each.device for each in parameters.values()), CPU)
             average.averages = {
                 name: value
                 if isinstance(value, TensorShards)
-                else shard(value, parameters[name]).to(parameters[name].device, copy=True)
+                else shard(value, live.get(name, value)).to(live[name].device if name in live else device, copy=True)
                 for name, value in saved["average"].items()
             }
 
@@ -514,6 +575,9 @@ class TrainState:
                 raise CheckpointError(f"The checkpoint's scheduler is {theirs}, but this run's is {ours}. {_REMEDY}")
         if saved["average"] and config.average is None:
             raise CheckpointError(f"The checkpoint has averaged weights, but this run has no `average`. {_REMEDY}")
+        if saved["average"] and (options := saved.get("average options", {})) != self._average_options():
+            theirs, ours = _as_call(options), _as_call(self._average_options())
+            raise CheckpointError(f"The checkpoint's average is an {theirs}, but this run's is an {ours}. {_REMEDY}")
         for name, optimizer in saved["optimizers"].items():
             kind, groups = now["optimizers"][name]["kind"], now["optimizers"][name]["parameters"]
             if optimizer["kind"] != kind:
@@ -523,6 +587,14 @@ class TrainState:
             else:
                 continue
             raise CheckpointError(f"The checkpoint's optimizer{f' {name!r}' if name else ''} {difference}. {_REMEDY}")
+
+
+def _can_be_averaged(buffer: Tensor) -> bool:
+    return buffer.layout is torch.strided and not (is_lazy(buffer) or buffer.is_nested or buffer.is_quantized)
+
+
+def _as_call(options: Mapping[str, Any]) -> str:
+    return f"EMA(buffers={options.get('buffers', False)!r}, model={options.get('model')!r})"
 
 
 def _listed(kind: str, named: Mapping[str, Any]) -> str:

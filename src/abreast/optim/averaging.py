@@ -2,60 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from abreast.optim.gradients import widened
 
 
 class EMA:
-    """Averages the parameters after every step, as torch's AveragedModel does. Buffers are the model's own.
+    """An exponential moving average of the weights, updated after each optimizer step as torch's AveragedModel is.
 
     Args:
         decay: The share of the average that each step keeps, from 0 to below 1.
         evaluate: Whether validation, `evaluate` and `predict` use the average.
+        buffers: Whether it also covers the buffers in the model's `state_dict`, such as BatchNorm's running
+            statistics. Floating-point buffers are averaged, and others are copied.
+        model: The key of one model in a dict of models, or the name of a submodule. Only that model is averaged, and
+            only after a step of an optimizer that holds its parameters.
+
+    Example:
+        average = abreast.optim.EMA(0.999, buffers=True)
+        abreast.Trainer(model, optimizer, step, average=average).fit(loader)
+        model.load_state_dict(average.weights(), strict=False)
     """
 
-    def __init__(self, decay: float = 0.999, *, evaluate: bool = True) -> None:
+    def __init__(
+        self, decay: float = 0.999, *, evaluate: bool = True, buffers: bool = False, model: str | None = None
+    ) -> None:
         if isinstance(decay, bool) or not isinstance(decay, (int, float)) or not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
-        self.decay, self.evaluate = decay, evaluate
+        if not isinstance(buffers, bool):
+            raise TypeError(f"`buffers` is True or False, not {buffers!r}.")
+        if model is not None and not (isinstance(model, str) and model):
+            raise TypeError(
+                f'`model` is a key of the dict of models, such as "generator", not a {type(model).__name__}. Leave it '
+                "out to average the whole model."
+            )
+        self.decay, self.evaluate, self.buffers, self.model = decay, evaluate, buffers, model
         self.averages: dict[str, Any] = {}
         """Tensors, or what reads them where "fsdp" has left them on the disk."""
 
     def weights(self) -> dict[str, Tensor]:
-        """Returns the averaged parameters by name, for `load_state_dict(..., strict=False)`. Empty before a step."""
+        """The average as whole tensors, for `load_state_dict(..., strict=False)`.
+
+        Returns:
+            The tensors by name, or an empty dict before the first step. In a dict of models, each name starts with
+            its model's key and a dot, also with `model=`.
+        """
         return {name: each if isinstance(each, Tensor) else each.full() for name, each in self.averages.items()}
 
     @torch.no_grad()
-    def update(self, parameters: Mapping[str, Tensor]) -> None:
+    def update(self, tensors: Mapping[str, Tensor], skip: Tensor | None = None) -> None:
+        """Called by the Engine after a step.
+
+        Args:
+            tensors: The parameters and buffers that it covers, by name.
+            skip: Where the device decides, 1 if the step was skipped and otherwise 0.
+        """
+        if self.buffers:  # one that is gone or has been resized has no past to average
+            self.averages = {name: each for name, each in self.averages.items() if _fits(each, tensors.get(name))}
+        new = [name for name, each in tensors.items() if name not in self.averages and self._takes(each)]
+        if new and skip is not None and skip.item():  # an average must start from a step that was made
+            return
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for name, parameter in parameters.items():
-            if (average := self.averages.get(name)) is not None:
-                averages, latest = by_dtype.setdefault(average.dtype, ([], []))
-                averages.append(average)
-                latest.append(parameter.detach().to(average.dtype))
-            elif parameter.is_floating_point() or parameter.is_complex():
-                self.averages[name] = widened(parameter.detach()).clone()  # half precision would round updates away
-        for averages, latest in by_dtype.values():
-            get_ema_multi_avg_fn(self.decay)(averages, latest, None)
+        buffers = []
+        for name, tensor in tensors.items():
+            if (average := self.averages.get(name)) is None:
+                continue
+            value = tensor.detach().to(average.dtype)
+            if not _is_continuous(average):
+                average.copy_(value if skip is None else torch.where(skip > 0, average, value))
+                continue
+            averages, latest = by_dtype.setdefault(average.dtype, ([], []))
+            averages.append(average)
+            latest.append(value)
+            if self.buffers and not isinstance(tensor, nn.Parameter):
+                buffers.append((average, value))
+        for dtype, (averages, latest) in by_dtype.items():
+            if skip is None:
+                get_ema_multi_avg_fn(self.decay)(averages, latest, None)
+                continue
+            share = (1 - skip).to(dtype) * (1 - self.decay)
+            for average, value in zip(averages, latest, strict=True):
+                average.lerp_(value, share)
+        for average, value in buffers:  # the -inf of an attention mask would turn to NaN
+            average.copy_(torch.where(average.isfinite(), average, value))
+        for name in new:
+            value = tensors[name].detach()
+            self.averages[name] = (widened(value) if _is_continuous(value) else value).clone()  # or updates round away
+
+    def _takes(self, tensor: Tensor) -> bool:
+        return _is_continuous(tensor) or (self.buffers and not isinstance(tensor, nn.Parameter))
 
     @contextmanager
-    def applied(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
-        originals = {name: parameters[name].detach().clone() for name in self.averages}
+    def applied(self, covered: Callable[[], Mapping[str, Tensor]]) -> Iterator[None]:
+        """Inside, the model has the averaged values.
+
+        Args:
+            covered: Finds the model's tensors by name. Evaluation may replace a buffer.
+        """
+        tensors = covered()
+        averages = {name: each for name, each in self.averages.items() if _fits(each, tensors.get(name))}
+        originals = {name: tensors[name].detach().clone() for name in averages}
         try:
-            _assign(parameters, self.averages)
+            _assign(tensors, averages)
             yield
         finally:
-            _assign(parameters, originals)
+            _assign(covered(), originals)
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _fits(value: Tensor, tensor: Tensor | None) -> bool:
+    return tensor is not None and value.shape == tensor.shape
 
 
 @torch.no_grad()
-def _assign(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+def _assign(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name, value in values.items():
-        parameters[name].copy_(value)
+        if not _fits(value, tensor := tensors.get(name)) or tensor is None:
+            continue
+        # A constant buffer is not written to: it may be an expanded view, and a write would be taken for the step's.
+        if isinstance(tensor, nn.Parameter) or not torch.equal(tensor, value.to(tensor.dtype)):
+            tensor.copy_(value)

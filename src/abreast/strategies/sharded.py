@@ -207,7 +207,9 @@ class ShardedModel:
                             state[name] = convert(value, new) if fits else value.to(device or new.device)
         if average := self.state.config.average:
             named = self.state.named_parameters()
-            average.averages.update({name: convert(value, named[name]) for name, value in average.averages.items()})
+            for name, value in average.averages.items():  # a buffer's is whole on every rank
+                whole = name not in named and isinstance(value, Tensor)
+                average.averages[name] = value.to(device or self.device) if whole else convert(value, named[name])
 
     # State
 
