@@ -25,6 +25,7 @@ from abreast.storage.remote import without_retries
 
 GRACE = 0.2
 """The seconds that a rank waits for the others, which usually spares a second write."""
+CALLED_OFF = "called-off"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Destination:
         if not (attempts := names(self.folder.emergency / self.token)):
             return ""
         found = names(last := self.folder.emergency / self.token / max(attempts, key=int))
+        if CALLED_OFF in found:
+            self.discard()
+            return ""
         reasons = [last / name for name in found if name.startswith("refused-") and "saved" not in found]
         steps = self.folder.steps()
         text = f"The last finished step could not be saved: {reasons[0].read_bytes().decode()}. " if reasons else ""
@@ -90,6 +94,14 @@ class Election:
 
     def refuse(self, reason: str) -> None:
         self._post(f"refused-{self._rank}", reason.encode(errors="backslashreplace"))
+
+    def call_off(self) -> None:
+        """This rank is about to leave a run that is not to be resumed."""
+        self._post(CALLED_OFF, b"")
+
+    @property
+    def is_called_off(self) -> bool:
+        return CALLED_OFF in names(self._path)
 
     def offer(self, step: int, epoch: int, metrics: dict[str, Any]) -> None:
         """Leaves this rank's share of the epoch's metrics for whoever writes that step."""

@@ -19,12 +19,13 @@ from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, DriftError, NonFiniteError
 from abreast.launcher.process_group import DEFAULT_TIMEOUT
+from abreast.launcher.trials import is_pruning
 from abreast.launcher.unwinding import Stage, interruptible, tell_caller
 from abreast.metrics.collection import MetricCollection
 
 PENDING_SECONDS = 60.0
 """How long another rank waits for rank 0's periodic checkpoint of the same step, before it writes one itself."""
-_CALL_USERS_CODE = ("forward", "_run_piece", "fire")
+_CALL_USERS_CODE = ("forward", "_run_piece", "fire", "calling")
 """Our functions out of which any exception is taken back, since the user's code may raise one there."""
 
 
@@ -64,10 +65,10 @@ class Survivor:
                 yield
         except (NonFiniteError, DriftError):  # the remedy is to go back to an earlier checkpoint
             raise
-        except Exception:
+        except Exception as error:
             if self._at_stake:
                 with suppress(OSError, CheckpointError):  # of the election's own files; the first error matters more
-                    self._save()
+                    self._save(pruned=is_pruning(error))
             raise
         finally:
             if self._at_stake and self.rewind:
@@ -81,8 +82,12 @@ class Survivor:
             return False
         return frame.f_code.co_name in _CALL_USERS_CODE or frame.f_globals["__name__"].startswith("abreast.data.")
 
-    def _save(self) -> None:
+    def _save(self, pruned: bool) -> None:
         election = self._destination.election(self._world.rank, self._world.size)
+        if pruned:  # the other ranks may see only that this one has left
+            election.call_off()
+        if election.is_called_off:
+            return
         if self.rewind is None:
             election.refuse("no process holds the whole model by itself")
             return

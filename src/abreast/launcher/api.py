@@ -17,6 +17,7 @@ from abreast.errors import SetupError, check_count
 from abreast.launcher import early_errors, process_group, slurm
 from abreast.launcher.backend import RankCall, backend_for, backend_named, make_plan
 from abreast.launcher.environment import Cluster, detect, detection_is_on
+from abreast.launcher.guards import watching_guards
 from abreast.launcher.plan import CPU, Devices, Hardware, Plan, parse_devices
 from abreast.launcher.process_group import DEFAULT_TIMEOUT, job
 from abreast.launcher.serialization.sources import note_running_imports
@@ -60,7 +61,7 @@ def launch(
     plan = plan_for(devices, _needs_of(strategy))
     if not plan.starts:
         joined = join(plan, timeout=timeout)
-        with comm.using(joined), comm.watching(joined, working=False):
+        with comm.using(joined), comm.watching(joined, working=False), watching_guards(joined):
             result = fn(*args)
         comm.check_device_results(joined)
         return joined.all_gather_object(result) if joined.size > 1 else [result]
@@ -97,7 +98,7 @@ def _call_and_gather(parts: dict[str, Any]) -> list[Any]:
 
 def _watched(fn: Callable[[dict[str, Any]], Any], parts: dict[str, Any]) -> Any:
     """Names a stall of this rank. The function of a `launch` may compute for as long as it likes."""
-    with comm.watching(world(), working=fn not in (_call, _call_and_gather)):
+    with comm.watching(world(), working=fn not in (_call, _call_and_gather)), watching_guards(world()):
         return fn(parts)
 
 

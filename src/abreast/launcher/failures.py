@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from abreast.errors import CollectiveError, WorkerError
+from abreast.launcher.trials import is_pruning
 
 _HIDDEN = ("abreast.launcher.", "abreast.backends.")
 """The modules whose frames are dropped from the start of a rank's traceback."""
@@ -25,6 +26,8 @@ class Failure(NamedTuple):
     attributes: Sequence[tuple[str, Any]] = ()
     died: bool = False
     """Whether a process died: the rank's own, or one of its loader workers."""
+    pruning: Exception | None = None
+    """Optuna's TrialPruned. It is raised as it is, since Optuna logs its text as the reason."""
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Failure:
@@ -40,7 +43,7 @@ class Failure(NamedTuple):
         if isinstance(error, OSError):
             attributes += [(name, getattr(error, name)) for name in ("errno", "strerror", "filename")]
         text = f"rank {rank} raised {headline}\n\nOn rank {rank}: {lines}"
-        return cls(rank, text, kinds, attributes, died=_is_loaders_death(error))
+        return cls(rank, text, kinds, attributes, _is_loaders_death(error), error if is_pruning(error) else None)
 
     @classmethod
     def of_death(cls, rank: int, status: int) -> Failure:
@@ -54,8 +57,10 @@ class Failure(NamedTuple):
         }.get(name, "")
         return cls(rank, f"rank {rank} was killed by {name}.{hint}", died=True)
 
-    def error(self) -> WorkerError:
+    def error(self) -> Exception:
         """A WorkerError that `except OriginalType` catches too."""
+        if self.pruning is not None:
+            return self.pruning
         error = WorkerError(self.text)
         members = {"__module__": WorkerError.__module__, "__str__": _text, "__reduce__": _reduce}
         for kind in self.kinds:

@@ -48,6 +48,8 @@ class Job:
     nodes: int | None = None
     on_message: Callable[[Any], None] | None = None
     """In a worker, sends a message to the caller."""
+    ask_caller: Callable[[bytes], bytes] | None = None
+    """In a worker, sends a request of trials.py to the caller, and waits for the answer."""
 
     def new_store(self) -> dist.Store:
         """An unused part of the store. All ranks must ask in the same order."""

@@ -11,6 +11,7 @@ import logging.handlers
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import queue
 import shutil
 import signal
 import sys
@@ -37,10 +38,13 @@ from abreast.launcher.serialization import carrier
 from abreast.launcher.serialization.sources import ProgramFinder
 
 RECEIVED = True
-"""The caller's acknowledgement of a payload. Its other messages are a reason to abort, and None to exit."""
+"""The caller's acknowledgement of a payload. It also sends answers as bytes, a reason to abort, and None to exit."""
 
 _unacknowledged: list[serialization.Payload] = []
 """Their files must stay open until the caller has received the descriptors."""
+
+_answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+_asking = threading.Lock()
 
 
 class WorkerSpec(NamedTuple):
@@ -136,7 +140,16 @@ def _send_failure(caller: Channel, failure: Failure, definitions: list[Any]) -> 
         _send(caller, "failure", {"failure": failure}, definitions)
     except Exception:  # the exception's class or attributes cannot be sent
         kinds = [kind for kind in failure.kinds if kind.__module__ == "builtins"]
-        _send(caller, "failure", {"failure": failure._replace(kinds=kinds, attributes=())}, [])
+        _send(caller, "failure", {"failure": failure._replace(kinds=kinds, attributes=(), pruning=None)}, [])
+
+
+def _ask(caller: Channel, request: bytes) -> bytes:
+    """An answer starts with its request's tag, since an interruption may have left an earlier one unread."""
+    with _asking:
+        caller.send(("request", tag := os.urandom(8), request))
+        while not (answer := _answers.get()).startswith(tag):
+            pass
+        return answer.removeprefix(tag)
 
 
 def _flush() -> None:
@@ -153,6 +166,8 @@ def _watch(caller: Channel, folder: str, may_exit: threading.Event) -> None:
                 may_exit.set()
             elif reason is RECEIVED:
                 _unacknowledged.pop().close()
+            elif isinstance(reason, bytes):
+                _answers.put(reason)
             else:
                 for world in list(job.worlds.values()):
                     comm.abort(world, reason)
@@ -172,7 +187,7 @@ def _signals_as_in_caller(catching: bool) -> Iterator[None]:
 def _reset_process(caller: Channel, spec: WorkerSpec) -> None:
     """Undoes the fork server's settings, and forwards warnings and log records to the caller."""
     gc.enable()
-    job.is_worker = True
+    job.is_worker, job.ask_caller = True, lambda request: _ask(caller, request)
     tempfile.tempdir = None
     torch.set_num_threads(spec.threads)
     sys.modules["__main__"] = types.ModuleType("__main__")
@@ -202,7 +217,7 @@ def _reset_process(caller: Channel, spec: WorkerSpec) -> None:
 
 def _disconnect(caller: Channel) -> None:
     caller.close()
-    job.on_message = None
+    job.on_message = job.ask_caller = None
     logging.root.handlers[:] = [handler for handler in logging.root.handlers if not isinstance(handler, _LogForwarder)]
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from abreast import comm
 from abreast.errors import AbreastWarning, CollectiveError, SetupError, WorkerError
-from abreast.launcher import early_errors, process_group, serialization, settings, warm_start
+from abreast.launcher import early_errors, process_group, serialization, settings, trials, warm_start
 from abreast.launcher.backend import RankCall, backend_for
 from abreast.launcher.environment import Cluster
 from abreast.launcher.failures import Failure, cause_among
@@ -59,11 +59,12 @@ def run_in_workers(plan: Plan, task: RankCall, restarts: int) -> list[Any]:
 def _run_attempts(
     specs: Sequence[WorkerSpec], payload: serialization.Payload, task: RankCall, restarts: int
 ) -> list[Any]:
-    catching = specs[0].catching
+    catching, reports = specs[0].catching, dict[Any, Any]()
     with catching_signals() as signals:
         for attempt in range(restarts + 1):
             payload.refill()
             group = WorkerGroup([spec._replace(restarts=attempt) for spec in specs], payload, task.on_message)
+            group.on_request = trials.Dispatcher(reports).answer_worker
             # Either frees the serialized copy of the model.
             group.on_loaded = payload.close if attempt == restarts else payload.release
             group.run(signals)
@@ -129,6 +130,7 @@ class WorkerGroup:
         self._failed_at: float | None = None
         self._stages: dict[int, tuple[Stage, float]] = {}  # what workers told last, and when
         self.on_loaded: Callable[[], None] = lambda: None
+        self.on_request: Callable[[bytes], bytes]
         self.results: dict[int, list[Any]] = {}
         self.failures: list[Failure] = []
         self.interrupted = 0
@@ -287,6 +289,10 @@ class WorkerGroup:
             elif self._on_message is not None:
                 with comm.watching(self._loggers):  # while one is stuck, the workers' warnings are not read
                     self._on_message(message)
+        elif kind == "request":
+            answer = details[0] + self.on_request(details[1])
+            with contextlib.suppress(OSError):
+                self._channels[index].send(answer)
         elif kind == "warning":
             self._warn(*details)
         elif kind == "log":

@@ -12,7 +12,7 @@ from abreast.backends.threads.replicas import replicate
 from abreast.backends.threads.transport import thread_worlds
 from abreast.comm import World
 from abreast.errors import SetupError
-from abreast.launcher import process_group
+from abreast.launcher import process_group, trials
 from abreast.launcher.backend import Backend, RankCall, find_rank
 from abreast.launcher.failures import Failure, cause_among
 from abreast.launcher.plan import Plan, Request
@@ -39,6 +39,10 @@ class ThreadsBackend(Backend):
 
     def run_ranks(self, plan: Plan, task: RankCall) -> dict[int, Any]:
         """The first rank runs in the calling thread, on the caller's own parts. The others run on copies."""
+        with trials.shared_by_threads() as dispatcher:
+            return self._run_threads(plan, task, dispatcher)
+
+    def _run_threads(self, plan: Plan, task: RankCall, dispatcher: trials.Dispatcher) -> dict[int, Any]:
         worlds = self.worlds(plan, task.timeout)
         replicas = [task.parts, *(replicate(task.parts, task.shared) for _ in worlds[1:])]
         results: dict[int, Any] = {world.rank: None for world in worlds}
@@ -48,7 +52,7 @@ class ThreadsBackend(Backend):
 
         def deliver(message: Any) -> None:
             if task.on_message is not None:
-                with one_at_a_time:
+                with one_at_a_time, trials.dispatching(None):  # loggers are the caller's
                     task.on_message(message)
 
         def run(index: int) -> None:
@@ -59,7 +63,7 @@ class ThreadsBackend(Backend):
                 self.pin(world.device)
                 # On autograd's own threads, a backward pass would see another rank's world and default device.
                 backward_here = torch.autograd.set_multithreading_enabled(False)
-                with backward_here, comm.using(world), torch.set_grad_enabled(grad):
+                with backward_here, comm.using(world), torch.set_grad_enabled(grad), trials.dispatching(dispatcher):
                     results[world.rank] = task.fn(replicas[index])
                 comm.announce_finished(world)
             except BaseException as error:

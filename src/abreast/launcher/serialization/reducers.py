@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from abreast import _torch
+from abreast.launcher import trials
 from abreast.launcher.process_group import job
 from abreast.launcher.serialization import hugging_face
 from abreast.launcher.serialization.origins import is_named, is_users, namespace
@@ -85,7 +86,7 @@ def reduction(obj: Any) -> tuple[Any, ...] | None:
         return _blank, (kind,), *obj.__reduce_ex__(5)[2:]
     elif _loops_on_load(kind):
         return with_attributes(obj, {})
-    return hugging_face.reduction(obj)
+    return trials.reduction(obj) or hugging_face.reduction(obj)
 
 
 _weakly_held: list[Any] = []
