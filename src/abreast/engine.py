@@ -27,7 +27,7 @@ from abreast.optim.averaging import EMA
 from abreast.optim.clipping import clip_gradients
 from abreast.optim.closure import step_with_closure
 from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
-from abreast.optim.schedules import OnMetric, PerEpoch, after_step
+from abreast.optim.schedules import after_epoch, after_row, after_step, before_epoch
 from abreast.output import BatchLoss, Output, checked_loss, here
 from abreast.patterns import Patterns
 from abreast.precision import Precision
@@ -201,7 +201,7 @@ class Engine:
         if keep_outputs and state.config.execution == "cuda-graph":
             raise SetupError('A replayed graph keeps no outputs. Use execution="no-read", or `predict` in a callback.')
         number, began = self._data.step_of(batch), self.timer.start()
-        stepped, pieces, first = False, batch, None
+        stepped, pieces, first = list[Task](), batch, None
         due = [task for task in state.tasks if (number + 1) % task.every == 0]
         result = deferred.result(batch.size) if deferred and due else Result(batch.size)
         with self._rng():
@@ -214,19 +214,19 @@ class Engine:
                     deferred.prepare(task)
                     stats = self._run_update(work)
                     self.undo.changing(task)
+                    state.update_average([task], stats.skip)
                     self._data.read_ahead()
                     deferred.append(work, stats, result)
                 else:
                     stats = self._run_update(work)
-                    stepped |= self._conclude(work, stats, result)
+                    stepped += [task] if self._conclude(work, stats, result) else []
                     first = first or stats
                     self.undo.changing(task)
                     pieces = work.batch  # smaller ones, if memory ran out
                 if keep_outputs:
                     whole = outputs.whole_output(stats.kept, self._mesh.data, self._layouts.setdefault(task.name, {}))
                     result.outputs = {**(result.outputs or {}), task.name: whole} if task.name else whole
-        if stepped and state.config.average:
-            state.config.average.update(state.named_parameters())
+        state.update_average(stepped)
         if deferred and not due:
             deferred.read()  # so that the total has the earlier batches
         if not (deferred and due):
@@ -591,6 +591,8 @@ class Engine:
             self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
         self.length(data)
         self._find_tensors()
+        for schedule in self.state.schedules.values():
+            before_epoch(schedule)
         with comm.watching(self.world, working=False):
             while True:
                 with self._rng():
@@ -613,8 +615,7 @@ class Engine:
         """Steps each `OnMetric` scheduler whose metric is a key of `values`, with that value."""
         self._catch_up()
         for schedule in self.state.schedules.values():
-            if isinstance(schedule, OnMetric) and schedule.metric in values:
-                schedule.scheduler.step(values[schedule.metric])
+            after_row(schedule, values)
 
     def _end_epoch(self) -> None:
         state = self.state
@@ -626,9 +627,7 @@ class Engine:
         if not state.means.sums and self._log_names:
             self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
         for name, schedule in state.schedules.items():
-            if isinstance(schedule, PerEpoch) and state.means.sums.keys() & {"loss", f"{name}/loss"}:
-                after_step(schedule)  # if its steps came before a resume, the scheduler would warn that it saw none
-                schedule.scheduler.step()
+            after_epoch(schedule, stepped=bool(state.means.sums.keys() & {"loss", f"{name}/loss"}))
         self._data.next_epoch()
         self._reset_epoch()
 
@@ -691,9 +690,9 @@ class Engine:
         if not average:
             self.state.model.load_weights(weights, self._strategy.shard)
             return
-        for name, value in self._averages().items():
-            if name in weights:
-                value.copy_(self._strategy.shard(weights[name], value))
+        averages = self.state.config.average.averages if self.state.config.average else {}
+        for name in filter(weights.__contains__, list(averages)):  # a buffer may have had another shape
+            averages[name] = self._strategy.shard(weights[name], averages[name]).to(averages[name], copy=True)
 
     def _averages(self) -> dict[str, Tensor]:
         return dict(self.state.config.average.averages) if self.state.config.average else {}

@@ -28,7 +28,7 @@ from abreast.engine import Engine
 from abreast.errors import OWN_SCORE, CheckpointError, SetupError
 from abreast.goal import Goal, TokenCheck
 from abreast.history import set_apart
-from abreast.launcher import attempt, catching_signals
+from abreast.launcher import attempt, catching_signals, watching_guards
 from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import OnMetric, rates_of
 from abreast.output import CALLBACKS
@@ -95,6 +95,7 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
     """Runs the call on this rank, and fills in its outcome. Only `fit` changes the state."""
     with ExitStack() as stack:
         stack.enter_context(comm.using(world))
+        stack.enter_context(watching_guards(world))
         stack.enter_context(preserved(world.device))
         stack.enter_context(collecting_after(2 * sum(1 for _ in state.module.parameters())))
         if call.stage != "fit":
@@ -111,6 +112,8 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         loop = Loop(call, engine, deliver if world.is_main else None)
         stack.callback(loop.close)
         loop.fire("setup", call.stage)
+        if loop.flags.pruning:
+            raise loop.flags.pruning
         loop.run.is_set_up = True
         if call.stage == "fit":
             loop.fit()
@@ -126,6 +129,7 @@ class Loop:
         self.call, self.engine, self.state, self.world = call, engine, engine.state, engine.world
         self.listening = call.listening
         self.flags, self.token_check = SyncFlags(self.world), TokenCheck(call.goal, engine)
+        deliver = deliver and partial(self.flags.calling, deliver)
         self.records = RecordBuffer(self.state, call.listening, deliver, wants_tokens=call.goal.tokens is not None)
         run_dir = self.state.config.run_dir
         self.checkpoints = None
@@ -156,7 +160,7 @@ class Loop:
         if rewind:
             rewind.entering(event)
         for callback in self.hooks[event]:
-            getattr(callback, event)(self.run, *arguments)
+            self.flags.calling(getattr(callback, event), self.run, *arguments)
         if rewind:
             rewind.leaving()
 
@@ -167,6 +171,8 @@ class Loop:
                 stack.callback(self.checkpoints.close, at_once=ends_at_once(sys.exc_info()[1]))
             with self.call.ending() if self.run.status != "running" and not sys.exc_info()[1] else nullcontext():
                 self.fire("teardown", self.call.stage)
+        if self.flags.pruning and not sys.exc_info()[1]:  # it came after the last exchange
+            raise self.flags.pruning
 
     # Training
 

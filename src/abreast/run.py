@@ -15,6 +15,7 @@ from abreast.comm import World
 from abreast.engine import Engine
 from abreast.errors import CheckpointError, SetupError, check_count, unknown_name
 from abreast.history import set_apart
+from abreast.launcher import is_pruning
 from abreast.media import close_figure, image_fields, text_fields
 from abreast.state import TrainState
 from abreast.stats import Result
@@ -192,15 +193,28 @@ class SyncFlags:
         self.stop_reason = ""
         self.stop = self.save = False
         self.signal = 0
+        self.pruning: Exception | None = None
+
+    def calling(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Calls a hook or the loggers. Optuna's TrialPruned is kept until all ranks can raise it together."""
+        try:
+            function(*arguments)
+        except Exception as error:
+            if self._world.size == 1 or not is_pruning(error):
+                raise
+            self.pruning = self.pruning or error
 
     def local(self) -> tuple[bool, ...]:
         received = self.received_signal()
-        return self.stop_asked, self.save_asked, *(received == number for number in SIGNALS)
+        return self.stop_asked, self.save_asked, bool(self.pruning), *(received == number for number in SIGNALS)
 
     def accept(self, flags: Sequence[bool]) -> None:
         """Takes, for each flag of `local`, whether any rank set it."""
         if any(flags):
-            stop, save, *signals = flags
+            stop, save, pruned, *signals = flags
+            if pruned:
+                first = next(filter(None, self._world.all_gather_object(self.pruning)))
+                raise self.pruning or first
             self.stop |= stop
             self.save |= save
             self.save_asked &= not save

@@ -17,7 +17,7 @@ from abreast.errors import SetupError
 from abreast.metrics.collection import MetricCollection
 from abreast.optim import fused
 from abreast.optim.gradients import gradients_of, multiply
-from abreast.optim.schedules import OnMetric, PerEpoch, after_step, bare, rates_of
+from abreast.optim.schedules import after_step, bare, follows_steps, load_scheduler, rates_of, save_scheduler
 from abreast.runtime import Number
 from abreast.state import TrainState
 from abreast.stats import Result, StepStats
@@ -38,13 +38,13 @@ def check(state: TrainState, strategy: Strategy) -> None:
     """Refuses what needs the host's decision in every step."""
     config, optimizers, name = state.config, state.optimizers.values(), strategy.needs.name
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    schedulers = map(bare, state.schedules.values())
+    schedulers = list(map(bare, state.schedules.values()))
     obstacles = {
         "an optimizer other than torch's Adam, AdamW and SGD": any(type(o) not in fused.KINDS for o in optimizers),
         "amsgrad or dampening": any(group.get("amsgrad") or group.get("dampening") for group in groups),
         "a scheduler that cycles the momentum": any(getattr(s, "cycle_momentum", False) for s in schedulers),
+        "a scheduler of more than the rate": any(getattr(s, "param_group_field", "lr") != "lr" for s in schedulers),
         "a step for each optimizer": len(state.tasks) > 1,
-        "`average`": config.average is not None,
         'micro_batch_size="auto"': config.auto_size,
         f"strategy {name!r}": name != "ddp",
         "a strategy with its own `reduce`": type(strategy).reduce is not DDP.reduce,
@@ -236,9 +236,9 @@ class DeferredSteps:
 def _coming_rates(optimizer: Optimizer, schedule: Any) -> list[list[float]]:
     """Each group's rate for the next `WINDOW` steps that are not skipped."""
     rows = [[float(group["lr"]) for group in optimizer.param_groups]]
-    if schedule is None or isinstance(schedule, (PerEpoch, OnMetric)):
+    if schedule is None or not follows_steps(schedule):
         return rows * WINDOW
-    state, groups = copy.deepcopy(schedule.state_dict()), [dict(group) for group in optimizer.param_groups]
+    state, groups = copy.deepcopy(save_scheduler(bare(schedule))), [dict(group) for group in optimizer.param_groups]
     try:
         while len(rows) < WINDOW:
             after_step(schedule)
@@ -246,7 +246,7 @@ def _coming_rates(optimizer: Optimizer, schedule: Any) -> list[list[float]]:
     except (ValueError, IndexError, ZeroDivisionError):  # the schedule ends with the run
         rows += [rows[-1]] * (WINDOW - len(rows))
     finally:
-        schedule.load_state_dict(state)
+        load_scheduler(bare(schedule), state)
         for group, before in zip(optimizer.param_groups, groups, strict=True):
             group.update(before)
     return rows

@@ -19,7 +19,7 @@ from abreast.data.pieces import Batch
 from abreast.data.transfer import to_device
 from abreast.engine import Engine
 from abreast.optim.gradients import gradients_of, parameters_of
-from abreast.optim.schedules import OnMetric, PerEpoch
+from abreast.optim.schedules import after_epoch, after_step, before_epoch
 from abreast.output import BUILDING, TRAINING, Position, checked_loss, here
 from abreast.precision import cast_floats
 from abreast.rng import seed_all
@@ -96,8 +96,8 @@ def _batches(trial: Trial) -> Generator[Batch, None, None]:
             yield from feed.batches(state.epoch, micro_batch_size=lambda: None)
             state.epoch += 1
             for schedule in state.schedules.values():
-                if isinstance(schedule, PerEpoch):
-                    schedule.scheduler.step()
+                after_epoch(schedule, stepped=True)
+                before_epoch(schedule)
 
 
 def _update(trial: Trial, task: Task, batch: Batch) -> float:
@@ -132,8 +132,7 @@ def _update(trial: Trial, task: Task, batch: Batch) -> float:
         optimizer.step(closure) if task.needs_closure else optimizer.step()  # type: ignore[arg-type]
     move_once()
     for name in task.optimizers.keys() & state.schedules.keys():
-        if not isinstance(schedule := state.schedules[name], (PerEpoch, OnMetric)):
-            schedule.step()
+        after_step(state.schedules[name])
     return float(loss)
 
 
