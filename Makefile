@@ -70,8 +70,10 @@ bench: .venv/.dev
 	$(BIN)/pip install -q --no-compile '$(TORCH)' scikit-learn -e .
 	touch $@
 
-# uv installs these in a fraction of pip's time.
+# uv installs these in a fraction of pip's time. Only timm's schedulers are tested, and the rest needs torchvision, so it
+# is kept where nothing else finds it.
 .venv/.dev: .venv/.demo requirements-dev.txt
 	$(BIN)/pip install -q -c requirements-dev.txt uv
 	$(BIN)/uv pip install -q --python .venv '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/uv pip install -q --python .venv --no-deps --target .venv/timm-alone timm==1.0.32
 	touch $@
