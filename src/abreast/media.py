@@ -17,7 +17,7 @@ MAX_TEXT = 100_000
 MAX_PIXELS = 4096 * 4096
 MAX_BATCH = 1024
 CHANNELS = (1, 3, 4)
-GAP, GAP_SHADE = 2, 128  # between the images of a grid; grey shows against both black and white backgrounds
+GAP = 2  # white pixels between the images of a grid
 
 
 def text_fields(name: str, text: str) -> dict[str, Any]:
@@ -181,7 +181,7 @@ def _scaled(values: np.ndarray) -> tuple[np.ndarray, float, float]:
 def _grid(pixels: np.ndarray) -> np.ndarray:
     count, height, width, channels = pixels.shape
     columns, *size = _grid_shape(count, height, width)
-    grid = np.full((*size, channels), GAP_SHADE, np.uint8)
+    grid = np.full((*size, channels), 255, np.uint8)
     for index, image in enumerate(pixels):
         top, left = index // columns * (height + GAP), index % columns * (width + GAP)
         grid[top : top + height, left : left + width] = image

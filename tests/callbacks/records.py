@@ -1,9 +1,14 @@
 """Records as a fit makes them, for testing what reads them without training."""
 
+import base64
+import io
 import json
+
+import numpy
 
 from abreast.callbacks import Logger
 from abreast.callbacks.logger_group import LoggerGroup
+from abreast.media import image_fields
 
 BEGINNING = 1_800_000_000.0
 
@@ -31,6 +36,18 @@ def fit(first, last, *, batches=4, pace=1.0, run_dir=None, end=True, **changes):
         if batch + 1 == batches:
             records.append(record("epoch", step, epoch, step * pace, values={"loss": 1 / step, "val_loss": 2 / step}))
     return [*records, record("end", last, last // batches, last * pace, status="finished")] if end else records
+
+
+def picture(step, name="samples", shade=None):
+    """The record of a grey image of 2 by 3 pixels. Its shade is its step, unless one is given."""
+    return record("image", step, **image_fields(name, numpy.full((2, 3), step if shade is None else shade, "uint8")))
+
+
+def pixels(png):
+    """Decodes a PNG file that is given as bytes or in base64."""
+    from PIL import Image
+
+    return numpy.asarray(Image.open(io.BytesIO(base64.b64decode(png) if isinstance(png, str) else png)))
 
 
 def play(records, *loggers, run_dir=None, progress=False):

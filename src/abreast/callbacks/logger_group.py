@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import json
+import mmap
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from abreast.callbacks.base import Logger, Record
-from abreast.callbacks.loggers.files import FileLogger, Given, is_superseded
+from abreast.callbacks.loggers.csv import CSVLogger
+from abreast.callbacks.loggers.files import FileLogger, Given, is_superseded, lines_backwards
 from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
+from abreast.callbacks.loggers.media import media_kind
 from abreast.checkpoint.manager import SAVING
 from abreast.errors import AbreastWarning
 from abreast.run import IN_ORDER
 from abreast.storage.claims import Claim
 from abreast.storage.mirror import upload_now
 from abreast.storage.paths import as_location
-
-TAIL_BYTES = 1 << 20
 
 
 class LoggerGroup:
@@ -40,6 +42,7 @@ class LoggerGroup:
         elif run_dir is not None:
             self._own_log = JSONLinesLogger()
             self._loggers.insert(0, self._own_log)
+        self._drops_media = all(type(logger) is CSVLogger for logger in self._loggers)
         if progress:
             from abreast.callbacks.progress import Progress  # imports tqdm
 
@@ -48,6 +51,7 @@ class LoggerGroup:
         self._open: list[Logger] = []
         self._started = False
         self._last = (0, 0)
+        self._media_step, self._media_names = 0, Counter[tuple[str, str]]()
 
     def deliver(self, records: Sequence[Record]) -> None:
         """Logs and flushes the records. A "start" record closes the loggers and opens them again."""
@@ -78,6 +82,7 @@ class LoggerGroup:
         undelivered = start.pop("undelivered", ())
         self.close()
         self._started, self._open = True, list(self._loggers)
+        self._media_names.clear()
         self._each(lambda logger: logger.open(start))
         if undelivered and (last := self._last if start["restarted"] else self._last_in_file()) is not None:
             self._log([each for each in undelivered if _place(each) > last and not is_superseded(each, start)])
@@ -87,16 +92,15 @@ class LoggerGroup:
         path = self._own_log.local_path if self._own_log else None
         if path is None or not path.is_file() or not path.stat().st_size:
             return None
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - TAIL_BYTES))
-            lines = file.read().splitlines()
-        for line in reversed(lines):
-            with suppress(ValueError, KeyError, TypeError):  # a line that is cut off, or a record of another kind
-                return _place(json.loads(line))
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            for _, line in lines_backwards(text):
+                with suppress(ValueError, KeyError, TypeError, RecursionError):  # damaged, or of another kind
+                    return _place(json.loads(line))
         return 0, 0
 
     def _log(self, records: Sequence[Record]) -> None:
         self._last = next((_place(each) for each in reversed(records) if each["kind"] in IN_ORDER), self._last)
+        records = [self._with_own_name(each) if media_kind(each) in ("image", "text") else each for each in records]
 
         def log(logger: Logger) -> None:
             for record in records:
@@ -104,6 +108,22 @@ class LoggerGroup:
             logger.flush()
 
         self._each(log)
+
+    def _with_own_name(self, record: Record) -> Record:
+        """Numbers an image or a text whose name this step has used, since a tracker keeps one for a name and step."""
+        if self._drops_media:
+            self._drops_media = False
+            text = "No logger keeps images and texts. Give the Trainer a run_dir, or a logger such as MLflowLogger."
+            warnings.warn(text, AbreastWarning, stacklevel=2)
+        used, kind, name = self._media_names, record["kind"], record["name"]
+        if record["step"] != self._media_step:
+            self._media_step = record["step"]
+            used.clear()
+        while (kind, name) in used:
+            used[kind, record["name"]] += 1
+            name = f"{record['name']}/{used[kind, record['name']]}"
+        used[kind, name] = 1
+        return {**record, "name": name}
 
     def _each(self, action: Callable[[Logger], None]) -> None:
         for logger in tuple(self._open):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
@@ -97,14 +97,21 @@ def is_superseded(record: Record, start: Record) -> bool:
     return record["kind"] == "epoch" and record["epoch"] >= start["epoch"]
 
 
+def lines_backwards(text: mmap.mmap, top: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each line after the offset `top`, with the offset at which it begins."""
+    end = len(text)
+    while end > top:
+        begin = text.rfind(b"\n", 0, end - 1) + 1
+        yield begin, text[begin:end]
+        end = begin
+
+
 def _lines_to_keep(path: Path, start: Record, parse: Callable[[bytes], Record], header: bool) -> tuple[int, bytes]:
     """The length of the unchanged prefix, and the lines kept after it. Steps never decrease, so it reads backwards."""
     kept: list[bytes] = []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         end, top = len(text), text.find(b"\n") + 1 if header else 0
-        while end > top:
-            begin = text.rfind(b"\n", 0, end - 1) + 1
-            line = text[begin:end]
+        for begin, line in lines_backwards(text, top):
             with suppress(Exception):  # a truncated line can raise anything in a parser
                 record = parse(line)
                 if record["step"] < start["step"] and line.endswith(b"\n"):

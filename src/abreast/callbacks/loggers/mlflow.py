@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from abreast.callbacks.base import Logger, Record
+from abreast.callbacks.loggers.media import media_kind, pil_image_of, safe_path
 from abreast.callbacks.loggers.scalars import scalars, unsent
 from abreast.history import require
 from abreast.storage.paths import Content, as_location, put
 
-MAX_BATCH = 1000  # MLflow's limit
+MAX_BATCH, MAX_PARAMS = 1000, 100  # MLflow's limits on one call
+MAX_WAITING = 64  # images and texts, which wait in memory for a slow server
 
 
 class MLflowLogger(Logger):
-    """Logs scalars to an MLflow run, which a resumed fit continues. Needs `pip install 'abreast[mlflow]'`.
+    """Logs scalars, images, texts and hyperparameters to MLflow. Needs the extra `mlflow`.
+
+    A resumed fit continues the same MLflow run.
 
     Args:
         experiment: The experiment's name. It is created if it does not exist. By default it is the one that
@@ -61,7 +65,11 @@ class MLflowLogger(Logger):
                 put(id_file, Content.of(f"{self.run_id}\n".encode()))
         self._id = self.run_id
         self._client.update_run(self._id, status="RUNNING")
-        self._sent = {last.key: last.step for last in self._client.get_run(self._id).data.to_proto().metrics}
+        data = self._client.get_run(self._id).data
+        self._sent = {last.key: last.step for last in data.to_proto().metrics}
+        self._sent_params: dict[str, str] = dict(data.params)
+        self._sent_images: dict[str, int] | None = None
+        self._media: deque[Future[None]] = deque(maxlen=MAX_WAITING)
         self._status = "FAILED"
         self._queue: deque[Any] = deque()
         self._futures: deque[Future[None]] = deque()
@@ -94,6 +102,38 @@ class MLflowLogger(Logger):
         values = {_key(name): value for name, value in scalars(record).items()}
         for key, value in unsent(values, record["step"], self._sent).items():
             self._queue.append(self._metric(key, float(value), int(record["time"] * 1000), record["step"]))
+        if kind := media_kind(record):
+            senders = {"image": self._send_image, "text": self._send_text, "hyperparameters": self._send_params}
+            self._submit(senders[kind], record)
+
+    def _submit(self, send: Callable[[Record], None], record: Record) -> None:
+        assert self._sender is not None
+        if len(self._media) == MAX_WAITING:
+            self._media[0].result()
+        self._media.append(self._sender.submit(send, record))
+        self._futures.append(self._media[-1])
+
+    def _send_image(self, record: Record) -> None:
+        if self._sent_images is None:  # not before, since a run without images may have no place for artifacts
+            self._sent_images = _last_steps(each.path for each in self._client.list_artifacts(self._id, "images"))
+        fresh = unsent({safe_path(record["name"]): pil_image_of(record)}, record["step"], self._sent_images)
+        for key, image in fresh.items():
+            time = int(record["time"] * 1000)
+            self._client.log_image(self._id, image, key=key, step=record["step"], timestamp=time, synchronous=True)
+
+    def _send_text(self, record: Record) -> None:
+        self._client.log_text(self._id, record["text"], f"text/{safe_path(record['name'])}/{record['step']:08}.txt")
+
+    def _send_params(self, record: Record) -> None:
+        from mlflow.entities import Param
+
+        fresh = []
+        for name, value in record["params"].items():
+            if key := _param_key(_key(str(name))[:220], str(value), record["step"], self._sent_params):
+                self._sent_params[key] = str(value)
+                fresh.append(Param(key, str(value)))
+        for first in range(0, len(fresh), MAX_PARAMS):
+            self._client.log_batch(self._id, params=fresh[first : first + MAX_PARAMS], synchronous=True)
 
     def flush(self) -> None:
         assert self._sender is not None
@@ -115,6 +155,24 @@ class MLflowLogger(Logger):
             finally:
                 sender.shutdown(wait=False, cancel_futures=True)
             self._client.set_terminated(self._id, self._status)
+
+
+def _last_steps(files: Iterable[str]) -> dict[str, int]:
+    """The last step of each image. MLflow keeps the key and the step in the file's name, in one of two spellings."""
+    found = filter(None, (re.match(r"images/(.*?)[+%]step[+%](\d+)[+%]", name) for name in files))
+    return dict(sorted((re.sub("[~#]", "/", each[1]), int(each[2])) for each in found))
+
+
+def _param_key(name: str, value: str, step: int, sent: Mapping[str, str]) -> str | None:
+    """MLflow never changes a parameter, so a new value needs a new key. None if the value is the latest already."""
+    if name not in sent:
+        return name
+    prefix = f"{name} from step "
+    changes = [key for key in sent if key.startswith(prefix)]
+    if sent[max(changes, key=lambda key: [*map(int, re.findall(r"\d+", key))], default=name)] == value:
+        return None
+    keys = (f"{prefix}{step}" + (f".{again}" if again else "") for again in range(len(changes) + 1))
+    return next(key for key in keys if key not in sent)
 
 
 def _key(name: str) -> str:

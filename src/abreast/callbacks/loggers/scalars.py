@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from numbers import Real
+from typing import TypeVar
 
 from abreast.callbacks.base import Record
 from abreast.history import without_matrices
+
+T = TypeVar("T")
 
 
 def scalars(record: Record) -> dict[str, float]:
@@ -25,7 +28,7 @@ def token_total(record: Record) -> dict[str, float]:
     return {} if total is None else {"total/tokens": total}
 
 
-def unsent(values: dict[str, float], step: int, sent: dict[str, int]) -> dict[str, float]:
+def unsent(values: dict[str, T], step: int, sent: dict[str, int]) -> dict[str, T]:
     """The values not yet sent for `step` or a later one. Updates `sent`, the last step of each name."""
     fresh = {name: value for name, value in values.items() if sent.get(name, -1) < step}
     sent.update(dict.fromkeys(fresh, step))

@@ -10,7 +10,9 @@ from typing import Any
 
 from abreast.callbacks.base import Logger, Record
 from abreast.callbacks.formatting import printable
+from abreast.callbacks.loggers.media import escaped, media_kind, pil_image_of, safe_path
 from abreast.callbacks.loggers.scalars import scalars, unsent
+from abreast.callbacks.loggers.uploads import Uploads
 from abreast.history import require
 from abreast.storage.mirror import Mirror, complete_uploads
 from abreast.storage.paths import as_location, is_bucket, names
@@ -19,7 +21,7 @@ STATE = "wandb-run.json"
 
 
 class WandbLogger(Logger):
-    """Logs scalars and histograms to Weights & Biases. Needs `pip install 'abreast[wandb]'`.
+    """Logs scalars, histograms, images, texts and hyperparameters to Weights & Biases. Needs the extra `wandb`.
 
     The run is offline unless `mode` or WANDB_MODE says otherwise. A resumed fit keeps the run's id, so `wandb sync`
     joins its parts.
@@ -60,23 +62,36 @@ class WandbLogger(Logger):
             options.setdefault("id", self._state["id"])
             if not options.keys() & {"fork_from", "resume_from"}:  # else `wandb sync` would replace the earlier parts
                 options.setdefault("resume", "allow")
-        self._run, self._histogram = wandb.init(**options), wandb.Histogram
+        self._run = wandb.init(**options)
+        self._media_uploads: Uploads | None = None
         self._state["id"] = self._run.id
         if bucket and self._run.offline:  # W&B writes to its default folder, which may not outlive the machine
             for earlier in names(bucket / "wandb"):
                 complete_uploads(bucket / "wandb" / earlier)
             file = Path(self._run.settings.sync_file)
             self._uploads.enter_context(closing(Mirror(bucket / "wandb" / file.parent.name / file.name, file)))
+            media = Uploads(Path(self._run.dir), bucket / "wandb" / file.parent.name / Path(self._run.dir).name)
+            self._media_uploads = self._uploads.enter_context(closing(media))
         self._rows: dict[int, dict[str, Any]] = {}
         self._exit_code = 1
         self._save_state()
 
     def log(self, record: Record) -> None:
+        import wandb
+
         if record["kind"] == "end":
             self._exit_code = int(record["status"] == "interrupted")
         values: dict[str, Any] = {printable(name): value for name, value in scalars(record).items()}
         if record["kind"] == "histogram":
-            values[printable(record["name"])] = self._histogram(np_histogram=(record["counts"], record["edges"]))
+            values[printable(record["name"])] = wandb.Histogram(np_histogram=(record["counts"], record["edges"]))
+        elif (kind := media_kind(record)) == "image":  # W&B makes a file's name of the key
+            image = wandb.Image(pil_image_of(record), caption=printable(record["name"]))
+            values[f"image/{safe_path(record['name'])}"] = image
+        elif kind == "text":
+            values[f"text/{safe_path(record['name'])}"] = wandb.Html(_page(record["text"]), inject=False)
+        elif kind == "hyperparameters":
+            config = {printable(name): _inert(value) for name, value in record["params"].items()}
+            self._run.config.update(config, allow_val_change=True)
         if fresh := unsent(values, record["step"], self._state["sent"]):
             self._rows.setdefault(record["step"], {}).update(fresh)
 
@@ -86,6 +101,9 @@ class WandbLogger(Logger):
             self._save_state()  # first, so that a kill between the two repeats no step
         for step, row in rows.items():
             self._run.log(row, step=step)
+            if self._media_uploads:  # `wandb sync` needs the files that the row names
+                for media in (value for value in row.values() if hasattr(value, "bind_to_run") and value.is_bound()):
+                    self._media_uploads.add(Path(media.to_json(self._run)["path"]).as_posix())
 
     def _save_state(self) -> None:
         if self._state_file:
@@ -99,3 +117,12 @@ class WandbLogger(Logger):
         with self._uploads:
             if run is not None:
                 run.finish(exit_code=self._exit_code)
+
+
+def _page(text: str) -> str:
+    return f'<!doctype html><meta charset="utf-8"><pre style="white-space:pre-wrap">\n{escaped(text)}</pre>'
+
+
+def _inert(value: object) -> object:
+    """W&B would take such text for the address of an artifact, and fetch it."""
+    return repr(value) if isinstance(value, str) and value.startswith("wandb-artifact://") else value
