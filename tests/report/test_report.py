@@ -1,7 +1,6 @@
 import json
 import math
 import re
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy
@@ -11,35 +10,9 @@ from abreast.callbacks.summary import summarise
 from abreast.cli import main
 from abreast.report.charts import POINTS, downsample
 from abreast.report.reading import Curve, RunLog
-from tests.callbacks.records import fit, play, record, start
+from tests.callbacks.records import fit, record, start
 from tests.callbacks.test_summary import rank
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.words = [], []
-        self.source = path.read_text("utf-8")
-        self.feed(self.source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.words.append(data)
-
-    def all(self, tag, attribute):
-        return [found.get(attribute) for name, found in self.tags if name == tag]
-
-
-def write(folder, records):
-    play([{**one, "run_dir": str(folder)} if one["kind"] == "start" else one for one in records], run_dir=folder)
-    return folder
-
-
-def report(folder):
-    assert main(["report", str(folder)]) == 0
-    return Page(folder / "report.html")
+from tests.report.pages import Page, report, write
 
 
 def matrix(name, labels, value=lambda row, column: 10 * row + column + 100):
@@ -52,6 +25,8 @@ def full_run(word="plain"):
         *fit(0, 8, plan=word, end=False),
         record("grad_norm", 8, values={word: 2.0}),
         record(word, 8, values={word: 2.0}),
+        record("text", 8, name=word, text=word),
+        record("hyperparameters", 8, params={word: word}),
         record("event", 8, name=word, message=word),
         record("validation", 9, values=values),
         record("summary", 9, **{**summarise([rank(data=1, compute=3), rank(data=1, exchange=3)]), "advice": word}),
@@ -80,7 +55,7 @@ def test_a_log_of_format_1_opens_for_ever(tmp_path):
     assert log.matrices["confusion"].rows == [[1, 6, 0], [0, 2, 2], [1, 2, 2]]
     assert [name for _, name, _ in log.events] == ["skip", "checkpoint", "resume", "checkpoint"]
     assert main(["report", str(path), "-o", str(tmp_path)]) == 0
-    assert "Over 2 fits. The last one:" in Page(tmp_path / "report.html").words
+    assert "Over 2 fits. The last one:" in Page((tmp_path / "report.html").read_text("utf-8")).words
 
 
 def test_a_curve_is_drawn_where_its_axes_say(tmp_path):
@@ -107,7 +82,7 @@ def test_compares_runs_whose_folders_have_one_name(tmp_path, monkeypatch, capsys
     runs = [write(tmp_path / "a" / "run", fit(0, 8)), write(tmp_path / "b" / "run", full_run())]
     assert main(["report", *map(str, runs), "a/run"]) == 0
     assert capsys.readouterr().out == "report.html\n"
-    page = Page(tmp_path / "report.html")
+    page = Page((tmp_path / "report.html").read_text("utf-8"))
     assert {"2 runs compared", "a/run val_loss", "b/run val_loss"} <= set(page.words)
 
 

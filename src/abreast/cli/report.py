@@ -13,7 +13,7 @@ from abreast.storage.paths import Content, as_location, reach, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The page holds curves, confusion matrices, the time split and events, and needs no other file."
+    parser.epilog = "The page holds curves, hyperparameters, images, texts and events, and needs no other file."
     parser.add_argument(
         "runs",
         nargs="+",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from abreast.callbacks.formatting import PHASES, duration, number, resources, sh
 from abreast.callbacks.loggers.jsonl import LOG_NAME
 from abreast.history import headline, panels
 from abreast.report.charts import Line, chart, text
+from abreast.report.hyperparameters import hyperparameters
+from abreast.report.media import images, texts
+from abreast.report.parts import Runs, left_out, run_caption, section, union
 from abreast.report.reading import Matrix, RunLog
 from abreast.storage.paths import Location
 from abreast.version import __version__
@@ -23,8 +26,7 @@ MAX_MATRICES = 6  # of one run
 MAX_LABELS = 30
 MAX_RANKS = 8
 MAX_EVENTS = 12  # of one name in one run
-
-Runs = dict[str, RunLog]
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def page(logs: Sequence[RunLog]) -> str:
@@ -35,13 +37,16 @@ def page(logs: Sequence[RunLog]) -> str:
     main, details = _curves(runs)
     sections = [
         _overview(runs),
-        _section("Results", main + _matrices(runs)),
-        _section("Time and events", _times(runs) + _events(runs), wide=True),
+        hyperparameters(runs),
+        section("Results", main + _matrices(runs)),
+        section("Images", images(runs)),
+        section("Texts", texts(runs), wide=True),
+        section("Time and events", _times(runs) + _events(runs), wide=True),
         *details,
     ]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f'<meta name="viewport" content="width=device-width,initial-scale=1"><title>{title} - abreast</title>'
         f"<style>{style}</style></head><body><header><h1>{title}</h1><span>abreast {__version__}</span></header>"
         + "\n".join(sections)
@@ -58,24 +63,8 @@ def _names(paths: list[Location]) -> list[str]:
     return [str(place) for place in places]
 
 
-def _section(title: str, cards: list[str], wide: bool = False) -> str:
-    return f'<h2>{title}</h2><div class="{"cards wide" if wide else "cards"}">{"".join(cards)}</div>' if cards else ""
-
-
-def _caption(runs: Runs, name: str, title: str, note: str) -> str:
-    return f"<figcaption>{f'{text(name)}: ' if len(runs) > 1 else ''}{title}<small>{note}</small></figcaption>"
-
-
-def _left_out(count: int, what: str) -> list[str]:
-    return [f'<p class="note">More {what} in the log: {count:,}.</p>'] if count > 0 else []
-
-
-def _union(groups: Iterable[Iterable[str]]) -> list[str]:
-    return list(dict.fromkeys(name for group in groups for name in group))
-
-
 def _overview(runs: Runs) -> str:
-    known = panels(_union(log.curves["history"] for log in runs.values()))
+    known = panels(union(log.curves["history"] for log in runs.values()))
     columns = [column for name in headline(known) for column in known[name]]
     if len(columns) > 6:  # room is short, so validation goes first
         columns = sorted(columns, key=known.__contains__)[:6]
@@ -105,8 +94,8 @@ def _curves(runs: Runs) -> tuple[list[str], list[str]]:
     """The main charts, and folded sections for values per class, gradient norms and the like."""
     main: list[str] = []
     details = []
-    for group in _union([("history", "step"), *(log.curves for log in runs.values())])[:12]:
-        names = _union([name for name, curve in log.curves[group].items() if curve.steps] for log in runs.values())
+    for group in union([("history", "step"), *(log.curves for log in runs.values())])[:12]:
+        names = union([name for name, curve in log.curves[group].items() if curve.steps] for log in runs.values())
         known = panels(names) if group == "history" else {name: [name] for name in names}
         first = list(known) if group == "step" else headline(known) if group == "history" else []
         main += _charts(runs, group, {name: known.pop(name) for name in first})
@@ -135,7 +124,7 @@ def _charts(runs: Runs, group: str, known: dict[str, list[str]]) -> list[str]:
                 lines.append(Line(label, curve, f"r{index} {style}", marks))
         rate = title == "lr" or title.startswith("lr/")
         cards.append(chart(f"{title} per step" if group == "step" else title, lines, logarithmic=not rate))
-    return cards + _left_out(len(known) - MAX_CHARTS, "curves")
+    return cards + left_out(len(known) - MAX_CHARTS, "curves")
 
 
 def _matrices(runs: Runs) -> list[str]:
@@ -145,11 +134,11 @@ def _matrices(runs: Runs) -> list[str]:
         titles = [title for title in log.matrices if f"val_{title}" not in log.matrices]
         for title in titles[:MAX_MATRICES]:
             matrix = log.matrices[title]
-            caption = _caption(runs, name, text(title), f"step {matrix.step:,}")
+            caption = run_caption(runs, name, text(title), f"step {matrix.step:,}")
             body = _grid(matrix) if len(matrix.labels) <= MAX_LABELS else _worst_cells(matrix)
             broad = " broad" if 14 < len(matrix.labels) <= MAX_LABELS else ""
             cards.append(f'<figure class="card r{index} c{index % 8}{broad}">{caption}{body}</figure>')
-        cards += _left_out(len(titles) - MAX_MATRICES, "matrices")
+        cards += left_out(len(titles) - MAX_MATRICES, "matrices")
     return cards
 
 
@@ -205,7 +194,7 @@ def _times(runs: Runs) -> list[str]:
         body += f'<p class="note">{resources(last).replace("peak", "Peak", 1)}.</p>'
         if last["advice"]:
             body += f'<p class="advice">{text(last["advice"])}</p>'
-        caption = _caption(runs, name, "where the time went", duration(total))
+        caption = run_caption(runs, name, "where the time went", duration(total))
         cards.append(f'<figure class="card r{index}">{caption}{body}</figure>')
     return cards
 
@@ -246,7 +235,7 @@ def _events(runs: Runs) -> list[str]:
             for step, event, message in chosen
         )
         table = f'<table><tr><th>step</th><th class="words">event</th><th></th></tr>{rows}</table>'
-        rest = "".join(_left_out(len(log.events) - len(chosen), "events"))
-        caption = _caption(runs, name, "events", tally)
+        rest = "".join(left_out(len(log.events) - len(chosen), "events"))
+        caption = run_caption(runs, name, "events", tally)
         cards.append(f'<figure class="card r{index}">{caption}{table}{rest}</figure>')
     return cards

@@ -17,11 +17,13 @@ from typing import IO, Any
 from abreast.callbacks.base import Record
 from abreast.callbacks.formatting import PHASES
 from abreast.callbacks.loggers.jsonl import FORMAT, LOG_NAME
+from abreast.callbacks.loggers.media import media_kind
 from abreast.errors import SetupError
 from abreast.history import matrices, without_matrices
 from abreast.storage.mirror import PARTS, download
 from abreast.storage.paths import Location, reach
 
+MAX_CHARACTERS = 4000  # of a text
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -38,6 +40,21 @@ class Matrix:
     rows: list[list[float]]
 
 
+@dataclass
+class Picture:
+    file: str | None
+    """As the log names it, so it may be any text."""
+    scale: tuple[float, float]
+    """The values that are shown as black and as white."""
+    non_finite: int
+
+
+@dataclass
+class Text:
+    beginning: str
+    length: int
+
+
 class RunLog:
     """A parsed log. `curves` is by group ("history", "step", "grad_norm", ...) and then by name."""
 
@@ -46,6 +63,10 @@ class RunLog:
         self.path = path / LOG_NAME if path.is_dir() else path
         self.curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
         self.matrices: dict[str, Matrix] = {}
+        self.images: dict[str, dict[int, Picture]] = defaultdict(dict)
+        """By name and then by step, as are `texts` and `hyperparameters`."""
+        self.texts: dict[str, dict[int, Text]] = defaultdict(dict)
+        self.hyperparameters: dict[str, dict[int, object]] = defaultdict(dict)
         self.events: list[tuple[int, str, str]] = []
         self.summaries: list[Record] = []
         self.damaged: list[int] = []
@@ -114,6 +135,15 @@ class RunLog:
             self.summaries.append(_checked_summary(record))
         elif kind == "end":
             self.status = str(record["status"])
+        elif kind == "image" and {"name", "file", "black", "white", "non_finite"} <= record.keys():
+            scale, file = (float(record["black"]), float(record["white"])), record["file"]
+            picture = Picture(None if file is None else str(file), scale, int(record["non_finite"]))
+            self.images[str(record["name"])][step] = picture
+        elif media_kind(record) == "text":
+            self.texts[record["name"]][step] = Text(record["text"][:MAX_CHARACTERS], len(record["text"]))
+        elif media_kind(record) == "hyperparameters":
+            for name, value in record["params"].items():
+                self.hyperparameters[name][step] = value
         elif isinstance(record.get("values"), dict):  # gradient norms, and a user's own records
             self._extend(str(kind), step, {k: v for k, v in record["values"].items() if _is_number(v)})
         if time > self._time:
@@ -131,6 +161,13 @@ class RunLog:
             for curve in group.values():
                 keep = bisect_right(curve.steps, record["step"])
                 del curve.steps[keep:], curve.values[keep:]
+        everything: tuple[dict[str, dict[int, Any]], ...] = (self.images, self.texts, self.hyperparameters)
+        for media in everything:
+            for name, by_step in list(media.items()):
+                for step in [step for step in by_step if step > record["step"]]:
+                    del by_step[step]
+                if not by_step:
+                    del media[name]
         self.events = [event for event in self.events if event[0] <= record["step"]]
 
     def _row(self, step: int, values: dict[str, Any]) -> None:
