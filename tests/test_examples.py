@@ -35,22 +35,6 @@ def test_the_demo_is_shorter_than_22_lines_beside_data_and_model():
     assert sum(1 for line in lines if line.strip() and not line.startswith(("#", '"""'))) < 22
 
 
-def test_gan():
-    found = run_here("gan.py")
-    assert found["fakes"].shape == found["points"].shape
-    assert torch.corrcoef(found["fakes"].T)[0, 1] > 0.5
-
-
-def test_contrastive_learning():
-    found = run_here("contrastive.py")
-    assert found["history"][-1]["val_matched"] > 0.55
-    assert found["model"].log_scale > 2.1
-
-
-def test_detection():
-    assert run_here("detection.py")["last"]["val_counted"] > 0.8
-
-
 def test_segmentation():
     assert run_here("segmentation.py")["last"]["val_iou"] > 0.8
 

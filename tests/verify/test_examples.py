@@ -29,8 +29,11 @@ def small_gpt2(folder):
 ARGUMENTS = {"language_model.py": small_gpt2, "train.py": lambda folder: [str(folder / "run")]}
 
 
+QUICK = {"contrastive.py", "detection.py", "digits.py", "gan.py", "segmentation.py", "train.py"}
+
+
 def case(script):
-    return pytest.param(script, id=script.name, marks=[pytest.mark.backend] * (script.name == "language_model.py"))
+    return pytest.param(script, id=script.name, marks=[pytest.mark.backend] * (script.name not in QUICK))
 
 
 @pytest.mark.parametrize("script", [case(script) for script in SCRIPTS])
