@@ -17,7 +17,6 @@ smartquotes_action = "D"  # dashes only, since docstrings quote values such as "
 default_role = "literal"  # docstrings put code between single backticks, as Markdown does
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # many annotations name internal types
-autodoc_preserve_defaults = True
 maximum_signature_line_length = 100
 napoleon_use_ivar = True
 napoleon_use_param = False  # keeps arguments that share a description on one line

@@ -86,7 +86,7 @@ def test_the_interface_page_names_all_that_is_public():
 def reference():
     """Each name in the reference, with the members that it lists."""
     text = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("reference/*.md"))
-    entries = re.findall(r"^\.\. auto\w+:: (\S+)\n(?:   :members: (.*(?:\n      .*)*))?", text, re.MULTILINE)
+    entries = re.findall(r"^\.\. auto\w+:: ([\w.]+).*\n(?:   :members: (.*(?:\n      .*)*))?", text, re.MULTILINE)
     return {name: re.findall(r"\w+", members) for name, members in entries}
 
 
