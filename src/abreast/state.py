@@ -397,6 +397,8 @@ class TrainState:
             self._take_model_state(saved if users else {**saved, "schedulers": {}})
         elif "weights" in saved:
             self._model_state = {key: value for key, value in saved.items() if key not in ("callbacks", "objects")}
+            if average := self.config.average:  # the user holds it, and may never ask for the model
+                average.averages = dict(saved["average"])
 
     def load_users_state(self, saved: Mapping[str, Any]) -> None:
         """The callbacks, the `stateful` objects and the schedulers, whose loading may run any code."""

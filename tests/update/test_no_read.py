@@ -120,7 +120,6 @@ def test_what_the_device_cannot_follow_is_refused():
     for message, options in {
         "optimizer other than": {"optimizer": optim.SAM(sgd)},
         "cycles the momentum": {"optimizer": sgd, "scheduler": lr_scheduler.OneCycleLR(sgd, 0.1, 10)},
-        "average": {"average": optim.EMA()},
         "one CUDA device": {"execution": "cuda-graph"},
         "none on any rank": {"step": lambda m, batch: m[0](batch[0]).mean(), "layout": (2, None)},
     }.items():

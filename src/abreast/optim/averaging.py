@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from abreast.optim.gradients import widened
+from abreast.optim.gradients import is_dtensor, widened
 
 
 class EMA:
@@ -68,7 +68,7 @@ class EMA:
         new = [name for name, each in tensors.items() if name not in self.averages and self._takes(each)]
         if new and skip is not None and skip.item():  # an average must start from a step that was made
             return
-        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        by_kind: dict[tuple[torch.dtype, bool], tuple[list[Tensor], list[Tensor]]] = {}
         buffers = []
         for name, tensor in tensors.items():
             if (average := self.averages.get(name)) is None:
@@ -77,12 +77,12 @@ class EMA:
             if not _is_continuous(average):
                 average.copy_(value if skip is None else torch.where(skip > 0, average, value))
                 continue
-            averages, latest = by_dtype.setdefault(average.dtype, ([], []))
+            averages, latest = by_kind.setdefault((average.dtype, is_dtensor(average)), ([], []))
             averages.append(average)
             latest.append(value)
             if self.buffers and not isinstance(tensor, nn.Parameter):
                 buffers.append((average, value))
-        for dtype, (averages, latest) in by_dtype.items():
+        for (dtype, _), (averages, latest) in by_kind.items():
             if skip is None:
                 get_ema_multi_avg_fn(self.decay)(averages, latest, None)
                 continue
