@@ -11,6 +11,8 @@ import pytest
 
 MODULES = {"horovod": "horovod", "xla": "torch_xla"}
 WEED = os.path.join(os.path.dirname(sys.executable), "weed")
+TIMM = os.path.join(sys.prefix, "timm-alone")
+"""timm is not on the path, where transformers would find it and then need torchvision."""
 PROGRAMS = {
     "slurm": ("slurmctld", "slurmd", "srun", "sbatch", "scontrol", "munged", "mungekey"),
     "mpi": ("mpirun",),
@@ -36,6 +38,8 @@ def missing(name):
     """Why the back end cannot be used, or None. It imports nothing."""
     if name == "s3":
         return None if os.path.exists(WEED) else f"{WEED} not found (see scripts/setup-backends.sh)"
+    if name == "timm":
+        return None if os.path.isdir(TIMM) else f"{TIMM} not found (see scripts/setup-backends.sh)"
     if name in MODULES:
         found = importlib.util.find_spec(MODULES[name])
         return None if found else f"{MODULES[name]} is not installed (see scripts/setup-backends.sh)"
