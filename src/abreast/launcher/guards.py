@@ -10,7 +10,7 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from abreast import comm
+from abreast.comm.calls import outwards
 from abreast.launcher.patching import patched
 from abreast.launcher.serialization.origins import is_users
 from abreast.output import here
@@ -57,11 +58,12 @@ def _complaint(asker: FrameType, answer: bool) -> str | None:
         return None
     if asker.f_code.co_name == "jit_distributed_available" and not answer:
         return _of_torchmetrics(asker)
-    codes = [frame.f_code for frame in itertools.islice(itertools.takewhile(_is_users, _outwards(asker)), DEPTH)]
-    if any("init_process_group" in code.co_names for code in codes):
+    frames = list(itertools.islice(itertools.takewhile(_is_users, outwards(asker)), DEPTH))
+    names = {name for frame in frames for name in frame.f_code.co_names}
+    if "init_process_group" in names:
         return None
-    for code in codes:
-        if name := _collective_in(code):
+    for frame in frames:
+        if (name := _collective_in(code := frame.f_code)) and _uses_torch_distributed(frame, name):
             where = f"`{code.co_name}` has a call of {name} that depends on torch.distributed.is_initialized()."
             if answer:
                 return (
@@ -70,7 +72,7 @@ def _complaint(asker: FrameType, answer: bool) -> str | None:
                 )
             remedy = _IN_STEP if in_step else "Use the collectives of abreast.world(), which need no such question."
             return f"{where} {_IS_FALSE}, so the call is skipped and each rank keeps its own value. {remedy}"
-        if not answer and "save" in code.co_names and "is_main" not in code.co_names:
+        if not answer and "get_rank" in names and "save" in code.co_names and "is_main" not in code.co_names:
             return (
                 f"`{code.co_name}` saves, and asks torch.distributed.is_initialized(). {_IS_FALSE}, so each "
                 "takes itself for rank 0 and may write the same file. Ask abreast.world().is_main."
@@ -89,10 +91,11 @@ def _of_torchmetrics(asker: FrameType) -> str | None:
     )
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _uses_torch_distributed(frame: FrameType, collective: str) -> bool:
+    """A World's collectives have the same names."""
+    names, scope = frame.f_code.co_names, frame.f_globals
+    imports = collective in scope or any(name.endswith("distributed") for name in names)
+    return imports or any(scope.get(name) is dist for name in names)
 
 
 def _is_users(frame: FrameType) -> bool:
