@@ -160,7 +160,7 @@ class Engine:
 
     @property
     def batch(self) -> int:
-        """How many batches of this epoch are finished."""
+        """How many batches of this epoch are finished, of those that `batches` gave."""
         return self.state.batch
 
     @property
@@ -174,7 +174,7 @@ class Engine:
 
     def update(
         self,
-        batch: Batch,
+        batch: Any,
         step: Step | None = None,
         *,
         vote: Vote | None = None,
@@ -184,7 +184,8 @@ class Engine:
         """Makes one optimizer step on a batch, for each optimizer that is due.
 
         Args:
-            batch: The one that `batches` gave last.
+            batch: The one that `batches` gave last. Or a whole batch of your own, such as a tuple of tensors, which
+                is the same on all ranks unless it is wrapped in `abreast.data.Sharded`.
             step: A step function in place of the Engine's.
             vote: Returns this rank's flags, which travel with the gradient. See `Result.votes`.
             on_gradients: Called with each optimizer's name once `.grad` is reduced and unscaled, before clipping.
@@ -200,7 +201,7 @@ class Engine:
             raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
         if keep_outputs and state.config.execution == "cuda-graph":
             raise SetupError('A replayed graph keeps no outputs. Use execution="no-read", or `predict` in a callback.')
-        number, began = self._data.step_of(batch), self.timer.start()
+        (batch, number), began = self._take(batch), self.timer.start()
         stepped, pieces, first = list[Task](), batch, None
         due = [task for task in state.tasks if (number + 1) % task.every == 0]
         result = deferred.result(batch.size) if deferred and due else Result(batch.size)
@@ -233,11 +234,11 @@ class Engine:
             reporting.count_tokens(result, first, state, counted=state.step > number)
         return self._finish(batch, result, began)
 
-    def backward(self, batch: Batch, step: Step | None = None) -> Result:
+    def backward(self, batch: Any, step: Step | None = None) -> Result:
         """Replaces `.grad` with the whole batch's unscaled gradient, for a loop that steps its own optimizer.
 
         Args:
-            batch: The one that `batches` gave last.
+            batch: As for `update`.
             step: A step function in place of the Engine's.
 
         Returns:
@@ -249,7 +250,7 @@ class Engine:
                 "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
                 "`update`."
             )
-        number = self._data.step_of(batch)
+        batch, number = self._take(batch)
         began, result = self.timer.start(), Result(batch.size)
         with self._rng():
             work = self._work(Task("", config.steps.get(""), {}), step, batch, None, None)
@@ -433,9 +434,9 @@ class Engine:
         if work.keeps_outputs:  # the function of a BatchLoss may give them
             outputs.keep_predictions(stats.kept, output, place, size)
         if work.feeds_metrics and self._deferred:
-            stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.batch.index, place), size))
+            stats.outputs.append((tree.map_tensors(Tensor.detach, output), (work.step, place), size))
         elif work.feeds_metrics:
-            self._metrics.stage(output, (work.batch.index, place), size)
+            self._metrics.stage(output, (work.step, place), size)
 
     def _new_cache(self, work: Work, stats: StepStats) -> GradientCache:
         record = self._records[work.task.name, work.turn]
@@ -518,6 +519,17 @@ class Engine:
         if stats.buffers:
             stats.buffers.restore()
 
+    def _take(self, given: Any) -> tuple[Batch, int]:
+        """The batch of an update, as pieces, and how many batches the run had finished before it."""
+        if isinstance(given, Batch):
+            return self._data.take(given)
+        with self._rng():
+            if first := self._outside_modules is None:
+                self._start_training()
+            if first or not self._epoch_has_begun():
+                self._start_epoch()
+            return self._data.take(given)
+
     def _work(
         self, task: Task, step: Step | None, batch: Batch, vote: Vote | None, on_gradients: OnGradients | None
     ) -> Work:
@@ -545,7 +557,7 @@ class Engine:
     def _finish(self, batch: Batch, result: Result, began: tuple[float, float]) -> Result:
         self._buffers.end_step(batch.count)
         self._runtime.launch()
-        self._data.finish(batch)
+        self._data.finish_taken()
         self.undo.finish()
         result.events = self._runner.take_events()
         self.timer.add_rest("compute", began)
@@ -566,7 +578,7 @@ class Engine:
         """Makes the loader `data` the training data. Returns its number of batches per epoch, or None if unknown."""
         with self._rng():
             if self._data.open(data):
-                self._reset_epoch()
+                self.reset_values()
         return self._data.length
 
     def prepare_data(self, data: Data) -> Feed:
@@ -584,15 +596,11 @@ class Engine:
 
         When they run out, the epoch ends. After a `break`, the next call goes on from there.
         """
-        if self._outside_modules is None:  # training starts
-            self.state.start_training(self.world.warn)
-            checks.check_before_training(self.state, self._mesh)
-            self._outside_modules = checks.OutsideModules(self.state, self.world)
-            self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
+        if self._outside_modules is None:
+            self._start_training()
         self.length(data)
-        self._find_tensors()
-        for schedule in self.state.schedules.values():
-            before_epoch(schedule)
+        self._start_epoch()
+        epoch = self.epoch
         with comm.watching(self.world, working=False):
             while True:
                 with self._rng():
@@ -600,13 +608,42 @@ class Engine:
                 if batch is None:
                     break
                 yield batch
-                self._data.finish(batch)
+                self._data.finish_current()
+                if self.epoch != epoch:  # the loop has called `end_epoch`
+                    return
         self._end_epoch()
+
+    def end_epoch(self) -> None:
+        """Ends an epoch of your own batches, or one that you left with `break`. `batches` ends its own.
+
+        This steps the `PerEpoch` schedulers, checks that the ranks' weights agree, and starts `epoch_values` afresh.
+        It does nothing if the epoch has not begun.
+        """
+        self._data.finish_current()
+        self._catch_up()
+        if self._epoch_has_begun():
+            with self._rng():
+                self._end_epoch()
+
+    def _epoch_has_begun(self) -> bool:
+        return bool(self.batch or self.state.means.sums)  # the user's own batches are not counted in `batch`
+
+    def _start_training(self) -> None:
+        self.state.start_training(self.world.warn)
+        checks.check_before_training(self.state, self._mesh)
+        self._outside_modules = checks.OutsideModules(self.state, self.world)
+        self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
+
+    def _start_epoch(self) -> None:
+        """It is also called where an epoch goes on."""
+        self._find_tensors()
+        for schedule in self.state.schedules.values():
+            before_epoch(schedule)
 
     def epoch_values(self) -> dict[str, float]:
         """Returns the training loss, logs and metrics of this epoch so far; at its start, those of the one before."""
         self._catch_up()
-        if self.batch == 0:
+        if not self._epoch_has_begun():
             return dict(self.state.last_epoch)
         metrics = self._metrics.compute(self._mesh.data) if self._metrics else {}
         return with_metrics(self.state.means, self.state.config.steps, metrics)
@@ -629,9 +666,10 @@ class Engine:
         for name, schedule in state.schedules.items():
             after_epoch(schedule, stepped=bool(state.means.sums.keys() & {"loss", f"{name}/loss"}))
         self._data.next_epoch()
-        self._reset_epoch()
+        self.reset_values()
 
-    def _reset_epoch(self) -> None:
+    def reset_values(self) -> None:
+        """Starts the sums behind `epoch_values` afresh."""
         self.state.means, self.state.metric_states = Means(), None
         self._metrics.reset()
 

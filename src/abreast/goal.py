@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from abreast.engine import Engine
-from abreast.errors import CheckpointError, DataError, check_count
+from abreast.errors import CheckpointError, DataError, SetupError, check_count
 from abreast.state import TrainState
 from abreast.stats import Result
 
@@ -25,7 +25,12 @@ class Goal:
     tokens: int | None = None
 
     @classmethod
-    def of(cls, epochs: int | None, steps: int | None, tokens: float | None) -> Goal:
+    def of(cls, epochs: int | None, steps: int | None, tokens: float | None, has_data: bool = True) -> Goal:
+        if not has_data and (epochs is not None or (steps is None and tokens is None)):
+            raise SetupError(
+                "`fit` got no training data, so it has no epochs. Pass the data first, as in fit(loader, epochs=3). "
+                "Or, if the step makes its own inputs, give only the run's length in steps: fit(steps=1000)."
+            )
         whole = int(tokens) if isinstance(tokens, float) and tokens.is_integer() else tokens
         given = {"epochs": epochs, "steps": steps, "tokens": whole}
         totals = {}

@@ -25,6 +25,7 @@ from abreast.emergency import Destination, Survivor
 from abreast.emergency.interruption import Interruption
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
+from abreast.epochless import check_needs_no_epochs
 from abreast.errors import OWN_SCORE, CheckpointError, SetupError
 from abreast.goal import Goal, TokenCheck
 from abreast.history import set_apart
@@ -41,6 +42,7 @@ from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState
 from abreast.strategies import Strategy
 from abreast.tasks import Step
+from abreast.update.no_data import NoData
 
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
@@ -178,6 +180,8 @@ class Loop:
 
     def fit(self) -> None:
         call, flags, run = self.call, self.flags, self.run
+        if isinstance(call.data, NoData):
+            check_needs_no_epochs(self.engine, call.validate_every, call.validate_every_epochs)
         with catching_signals() as signals:
             flags.received_signal = lambda: signals.received
             resumed, emergency = self._resume()
@@ -374,7 +378,7 @@ class Loop:
             self.engine.observe(self.state.history[-1])
         self.run.emit(kind, values=self._values())
         columns = set(self.run.logs)
-        if validates:
+        if validates or kind == "validation":  # with no data, `validate_every` needs no loader
             self.fire("on_validation_end")
         if kind == "epoch":
             self.fire("on_epoch_end")
@@ -386,6 +390,8 @@ class Loop:
         self.due_row = None
         if self.rewind:
             self.rewind.forget()
+        if isinstance(self.call.data, NoData):  # its epoch never ends, so a row has the mean since the row before
+            self.engine.reset_values()
         self.flags.exchange()
         return True
 

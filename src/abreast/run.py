@@ -20,6 +20,7 @@ from abreast.media import close_figure, image_fields, text_fields
 from abreast.state import TrainState
 from abreast.stats import Result
 from abreast.storage.paths import for_users
+from abreast.update.no_data import trains_without_data
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 SECONDS_BETWEEN_DELIVERIES = 0.2
@@ -80,6 +81,11 @@ class Run:
         return self.engine.epoch
 
     @property
+    def has_epochs(self) -> bool:
+        """From `on_fit_start` on, it is False in a fit with no data."""
+        return not trains_without_data(self.engine.state)
+
+    @property
     def tokens(self) -> float | None:
         """The sum of `result.weight` over the finished batches. None if the run began before abreast counted it."""
         return self.engine.tokens
@@ -115,6 +121,8 @@ class Run:
         for name, count in (("steps", steps), ("epochs", epochs)):
             if count is not None:
                 check_count(name, count)
+        if epochs is not None and not self.has_epochs:
+            raise SetupError("A fit with no data has no epochs to save after. Count in steps: Checkpoint(every=1000).")
         checkpoints.steps, checkpoints.epochs = steps, epochs
 
     def keep(self, last: int | None = 3, *, best: str | None = None, mode: str = "min") -> None:

@@ -62,9 +62,11 @@ from abreast.tasks import Step
 from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
 from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, OnBatch, check_loaders, check_on_batch
+from abreast.update.no_data import NoData
 from abreast.update.planning import choose_plan, timeout_of
 
 if TYPE_CHECKING:
+    from abreast.lr_finder import RangeTest
     from abreast.verify import Verdict
 
 
@@ -188,7 +190,7 @@ class Trainer:
 
     def fit(
         self,
-        train: Data,
+        train: Data | None = None,
         val: Data | Mapping[str, Data] | None = None,
         *,
         epochs: int | None = None,
@@ -204,6 +206,7 @@ class Trainer:
 
         Args:
             train: A DataLoader, or any iterable of batches. One batch is one optimizer step on any number of devices.
+                Without it the step gets None as its batch, and the run has no epochs, so it needs `steps`.
             val: A loader, or a dict of them by name. It is evaluated after each epoch.
             epochs: The run's total of epochs. It is 1 if neither `steps` nor `tokens` is given.
             steps: The run's total of steps, skipped ones included.
@@ -211,7 +214,7 @@ class Trainer:
             resume: Whether to go on from the newest whole checkpoint in `run_dir`, if there is one.
             new_data: With `resume`, starts `train` at its beginning, whatever data the run had. The same call after
                 a crash goes on in `train`. In place of True, a name tells it from the new data of an earlier call.
-            validate_every: Also evaluates `val` once in so many steps.
+            validate_every: Also evaluates `val` once in so many steps. With no `train` it needs no `val` to add rows.
             validate_every_epochs: Evaluates `val` only after every so many epochs, counted from the run's start.
             trial_batches: How many batches of `val` are tried before training.
 
@@ -219,7 +222,8 @@ class Trainer:
             The `History`: a row for each epoch, and for each validation within one.
         """
         loaders = {} if val is None else dict(val) if isinstance(val, Mapping) else {"val": val}
-        call = Call("fit", train, None, loaders, Goal.of(epochs, steps, tokens), resume, validate_every, trial_batches)
+        goal = Goal.of(epochs, steps, tokens, has_data=train is not None)
+        call = Call("fit", _or_no_data(train), None, loaders, goal, resume, validate_every, trial_batches)
         call.new_data, call.validate_every_epochs = new_data, validate_every_epochs
         with self._watching():
             self._check_fit(call)
@@ -293,11 +297,11 @@ class Trainer:
         check_on_batch(on_batch)
         return self._infer(Call("predict", data, fn, seed=seed, streams=on_batch is not None), on_batch)
 
-    def verify(self, data: Data, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
+    def verify(self, data: Data | None = None, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
         """Runs a few steps on copies, and checks that one process, several and a plain loop give the same.
 
         Args:
-            data: The training data.
+            data: The training data, if `fit` gets any.
             steps: How many steps to compare.
             devices: The several processes. By default they are the Trainer's, or else two on the CPU.
 
@@ -311,10 +315,29 @@ class Trainer:
         read_weights(state)
         read_optimizers(state)
         data = data.data if isinstance(data, QuickResume) else data  # nothing is resumed, and the loader says more
-        verdict = verify(built, state, data, plan=plan, steps=steps, devices=devices, unbuilt=self._given)
+        verdict = verify(built, state, _or_no_data(data), plan=plan, steps=steps, devices=devices, unbuilt=self._given)
         if self._config.progress:
             print(verdict)
         return verdict
+
+    def find_lr(
+        self, data: Data | None = None, *, min_lr: float = 1e-7, max_lr: float = 10.0, steps: int = 100
+    ) -> RangeTest:
+        """Trains copies at a rising learning rate, until the loss diverges. Nothing of the Trainer's changes.
+
+        Args:
+            data: The training data, if `fit` gets any. It is read again if it has fewer batches than `steps`.
+            min_lr: The rate of the first step.
+            max_lr: The rate of the last step. Each step's rate is the same multiple of the one before.
+            steps: How many rates are tried, at most.
+
+        Returns:
+            A `RangeTest` with the `rates`, their `losses`, a `suggestion` and a `plot` method.
+        """
+        from abreast import lr_finder
+
+        rates, (plan, strategy) = lr_finder.rising_rates(min_lr, max_lr, steps), self._plan()
+        return lr_finder.find_lr(self._given, self._state, _or_no_data(data), rates, plan, strategy, self._join(plan))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model's weights as safetensors. Under a launcher all ranks call it, and rank 0 writes.
@@ -345,7 +368,8 @@ class Trainer:
             check_count("validate_every", call.validate_every)
         check_count("trial_batches", call.trial_batches, least=0)
         check_count("validate_every_epochs", call.validate_every_epochs)
-        if not call.val and (call.validate_every or call.trial_batches or call.validate_every_epochs > 1):
+        validates_by_steps = call.validate_every and not isinstance(call.data, NoData)  # else it only adds rows
+        if not call.val and (validates_by_steps or call.trial_batches or call.validate_every_epochs > 1):
             raise SetupError(
                 "`validate_every`, `validate_every_epochs` and `trial_batches` need validation data: "
                 "fit(train, val, ...)."
@@ -489,6 +513,10 @@ class Trainer:
         if error := handback.receive(state, call, plan, [reply for _, reply in results]):
             raise error
         return call.outcome
+
+
+def _or_no_data(data: Data | None) -> Data:
+    return NoData() if data is None else data
 
 
 def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Reply]:

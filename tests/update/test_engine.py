@@ -72,7 +72,7 @@ def test_misuse_is_named():
     with pytest.raises(SetupError, match=r"abreast\.launch"):
         abreast.Engine(model, make_sgd(model), loss_of, devices=2)
     with pytest.raises(TypeError, match=r"engine\.batches"):
-        abreast.Engine(model, make_sgd(model), loss_of).update(next(iter(make_loader())))
+        abreast.Engine(model, make_sgd(model), loss_of).update(make_loader())
     engine = abreast.Engine(model, make_sgd(model), loss_of, clip=1)
     with pytest.raises(SetupError, match="does not clip"):
         engine.backward(next(engine.batches(make_loader())))

@@ -13,13 +13,14 @@ from abreast.errors import SetupError, check_count
 if TYPE_CHECKING:
     from abreast.run import Run
 
-DEFAULT_MINUTES = 15.0
+DEFAULT_MINUTES, MINUTES_WITHOUT_EPOCHS = 15.0, 1.0
 
 
 class Checkpoint(Callback):
     """Saves the run in `run_dir/checkpoints`, in the background, and always when `fit` ends or is interrupted.
 
-    With none of `every`, `epochs` and `minutes`, it saves after each epoch and every 15 minutes.
+    With none of `every`, `epochs` and `minutes`, it saves after each epoch and every 15 minutes. A fit with no
+    data has no epochs, and saves every minute.
 
     Args:
         every: Saves once in so many steps.
@@ -55,8 +56,7 @@ class Checkpoint(Callback):
         if not isinstance(frozen, bool):
             raise TypeError(f"`frozen` is True or False, not {frozen!r}.")
         self._frozen = frozen
-        if every is None and epochs is None and minutes is None:
-            epochs, minutes = 1, DEFAULT_MINUTES
+        self._by_default = every is None and epochs is None and minutes is None
         self._every, self._epochs, self._minutes, self._keep = every, epochs, minutes, keep
         self._monitor = Monitor(None if best is True else best, mode) if best else None
         self._saved_step: int | None = None
@@ -67,6 +67,8 @@ class Checkpoint(Callback):
             run.leave_out_frozen()
 
     def on_fit_start(self, run: Run) -> None:
+        if self._by_default:
+            self._epochs, self._minutes = (1, DEFAULT_MINUTES) if run.has_epochs else (None, MINUTES_WITHOUT_EPOCHS)
         run.save_every(steps=self._every, epochs=self._epochs)
         if self._monitor is None:
             run.keep(self._keep)

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import abreast
 
-    def verify_instead(trainer: Any, train: Any, *_: Any, **__: Any) -> NoReturn:
+    def verify_instead(trainer: Any, train: Any = None, *_: Any, **__: Any) -> NoReturn:
         try:
             with redirect_stdout(io.StringIO()) as printed:  # the Trainer may print the verdict too
                 outcome = trainer.verify(train, steps=arguments.steps, devices=arguments.devices)

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from abreast.data.feed import Feed, check_same_data
 from abreast.data.pieces import Batch
 from abreast.data.wrappers import Data
-from abreast.errors import DataError, SetupError
+from abreast.errors import DataError
+from abreast.update.no_data import NoData, NoDataFeed
+from abreast.update.own_batches import OwnBatches, refuse_shards_if_bitwise
 from abreast.update.runner import NOTHING, ModelRunner
 
 CONTENTS = "contents"
 """The fingerprint's key for digests of the data: as it was opened, and as it was last read. A resume ignores them."""
 BETWEEN_STEPS = ("on_step_start", "on_gradients", "on_step_end", "on_validation_start", "on_validation_end")
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How far the Engine has come with one batch."""
+
+    batch: Batch
+    step: int = 0
+    turns: int = 0
+    finished: bool = False
 
 
 class TrainingData:
@@ -24,12 +37,18 @@ class TrainingData:
         self._feed: Feed | None = None
         self._prepared: Feed | None = None
         self._batches: Iterator[Batch] | None = None
-        self._current: Batch | None = None
-        self._current_step = self._turns = 0
+        self._own_batches = OwnBatches(runner)
+        self._current: _Progress | None = None
+        """The batch that the feed gave last."""
+        self._taken: _Progress | None = None
+        """The batch of the latest update: that one, or one of the user's own."""
+
+    def _make_feed(self, data: Data) -> Feed:
+        return NoDataFeed(self._runner) if isinstance(data, NoData) else self._runner.feed(data, training=True)
 
     def prepare(self, data: Data) -> Feed:
         """The feed that the next `open` takes. Making a second one might read a stream's first batch twice."""
-        self._prepared = self._runner.feed(data, training=True)
+        self._prepared = self._make_feed(data)
         return self._prepared
 
     def forget(self) -> None:
@@ -39,8 +58,7 @@ class TrainingData:
     def open(self, data: Data) -> bool:
         """Makes `data` the source of batches, and says whether an unfinished epoch of other data was given up."""
         state = self._state
-        if self._current is not None:
-            self.finish(self._current)  # the user's loop left without asking for the next one
+        self.finish_current()  # the user's loop may have left without asking for the next one
         reopened, position = self._feed is not None, state.stream_position
         if self._feed is not None:
             if data is self._data:
@@ -48,13 +66,8 @@ class TrainingData:
             position, state.stream_position = self._feed.state_dict() if state.batch else {}, {}
         prepared, self._prepared = self._prepared, None
         self.close()
-        feed = prepared or self._runner.feed(data, training=True)
-        if state.config.bitwise and feed.traits()["shards"] > 1:
-            feed.close()
-            raise SetupError(
-                "bitwise=True cannot hold, because the data is already sharded and so the batch depends on the number "
-                "of processes. Pass the whole data, with no DistributedSampler or Sharded, or leave `bitwise` out."
-            )
+        feed = prepared or self._make_feed(data)
+        refuse_shards_if_bitwise(feed, self._runner)
         feed.may_change = self._may_change
         fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
         saved = dict(state.data_fingerprint or {})
@@ -119,43 +132,62 @@ class TrainingData:
             self._batches = self._feed.batches(
                 state.epoch, start=state.batch, micro_batch_size=lambda: state.micro_batch_size
             )
-        self._current = None
+        self._current = self._taken = None
         try:
             assert self._batches is not None
             with state.watch("loading") if state.watch and not starts else NOTHING:
-                self._current = next(self._batches, None)
+                batch = next(self._batches, None)
         except BaseException:
             self._batches = None  # a generator that raised would look like the epoch's end
             raise
         if starts:
             self._note_contents()
-        if self._current is None and self._runner.undo.copies and self._feed is not None:
+        if batch is None and self._runner.undo.copies and self._feed is not None:
             self._feed.note_epoch_end()
-        self._current_step, self._turns = state.step, 0
+        self._current = None if batch is None else _Progress(batch)
         self._timer.add("data", began)
-        return self._current
+        return batch
 
     def read_ahead(self) -> None:
         """Loads the next batch now, where an accelerator has work to do meanwhile."""
-        if self._feed is not None and self._feed.reads_ahead:
+        if self._feed is not None and self._feed.reads_ahead and self._taken is self._current:
             with self._timer.timing("data"):
                 self._feed.read_ahead()
 
-    def step_of(self, batch: Batch) -> int:
-        """How many batches the run had finished before this one."""
-        if batch is not self._current or batch is None:
-            raise TypeError("The Engine takes the batch that `engine.batches(loader)` gave last. Loop over that.")
-        return self._current_step
+    def take(self, given: Any) -> tuple[Batch, int]:
+        """Begins an update on a batch from `next`, or on one of the user's own, which this cuts into pieces.
+
+        Returns the batch, and how many the run had finished before it.
+        """
+        if not isinstance(given, Batch):
+            with self._timer.timing("data"):
+                self._taken = _Progress(self._own_batches.cut(given))
+        elif self._current is not None and given is self._current.batch:
+            self._taken = self._current
+        else:
+            raise TypeError("Of the batches from `engine.batches(loader)`, the Engine takes only the latest.")
+        if not self._taken.finished:
+            self._taken.step = self._state.step
+        return self._taken.batch, self._taken.step
 
     def take_turn(self) -> tuple[int, int]:
-        """The current batch's step, and how many of its gradients were asked for before."""
-        self._turns += 1
-        return self._current_step, self._turns - 1
+        """The taken batch's step, and how many of its gradients were asked for before."""
+        assert self._taken is not None
+        self._taken.turns += 1
+        return self._taken.step, self._taken.turns - 1
 
-    def finish(self, batch: Batch) -> None:
-        if batch is self._current and self._state.step == self._current_step:
+    def finish_taken(self) -> None:
+        self._finish(self._taken)
+
+    def finish_current(self) -> None:
+        """A batch from `next` counts also if the user's loop has passed over it."""
+        self._finish(self._current)
+
+    def _finish(self, progress: _Progress | None) -> None:
+        if progress is not None and not progress.finished:
+            progress.finished = True
             self._state.step += 1
-            self._state.batch += 1
+            self._state.batch += progress is self._current  # the user's own batches leave the place in the data alone
 
     def next_epoch(self) -> None:
         self._state.epoch += 1
@@ -174,7 +206,7 @@ class TrainingData:
     def close(self) -> None:
         for feed in filter(None, (self._feed, self._prepared)):
             feed.close()
-        self._feed = self._prepared = self._data = self._batches = self._current = None
+        self._feed = self._prepared = self._data = self._batches = self._current = self._taken = None
 
 
 def _runs_between_steps(callback: Any) -> bool:
