@@ -16,6 +16,7 @@ from abreast.callbacks.loggers.jsonl import LOG_NAME, JSONLinesLogger
 from abreast.callbacks.loggers.media import media_kind
 from abreast.checkpoint.manager import SAVING
 from abreast.errors import AbreastWarning
+from abreast.launcher import is_pruning
 from abreast.run import IN_ORDER
 from abreast.storage.claims import Claim
 from abreast.storage.mirror import upload_now
@@ -25,7 +26,8 @@ from abreast.storage.paths import as_location
 class LoggerGroup:
     """The user's loggers, the run's JSON Lines log and the progress display. One that raises is dropped.
 
-    Once the `claim` on `run_dir` is lost to another job, `deliver` raises, which ends the fit.
+    Once the `claim` on `run_dir` is lost to another job, `deliver` raises, which ends the fit. So does a
+    logger's `optuna.TrialPruned`.
     """
 
     def __init__(
@@ -75,6 +77,9 @@ class LoggerGroup:
             try:
                 logger.close()
             except Exception as error:
+                if is_pruning(error):
+                    self.close()
+                    raise
                 _warn(logger, error, "at the end of the fit.")
 
     def _start(self, record: Record) -> None:
@@ -126,6 +131,7 @@ class LoggerGroup:
         return {**record, "name": name}
 
     def _each(self, action: Callable[[Logger], None]) -> None:
+        pruning = None
         for logger in tuple(self._open):
             try:
                 action(logger)
@@ -133,7 +139,12 @@ class LoggerGroup:
                 self._open = [other for other in self._open if other is not logger]
                 with suppress(Exception):  # only the first error is reported
                     logger.close()
-                _warn(logger, error, "and logs nothing more in this fit. Training goes on.")
+                if is_pruning(error):
+                    pruning = error
+                else:
+                    _warn(logger, error, "and logs nothing more in this fit. Training goes on.")
+        if pruning:  # once the other loggers have the records
+            raise pruning
 
 
 def _place(record: Record) -> tuple[int, int]:
