@@ -8,9 +8,11 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 
 from abreast.callbacks import MLflowLogger, TensorBoardLogger, WandbLogger
 from abreast.errors import AbreastWarning
+from abreast.media import image_fields
 from tests.callbacks.records import fit, picture, pixels, play, record, start
 from tests.checkpoint.runs import trainer_for
 from tests.reference import make_loader
@@ -135,6 +137,13 @@ def test_mlflow_gives_each_change_of_a_parameter_a_key(store):
     )
     changed = {key: value for key, value in params.items() if key.startswith("p")}
     assert changed == {"p": "a", "p from step 9": "b", "p from step 10": "a", "p from step 10.1": "c"}
+
+
+def test_mlflow_takes_an_image_that_is_too_thin_for_its_thumbnail(store):
+    logger, strip = MLflowLogger(tracking_uri=store.tracking_uri), torch.ones(2, 784)
+    play([start(), record("image", 3, **image_fields("weights", strip))], logger)
+    file = Path(store.download_artifacts(logger.run_id, "images/weights/00000003.png"))
+    assert pixels(file.read_bytes()).tolist() == [[255] * 784] * 2
 
 
 def test_mlflow_takes_any_name_nan_and_more_than_one_batch(store):

@@ -65,6 +65,15 @@ def test_images_and_texts_are_shown_from_the_first_step_to_the_last(tmp_path):
     assert {"8 of 50 steps", "More characters in the log: 1,004."} <= set(page.words)
 
 
+def test_logs_that_were_joined_by_hand_show_only_what_the_resume_kept(tmp_path):
+    first = write(tmp_path / "a", [start(), settings(lr=1), picture(1), picture(3), picture(3, "gone")]) / "log.jsonl"
+    with first.open("a") as log:
+        log.write(json.dumps(start(2, format=1)) + "\n")
+    page = report(tmp_path / "a")
+    assert [image[0, 0] for image in shown(page)] == [1] and "gone" not in page.words
+    assert rows(page)[1:] == [(False, "lr", "1")]
+
+
 def test_pictures_come_from_a_store_too(tmp_path):
     run_dir = f"memory://{tmp_path.name}"
     stretched = record("image", 2, **image_fields("b", np.array([[-2, 3, np.nan]])))

@@ -60,7 +60,7 @@ class Hyperparameters(Callback):
             name = f"{prefix}{_plain(key)}"
             if not 0 < len(name) <= MAX_NAME:
                 raise ValueError(f"A hyperparameter's name has 1 to {MAX_NAME} characters. Rename {name[:MAX_NAME]!r}.")
-            if inner := _fields(value):
+            if (inner := _fields(value)) is not None and len(inner):
                 self._add(inner, f"{name}.", depth + 1)
             elif name in self._values:
                 raise ValueError(f"Two hyperparameters are named {name!r}. Rename one of them.")

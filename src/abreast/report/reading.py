@@ -143,7 +143,7 @@ class RunLog:
             self.texts[record["name"]][step] = Text(record["text"][:MAX_CHARACTERS], len(record["text"]))
         elif media_kind(record) == "hyperparameters":
             for name, value in record["params"].items():
-                self.hyperparameters[name][step] = value
+                self.hyperparameters[name][step] = str(value) if isinstance(value, (dict, list)) else value
         elif isinstance(record.get("values"), dict):  # gradient norms, and a user's own records
             self._extend(str(kind), step, {k: v for k, v in record["values"].items() if _is_number(v)})
         if time > self._time:
@@ -164,8 +164,8 @@ class RunLog:
         everything: tuple[dict[str, dict[int, Any]], ...] = (self.images, self.texts, self.hyperparameters)
         for media in everything:
             for name, by_step in list(media.items()):
-                for step in [step for step in by_step if step > record["step"]]:
-                    del by_step[step]
+                while by_step and next(reversed(by_step)) > record["step"]:
+                    by_step.popitem()
                 if not by_step:
                     del media[name]
         self.events = [event for event in self.events if event[0] <= record["step"]]

@@ -16,6 +16,7 @@ from abreast.history import require
 from abreast.storage.paths import Content, as_location, put
 
 MAX_BATCH, MAX_PARAMS = 1000, 100  # MLflow's limits on one call
+MAX_ASPECT = 250  # MLflow's thumbnail of a thinner image would have no pixels, which makes it raise
 MAX_WAITING = 64  # images and texts, which wait in memory for a slow server
 
 
@@ -118,8 +119,11 @@ class MLflowLogger(Logger):
             self._sent_images = _last_steps(each.path for each in self._client.list_artifacts(self._id, "images"))
         fresh = unsent({safe_path(record["name"]): pil_image_of(record)}, record["step"], self._sent_images)
         for key, image in fresh.items():
-            time = int(record["time"] * 1000)
-            self._client.log_image(self._id, image, key=key, step=record["step"], timestamp=time, synchronous=True)
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                self._client.log_image(self._id, image, f"images/{key}/{record['step']:08}.png")
+            else:
+                time = int(record["time"] * 1000)
+                self._client.log_image(self._id, image, key=key, step=record["step"], timestamp=time, synchronous=True)
 
     def _send_text(self, record: Record) -> None:
         self._client.log_text(self._id, record["text"], f"text/{safe_path(record['name'])}/{record['step']:08}.txt")
