@@ -84,3 +84,21 @@ def test_recurrent_state(on_one_and_two):
     one, two = on_one_and_two("recurrent.py")
     assert two.accuracy > 0.95 > two.forgetful
     assert_same_losses(one, two)
+
+
+def test_reinforcement_learning(on_one_and_two):
+    one, two = on_one_and_two("reinforcement.py")
+    assert len(two.path) - 1 == 12 and one.path == two.path
+    # A move that is k moves from the goal is worth 0.9 ** k.
+    values = two.network(torch.tensor(two.path[:-1])).amax(1)
+    assert values.tolist() == pytest.approx([0.9**k for k in reversed(range(12))], abs=0.05)
+
+
+def test_sweep(on_one_and_two):
+    pytest.importorskip("optuna")
+    one, two = on_one_and_two("sweep.py")
+    assert two.study.best_value < 0.1 * two.y.var()
+    assert two.pruned and all(len(trial.intermediate_values) < 8 for trial in two.pruned)
+    for alone, together in zip(one.study.trials, two.study.trials, strict=True):
+        assert together.state == alone.state
+        assert together.intermediate_values == pytest.approx(alone.intermediate_values, rel=1e-2)
