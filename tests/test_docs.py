@@ -97,7 +97,8 @@ def written_pages():
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    assert set(reference()) == public_names()
+    returned = {"abreast.lr_finder.RangeTest"}  # users get one, and never import it
+    assert set(reference()) == public_names() | returned
 
 
 def test_the_reference_has_no_member_that_the_manual_does_not_name():
