@@ -17,20 +17,21 @@ def hyperparameters(runs: Runs) -> str:
     logs = {index: log for index, log in enumerate(runs.values()) if log.hyperparameters}
     if not logs:
         return ""
-    different, same = [], []
+    different: dict[str, dict[int, Changes]] = {}
+    same: dict[str, dict[int, Changes]] = {}
     for name in union(log.hyperparameters for log in logs.values()):
         cells = {index: _changes(log.hyperparameters.get(name, {})) for index, log in logs.items()}
         kinds = {tuple(_identity(value) for _, value in changes) for changes in cells.values()}
         differs = len(kinds) > 1 or any(len(changes) > 1 for changes in cells.values())
-        (different if differs else same).append((name, cells))
+        (different if differs else same)[name] = cells
     names = list(runs)
     head = "".join(f'<th class="r{i} c{i % 8}">{text(names[i]) if len(runs) > 1 else "value"}</th>' for i in logs)
 
     def table(rows: list[str]) -> str:
         return f'<div class="card"><table class="settings"><tr><th>name</th>{head}</tr>{"".join(rows)}</table></div>'
 
-    marked = [_row(*row, differs=True) for row in different[:MAX_ROWS]]
-    plain = [_row(*row, differs=False) for row in same[: MAX_ROWS - len(marked)]]
+    marked = [_row(name, different[name], differs=True) for name in list(different)[:MAX_ROWS]]
+    plain = [_row(name, same[name], differs=False) for name in list(same)[: MAX_ROWS - len(marked)]]
     if len(marked) + len(plain) <= MAX_OPEN_ROWS:
         body = table(marked + plain)
     else:
