@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from abreast.engine import Engine
     from abreast.history import History
     from abreast.launcher import launch, world
+    from abreast.lr_finder import RangeTest
     from abreast.output import BatchLoss, Output, Position, position
     from abreast.precision import Precision
     from abreast.run import Run
@@ -26,6 +27,7 @@ __all__ = [
     "Output",
     "Position",
     "Precision",
+    "RangeTest",
     "Result",
     "Run",
     "Trainer",
@@ -52,6 +54,7 @@ _HOMES = {
     "Output": "output",
     "Position": "output",
     "Precision": "precision",
+    "RangeTest": "lr_finder",
     "Result": "stats",
     "Run": "run",
     "Trainer": "trainer",

@@ -22,22 +22,20 @@ from abreast.collector import collecting_after
 from abreast.comm import World
 from abreast.data.wrappers import Data
 from abreast.emergency import Destination, Survivor
-from abreast.emergency.interruption import Interruption
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.epochless import check_needs_no_epochs
-from abreast.errors import OWN_SCORE, CheckpointError, SetupError
+from abreast.errors import CheckpointError
 from abreast.goal import Goal, TokenCheck
-from abreast.history import set_apart
 from abreast.launcher import attempt, catching_signals, watching_guards
 from abreast.launcher.signals import ends_at_once
-from abreast.optim.schedules import OnMetric, rates_of
+from abreast.optim.schedules import rates_of
 from abreast.output import CALLBACKS
 from abreast.phases import Choice, choose_data
 from abreast.placement import uncast_afterwards
 from abreast.resume import resume
 from abreast.rng import preserved, seed_all
-from abreast.rows import POSITION, checked_row
+from abreast.rows import Row, Rows
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState
 from abreast.strategies import Strategy
@@ -47,7 +45,6 @@ from abreast.update.no_data import NoData
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
 WHERE_THE_MODEL_IS = ("on_disk", "shard_folder", "home")
-Row = Literal["validation", "epoch"]
 
 
 @dataclass
@@ -144,10 +141,6 @@ class Loop:
         self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
         strict = {event: [each for each in hooks if not _is_lightweight(each)] for event, hooks in self.hooks.items()}
         self.strict_hooks = {event: hooks for event, hooks in strict.items() if hooks}
-        self.new_row: Mapping[str, Any] = {}
-        """The history's newest row, until the checkpoint manager has seen it."""
-        self.has_all_columns = True
-        """False if that row is of an epoch with no validation."""
         self.due_row: Row | None = None
         """The row that this step has yet to add."""
         self.in_update = False
@@ -203,7 +196,8 @@ class Loop:
                     if emergency is not None:
                         self._catch_up(emergency)
                     elif call.unsaved:
-                        flags.save, self.new_row = True, self._counted_row()
+                        flags.save = True
+                        self.rows.offer_again()
                         self._save_if_due("step")
                     while not (flags.stop or flags.signal or self._reached()):
                         self._epoch()
@@ -219,11 +213,11 @@ class Loop:
 
     def _start(self, resumed: str | None, emergency: Mapping[str, Any], choice: Choice) -> None:
         call, state, world = self.call, self.state, self.world
-        lacks_row = choice.cut_epoch and not self._has_row() and not emergency.get("row")
+        self.rows = Rows(self.run, self.flags, self.records, self.hooks, self.fire, call)
+        lacks_row = choice.cut_epoch and not self.rows.has_row() and not emergency.get("row")
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
         at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
-        self.scores = any(world.all_gather_object(bool(self.hooks["on_logs"])))
         self.vote = None if at_once else self.flags.local
         self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
         self.on_gradients = partial(self.fire, "on_gradients") if self.hooks["on_gradients"] else None
@@ -249,7 +243,7 @@ class Loop:
         if choice.message:
             self.run.emit("event", name="new_data", message=choice.message)
         if lacks_row:
-            self._add_row_of_old_data()
+            self.rows.add_for_old_data()
         self.records.flush()
         if state.step == 0:
             state.model.call_train_overrides()  # now, so that the modes which callbacks set have the last word
@@ -258,7 +252,6 @@ class Loop:
             if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
                 self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
             self.checkpoints.open(self._moment(), weights_to_save(state), state.model.ties(), saved=not call.unsaved)
-        self.interruption = Interruption(self.engine, self.flags, self.hooks["on_validation_start"])
         if self.listening:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
@@ -326,17 +319,8 @@ class Loop:
         run, flags, state = self.run, self.flags, self.state
         run.status = "interrupted" if flags.signal else "finished" if self._reached() else "stopped"
         self._mark(whole=True)
-        if state.batch and not self._has_row() and not flags.signal:
-            # A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run
-            # was paused does not change its result.
-            finished = run.status == "finished"
-            if self._measure(validate=finished, counted=finished):
-                state.provisional = True
-                run.emit("validation", values=self._values())
-                if finished and self.call.val:
-                    self.fire("on_validation_end")
-            else:
-                state.due_row, run.status = "last", "interrupted"
+        if state.batch and not self.rows.has_row() and not flags.signal and not self.rows.add_provisional():
+            state.due_row, run.status = "last", "interrupted"
         if flags.signal:
             run.emit("event", name="stop", message=f"Interrupted by {signal.Signals(flags.signal).name}.")
         elif run.status == "stopped":
@@ -351,42 +335,14 @@ class Loop:
         elif self.survivor and not self.checkpoints:  # nothing else would show a death after the last step
             self.world.barrier()
 
-    # The history
-
-    def _has_row(self) -> bool:
-        return bool(self.state.history) and self.state.history[-1]["step"] == self.state.step
-
-    def _counted_row(self) -> Mapping[str, Any]:
-        self.has_all_columns = False  # the history does not keep the scores that were None
-        return self.state.history[-1] if self._has_row() and not self.state.provisional else {}
-
     def _add_due_row(self) -> bool:
         """Returns False if a signal has cut its validation short."""
         if (kind := self.due_row) is None:
             return True
         self._mark(whole=True)
-        validates = self._validates(kind)
-        if self._has_row():  # a loader with no length ended on a step that was just validated
-            if validates:
-                self.fire("on_validation_start")
-            self.run.logs = self.state.history[-1]
-        elif not self._measure(validate=validates, counted=True):
+        if not self.rows.add(kind):
             self.state.due_row = kind
             return False
-        else:
-            self._check_schedulers()
-            self.engine.observe(self.state.history[-1])
-        self.run.emit(kind, values=self._values())
-        columns = set(self.run.logs)
-        if validates or kind == "validation":  # with no data, `validate_every` needs no loader
-            self.fire("on_validation_end")
-        if kind == "epoch":
-            self.fire("on_epoch_end")
-        if late := self.run.logs.keys() - columns:
-            self.world.warn(
-                f"A callback added {min(map(str, late))!r} to run.logs after the loggers and schedulers had seen the "
-                "row. Add it in `on_logs`."
-            )
         self.due_row = None
         if self.rewind:
             self.rewind.forget()
@@ -394,65 +350,6 @@ class Loop:
             self.engine.reset_values()
         self.flags.exchange()
         return True
-
-    def _validates(self, kind: Row) -> bool:
-        """An epoch's last step leaves a validation that is due to the epoch's end."""
-        call, state = self.call, self.state
-        by_steps = kind == "validation" or (call.validate_every is not None and state.step % call.validate_every == 0)
-        return bool(call.val) and (by_steps or state.epoch % call.validate_every_epochs == 0)
-
-    def _check_schedulers(self) -> None:
-        for schedule in self.state.schedules.values() if self.has_all_columns else ():
-            if isinstance(schedule, OnMetric) and schedule.metric not in self.run.logs:
-                raise SetupError(
-                    f"The scheduler follows {schedule.metric!r}, but this run has only {list(self._values())}. "
-                    f"Name one of those, or pass validation data. {OWN_SCORE.format(name=schedule.metric)}"
-                )
-
-    def _add_row_of_old_data(self) -> None:
-        """Keeps the training values of an epoch that new data has cut short."""
-        self.state.closing_epoch = True
-        self._measure(validate=False, counted=False)
-        self.run.emit("validation", values=self._values())
-        self.state.closing_epoch = False
-
-    def _measure(self, validate: bool, counted: bool) -> bool:
-        """Adds a row to the history, unless a signal cuts its validation short. A `counted` row may be the best."""
-        row = {"epoch": self.state.current_epoch, "step": self.engine.step, **self.engine.epoch_values()}
-        columns = self._validate_all() if validate and self.call.val else {}
-        if columns is None:
-            return False
-        for values in columns.values():
-            row.update({set_apart(column): row[column] for column in values if column in row}, **values)
-        logs = self._with_scores(row) if counted and self.scores else row
-        self.state.history.append({k: v for k, v in logs.items() if v is not None} if None in logs.values() else logs)
-        self.run.logs, self.new_row = logs, logs if counted else {}
-        self.has_all_columns = validate or not self.call.val
-        return True
-
-    def _with_scores(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The row as rank 0's callbacks leave it, since all ranks must decide alike."""
-        self.run.logs = dict(row)
-        self.fire("on_logs")
-        return self.world.on_main(checked_row, self.run.logs, row)
-
-    def _validate_all(self) -> dict[str, dict[str, float]] | None:
-        """Each loader's columns, or None after a signal."""
-        if self.flags.signal:
-            return None
-        interruption = self.interruption
-        with interruption.starting():
-            self.fire("on_validation_start")
-        self.records.flush()
-        began, columns = perf_counter(), {}
-        with interruption.evaluating():
-            for name, loader in self.call.val.items():
-                columns[name] = self.engine.evaluate({name: loader})
-        self.engine.timer.seconds["validation"] += perf_counter() - began
-        return None if interruption.happened else columns
-
-    def _values(self) -> dict[str, float]:
-        return {name: value for name, value in self.run.logs.items() if name not in POSITION and value is not None}
 
     # Saving and resuming
 
@@ -468,11 +365,11 @@ class Loop:
         """Called wherever the state is consistent."""
         if self.checkpoints:
             began = perf_counter()
-            self.checkpoints.save_if_due(self._moment(), self.new_row, after, self.flags.save)
+            self.checkpoints.save_if_due(self._moment(), self.rows.new, after, self.flags.save)
             self.engine.timer.seconds["saving"] += perf_counter() - began
-            if self.has_all_columns:
-                self.checkpoints.check_metric(self.new_row)
-            self.flags.save, self.new_row = False, {}
+            if self.rows.has_all_columns:
+                self.checkpoints.check_metric(self.rows.new)
+            self.flags.save, self.rows.new = False, {}
 
     def _resume(self) -> tuple[str | None, dict[str, Any] | None]:
         """Loads the newest checkpoint if that is wanted. Returns what to tell the user, and what it left unfinished."""
@@ -535,9 +432,10 @@ class Loop:
         for text in filter(None, emergency["warnings"].values()):
             self.run.emit("event", name="emergency", message=text)
             self.world.warn(text)
-        self.due_row, state.due_row, self.new_row = emergency["row"], None, self._counted_row()
+        self.due_row, state.due_row = emergency["row"], None
+        self.rows.offer_again()
         if self.checkpoints:
-            self.checkpoints.follow_emergency(emergency["best"], self.new_row)
+            self.checkpoints.follow_emergency(emergency["best"], self.rows.new)
         if emergency["stop"] is not None:
             flags.stop, flags.stop_reason = True, emergency["stop"]
         if state.batch == 0:

@@ -1,18 +1,166 @@
-"""A new row of the history, as callbacks leave it in `on_logs`."""
+"""Adding a row to the history: its validation, the callbacks' scores, and the schedulers that follow it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
-from typing import Any
+from time import perf_counter
+from typing import Any, Literal, Protocol
 
-from abreast.errors import SetupError
+from abreast.data.wrappers import Data
+from abreast.emergency.interruption import Interruption
+from abreast.errors import OWN_SCORE, SetupError
+from abreast.history import set_apart
+from abreast.optim.schedules import OnMetric
+from abreast.run import RecordBuffer, Run, SyncFlags
 from abreast.stats import MAX_LOGS
 
 POSITION = ("epoch", "step")
+Row = Literal["validation", "epoch"]
 
 
-def checked_row(logs: object, before: Mapping[str, Any]) -> dict[str, Any]:
+class Validation(Protocol):
+    """The arguments of `fit` that say what is validated, and when."""
+
+    val: Mapping[str, Data]
+    validate_every: int | None
+    validate_every_epochs: int
+
+
+class Rows:
+    """For one fit, on all ranks. `fire` calls the `hooks` of an event."""
+
+    def __init__(
+        self,
+        run: Run,
+        flags: SyncFlags,
+        records: RecordBuffer,
+        hooks: Mapping[str, Collection[Any]],
+        fire: Callable[[str], None],
+        validation: Validation,
+    ) -> None:
+        self._run, self._engine, self._state = run, run.engine, run.engine.state
+        self._flags, self._records, self._fire, self._validation = flags, records, fire, validation
+        self._interruption = Interruption(run.engine, flags, hooks["on_validation_start"])
+        self._has_scores = any(run.world.all_gather_object(bool(hooks["on_logs"])))
+        self.new: Mapping[str, Any] = {}
+        """The newest row, until the checkpoint manager has seen it."""
+        self.has_all_columns = True
+        """Whether a name that this row lacks is wrong. An epoch may have had no validation."""
+
+    def has_row(self) -> bool:
+        return bool(self._state.history) and self._state.history[-1]["step"] == self._state.step
+
+    def offer_again(self) -> None:
+        """This step's row, if it counts, has yet to be saved as the best."""
+        self.new = self._state.history[-1] if self.has_row() and not self._state.provisional else {}
+        self.has_all_columns = False  # the history does not keep the scores that were None
+
+    def add(self, kind: Row) -> bool:
+        """Adds the row of a step or an epoch, with its events. Returns False if a signal cut its validation short."""
+        run, validates = self._run, self._validates(kind)
+        if self.has_row():  # a loader with no length ended on a step that was just validated
+            if validates:
+                self._fire("on_validation_start")
+            run.logs = self._state.history[-1]
+        elif self._measure(validates, counted=True):
+            self._check_schedulers()
+            self._engine.observe(self._state.history[-1])
+        else:
+            return False
+        self._emit(kind)
+        columns = set(run.logs)
+        if validates:
+            self._fire("on_validation_end")
+        if kind == "epoch":
+            self._fire("on_epoch_end")
+        if late := run.logs.keys() - columns:
+            run.world.warn(
+                f"A callback added {min(map(str, late))!r} to run.logs after the loggers and schedulers had seen the "
+                "row. Add it in `on_logs`."
+            )
+        return True
+
+    def add_provisional(self) -> bool:
+        """Adds the row of a run that ends in mid-epoch, and returns as `add` does.
+
+        A run that goes on drops this row, and neither schedulers nor early stopping count it, so where a run was
+        paused does not change its result.
+        """
+        finished = self._run.status == "finished"
+        validates = finished and bool(self._validation.val)
+        if not self._measure(validates, counted=finished):
+            return False
+        self._state.provisional = True
+        self._emit("validation")
+        if validates:
+            self._fire("on_validation_end")
+        return True
+
+    def add_for_old_data(self) -> None:
+        """Keeps the training values of an epoch that new data has cut short."""
+        self._state.closing_epoch = True
+        self._measure(validates=False, counted=False)
+        self._emit("validation")
+        self._state.closing_epoch = False
+
+    def _validates(self, kind: Row) -> bool:
+        if kind == "validation":  # with no training data, `validate_every` needs no loader
+            return True
+        plan, state = self._validation, self._state
+        by_steps = plan.validate_every is not None and state.step % plan.validate_every == 0  # left to the epoch's end
+        return bool(plan.val) and (by_steps or state.epoch % plan.validate_every_epochs == 0)
+
+    def _measure(self, validates: bool, counted: bool) -> bool:
+        """Appends the row, unless a signal cuts its validation short. One that is `counted` may become the best."""
+        row = {"epoch": self._state.current_epoch, "step": self._state.step, **self._engine.epoch_values()}
+        columns = self._validate() if validates else []
+        if columns is None:
+            return False
+        for values in columns:
+            row.update({set_apart(column): row[column] for column in values if column in row}, **values)
+        if counted and self._has_scores:  # all ranks must decide alike, so they take rank 0's
+            self._run.logs = dict(row)
+            self._fire("on_logs")
+            row = self._run.world.on_main(_checked_row, self._run.logs, row)
+        self._state.history.append(_present(row) if None in row.values() else row)
+        self._run.logs, self.new = row, row if counted else {}
+        self.has_all_columns = validates or not self._validation.val
+        return True
+
+    def _validate(self) -> list[dict[str, float]] | None:
+        """Each loader's columns, or None after a signal."""
+        if self._flags.signal:
+            return None
+        with self._interruption.starting():
+            self._fire("on_validation_start")
+        self._records.flush()
+        began, columns = perf_counter(), []
+        with self._interruption.evaluating():
+            columns = [self._engine.evaluate({name: loader}) for name, loader in self._validation.val.items()]
+        self._engine.timer.seconds["validation"] += perf_counter() - began
+        return None if self._interruption.happened else columns
+
+    def _check_schedulers(self) -> None:
+        for schedule in self._state.schedules.values() if self.has_all_columns else ():
+            if isinstance(schedule, OnMetric) and schedule.metric not in self._run.logs:
+                raise SetupError(
+                    f"The scheduler follows {schedule.metric!r}, but this run has only {list(self._values())}. "
+                    f"Name one of those, or pass validation data. {OWN_SCORE.format(name=schedule.metric)}"
+                )
+
+    def _emit(self, kind: Row) -> None:
+        self._run.emit(kind, values=self._values())
+
+    def _values(self) -> dict[str, float]:
+        return {name: value for name, value in _present(self._run.logs).items() if name not in POSITION}
+
+
+def _present(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _checked_row(logs: object, before: Mapping[str, Any]) -> dict[str, Any]:
     """`logs` with plain numbers, and None for a score that this row lacks. `before` is the row as it was measured."""
     if not isinstance(logs, Mapping):
         raise TypeError(f"`run.logs` must stay a dict of numbers by name, not become a {type(logs).__name__}.")
