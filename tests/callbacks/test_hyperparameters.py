@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from abreast.callbacks import Hyperparameters
+from abreast.errors import AbreastWarning
 from tests.callbacks.records import Keeper
 from tests.reference import make_model
 from tests.support.training import fit
@@ -62,6 +63,11 @@ def test_odd_values_become_text_that_is_the_same_in_every_process():
     huge = functools.reduce(lambda inner, _: [inner] * 100, range(12), 0)
     *found, cut = logged(dict(enumerate([*(value for value, _ in cases), huge]))).values()
     assert found == [text for _, text in cases] and len(cut) == 2003
+
+
+def test_with_no_logger_it_warns():
+    with pytest.warns(AbreastWarning, match="does nothing without a logger"):
+        fit(make_model(), steps=1, callbacks=[Hyperparameters({"lr": 1})])
 
 
 def test_too_much_or_an_unclear_name_is_refused_at_once():

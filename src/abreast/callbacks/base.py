@@ -77,7 +77,7 @@ class Logger:
         """Takes one `record`. Its "kind" says which fields it has."""
 
     def flush(self) -> None:
-        """A group of records has been logged; groups come a few times per second at most."""
+        """A group of records has been logged; groups come a few times per second, and with each image or text."""
 
     def close(self) -> None:
         """The fit is over, perhaps through an error."""

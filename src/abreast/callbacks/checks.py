@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checkpointing import Checkpoint
 from abreast.callbacks.gradients import Gradients
+from abreast.callbacks.hyperparameters import Hyperparameters
 from abreast.config import is_stateful
-from abreast.errors import SetupError
+from abreast.errors import AbreastWarning, SetupError
 from abreast.storage.paths import Location
 
 
@@ -29,6 +31,9 @@ def split_callbacks(given: Iterable[Any], run_dir: Location | None) -> tuple[lis
             )
     if run_dir is None and not loggers and any(isinstance(c, Gradients) and c.form != "whole" for c in callbacks):
         raise SetupError("The Gradients callback reports to the loggers, and there is none. Add one, or a run_dir.")
+    if run_dir is None and not loggers and any(isinstance(c, Hyperparameters) for c in callbacks):
+        text = "The Hyperparameters callback does nothing without a logger. Add one, or a run_dir."
+        warnings.warn(text, AbreastWarning, stacklevel=3)
     savers = sum(isinstance(callback, Checkpoint) for callback in callbacks)
     if savers > 1:
         raise SetupError(
