@@ -11,16 +11,19 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
 
 from abreast.data.hugging_face import shuffle_buffer_size
 from abreast.data.wrappers import resumes_quickly, unwrap
+from abreast.data.zipped import Zip, as_zip, holds_loaders, is_combined_loader, members_of, name_of
 from abreast.errors import DataError
 
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_EVALUATE_EACH = "Validation and `evaluate` take several loaders as a dict by name, and `predict` takes one at a time."
+WHOLE_LOADERS = "Give the Zip loaders over the whole data: abreast shares out each batch itself."
 
 
 def is_factory(data: Any) -> bool:
     return callable(data) and not hasattr(data, "__iter__")
 
 
-def check_data(data: Any, epochs: int | None = None) -> None:
+def check_data(data: Any, epochs: int | None = None, *, training: bool = True) -> None:
     """Raises DataError unless `data` is an iterable of batches that can serve `epochs` passes."""
     quick, (data, sharded, _) = resumes_quickly(data), unwrap(data)
     kind = type(data).__name__
@@ -28,17 +31,53 @@ def check_data(data: Any, epochs: int | None = None) -> None:
         return
     if quick:
         check_quick_resume(data)
+    if isinstance(zipped := as_zip(data) if training and not sharded else data, Zip):
+        _check_zip(zipped, sharded, training)
+        return
+    if isinstance(data, Mapping) or holds_loaders(data):
+        raise DataError(f"The data must be a DataLoader or an iterable of batches, not {_several(data, training)}")
     if isinstance(data, (Tensor, np.ndarray)):
         raise DataError(f"The data is a {kind}, not batches. Pass DataLoader(TensorDataset(x, y), batch_size=32).")
     if (isinstance(data, Dataset) or hasattr(data, "__getitems__")) and not isinstance(data, IterableDataset):
         raise DataError(f"The data is a {kind} of samples, not batches. Pass DataLoader(dataset, batch_size=32).")
     is_iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
-    if not is_iterable or isinstance(data, (str, bytes, Mapping, type)):
+    if not is_iterable or isinstance(data, (str, bytes, type)):
         raise DataError(f"The data must be a DataLoader or an iterable of batches, not a {kind}.")
     if is_one_shot(data) and (epochs or 1) > 1:
         raise one_shot_error(data)
     if not sharded and not reads_stream(data) and length_of(data) == 0:
         raise empty_error(data)
+
+
+def _several(data: Any, training: bool) -> str:
+    given = f"a {type(data).__name__}{'' if isinstance(data, Mapping) else ' of loaders'}."
+    if not training:
+        return f"{given} {_EVALUATE_EACH}"
+    return f"{given} To take a batch from each of several loaders in every step, pass abreast.data.Zip(loaders)."
+
+
+def _check_zip(zipped: Zip, sharded: bool, training: bool) -> None:
+    if not training:
+        raise DataError(f"Zip is only for training, since it repeats samples or leaves them out. {_EVALUATE_EACH}")
+    if sharded:
+        raise DataError(f"A Zip cannot be Sharded. {WHOLE_LOADERS}")
+    for keys, member in members_of(zipped).items():
+        subject, (loader, sharded, _) = f"The loader {name_of(keys)!r} of the Zip", unwrap(member)
+        if sharded:
+            raise DataError(f"{subject} is Sharded. {WHOLE_LOADERS}")
+        if resumes_quickly(member):
+            raise DataError(f"{subject} is a QuickResume, which Zip does not take. Leave it out: it is then replayed.")
+        if isinstance(loader, Zip):
+            raise DataError(f"{subject} is a Zip itself. Put its dict of loaders in its place.")
+        if is_one_shot(loader):
+            raise DataError(
+                f"{subject} is a one-shot {type(loader).__name__}, but a Zip starts each loader afresh in every epoch. "
+                "Pass the loader itself, with no cycle or iter around it, or an object whose __iter__ starts afresh."
+            )
+        try:
+            check_data(member)
+        except DataError as error:
+            raise DataError(f"{subject} cannot be used. {error}") from None
 
 
 def check_quick_resume(data: Any) -> None:
@@ -90,6 +129,8 @@ def is_open_loader(data: Any) -> bool:
 
 
 def length_of(data: Any) -> int | None:
+    if is_combined_loader(data):  # it has a length only while it is being read
+        return None
     try:
         return len(data)
     except (TypeError, NotImplementedError, OverflowError, ValueError):  # the last is torch-geometric's way

@@ -29,6 +29,14 @@ _ADVICE = (
 )
 
 
+class UncountableError(DataError):
+    """It cannot be told how many samples a batch has."""
+
+
+def uncountable(batch: Any) -> UncountableError:
+    return UncountableError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_ADVICE}")
+
+
 class Cutter:
     """Infers the batch dimension of one source's batches. A nested list may hold either samples or fields."""
 
@@ -44,7 +52,7 @@ class Cutter:
         if size is None:
             sizes = self._sizes(batch, ())
             if sizes is None or len(sizes) != 1:
-                raise DataError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_ADVICE}")
+                raise uncountable(batch)
             (size,) = sizes
             self._record_lists(batch, (), size)
         return size, partial(self._cut, batch, batch, (), size)

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from abreast.data.collated import alike, flat_size
 from abreast.data.lengths import Measured
-from abreast.data.pieces import DataRank, SortedCut, Span, all_spans, deal
+from abreast.data.pieces import AnyCut, DataRank, SortedCut, Span, all_spans, deal, follows_ranks
 from abreast.data.randomness import (
     AUGMENTATION,
     WATCHED_LOADS,
@@ -105,9 +105,7 @@ class Collator:
             return load(seed)
         return self._watching(load, seed, (self._dataset,), None)
 
-    def pieces(
-        self, read: Read, seed: Seed, size: int, micro: int | SortedCut | None, rank: DataRank
-    ) -> list[Collated]:
+    def pieces(self, read: Read, seed: Seed, size: int, micro: AnyCut, rank: DataRank) -> list[Collated]:
         """This rank's pieces of a batch of `size` samples. For a `SortedCut`, `read` has them in its order."""
         count, spans, _ = deal(size, micro, rank)
         cut = micro if isinstance(micro, SortedCut) else None
@@ -123,7 +121,7 @@ class Collator:
                 self._loads += 1
                 loaded.append(load(span, seed))
             else:
-                number = span.number if micro is None and self._watched.shared_out else None
+                number = span.number if follows_ranks(micro) and self._watched.shared_out else None
                 loaded.append(self._watching(partial(load, span), seed, holders, number))
         return loaded
 

@@ -11,8 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from abreast.comm import World, current, shares_process, taking_turns
 from abreast.data import checks
-from abreast.data.checks import check_data, stream_in
-from abreast.data.collated import Cutter, measure_declared
+from abreast.data.checks import WHOLE_LOADERS, check_data, stream_in
+from abreast.data.collated import Cut, Cutter, measure_declared
 from abreast.data.fingerprint import (
     IF_SHARDED,
     check_same_data,
@@ -33,9 +33,11 @@ from abreast.data.threads import in_turns
 from abreast.data.tokens import NEEDS_SAMPLES, USE_FUNCTION, Tokens
 from abreast.data.transfer import copy_batch
 from abreast.data.workers import identity
-from abreast.data.wrappers import resumes_quickly, unwrap
+from abreast.data.wrappers import Batches, Sharded, resumes_quickly, unwrap
+from abreast.data.zip_source import ZipSource
+from abreast.data.zipped import Zip, as_zip, members_of, name_of
 from abreast.errors import DataError
-from abreast.rng import EVALUATION, RANK, derive
+from abreast.rng import EVALUATION, ORDER, RANK, derive
 
 __all__ = ["Batch", "Feed", "Piece", "check_data", "check_same_data"]
 
@@ -57,13 +59,18 @@ class Feed:
             declared, quick = declared or inner, quick or resumes_quickly(made)
         if quick:
             checks.check_quick_resume(data)
+        if training and not sharded and declared is None:
+            data = as_zip(data)
+        if isinstance(data, Zip):
+            check_data(Sharded(data) if sharded else data, training=training)
+        zipped = isinstance(data, Zip) and declared is None
         distributed = distributed_sampler(data, world) if isinstance(data, DataLoader) and not sharded else None
         # A DistributedSampler pads with repeated samples, so for evaluation, where each must count once, it is undone.
         undone = not training and type(distributed) is DistributedSampler and checks.is_open_loader(data)
         self._sharded = world.size > 1 and (sharded or (distributed is not None and not undone))
         self._declared_sharded = world.size > 1 and sharded
         if not self._declared_sharded:
-            check_data(data)
+            check_data(data, training=training)
 
         seed = seed if training else derive(seed, EVALUATION)
         deliver = copy_batch if move is None else partial(_copy_and_move, move, world.device.type)
@@ -74,14 +81,14 @@ class Feed:
             training,
             sampler_seed=seed,
             seed=seed,
-            measure=Cutter(world.warn).measure if declared is None else partial(measure_declared, declared),
+            measure=_measure(world, declared),
             deliver=identity if self._prefetcher else deliver,
             move=None if self._prefetcher else move,
             quick_resume=quick,
         )
         make_source = partial(_make_source, data, collated=declared is not None, distributed=distributed)
         how, begun = "Sharded" if sharded else "by a DistributedSampler", None
-        if not sharded and distributed is None and _is_stream(data) and max(world.size, (current() or world).size) > 1:
+        if not (sharded or zipped) and distributed is None and _is_stream(data) and _has_ranks(world):
             # A stream that asks for its rank as it is read is told that it is alone. One that was told earlier may
             # have taken its share already.
             if shares_process(world) or not any(world.all_gather_object(knows_world_size(data, world.size))):
@@ -97,7 +104,7 @@ class Feed:
                 f"The data is already sharded ({how}), so the global batch is the union of {world.size} ranks' "
                 "batches, and the result depends on the number of processes."
             )
-        self._source = make_source(config)
+        self._source = _zip_source(data, config) if zipped else make_source(config)
         if isinstance(self._source, StreamSource):
             self._source.begun = begun
         self._merger = ShardMerger(world, deliver) if self._sharded else None
@@ -149,6 +156,8 @@ class Feed:
         return self._source.by_sample
 
     def _check_tokens(self, tokens: Tokens) -> None:
+        if isinstance(self._source, ZipSource):
+            raise DataError("Tokens cannot cut the batches of a Zip. Give micro_batch_size a number of samples.")
         if not self.by_sample:
             raise DataError(NEEDS_SAMPLES)
         if not callable(tokens.lengths) and checks.reads_stream(self._data):
@@ -251,10 +260,13 @@ class Feed:
     def fingerprint(self) -> dict[str, Any]:
         if self._declared_sharded:
             return {}
-        if isinstance(self._data, DataLoader):
-            with self._source.view:
-                return loader_fingerprint(self._data)
-        return {"number of batches": self.length}
+        if not isinstance(self._source, ZipSource):
+            return _fingerprint(self._source, self.length)
+        members = {name_of(member.keys): member.source for member in self._source.members}
+        found: dict[str, Any] = {"a Zip of the loaders": list(members), "until": self._data.until}
+        for name, source in members.items():
+            found |= {f"{key} in {name!r}": value for key, value in _fingerprint(source, source.length()).items()}
+        return found
 
     def contents(self) -> list[str]:
         return self._source.contents()
@@ -271,11 +283,12 @@ class Feed:
 
     def traits(self) -> dict[str, Any]:
         """What tells data apart beside `fingerprint` and `contents`, but does not keep a run from resuming."""
-        is_loader = isinstance(self._data, DataLoader)
-        weights = [getattr(sampler, "weights", None) for sampler in samplers_in(self._data)] if is_loader else []
+        parts = self._parts()
+        loaders = [data for data in parts if isinstance(data, DataLoader)]
+        weights = [getattr(sampler, "weights", None) for loader in loaders for sampler in samplers_in(loader)]
         return {
             "shards": self._world.size if self._sharded else 1,
-            "kind": type(self._data.dataset if is_loader else self._data).__name__,
+            "kind": " ".join(type(data.dataset if isinstance(data, DataLoader) else data).__name__ for data in parts),
             "mix": digest_indices([each for each in weights if each is not None]),
         }
 
@@ -284,7 +297,7 @@ class Feed:
 
         `first`: it was that stream's first epoch, whose beginning cannot have depended on an earlier one's state.
         """
-        if not _is_stream(self._data) or not position or position["workers"] != self._stream_workers():
+        if not any(map(_is_stream, self._parts())) or not position or position["workers"] != self._stream_workers():
             return None
         if self.is_other_stream(epoch, position, replaced=first):
             return False
@@ -348,8 +361,17 @@ class Feed:
             )
         return None, None
 
-    def _stream_workers(self) -> int:
-        return self._data.num_workers if isinstance(self._data, DataLoader) and checks.reads_stream(self._data) else 0
+    def _parts(self) -> list[Any]:
+        """The data, or the loaders of a Zip."""
+        source = self._source
+        return [member.source.data for member in source.members] if isinstance(source, ZipSource) else [self._data]
+
+    def _stream_workers(self) -> int | list[int]:
+        parts = self._parts()
+        counts = [
+            data.num_workers if isinstance(data, DataLoader) and checks.reads_stream(data) else 0 for data in parts
+        ]
+        return counts if len(counts) > 1 else counts[0]
 
     def close(self) -> None:
         _close(self._stages)
@@ -360,6 +382,22 @@ def _is_stream(data: Any) -> bool:
     return type(data) not in (list, tuple) and (not checks.is_open_loader(data) or checks.reads_stream(data))
 
 
+def _has_ranks(world: World) -> bool:
+    """Whether a stream could learn of other processes, which under tensor parallelism are not in `world`."""
+    return max(world.size, (current() or world).size) > 1
+
+
+def _measure(world: World, declared: Batches | None) -> Callable[[Any], tuple[int, Cut]]:
+    return Cutter(world.warn).measure if declared is None else partial(measure_declared, declared)
+
+
+def _fingerprint(source: Source, length: int | None) -> dict[str, Any]:
+    if not isinstance(source.data, DataLoader):
+        return {"number of batches": length}
+    with source.view:
+        return loader_fingerprint(source.data)
+
+
 def _close(stages: list[Pass]) -> None:
     for stage in reversed(stages):
         stage.close()
@@ -367,6 +405,21 @@ def _close(stages: list[Pass]) -> None:
 
 def _copy_and_move(move: Callable[[Any], Any], device_type: str, data: Any) -> Any:
     return move(copy_batch(data, device_type))
+
+
+def _zip_source(zipped: Zip, config: SourceConfig) -> ZipSource:
+    world, sources = config.world, {}
+    for k, (keys, member) in enumerate(members_of(zipped).items()):
+        data, _, declared = unwrap(member)
+        hides = _is_stream(data) and _has_ranks(world)
+        sharded = isinstance(data, DataLoader) and distributed_sampler(data, world) is not None
+        if sharded or (hides and world.size > 1 and knows_world_size(data, world.size)):
+            how = "has a DistributedSampler" if sharded else "is a stream that takes its rank's share"
+            raise DataError(f"The loader {name_of(keys)!r} of the Zip {how}. {WHOLE_LOADERS}")
+        seed = derive(config.seed, ORDER, -1, k) if k else config.seed  # or loaders of one length would shuffle alike
+        own = replace(config, seed=seed, sampler_seed=seed, measure=_measure(world, declared), hide_ranks=hides)
+        sources[keys] = _make_source(data, own, collated=declared is not None, distributed=None)
+    return ZipSource(zipped, config, sources)
 
 
 def _make_source(data: Any, config: SourceConfig, *, collated: bool, distributed: Any) -> Source:

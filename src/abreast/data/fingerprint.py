@@ -103,9 +103,9 @@ def _subset_indices(dataset: Any, depth: int = 0) -> Iterator[Any]:
 
 def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     key = _first_difference(saved, now)
-    if key == _SPLIT:
+    if key is not None and key.startswith(_SPLIT):
         raise DataError(
-            f"The data's {_SPLIT} are not those of the run that is being resumed. {_SEED_THE_SPLIT} {_NEW_DATA}"
+            f"The data's {key} are not those of the run that is being resumed. {_SEED_THE_SPLIT} {_NEW_DATA}"
         )
     if key is not None:
         raise DataError(
@@ -117,10 +117,8 @@ def check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 def check_same_on_ranks(fingerprints: Sequence[Mapping[str, Any]]) -> None:
     for rank, theirs in enumerate(fingerprints):
         key = _first_difference(fingerprints[0], theirs)
-        if key == _SPLIT:
-            raise DataError(
-                f"The data's {_SPLIT} differ between rank 0 and rank {rank}. {_SEED_THE_SPLIT} {IF_SHARDED}"
-            )
+        if key is not None and key.startswith(_SPLIT):
+            raise DataError(f"The data's {key} differ between rank 0 and rank {rank}. {_SEED_THE_SPLIT} {IF_SHARDED}")
         if key is not None:
             raise DataError(
                 f"The data differs between ranks: {key} is {fingerprints[0].get(key)} on rank 0 and "

@@ -17,8 +17,26 @@ from abreast.data.checks import length_of
 from abreast.data.collating import Collated, Collator, Seed
 from abreast.data.fingerprint import digest_contents, digest_indices, digest_values
 from abreast.data.lengths import check_length_count, sizes_of
-from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, SortedCut, Span, check_not_empty, make_batch
-from abreast.data.samplers import as_indices, iterate_seeded, order_as_tensor, replay_earlier_epochs, set_epoch
+from abreast.data.pieces import (
+    AnyCut,
+    Batch,
+    Load,
+    MicroBatchSize,
+    Pass,
+    SortedCut,
+    Span,
+    Undecided,
+    check_not_empty,
+    make_batch,
+)
+from abreast.data.samplers import (
+    as_indices,
+    is_first_pass,
+    iterate_seeded,
+    order_as_tensor,
+    replay_earlier_epochs,
+    set_epoch,
+)
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import call_once_per_process, once_per_process
 from abreast.data.tokens import Tokens, cut_indices, cut_samples, is_missing
@@ -26,7 +44,7 @@ from abreast.data.workers import WorkerPool
 from abreast.errors import DataError
 from abreast.rng import LOADING, WORKER, derive, seed_all
 
-Task = tuple[int, int, Any, int | SortedCut | None, bool]
+Task = tuple[int, int, Any, AnyCut, bool]
 """The epoch, the batch's index, its dataset indices, the micro-batch size or cut, and whether to measure samples."""
 Preloaded = tuple[Any, list[Collated]]
 """The micro-batch size that the loader workers were given, and the pieces that they returned."""
@@ -38,17 +56,22 @@ class IndexedSource(Source):
         super().__init__(data, config)
         self._sampler, self.by_sample = sampler, by_index
         self._fetcher = DatasetFetcher(data, config, by_index)
+        self._drawn: int | None = None
+        """How many batches the sampler has given in this pass, unless that follows from its length."""
 
     def length(self) -> int | None:
         return length_of(self._sampler)
+
+    def pass_length(self) -> int:
+        return super().pass_length() if self._drawn is None else self._drawn
 
     def contents(self) -> list[str]:
         return digest_contents(self.data.dataset)
 
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         rank = self.config.data_rank
-        if self.config.training:
-            call_once_per_process(self.config, self.data.dataset, partial(self._set_epoch, epoch))
+        if self.config.training and is_first_pass(epoch):
+            call_once_per_process(self.config, self.data.dataset, epoch, partial(self._set_epoch, epoch))
         tokens = size if isinstance(size := micro(), Tokens) else None
         if tokens and not callable(tokens.lengths):  # only now, since the dataset's length may depend on the epoch
             check_length_count(tokens.lengths, self.data.dataset)
@@ -113,8 +136,10 @@ class IndexedSource(Source):
             for index, first, size in self._runs(len(order), start):
                 yield index, order[first : first + size].tolist()
             return
-        batches = once_per_process(self.config, self._sampler, partial(self._sample, epoch))
+        batches = once_per_process(self.config, self._sampler, epoch, partial(self._sample, epoch))
+        self._drawn = 0
         for index, indices in enumerate(batches):
+            self._drawn = index + 1
             if index == 0:
                 self.first_indices = digest_indices([indices if self.data.batch_sampler is not None else [indices]])
             if index >= start:
@@ -123,7 +148,8 @@ class IndexedSource(Source):
     def _sample(self, epoch: int) -> Iterator[Any]:
         sampler, seed, device = self._sampler, self.config.sampler_seed, self.config.world.device
         if self.length() is not None:
-            replay_earlier_epochs(sampler, seed, epoch, device)
+            per_epoch = self.config.batches_per_epoch
+            replay_earlier_epochs(sampler, seed, epoch, device, per_epoch() if per_epoch else None)
         items = iterate_seeded(sampler, seed, epoch, device)
         if self.data.batch_sampler is None:
             return items
@@ -136,14 +162,15 @@ class IndexedSource(Source):
                 return early[1]
             if not self.data.num_workers:
                 return self._fetcher[self._task(epoch, index, indices, micro)]
-            # The micro-batch size fell after the workers got this batch. The dataset may work only inside a worker.
+            # The cut has changed since the workers got this batch. The dataset may work only inside a worker.
             with closing(WorkerPool(self.data, self._fetcher, count=1)) as pool:
                 return next(pool.start(self._worker_seed(epoch), [self._task(epoch, index, indices, micro)]))
 
         if self.by_sample:
             return self._from_pieces(index, len(indices), load, micro)
         batch = self._from_collated(index, self._unpack(load(micro)[0]), micro)
-        batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
+        if not isinstance(micro, Undecided):
+            batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
         return batch
 
     def _from_workers(self, epoch: int, batches: Iterator[tuple[int, Any]], micro: MicroBatchSize) -> Iterator[Batch]:
@@ -151,7 +178,8 @@ class IndexedSource(Source):
 
         def tasks() -> Iterator[Task]:
             for index, indices in batches:
-                pending.append((index, indices, micro()))
+                expected = self.config.expected_cut if self.by_sample else None
+                pending.append((index, indices, expected(index, len(indices)) if expected else micro()))
                 yield self._task(epoch, *pending[-1])
 
         workers = self._workers = self._workers or WorkerPool(self.data, self._fetcher)

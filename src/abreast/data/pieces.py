@@ -51,10 +51,46 @@ class SortedCut(NamedTuple):
         return Rows([self.order[k] for k in places], [self.lengths[k] for k in places])
 
 
+class GivenCut(NamedTuple):
+    """The cut of one loader's batch in a `Zip`, which depends on the other loaders' batches too."""
+
+    spans: tuple[Span, ...]
+    by_ranks: bool
+    """Whether it follows the number of processes, since there is no micro-batch size."""
+
+
+class Undecided(NamedTuple):
+    """Asks for a batch's size only. It has no pieces until its `recut` gets a `GivenCut`."""
+
+    whole: bool
+    """Whether it is known already that the batch is not going to be cut."""
+
+
+class Uncounted(int):
+    """The size, 1, of a batch whose samples cannot be counted and that is therefore not cut."""
+
+    def __new__(cls, warn: Callable[[], None] | None = None) -> Uncounted:
+        return super().__new__(cls, 1)
+
+    def __init__(self, warn: Callable[[], None] | None = None) -> None:
+        self._warn = warn
+
+    def as_weight(self) -> float:
+        """For a step that gives no weight of its own."""
+        if self._warn is not None:
+            self._warn()
+        return 1.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Uncounted, ()
+
+
+AnyCut = int | SortedCut | GivenCut | Undecided | None
+"""A micro-batch size, or one of these."""
 Load = Callable[[], Any]
 Fetch = Callable[[Sequence[Span]], list[Load]]
 MicroBatchSize = Callable[[], Any]
-"""Returns a number, a `Tokens` or None."""
+"""Returns a number, a `Tokens` or None. For a loader in a `Zip` it returns `Undecided`."""
 Place = int | Rows
 """Where a piece's samples stand in their batch: from an offset on, or in these rows."""
 
@@ -88,8 +124,12 @@ class Batch:
     """Pieces, on all ranks together."""
     pieces: Sequence[Piece]
     """This rank's, one for each round."""
-    recut: Callable[[int | None], Batch]
+    recut: Callable[[Any], Batch]
     """The same batch for another micro-batch size. All ranks call it together."""
+    largest: int = 0
+    """For a `Zip`, the most samples that a piece has of one loader. Its `size` counts only the first loader's."""
+    warn_of_means: Callable[[], None] | None = None
+    """To call if the step returns an ordinary loss. It is set where the weighted mean of those may be wrong."""
 
 
 Pass = Generator[Batch, None, None]
@@ -106,10 +146,12 @@ def assign_spans(size: int, micro_batch_size: int | None, data_rank: DataRank) -
     return count, tuple(_span(size, count, k) for k in own or [0]), len(own)
 
 
-def deal(size: int, cut: int | SortedCut | None, data_rank: DataRank) -> tuple[int, tuple[Span, ...], int]:
-    """As `assign_spans`, also for a batch that is cut by length."""
-    if not isinstance(cut, SortedCut):
+def deal(size: int, cut: AnyCut, data_rank: DataRank) -> tuple[int, tuple[Span, ...], int]:
+    """As `assign_spans`, for any kind of cut."""
+    if not isinstance(cut, tuple):
         return assign_spans(size, cut, data_rank)
+    if isinstance(cut, Undecided):
+        return 0, (), 0
     own = cut.spans[data_rank.rank :: data_rank.world_size]
     return len(cut.spans), own or cut.spans[:1], len(own)
 
@@ -123,8 +165,8 @@ def _span(size: int, count: int, k: int) -> Span:
     return Span(k, k * short + min(k, longer), (k + 1) * short + min(k + 1, longer))
 
 
-def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, cut: int | SortedCut | None) -> Batch:
-    """`cut` is a micro-batch size, or a `SortedCut` in whose order `fetch` has the samples."""
+def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, cut: AnyCut) -> Batch:
+    """For a `SortedCut`, `fetch` has the samples in its order."""
     check_not_empty(index, size)
     count, spans, own = deal(size, cut, data_rank)
     loads = fetch(spans)
@@ -135,6 +177,11 @@ def make_batch(index: int, size: int, fetch: Fetch, data_rank: DataRank, cut: in
     if len(pieces) * data_rank.world_size < count:
         pieces.append(filler_for(pieces[0]))
     return Batch(index, size, count, pieces, partial(make_batch, index, size, fetch, data_rank))
+
+
+def follows_ranks(cut: AnyCut) -> bool:
+    """Whether the pieces depend on the number of processes."""
+    return cut is None or (isinstance(cut, GivenCut) and cut.by_ranks)
 
 
 def check_not_empty(index: int, size: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -147,7 +148,7 @@ class CudaPrefetcher:
             else:
                 load = partial(self._load_late, piece.load)
             pieces.append(Piece(piece.number, piece.place, piece.size, piece.filler, load))
-        return Batch(batch.index, batch.size, batch.count, pieces, lambda size: self._prefetch(batch.recut(size)))
+        return replace(batch, pieces=pieces, recut=lambda size: self._prefetch(batch.recut(size)))
 
     def _copy(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or not _can_pin(value):

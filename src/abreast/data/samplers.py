@@ -6,8 +6,8 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Generator
-from contextlib import suppress
-from itertools import takewhile
+from contextlib import closing, suppress
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,23 @@ from torch.utils.data import (
 from abreast.comm import World
 from abreast.data.hugging_face import is_hugging_face, must_stay_in_its_epoch
 from abreast.data.wrappers import unwrap
+from abreast.data.zipped import Zip, as_zip, members_of
 from abreast.errors import DataError
 from abreast.rng import ORDER, OWN_GENERATOR, derive, own_generators_seeded, seed_all
 
 _STANDARD_PACKAGES = ("torch", "torchdata", "builtins", "numpy")
 _started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers iterated in this process
 _passes_made: dict[int, int] = {}
+_LAP = 1 << 32
+
+
+def pass_number(epoch: int, lap: int) -> int:
+    """What a source takes for its epoch, when a `Zip` has started it again `lap` times. So each pass has its seeds."""
+    return epoch + lap * _LAP
+
+
+def is_first_pass(epoch: int) -> bool:
+    return epoch < _LAP
 
 
 def samplers_in(holder: Any) -> list[Any]:
@@ -52,7 +63,7 @@ def set_epoch(holder: Any, epoch: int, seed: int, told: Any = None) -> None:
     if targets := epoch_takers(holder, told):
         seed_all(seed, ORDER, epoch, -1 if told is None else -2)  # they may shuffle, and must do so alike on all ranks
     for target in targets:
-        target.set_epoch(epoch)
+        target.set_epoch(epoch % _LAP)
 
 
 def epoch_takers(holder: Any, told: Any = None) -> list[Any]:
@@ -92,8 +103,11 @@ def iterate_seeded(sampler: Any, seed: int, epoch: int, device: torch.device) ->
             seed_all(seed, ORDER, epoch, index, device=device)
 
 
-def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.device) -> None:
-    """After a resume, iterates a custom sampler once per earlier epoch: it may count passes or shuffle in place."""
+def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.device, batches: int | None) -> None:
+    """After a resume, iterates a custom sampler through the earlier epochs: it may count passes or shuffle in place.
+
+    In a `Zip`, each of them took `batches` from it.
+    """
     samplers = samplers_in(sampler)
     custom = next(
         (inner for inner in samplers if type(inner).__module__.partition(".")[0] not in _STANDARD_PACKAGES), None
@@ -102,18 +116,27 @@ def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.dev
         return
     with suppress(TypeError):  # it has __slots__
         _started[id(custom)] = custom
-    for earlier in range(_passes_made.pop(id(custom), 0), epoch):
-        deque(iterate_seeded(sampler, seed, earlier, device), maxlen=0)
+    length = len(sampler) or 1
+    for earlier in range(_passes_made.pop(id(custom), 0), epoch % _LAP):
+        for lap, left in enumerate(range(batches or length, 0, -length)):
+            with closing(iterate_seeded(sampler, seed, pass_number(earlier, lap), device)) as items:
+                deque(islice(items, left if left < length else None), maxlen=0)
+
+
+def _samplers_of(data: Any) -> list[Any]:
+    data = as_zip(unwrap(data)[0])
+    loaders = members_of(data).values() if isinstance(data, Zip) else [data]
+    return [sampler for loader in loaders for sampler in samplers_in(unwrap(loader)[0])]
 
 
 def started_in(data: Any) -> list[int]:
     """The places of the data's samplers that need no replay. Their state travels to workers and back."""
-    return [place for place, sampler in enumerate(samplers_in(unwrap(data)[0])) if id(sampler) in _started]
+    return [place for place, sampler in enumerate(_samplers_of(data)) if id(sampler) in _started]
 
 
 def mark_started(data: Any, places: list[int], passes: int | None = None) -> None:
     """Takes another process's `started_in`. A restarted worker still replays the epochs after the first `passes`."""
-    for place, sampler in enumerate(samplers_in(unwrap(data)[0]) if places else ()):
+    for place, sampler in enumerate(_samplers_of(data) if places else ()):
         if place in places and passes is None:
             _started[id(sampler)] = sampler
         elif place in places and passes is not None:

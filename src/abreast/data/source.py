@@ -10,7 +10,7 @@ from typing import Any
 
 from abreast.comm import World
 from abreast.data.checks import length_of
-from abreast.data.collated import Cut
+from abreast.data.collated import Cut, UncountableError, uncountable
 from abreast.data.collating import Collated, Watched
 from abreast.data.fingerprint import digest_contents, digest_values
 from abreast.data.lengths import LengthChecks
@@ -18,17 +18,26 @@ from abreast.data.one_process import OneProcess
 from abreast.data.pieces import (
     Batch,
     DataRank,
+    GivenCut,
     Load,
     MicroBatchSize,
     Pass,
     Piece,
     Span,
+    Uncounted,
+    Undecided,
     check_not_empty,
     deal,
     filler_for,
     make_batch,
 )
 from abreast.data.workers import WorkerPool
+
+UNCOUNTED = (
+    "abreast cannot count the samples in these batches, so each batch has the same weight in the mean loss and the "
+    "logs, and counts as one sample. Return abreast.Output(loss, weight=...) with its number of samples, or pass "
+    "abreast.data.Batches(data, size=lambda batch: ...)."
+)
 
 
 @dataclass(slots=True)
@@ -51,6 +60,10 @@ class SourceConfig:
     """Whether a stream is read as if this process were the only one."""
     quick_resume: bool = False
     """Whether a stream goes on from its state even though that lacks its shuffle buffer."""
+    expected_cut: Callable[[int, int], GivenCut] | None = None
+    """In a `Zip`: from a batch's index and size, the cut that it is likely to get."""
+    batches_per_epoch: Callable[[], int | None] | None = None
+    """In a `Zip`: how many batches an epoch takes, which may be part of a pass or several passes."""
 
     def watched(self, restarted: bool = False) -> Watched:
         return Watched(self.data_rank.world_size > 1, restarted or self.resumed)
@@ -88,6 +101,10 @@ class Source:
         with self.view:
             return length_of(self.data)
 
+    def pass_length(self) -> int:
+        """How many batches the pass had that has just ended. Only a source that `reads_ahead` is asked."""
+        return self.length() or 0
+
     def state(self) -> Any:
         return None
 
@@ -108,11 +125,35 @@ class Source:
             self._workers.close()
         self._workers = None
 
-    def _from_collated(self, index: int, batch: Any, micro: int | None) -> Batch:
-        size, cut = self.config.measure(batch)
-        if self._single_rows >= 0:
+    def _from_collated(self, index: int, batch: Any, micro: Any) -> Batch:
+        try:
+            size, cut = self.config.measure(batch)
+        except UncountableError:
+            if not self._stays_whole(micro):
+                raise
+            return self._whole(index, batch, None)
+        if self._single_rows >= 0 and not isinstance(micro, tuple):
             self._count_single_rows(size, micro)
         return make_batch(index, size, partial(self._slice, batch, size, cut), self.config.data_rank, micro)
+
+    def _stays_whole(self, micro: Any) -> bool:
+        """Whether a batch's size has no effect on the gradient. It has on sharded data, whose ranks it weights."""
+        if isinstance(micro, Undecided):
+            return micro.whole
+        return self.config.world.size == 1 and (micro is None or (isinstance(micro, GivenCut) and micro.by_ranks))
+
+    def _whole(self, index: int, batch: Any, size: int | None) -> Batch:
+        """The batch as one piece, however it is to be cut. `size` is None if its samples cannot be counted."""
+        warn = partial(self.config.world.warn, UNCOUNTED) if size is None and self.length() != 1 else None
+        load, idle = partial(self.config.deliver, batch), self.config.data_rank.rank > 0
+        piece = Piece(0, 0, size or Uncounted(warn), idle, load)
+
+        def recut(micro: Any) -> Batch:
+            if not isinstance(micro, GivenCut):  # memory ran out
+                raise uncountable(batch)
+            return self._whole(index, batch, size)
+
+        return Batch(index, size or 1, 1, [piece], recut)
 
     def _count_single_rows(self, size: int, micro: int | None) -> None:
         """A last batch may well have one sample, so only the first two count."""
@@ -129,6 +170,8 @@ class Source:
     def _from_pieces(self, index: int, size: int, load: Callable[[Any], Sequence[Collated]], micro: Any) -> Batch:
         """`load` collates this rank's pieces for a micro-batch size."""
         check_not_empty(index, size)
+        if isinstance(micro, Undecided):
+            return Batch(index, size, 0, (), partial(self._from_pieces, index, size, load))
         rank, deliver, pieces, loaded = self.config.data_rank, self.config.deliver, [], load(micro)
         cut = loaded[0].cut
         count, spans, own = deal(size, cut or micro, rank)

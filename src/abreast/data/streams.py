@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -16,7 +17,7 @@ from abreast.data.checks import is_one_shot
 from abreast.data.collating import Collated, Collator
 from abreast.data.fingerprint import digest_values
 from abreast.data.hugging_face import is_hugging_face, load_only_after_sharding, shallow_copy, shuffle_buffer_size
-from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, assign_spans
+from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, Undecided, assign_spans, deal
 from abreast.data.progress import progress_of, record_progress
 from abreast.data.randomness import PrivateGenerators, drawn_since, private_generator_warning
 from abreast.data.references import reachable
@@ -24,6 +25,7 @@ from abreast.data.samplers import epoch_takers, samplers_in, set_epoch
 from abreast.data.source import Source, SourceConfig
 from abreast.data.threads import once_per_process
 from abreast.data.tokens import Tokens, cut_samples
+from abreast.data.transfer import copy_batch
 from abreast.data.workers import WorkerPool
 from abreast.rng import LOADING, OWN_GENERATOR, STREAM, WORKER, derive, own_generators_seeded, seed_all
 
@@ -60,7 +62,7 @@ class Stream(NamedTuple):
             by_length = cut_samples(cut[0], samples)
             samples, cut = by_length.arrange(samples), (by_length, cut[1])
         elif self.collate_fn is default_collate and self.batch_size:  # it draws no random numbers, and drops nothing
-            spans = assign_spans(len(samples), *cut)[1] if cut else [Span(0, 0, len(samples))]
+            spans = deal(len(samples), *cut)[1] if cut else [Span(0, 0, len(samples))]
             return [Collated(default_collate(samples[start:stop]), stop - start) for _, start, stop in spans]
         if cut is None:
             return [collator.whole(lambda: samples if self.batch_size else samples[0], seed)]
@@ -201,7 +203,7 @@ class StreamSource(Source):
         if self._stream.collate_fn is not None:  # it may have been replaced since the last epoch
             self._stream = self._stream._replace(collate_fn=self.data.collate_fn)
             self._collator.begin(self.data.collate_fn, self.config.watched())
-        items = once_per_process(self.config, self._stream.dataset, partial(self._read, epoch, start, saved))
+        items = once_per_process(self.config, self._stream.dataset, epoch, partial(self._read, epoch, start, saved))
         for index in count(start):
             with self.view:
                 item = next(items, None)
@@ -293,7 +295,11 @@ class _StreamFetcher(IterableDataset[Any]):
         reader = StreamReader(self._stream, epoch, worker, self.position.states[worker])
         for samples in reader:
             cut = (self.micro, self._rank) if self._by_sample else None
-            pieces = self._stream.collate(self._collator, samples, (epoch, worker, reader.count - 1), cut)
+            if cut and isinstance(self.micro, Undecided):
+                # As bytes, since each shared tensor would take a file descriptor. A view would bring its whole base.
+                pieces = [Collated(pickle.dumps(copy_batch(samples)), 0)]
+            else:
+                pieces = self._stream.collate(self._collator, samples, (epoch, worker, reader.count - 1), cut)
             if generators and reader.count == 1 and (name := generators.moved_since(states)):
                 pieces[0] = pieces[0]._replace(warnings=(private_generator_warning(name),))
             yield _WorkerBatch(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
@@ -309,6 +315,7 @@ class WorkerStreamSource(Source):
         super().__init__(data, config)
         self.by_sample = by_sample
         self._origin = self._opened_at = self._position = _Position(0, 0, [None] * data.num_workers)
+        self._collator = Stream.of(data, config).collator(config)
 
     def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
         return _is_other(self, self.data.dataset, epoch, digest, replaced)
@@ -332,13 +339,24 @@ class WorkerStreamSource(Source):
                 before, loaded = self._position, self._next()
                 if loaded is None:
                     return
-                if self.by_sample:
+                if self.by_sample and isinstance(self._fetcher.micro, Undecided):
+                    yield self._uncollated(epoch, before.batches, loaded)
+                elif self.by_sample:
                     yield self._batch(epoch, before, loaded, self._fetcher.micro, micro())
                 else:
                     yield self._from_collated(before.batches, self._unpack(loaded.pieces[0]), micro())
         finally:
             if self._workers is not None:
                 self._workers.end_pass()
+
+    def _uncollated(self, epoch: int, index: int, loaded: _WorkerBatch) -> Batch:
+        """In a `Zip`, the workers cannot know the cut, and could not read a batch again. So it is collated here."""
+        stream, samples = Stream.of(self.data, self.config), pickle.loads(self._unpack(loaded.pieces[0]))
+
+        def load(cut: Any) -> list[Collated]:
+            return stream.collate(self._collator, samples, (epoch, loaded.worker, index), (cut, self.config.data_rank))
+
+        return self._from_pieces(index, loaded.size, load, self._fetcher.micro)
 
     def _batch(self, epoch: int, at: _Position, loaded: _WorkerBatch, cut_for: int | None, micro: int | None) -> Batch:
         """`loaded` was read at the position `at`, and cut by the workers for the micro-batch size `cut_for`."""

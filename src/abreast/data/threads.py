@@ -12,7 +12,7 @@ from abreast.comm import World, shares_process, taking_turns
 from abreast.data.pieces import Batch, Pass
 from abreast.data.source import SourceConfig
 
-_shared_iterators: dict[int, Iterator[Any]] = {}
+_shared_iterators: dict[tuple[int, int, int], Iterator[Any]] = {}
 
 
 def in_turns(batches: Iterator[Batch], world: World) -> Pass:
@@ -32,15 +32,18 @@ def in_turns(batches: Iterator[Batch], world: World) -> Pass:
         yield batch
 
 
-def call_once_per_process(config: SourceConfig, target: object, function: Callable[[], object]) -> None:
+def call_once_per_process(config: SourceConfig, target: object, epoch: int, function: Callable[[], object]) -> None:
     """Calls `function`, unless another thread has just done so for the same `target`."""
-    once_per_process(config, target, lambda: iter([function()]))
+    once_per_process(config, target, epoch, lambda: iter([function()]))
 
 
-def once_per_process(config: SourceConfig, iterable: object, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+def once_per_process(
+    config: SourceConfig, iterable: object, epoch: int, begin: Callable[[], Iterator[Any]]
+) -> Iterator[Any]:
     """A pass over an `iterable` that may be stateful: the first thread calls `begin`, and all see every item."""
     if config.data_rank.world_size == 1 or not shares_process(config.world):
         return begin()
-    if id(iterable) not in _shared_iterators:
-        (_shared_iterators[id(iterable)],) = tee(begin(), 1)
-    return copy.copy(_shared_iterators[id(iterable)])
+    key = id(iterable), config.seed, epoch  # a Zip may begin several passes over it in one turn
+    if key not in _shared_iterators:
+        (_shared_iterators[key],) = tee(begin(), 1)
+    return copy.copy(_shared_iterators[key])

@@ -1,14 +1,17 @@
-"""Copying nested batches, and moving them to a device."""
+"""Copying nested batches, casting them and moving them to a device."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from abreast.precision import dtype_for
 from abreast.tree import children, map_batch
 
 
@@ -56,4 +59,39 @@ def in_single_precision(tree: Any, warn: Callable[[str], None]) -> Any:
         )
         return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
-    return map_batch(narrow, tree, lambda _: False)
+    return _map_moved(narrow, tree, torch.device("cpu"))
+
+
+def cast_batch(tree: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """`tree`, which is on `device`, with its floating tensors in `dtype`. It reaches all that `to_device` does."""
+    return _map_moved(lambda tensor: tensor.to(dtype_for(tensor, dtype)), tree, device)
+
+
+def _map_moved(function: Callable[[Tensor], Tensor], tree: Any, device: torch.device) -> Any:
+    """Applies `function` to a batch's tensors. Only an object's own `to` knows where it keeps them, so that is run."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        clone = copy.copy(leaf)  # `to` may work in place
+        with _AfterMoving(function):
+            moved = clone.to(device)
+        # Some `to` methods do nothing for the device that the object is on.
+        return map_batch(function, clone if moved is None else moved, lambda _: False)
+
+    def is_opaque(value: Any) -> bool:
+        return _moves_itself(value) and children(value) is None and not isinstance(value, (nn.Module, np.ndarray))
+
+    return map_batch(convert, tree, is_opaque)
+
+
+class _AfterMoving(TorchFunctionMode):
+    """Inside, each tensor that is moved also goes through `function`."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._function = function
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        return self._function(result) if function in (Tensor.to, Tensor.cpu, Tensor.cuda) else result

@@ -191,7 +191,8 @@ class Watcher:
         self._warn("layer", layer)
         losses = [loss for _, loss in sorted((x for each in reports for x in each.losses.items()), key=lambda x: x[0])]
         judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
-        if fault := judge.fault(losses, batch.size):
+        # A Zip that is cut unevenly has its own warning, with the same remedy.
+        if not batch.warn_of_means and (fault := judge.fault(losses, batch.size)):
             subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
             self._warn(fault[0], f"{subject} {fault[1]}", work.task.name)
         self._warn("hook", hooks.fault([each.hooks for each in reports], batch.count > group.size))
