@@ -90,7 +90,7 @@ def test_a_batch_whose_samples_axis_is_in_doubt_is_never_cut(batch):
 
 def test_the_error_shows_the_batch():
     with pytest.raises(DataError, match=r"dict\(x: Tensor\[9, 3\], edges: Tensor\[2, 12\], y: Tensor\[4\]\)"):
-        loaded([DOUBTFUL["graph"]], micro=None)
+        loaded([DOUBTFUL["graph"]], micro=2)
 
 
 def test_the_user_can_say_how_to_count_and_cut():

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +99,11 @@ class StreamReader:
             self._iterator = iter(dataset)
         if state and state["iterator"] is not None:
             self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
+        # islice and chain would call the iterator's own `__iter__`, which may rewind it.
+        self._items = map(next, repeat(self._iterator))
+        # A stream may take up a loaded state only when it is read. That of an ended pass must not reach the next.
+        if state and self._ended and state["stream"] is not None and list(islice(self._items, 1)):
+            dataset.load_state_dict(copy.deepcopy(state["stream"]))  # it had gone back to its start
         self._stateful = {
             "stream": dataset if _is_stateful(dataset) else None,
             "iterator": self._iterator if self._iterator is not dataset and _is_stateful(self._iterator) else None,
@@ -113,7 +118,7 @@ class StreamReader:
         if self._ended:
             raise StopIteration
         self._seed(self.count)
-        samples = list(islice(self._iterator, self._batch_size))
+        samples = list(islice(self._items, self._batch_size))
         self._ended = len(samples) < self._batch_size
         if len(samples) < self._min_size:
             raise StopIteration
@@ -125,7 +130,7 @@ class StreamReader:
     def after_first_batch(self, samples: list[Any]) -> tuple[Iterator[Any], bool]:
         """The stream's items from its start, and whether they are the same in any epoch and keep no state."""
         stateless = not any(owner is not None for owner in self._stateful.values())
-        return chain(samples, self._iterator), stateless and not drawn_since(partial(self._seed, 0))
+        return chain(samples, self._items), stateless and not drawn_since(partial(self._seed, 0))
 
     def state(self) -> dict[str, Any] | None:
         """The position after the last batch, or None if the stream has to be replayed."""
