@@ -422,6 +422,8 @@ class Engine:
             return None, 0.0, False
         loss, weight = checked_loss(output), weight_of(output, piece.size, self._runtime, work.read_weights)
         stats.weighted += output.weight is not None
+        if work.batch.warn_of_means:  # a Zip's loaders are not cut in one proportion
+            work.batch.warn_of_means()
         if contributes := not piece.filler and (isinstance(weight, Tensor) or weight > 0):
             reporting.count_piece(work, output, weight, piece.size, stats, self._runtime)
             self._stage(work, output, piece.place, piece.size, stats)

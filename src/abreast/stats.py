@@ -13,7 +13,7 @@ from torch import Tensor
 
 from abreast.buffers import BufferSnapshot
 from abreast.comm import World
-from abreast.data.pieces import Place
+from abreast.data.pieces import Place, Uncounted
 from abreast.output import Output, checked_logs, checked_loss
 from abreast.runtime import Number, Runtime
 
@@ -222,7 +222,7 @@ class StepStats:
 
 def weight_of(output: Output, size: int, runtime: Runtime, read: bool) -> Number:
     if output.weight is None:
-        return float(size)
+        return size.as_weight() if isinstance(size, Uncounted) else float(size)
     weight = _scalar(output.weight, "Output.weight", runtime, read)
     if isinstance(weight, float) and not 0 <= weight < math.inf:
         raise ValueError(f"Output.weight must be a finite number of at least 0, such as a token count, not {weight}.")

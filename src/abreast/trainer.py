@@ -383,7 +383,7 @@ class Trainer:
         left = None if call.resume or goal.steps or goal.tokens or not goal.epochs else max(goal.epochs - done, 1)
         check_data(call.data, left)
         for data in call.val.values():
-            check_data(data, 2 if call.validate_every or call.trial_batches else left)
+            check_data(data, 2 if call.validate_every or call.trial_batches else left, training=False)
         if self._given.optimizer is None or not self._config.steps:
             raise SetupError("`fit` needs an optimizer and a step: Trainer(model, optimizer, step).")
         if not isinstance(call.resume, bool):
@@ -405,7 +405,7 @@ class Trainer:
         self._check_loaders(call.val)
         with self._watching():
             for data in call.val.values() or [call.data]:
-                check_data(data, 1)
+                check_data(data, 1, training=False)
         plan, strategy = self._plan()
         try:
             return self._run(call, plan, strategy, self._join(plan), deliver).value

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abreast.data.collated import alike, is_sequence
 from abreast.data.order import IN_ORDER, Order
+from abreast.data.pieces import Uncounted
 from abreast.errors import DataError
 from abreast.tree import children, extras, map_tensors, rebuild
 
@@ -25,6 +26,8 @@ def to_host(tree: Any) -> Any:
 def join(parts: Sequence[Any], sizes: Sequence[int] | None = None, order: Order = IN_ORDER, path: str = "") -> Any:
     """`parts` joined along the samples. `sizes`, each part's sample count, settles what a list stands for."""
     first = parts[0]
+    if sizes is not None and any(isinstance(size, Uncounted) for size in sizes):
+        sizes = None
     if all(part is None for part in parts):
         return None
     if all(isinstance(part, (Tensor, np.ndarray)) and part.ndim for part in parts):

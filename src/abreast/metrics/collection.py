@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from abreast.data.pieces import Place
+from abreast.data.pieces import Place, Uncounted
 from abreast.metrics.base import Metric, ReducibleMetric
 from abreast.metrics.functions import EpochFunction
 from abreast.metrics.torchmetrics_adapter import TorchmetricsAccumulator, is_torchmetrics, read_states
@@ -43,7 +43,7 @@ class MetricCollection:
         self._staged = True
         for name, accumulator in self._accumulators.items():
             try:
-                accumulator.stage(preds, target, extra, order, size)
+                accumulator.stage(preds, target, extra, order, None if isinstance(size, Uncounted) else size)
             except Exception as error:
                 raise _with_name(name, error) from error.__cause__
 

@@ -15,6 +15,7 @@ from abreast.buffers import Buffers
 from abreast.comm import World
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece
+from abreast.data.transfer import cast_batch
 from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
 from abreast.masters import give_master, without_masters
@@ -23,7 +24,7 @@ from abreast.optim.gradients import parameters_of
 from abreast.optim.wrappers import layers_of
 from abreast.output import BUILDING, TRAINING, BatchLoss, Output, Position, as_output, here
 from abreast.placement import BorrowedModules, place
-from abreast.precision import cast_floats, cast_layers, fp32_outside, working_copies
+from abreast.precision import cast_layers, fp32_outside, working_copies
 from abreast.rng import seed_all
 from abreast.state import TrainState
 from abreast.strategies.base import Strategy, broadcast_tensors
@@ -129,7 +130,7 @@ class ModelRunner:
         move: Callable[[Any], Any] | None = None if self.world.device.type == "cpu" else self.runtime.move
         dtype = self.formats.stored
         if dtype and not self.formats.fp32_outside:
-            move = lambda piece: cast_floats(self.runtime.move(piece), dtype)  # noqa: E731
+            move = lambda piece: cast_batch(self.runtime.move(piece), dtype, self.world.device)  # noqa: E731
         feed = Feed(data, self.mesh.data, seed=self.state.seed, training=training, move=move)
         feed.check_ranks_agree()
         return feed
@@ -225,7 +226,7 @@ class ModelRunner:
 
     def halve(self, batch: Batch) -> Batch:
         """After memory ran out on some rank: the batch in smaller pieces."""
-        largest = -(-batch.size // batch.count)
+        largest = batch.largest or -(-batch.size // batch.count)
         if largest <= 1:
             raise torch.OutOfMemoryError(
                 'Memory ran out even with pieces of one sample. Use shorter samples, a lower precision or "fsdp".'

@@ -16,12 +16,11 @@ from torch.nn.parameter import is_lazy
 from abreast import comm
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch
-from abreast.data.transfer import to_device
+from abreast.data.transfer import cast_batch, to_device
 from abreast.engine import Engine
 from abreast.optim.gradients import gradients_of, parameters_of
 from abreast.optim.schedules import after_epoch, after_step, before_epoch
 from abreast.output import BUILDING, TRAINING, Position, checked_loss, here
-from abreast.precision import cast_floats
 from abreast.rng import seed_all
 from abreast.strategies import Strategy
 from abreast.tasks import Task
@@ -89,7 +88,7 @@ def _batches(trial: Trial) -> Generator[Batch, None, None]:
 
     def move(batch: Any) -> Any:
         batch = batch if world.device.type == "cpu" else to_device(batch, world.device)
-        return cast_floats(batch, dtype) if dtype else batch
+        return cast_batch(batch, dtype, world.device) if dtype else batch
 
     with closing(Feed(trial.data, world, seed=state.seed, training=True, move=move)) as feed:
         while True:
