@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from abreast import _torch
 from abreast.data.wrappers import unwrap
+from abreast.data.zipped import Zip, as_zip, members_of
 from abreast.handback import fingerprints
 from abreast.handback.graph import (
     ATOMS,
@@ -83,7 +84,7 @@ def roots_of(state: TrainState, data: Mapping[str, Any], fn: Any) -> dict[str, A
     roots = {
         "callbacks": list(config.callbacks),
         "stateful": config.stateful,
-        "data": dict(data),
+        "data": {name: each for given in data.items() for name, each in _loaders(*given)},
         "step": [config.step, config.eval_step, config.backward, fn],
         "clip": config.clip,
         "average": config.average,
@@ -92,6 +93,13 @@ def roots_of(state: TrainState, data: Mapping[str, Any], fn: Any) -> dict[str, A
     if state.attached:
         roots |= {"model": state.model.given, "optimizers": state.optimizers, "schedulers": state.schedules}
     return roots
+
+
+def _loaders(name: str, data: Any) -> list[tuple[str, Any]]:
+    """The data, or each loader of a Zip."""
+    if not isinstance(zipped := as_zip(data) if name == "data" else data, Zip):
+        return [(name, data)]
+    return [(name + "".join(f"[{key!r}]" for key in keys), each) for keys, each in members_of(zipped).items()]
 
 
 def _at(*keys: Any) -> Path:
