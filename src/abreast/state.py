@@ -202,7 +202,8 @@ class TrainState:
     def update_average(self, stepped: Iterable[Task], skip: Tensor | None = None) -> None:
         """After a batch in which these tasks stepped. Where the device decides that, `skip` is its flag."""
         if (average := self.config.average) and any(map(self._moves_average, stepped)):
-            average.update(self.averaged_tensors(), skip)
+            # A subclass that warms up its decay may take only the tensors.
+            average.update(self.averaged_tensors(), *(() if skip is None else (skip,)))
 
     def _moves_average(self, task: Task) -> bool:
         if not (name := self.config.average and self.config.average.model):
@@ -264,7 +265,7 @@ class TrainState:
                 # The average is of the weights as they are in train mode, which `eval` may then edit.
                 stack.enter_context(self.model.keeping_modes())
                 self.model.train_if_wholly_in_eval_mode()
-                stack.enter_context(average.applied(self.averaged_tensors))
+                stack.enter_context(average.applied(self.averaged_tensors(), self.averaged_tensors))
             stack.enter_context(self.model.evaluating())
             yield
 

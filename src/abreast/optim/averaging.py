@@ -99,20 +99,22 @@ class EMA:
         return _is_continuous(tensor) or (self.buffers and not isinstance(tensor, nn.Parameter))
 
     @contextmanager
-    def applied(self, covered: Callable[[], Mapping[str, Tensor]]) -> Iterator[None]:
+    def applied(
+        self, tensors: Mapping[str, Tensor], find_again: Callable[[], Mapping[str, Tensor]] | None = None
+    ) -> Iterator[None]:
         """Inside, the model has the averaged values.
 
         Args:
-            covered: Finds the model's tensors by name. Evaluation may replace a buffer.
+            tensors: The model's parameters and buffers by name.
+            find_again: Returns them afterwards, since evaluation may replace a buffer.
         """
-        tensors = covered()
         averages = {name: each for name, each in self.averages.items() if _fits(each, tensors.get(name))}
         originals = {name: tensors[name].detach().clone() for name in averages}
         try:
             _assign(tensors, averages)
             yield
         finally:
-            _assign(covered(), originals)
+            _assign(find_again() if find_again else tensors, originals)
 
 
 def _is_continuous(tensor: Tensor) -> bool:
