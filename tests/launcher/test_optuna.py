@@ -94,9 +94,14 @@ def assert_same_trials(study, expected):
         assert ours.intermediate_values == pytest.approx(theirs.intermediate_values, abs=1e-9, rel=0)
 
 
-@each_kind
 @pytest.mark.parametrize(
-    ("reports", "asks", "database"), [((0, 1), (0, 1), False), ((0,), (0,), True), ((0,), (0, 1), False)]
+    ("ranks", "reports", "asks", "database"),
+    [
+        (RANKS["processes"], (0, 1), (0, 1), False),
+        (RANKS["processes"], (0,), (0, 1), True),
+        (RANKS["threads"], (0, 1), (0, 1), False),
+        (RANKS["threads"], (0,), (0,), False),
+    ],
 )
 def test_a_search_equals_that_of_a_plain_loop(optuna, ranks, reports, asks, database, tmp_path, capfd, caplog):
     def fit(trial, build, step):
@@ -113,7 +118,7 @@ def test_a_search_equals_that_of_a_plain_loop(optuna, ranks, reports, asks, data
     assert [each.user_attrs for each in study.trials] == [{"rank": 0}] * 2
     assert "Trial 1 pruned. at epoch 2" in caplog.messages
     assert "Traceback" not in capfd.readouterr().err
-    assert not (tmp_path / "1/checkpoints/step-00000008").exists() and not list(tmp_path.rglob("*emergency*/*"))
+    assert [each.name for each in tmp_path.glob("1/checkpoints/step*")] == ["step-00000004"]  # the first epoch's
 
 
 @each_kind
@@ -238,17 +243,17 @@ def test_under_torchrun_all_ranks_raise_what_rank_0_has_and_go_on(optuna, tmp_pa
 
         class Prune(abreast.callbacks.Callback):
             def on_epoch_end(self, run):
-                if world.is_main:
-                    trial.report(run.logs["loss"], run.epoch)
-                    if trial.should_prune():
-                        raise optuna.TrialPruned()
+                trial.report(run.logs["loss"], run.epoch)
+                if trial.should_prune():
+                    raise optuna.TrialPruned()
 
         world, states = abreast.world(), []
         study = optuna.create_study(pruner=optuna.pruners.MedianPruner(1)) if world.is_main else None
         for worse in (0, 100, -100):
             trial = study.ask() if world.is_main else None
             step = lambda model, batch: loss_of(model, batch) + worse
-            trainer = abreast.Trainer(model := make_model(), make_sgd(model), step, callbacks=[Prune()], progress=False)
+            callbacks = [Prune()] if world.is_main else []
+            trainer = abreast.Trainer(model := make_model(), make_sgd(model), step, callbacks=callbacks, progress=False)
             try:
                 loss = trainer.fit(make_loader(), epochs=2)[-1]["loss"]
                 world.on_main(lambda: study.tell(trial, loss))

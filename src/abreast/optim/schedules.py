@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -84,6 +84,17 @@ def follows_steps(schedule: Any) -> bool:
     if signature.count and hasattr(inner, "step_update"):
         return not getattr(inner, "t_in_epochs", False)
     return schedule is inner and not signature.takes_epoch
+
+
+def warn_of_no_epoch(schedules: Mapping[str, Any], warn: Callable[[str], object]) -> None:
+    """For a run that ends within its first epoch. With no PerEpoch around it, a scheduler may be meant for steps."""
+    for schedule in schedules.values():
+        if schedule is bare(schedule) and not follows_steps(schedule):
+            warn(
+                f"This {type(schedule).__name__} counts epochs, and the run ends within its first, so the learning "
+                "rate never moves. To count steps, build one of timm's with t_in_epochs=False. In your own, name the "
+                "parameter `step`."
+            )
 
 
 def after_step(schedule: Any) -> None:
