@@ -29,7 +29,7 @@ from abreast.errors import CheckpointError
 from abreast.goal import Goal, TokenCheck
 from abreast.launcher import attempt, catching_signals, watching_guards
 from abreast.launcher.signals import ends_at_once
-from abreast.optim.schedules import rates_of
+from abreast.optim.schedules import rates_of, warn_of_no_epoch
 from abreast.output import CALLBACKS
 from abreast.phases import Choice, choose_data
 from abreast.placement import uncast_afterwards
@@ -238,6 +238,8 @@ class Loop:
             **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
         )
         state.closing_epoch = False
+        if not state.epoch and 0 < (call.goal.steps or 0) < (self.length or 0):
+            warn_of_no_epoch(state.schedules, world.warn)
         if resumed is not None:
             self.run.emit("event", name="resume", message=resumed)
         if choice.message:
@@ -321,6 +323,8 @@ class Loop:
         self._mark(whole=True)
         if state.batch and not self.rows.has_row() and not flags.signal and not self.rows.add_provisional():
             state.due_row, run.status = "last", "interrupted"
+        if run.status == "finished" and not state.epoch:  # the data's length may have been unknown
+            warn_of_no_epoch(state.schedules, self.world.warn)
         if flags.signal:
             run.emit("event", name="stop", message=f"Interrupted by {signal.Signals(flags.signal).name}.")
         elif run.status == "stopped":

@@ -1,5 +1,6 @@
 """Schedulers that are told the epoch or the step. The oracle is the loop that their authors write."""
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -117,6 +118,14 @@ def test_the_count_comes_back_from_workers():
     trainer.fit(make_loader(), steps=4)
     fit(model, optimizer, steps=2, scheduler=scheduler)
     assert optimizer.param_groups[0]["lr"] == 0.1 / 7
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_scheduler_of_epochs_in_a_run_that_ends_none_is_warned_of(stream):
+    optimizer, data = make_sgd(model := make_model()), itertools.cycle(make_loader()) if stream else make_loader()
+    with pytest.warns(AbreastWarning, match="ByEpoch counts epochs") as caught:
+        fit(model, optimizer, data=data, steps=3, scheduler=ByEpoch(optimizer))
+    assert len(caught) == 1
 
 
 def test_torchs_optional_epoch_is_never_passed():
