@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 
 import torch
 from torch import nn
@@ -129,12 +130,18 @@ def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
         )
 
 
+own_loops: weakref.WeakSet[TrainState] = weakref.WeakSet()
+"""The states of the Engines that the user has made. Each keeps its own parameters alike on all ranks."""
+
+
 class OutsideModules:
     """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
 
     def __init__(self, state: TrainState, world: World, alone_too: bool = False) -> None:
         self.world, self.modules = world, state.step_modules() if world.size > 1 or alone_too else []
         self.kept = set(map(id, (*state.module.buffers(), *state.named_parameters().values()) if self.modules else ()))
+        for other in list(own_loops) if self.modules and state in own_loops else ():  # an actor's step calls the critic
+            self.kept.update(map(id, other.named_parameters().values()))
         self.checksums = self._checksums()
 
     @torch.no_grad()
