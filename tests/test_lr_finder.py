@@ -168,6 +168,12 @@ def test_a_loss_that_does_not_fall_gives_no_suggestion():
         assert bowl().find_lr(min_lr=2.5, max_lr=100, steps=20).suggestion is None
 
 
+def test_noise_is_not_taken_for_a_fall():
+    trainer, losses = bowl(), [1.0, 1.0, 1.0, 1.3, 0.7, 1.2, 0.8, 1.3, 0.9, 0.8, 0.9, 1.2]
+    trainer = abreast.Trainer(trainer.model, trainer.optimizer, lambda model, loss: 0 * model[0] + loss.mean())
+    assert trainer.find_lr(list(torch.tensor(losses).split(1)), **RANGE).suggestion is None
+
+
 class Over(IterableDataset):
     def __init__(self, samples):
         self.samples = samples

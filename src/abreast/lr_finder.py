@@ -300,6 +300,8 @@ def _suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
     """The curve falls fastest near half of its fall, and noise moves that point less than it moves a slope."""
     smooth, (level, noise) = _smoothed(losses), _start(losses, len(rates))
     best = int(smooth.argmin())
+    if best > 3:  # a few first losses may agree by chance, and second differences show the noise without the trend
+        noise = max(noise, float(np.median(np.abs(np.diff(losses[:best], 2)))) / 1.65)  # 1.65 makes it a deviation
     if level - smooth[best] <= max(2 * noise, 1e-6 * abs(level)):
         return None
     above = np.flatnonzero(smooth[:best] > (level + smooth[best]) / 2)
