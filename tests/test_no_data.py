@@ -105,6 +105,17 @@ def test_by_default_a_checkpoint_is_written_by_the_minute(tmp_path, monkeypatch)
     assert (tmp_path / "checkpoints/step-00000007").exists()
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.filterwarnings("ignore::abreast.errors.AbreastWarning")
+def test_the_default_schedule_follows_each_fit(tmp_path, devices):
+    options = {"run_dir": tmp_path, "callbacks": [Checkpoint(keep=None)], "devices": devices}
+    trainer = trainer_for(lambda model, _: residual(model, GRID), **options)
+    trainer.fit(steps=3)
+    trainer.fit([GRID] * 2, steps=7)
+    trainer.fit(steps=12)
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("checkpoints/step-*")) == [3, 5, 7, 12]
+
+
 def test_a_resume_and_a_second_fit_equal_the_unbroken_run(tmp_path):
     def fit(trainer, steps, **options):
         return trainer.fit(val=[GRID], steps=steps, validate_every=4, **options)

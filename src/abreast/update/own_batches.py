@@ -19,6 +19,7 @@ from abreast.data.pieces import Batch
 from abreast.data.tokens import NEEDS_SAMPLES, Tokens
 from abreast.data.transfer import to_device
 from abreast.data.wrappers import Batches, Data, Sharded, unwrap
+from abreast.data.zipped import Zip
 from abreast.errors import DataError, SetupError
 from abreast.update.no_data import NoDataFeed
 from abreast.update.runner import ModelRunner
@@ -44,7 +45,7 @@ class OwnBatches:
         if sharded and is_factory(batch):
             batch, _, inner = unwrap(batch(runner.mesh.data))
             declared = declared or inner
-        if isinstance(batch, (DataLoader, Dataset, Iterator)):
+        if isinstance(batch, (DataLoader, Dataset, Iterator, Zip)):
             raise TypeError(
                 f"The Engine takes one batch at a time, not a {type(batch).__name__}. Write `for batch in "
                 "engine.batches(loader): engine.update(batch)`."

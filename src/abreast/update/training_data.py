@@ -16,7 +16,7 @@ from abreast.update.runner import NOTHING, ModelRunner
 
 CONTENTS = "contents"
 """The fingerprint's key for digests of the data: as it was opened, and as it was last read. A resume ignores them."""
-BETWEEN_STEPS = ("on_step_start", "on_gradients", "on_step_end", "on_validation_start", "on_validation_end")
+BETWEEN_STEPS = ("on_step_start", "on_gradients", "on_step_end", "on_validation_start", "on_logs", "on_validation_end")
 
 
 @dataclass(slots=True)
