@@ -101,6 +101,7 @@ class Engine:
         plan, strategy = choose_plan(state.config, model)
         world = join_existing(plan, state.config)
         state.attach(model, optimizer, scheduler)
+        checks.own_loops.add(state)
         with comm.watching(world):
             self._setup(state, strategy, world, preserve_rng=True)
 
@@ -201,11 +202,11 @@ class Engine:
             raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
         if keep_outputs and state.config.execution == "cuda-graph":
             raise SetupError('A replayed graph keeps no outputs. Use execution="no-read", or `predict` in a callback.')
-        (batch, number), began = self._take(batch), self.timer.start()
-        stepped, pieces, first = list[Task](), batch, None
-        due = [task for task in state.tasks if (number + 1) % task.every == 0]
-        result = deferred.result(batch.size) if deferred and due else Result(batch.size)
         with self._rng():
+            (batch, number), began = self._take(batch), self.timer.start()
+            stepped, pieces, first = list[Task](), batch, None
+            due = [task for task in state.tasks if (number + 1) % task.every == 0]
+            result = deferred.result(batch.size) if deferred and due else Result(batch.size)
             for task in due:
                 work = self._work(task, step, pieces, vote, on_gradients)
                 work.keeps_outputs = keep_outputs
@@ -250,9 +251,9 @@ class Engine:
                 "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
                 "`update`."
             )
-        batch, number = self._take(batch)
-        began, result = self.timer.start(), Result(batch.size)
         with self._rng():
+            batch, number = self._take(batch)
+            began, result = self.timer.start(), Result(batch.size)
             work = self._work(Task("", config.steps.get(""), {}), step, batch, None, None)
             stats = self._update(work)
             self._conclude(work, stats, result)
@@ -523,14 +524,12 @@ class Engine:
 
     def _take(self, given: Any) -> tuple[Batch, int]:
         """The batch of an update, as pieces, and how many batches the run had finished before it."""
-        if isinstance(given, Batch):
-            return self._data.take(given)
-        with self._rng():
+        if not isinstance(given, Batch):  # otherwise `batches` has done this
             if first := self._outside_modules is None:
                 self._start_training()
             if first or not self._epoch_has_begun():
                 self._start_epoch()
-            return self._data.take(given)
+        return self._data.take(given)
 
     def _work(
         self, task: Task, step: Step | None, batch: Batch, vote: Vote | None, on_gradients: OnGradients | None

@@ -102,6 +102,8 @@ def actor_and_critic(use_engines):
                 optimizers[k].zero_grad()
                 step(model, batch).backward()
             optimizers[k].step()
+    for engine in engines:
+        engine.close()
     return nn.ModuleList([actor, critic]).state_dict()
 
 
