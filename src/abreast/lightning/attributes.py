@@ -1,0 +1,240 @@
+"""The Python state of a module: what is in its plain attributes, and not in its `state_dict`."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from abreast.lightning.checks import is_lightning
+from abreast.lightning.trees import ARRAYS, ATOMS, cloned, for_sending, is_plain, received
+
+Path = tuple[Any, ...]
+"""A submodule's name, its attribute, and then keys and indices."""
+CONTAINERS = (dict, list, deque, set)
+NOT_STATE = {*vars(nn.Module()), "_trainer", "_hparams_initial", "_example_input_array", "_defaults", "_reductions"}
+LONGEST_NESTING_LIST = 64
+"""A longer list holds results, and is not searched for lists and dicts that a step adds to."""
+
+
+class Change(NamedTuple):
+    kind: str
+    """ "set" an entry, "delete" one, "append" to a list or deque, or "add" to a set."""
+    path: Path
+    value: Any = None
+    before: Any = None
+
+
+class Snapshot:
+    """Some modules' attributes as they are now, to find what code then changes and to take that back."""
+
+    def __init__(self, owners: Mapping[str, nn.Module], largest: float = math.inf) -> None:
+        """Tensors and arrays of up to `largest` elements are copied, so that a write in place is found too."""
+        self._largest = largest
+        self._containers: dict[int, tuple[Path, Any, Any]] = {}
+        self._arrays: list[tuple[Path, dict[Any, Any], Any, Any]] = []
+        for name, owner in owners.items():
+            self._note((name,), vars(owner))
+
+    def _note(self, path: Path, container: Any) -> None:
+        if id(container) in self._containers:
+            return
+        is_dict = isinstance(container, dict)
+        before = dict(container) if is_dict else set(container) if isinstance(container, set) else list(container)
+        self._containers[id(container)] = path, container, before
+        if is_dict and not set(map(type, container.values())) <= {int, float, str}:
+            entries = [entry for entry in container.items() if len(path) > 1 or entry[0] not in NOT_STATE]
+        else:
+            nests = isinstance(container, list) and len(container) <= LONGEST_NESTING_LIST
+            entries = list(enumerate(container)) if nests else []
+        for key, value in entries:
+            if isinstance(value, CONTAINERS):
+                self._note((*path, key), value)
+            elif is_dict and _is_dense(value) and math.prod(value.shape) <= self._largest and len(path) < 3:
+                self._arrays.append(((*path, key), container, value, cloned(value)))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Undoes the changes, and leaves the very tensors that were there."""
+        self.changes(undo=True)
+        for path, holder, live, old in self._arrays:
+            holder[path[-1]] = live
+            if not same(live, old) and live.shape == old.shape:
+                live[...] = old
+
+    def changes(self, undo: bool = False) -> list[Change]:
+        """What has changed, which `undo` then takes back."""
+        written = {path: (holder, live, old) for path, holder, live, old in self._arrays if not same(live, old)}
+        found = [
+            Change("set", path, live, old)
+            for path, (holder, live, old) in written.items()
+            if holder.get(path[-1]) is live
+        ]
+        for path, live, before in self._containers.values():
+            if isinstance(live, dict):
+                for change in list(_dict_changes(path, live, before)):
+                    found.append(change)
+                    if undo and change.path[-1] in before:
+                        live[change.path[-1]] = before[change.path[-1]]
+                    elif undo:
+                        del live[change.path[-1]]
+            elif not (live == before if isinstance(live, set) else _identical(live, before)):
+                found.append(_collection_change(path, live, before))
+                if undo:
+                    _refill(live, before)
+        for path, (holder, _, old) in written.items() if undo else ():
+            holder[path[-1]] = old  # a copy, since the backward pass may need the tensor that was written to
+        return found
+
+
+def _dict_changes(path: Path, live: dict[Any, Any], before: dict[Any, Any]) -> Iterator[Change]:
+    if _identical(live, before) and _identical(live.values(), before.values()):
+        return
+    for key, value in live.items():
+        if (key not in before or value is not before[key]) and _is_state(path, key, value):
+            yield Change("set", (*path, key), value, before.get(key))
+    for key in before:
+        if key not in live and _is_state(path, key, before[key]):
+            yield Change("delete", (*path, key))
+
+
+def _is_state(path: Path, key: Any, value: Any) -> bool:
+    """An attribute that holds some other object, such as a tokenizer that is made on first use, is left alone."""
+    return len(path) > 1 or (key not in NOT_STATE and (isinstance(value, CONTAINERS) or is_plain(value)))
+
+
+def _collection_change(path: Path, live: Any, before: Any) -> Change:
+    if isinstance(live, set):
+        return Change("add", path, live - before) if live >= before else Change("set", path, set(live))
+    items = list(live)
+    for dropped in range(len(before) + 1 if getattr(live, "maxlen", None) == len(live) else 1):
+        if _identical(items[: len(before) - dropped], before[dropped:]):
+            return Change("append", path, items[len(before) - dropped :])
+    return Change("set", path, copy.copy(live))
+
+
+def _identical(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (
+        type(value) is Tensor and value.layout is torch.strided and not value.is_meta
+    )
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality of two leaves, under which NaN equals NaN."""
+    if isinstance(one, ARRAYS) or isinstance(other, ARRAYS):
+        if type(one) is not type(other) or one.shape != other.shape:
+            return False
+        return bool(((one == other) | ((one != one) & (other != other))).all())
+    return (one == other) is True or (isinstance(one, ATOMS) and bool(one == other or (one != one and other != other)))
+
+
+def _refill(container: Any, values: Any) -> None:
+    container.clear()
+    container.extend(values) if isinstance(container, (list, deque)) else container.update(values)
+
+
+def apply(module: nn.Module, change: Change) -> None:
+    holder: Any = vars(module.get_submodule(change.path[0]))
+    for key in change.path[1:-1]:
+        holder = holder[key]
+    key = change.path[-1]
+    now = holder.get(key) if isinstance(holder, dict) else holder[key]
+    if change.kind == "append":
+        now.extend(change.value)
+    elif change.kind == "add":
+        now.update(change.value)
+    elif change.kind == "delete":
+        holder.pop(key, None)
+    else:
+        holder[key] = change.value
+
+
+def lightning_modules(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: each for name, each in module.named_modules() if is_lightning(each, "LightningModule")}
+
+
+def metrics_in(module: nn.Module) -> dict[str, Any]:
+    """The torchmetrics metrics and collections among the submodules, and in the module's own lists and dicts."""
+    if (library := sys.modules.get("torchmetrics")) is None:
+        return {}
+    kinds = (library.Metric, library.MetricCollection)
+    found = dict(module.named_modules())
+    for name, value in vars(module).items():
+        if name not in NOT_STATE and isinstance(value, (dict, list, tuple)):
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, each in entries:
+                if isinstance(each, kinds):
+                    found |= {f"{name}[{key!r}]{path}": inner for path, inner in each.named_modules()}
+    return {path: each for path, each in found.items() if isinstance(each, kinds)}
+
+
+class ChangedAttributes:
+    """The attributes that steps and hooks have changed, for checkpoints and for the caller's module."""
+
+    def __init__(self, module: nn.Module, saved: Mapping[Path, Any]) -> None:
+        """`saved` is the `state_dict` of the call before."""
+        self._module, self._names = module, dict.fromkeys(saved)
+        self._start = Snapshot(lightning_modules(module) | metrics_in(module))
+
+    @contextmanager
+    def watching_layers(self) -> Iterator[None]:
+        """Notes the numbers that a hook sets on other layers, such as a temperature or a dropout rate."""
+        before = {name: dict(vars(layer)) for name, layer in self._module.named_modules()}
+        yield
+        for name, layer in self._module.named_modules():
+            for key, value in vars(layer).items() if name in before else ():
+                if key not in NOT_STATE and isinstance(value, ATOMS) and before[name].get(key, self) is not value:
+                    self._names[name, key] = None
+
+    def state_dict(self) -> tuple[dict[Path, Any], list[str]]:
+        """The values by submodule and attribute, and the names of those that a checkpoint cannot hold."""
+        self._names.update(dict.fromkeys(change.path[:2] for change in self._start.changes()))
+        owners, values, others = _owners(self._module), {}, []
+        for owner, name in self._names:
+            if owner in owners and name in vars(owners[owner]):
+                value = vars(owners[owner])[name]
+                value = dict(value) if name == "_hparams" and isinstance(value, dict) else value
+                if is_plain(value):
+                    values[owner, name] = for_sending(value)
+                else:
+                    others.append(f"self.{owner}.{name}".replace("..", "."))
+        return values, others
+
+    def load_state_dict(self, saved: Mapping[Path, Any], device: torch.device) -> None:
+        saved = cloned(saved)  # it may hold the tensors that are about to be restored
+        self.take_back()
+        self._names.update(dict.fromkeys(saved))
+        load(self._module, saved, device)
+
+    def take_back(self) -> None:
+        """Leaves the module as this call found it."""
+        self._start.restore()
+        self._start = Snapshot(lightning_modules(self._module) | metrics_in(self._module))
+
+
+def _owners(module: nn.Module) -> dict[str, nn.Module]:
+    return dict(module.named_modules()) | metrics_in(module)
+
+
+def load(module: nn.Module, saved: Mapping[Path, Any], device: torch.device) -> None:
+    owners = _owners(module)
+    for (owner, name), value in saved.items():
+        if owner in owners:
+            holder, value = vars(owners[owner]), cloned(received(value, device))
+            if isinstance(value, CONTAINERS) and isinstance(holder.get(name), type(value)):
+                _refill(holder[name], value)  # the caller may hold this list
+            else:
+                holder[name] = value

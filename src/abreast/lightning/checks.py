@@ -1,0 +1,145 @@
+"""What the adapter does not serve, found before training by looking at the module's methods and their code."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from abreast.errors import SetupError
+
+PACKAGES = ("lightning.pytorch.core.", "pytorch_lightning.core.", "lightning.fabric.", "lightning_fabric.", "torch.")
+SET_MODES = "Set the layers' modes in on_validation_start or on_test_start"
+REFUSED_HOOKS = {
+    "backward": "Pass the function as `backward=`",
+    "optimizer_step": 'Return a warm-up from configure_optimizers, as a scheduler with "interval": "step", and do '
+    "other work in on_before_optimizer_step or on_train_batch_end",
+    "optimizer_zero_grad": "Remove it: the gradients are set to None before each batch",
+    "on_before_zero_grad": "Move its code to on_train_batch_end",
+    "on_validation_model_zero_grad": "Remove it",
+    "on_validation_model_eval": SET_MODES,
+    "on_test_model_eval": SET_MODES,
+    "on_predict_model_eval": "Set the layers' modes in on_predict_start",
+    "on_validation_model_train": "Remove it: each layer gets its mode back after a validation",
+    "on_test_model_train": "Remove it: each layer gets its mode back after a test",
+    "configure_sharded_model": 'Rename it to configure_model, and pass strategy="fsdp"',
+    "log": "Give your method another name, and call self.log from it",
+    "on_exception": "Catch the exception around `fit`",
+    **{f"{stage}_epoch_end": f"Lightning 2 calls {name}" for stage, name in (
+        ("training", "on_train_epoch_end"), ("validation", "on_validation_epoch_end"), ("test", "on_test_epoch_end"),
+    )},
+}  # fmt: skip
+MANUAL = (
+    "{name} sets automatic_optimization = False, which from_lightning does not serve: a step that calls "
+    "optimizer.step() itself cannot be cut into pieces. Write one function for each optimizer's loss, and pass them "
+    'to abreast.Trainer(module, {{"critic": ..., "generator": ...}}, {{"critic": critic_step, "generator": '
+    "generator_step}}), as in examples/gan.py."
+)
+
+
+def is_lightning(value: object, name: str) -> bool:
+    """Whether it is an instance of the class `name` of either of Lightning's two packages."""
+    packages = ("lightning.pytorch.", "pytorch_lightning.")
+    return any(base.__name__ == name and base.__module__.startswith(packages) for base in type(value).__mro__)
+
+
+def _own_classes(owner: object) -> list[type]:
+    return [base for base in type(owner).__mro__[:-1] if not base.__module__.startswith(PACKAGES)]
+
+
+def overrides(owner: object, hook: str) -> bool:
+    """Whether the user has written this hook, or has set it on the object."""
+    if owner is None:
+        return False
+    for holder in (owner, *type(owner).__mro__):
+        if hook in vars(holder):
+            return callable(getattr(owner, hook)) and (holder is owner or holder in _own_classes(owner))
+    return False
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _codes(inner)
+
+
+def _methods(owner: object) -> Iterator[tuple[str, CodeType]]:
+    """The code of the user's methods and properties, but for those that a subclass replaces without calling them."""
+    replaced: set[str] = set()
+    for base in _own_classes(owner):
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            if name not in replaced and isinstance(function, FunctionType):
+                codes = list(_codes(inspect.unwrap(function).__code__))
+                yield from ((f"{base.__name__}.{name}", code) for code in codes)
+                if not any(name in code.co_names for code in codes):
+                    replaced.add(name)
+
+
+def names_in(*owners: object) -> set[str]:
+    """The attributes that the objects' methods name."""
+    return {name for owner in owners if owner is not None for _, code in _methods(owner) for name in code.co_names}
+
+
+def _chains(code: CodeType) -> Iterator[list[str]]:
+    """Each `self.a.b.c` in the code, as [a, b, c]."""
+    chain: list[str] | None = None
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        if chain is not None and name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            chain.append(argument)
+        elif name != "EXTENDED_ARG":
+            if chain:
+                yield chain
+            last = argument[-1] if isinstance(argument, tuple) and argument else argument
+            chain = [] if ("LOAD_FAST" in name or name == "LOAD_DEREF") and last == "self" else None
+
+
+def reads_argument(method: Any, place: int) -> bool:
+    """Whether a bound method may look at its positional argument number `place`."""
+    function = inspect.unwrap(getattr(method, "__func__", method))
+    code, place = getattr(function, "__code__", None), place + 1
+    if code is None or not inspect.ismethod(method) or "locals" in code.co_names:
+        return True
+    if place >= code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
+        return False
+    name = code.co_varnames[place if place < code.co_argcount else code.co_argcount + code.co_kwonlyargcount]
+    used = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
+    return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else (each,)) for each in used)
+
+
+def check(owner: Any, stand_ins: dict[str, type]) -> None:
+    """Refuses a module or a data module that uses anything which is not served, and names all of it.
+
+    `stand_ins` has the classes that stand in for `self.trainer`, `self.logger` and their parts, by attribute name.
+    """
+    kind = type(owner).__name__
+    if not getattr(owner, "automatic_optimization", True):
+        raise SetupError(MANUAL.format(name=kind))
+    found = [f"{kind}.{hook}. {remedy}." for hook, remedy in REFUSED_HOOKS.items() if overrides(owner, hook)]
+    for hook in ("training_step", "validation_step", "test_step", "predict_step"):
+        parameters = inspect.signature(getattr(owner, hook)).parameters if overrides(owner, hook) else ()
+        for name in {"dataloader_iter", "optimizer_idx", "hiddens"}.intersection(parameters):
+            found.append(f"{kind}.{hook} with the argument {name}. Take (batch, batch_idx).")
+    for where, code in _methods(owner):
+        if where.endswith(("on_save_checkpoint", "on_load_checkpoint")):
+            for key in {"state_dict", "optimizer_states", "lr_schedulers", "callbacks"}.intersection(code.co_consts):
+                found.append(f"checkpoint[{key!r}] in {where}. That hook gets a dict for entries of your own only.")
+        if {"isinstance", "hasattr"}.isdisjoint(code.co_names):  # else the code may look before it uses anything
+            for chain in _chains(code):
+                found += _missing(chain, stand_ins, where)
+    if found:
+        lines = "".join(f"\n- {line}" for line in dict.fromkeys(found))
+        raise SetupError(f"from_lightning does not serve these parts of {kind} (see docs/lightning.md):{lines}")
+
+
+def _missing(chain: list[str], stand_ins: dict[str, type], where: str) -> Iterator[str]:
+    for depth, (holder, name) in enumerate(zip(chain, chain[1:], strict=False)):
+        if holder not in stand_ins or (depth == 0 and holder not in ("trainer", "logger")):
+            return
+        served: Any = stand_ins[holder]
+        if not served.serves(name):
+            yield f"self.{'.'.join(chain[: depth + 2])} in {where}. {served.remedy(name)}"

@@ -1,0 +1,356 @@
+"""The callbacks that run a module's hooks and schedulers in Lightning's order."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from abreast import Run
+from abreast.callbacks import Callback
+from abreast.errors import SetupError
+from abreast.lightning.attributes import ChangedAttributes
+from abreast.lightning.checks import overrides
+from abreast.lightning.logs import Logs
+from abreast.lightning.session import PLACEHOLDER, Call, Session, starts_in_step
+from abreast.lightning.trees import cloned
+from abreast.optim import SAM
+
+GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+OUR_COLUMNS = ("loss", "step", "epoch")
+
+
+class LightningHooks(Callback):
+    """Between calls it holds only plain values, which is how the module's Python state comes back from workers."""
+
+    def __init__(self) -> None:
+        self.call = Call()
+        self.saved: dict[str, Any] = {"logs": Logs().state_dict(), "attributes": {}, "due": {}, "own": {}}
+        self.calls = self.epoch = self.step = 0
+        """How many calls have ended, and where the run was then."""
+        self.results: list[dict[str, float]] = []
+        """Those of the last `validate` or `test`, for each loader."""
+        self.rank: _Rank | None = None
+
+    def run_step(self, model: Any, batch: Any) -> Any:
+        if self.rank is not None and self.rank.session.module is model:
+            return self.rank.session.run_step(batch)
+        with Session(model, self.call) as session:  # `verify` and `find_lr` run no callbacks
+            return session.run_step(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.rank.state_dict() if self.rank else self.saved
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.saved = dict(state)
+        if self.rank:
+            self.rank.load_state_dict(state)
+
+    def setup(self, run: Run, stage: str) -> None:
+        self.rank = _Rank(run, self.call, self.saved)
+        if stage != "fit":
+            self.rank.start_evaluation()
+
+    def teardown(self, run: Run, stage: str) -> None:
+        if (rank := self.rank) is None:
+            return
+        try:
+            if stage != "fit" and sys.exc_info()[1] is rank.outer_error:
+                self.results = rank.measure_evaluation()
+                rank.end_evaluation()
+        finally:
+            self.saved, self.rank = rank.close(), None
+            self.calls, self.epoch, self.step = self.calls + 1, run.epoch, run.step
+
+    def on_fit_start(self, run: Run) -> None:
+        self._rank().start_fit()
+
+    def on_epoch_start(self, run: Run) -> None:
+        self._rank().start_epoch()
+
+    def on_step_end(self, run: Run) -> None:
+        self._rank().end_batch()
+
+    def on_validation_start(self, run: Run) -> None:
+        self._rank().start_validation()
+
+    def on_logs(self, run: Run) -> None:
+        self._rank().fill_row()
+
+    def on_epoch_end(self, run: Run) -> None:
+        self._rank().end_epoch()
+
+    def on_fit_end(self, run: Run) -> None:
+        self._rank().end_fit()
+
+    def _rank(self) -> _Rank:
+        assert self.rank is not None
+        return self.rank
+
+
+class BeforeUpdate(Callback):
+    """These two events make each step of a run on several ranks dearer, so they are there only if they are needed."""
+
+    def __init__(self, hooks: LightningHooks) -> None:
+        self.hooks = hooks
+
+    @staticmethod
+    def is_needed(module: Any, call: Call) -> bool:
+        configs = call.schedulers.configs if call.schedulers else []
+        plateau = any(config.reduce_on_plateau and config.interval == "step" for config in configs)
+        return plateau or any(overrides(module, hook) for hook in ("on_train_batch_start", *GRADIENT_HOOKS))
+
+    def on_step_start(self, run: Run) -> None:
+        assert self.hooks.rank is not None
+        self.hooks.rank.start_batch()
+
+    def on_gradients(self, run: Run, optimizer: str) -> None:
+        assert self.hooks.rank is not None
+        self.hooks.rank.see_gradients()
+
+
+class _Rank:
+    """One rank's progress through one call."""
+
+    def __init__(self, run: Run, call: Call, saved: Mapping[str, Any]) -> None:
+        self.run, self.call, self.module = run, call, run.model
+        self.outer_error = sys.exc_info()[1]
+        self._stack = ExitStack()
+        self.session = self._stack.enter_context(Session(run.model, call, run))
+        self.session.epoch, self.session.step = run.epoch, run.step
+        self.session.logs.load_state_dict(saved["logs"])
+        self._attributes = ChangedAttributes(run.model, saved["attributes"])
+        self._due: dict[str, int] = dict(saved["due"])
+        """What is left of the present batch and epoch, by name, with the batch's or the epoch's index."""
+        self._arguments: dict[str, Any] = {}
+        self._before_last_validation: dict[str, Any] | None = None
+        self._training_started = False
+
+    def close(self) -> dict[str, Any]:
+        """Returns the state, and takes it off the module. The calling process then puts it on its own."""
+        with self._stack:
+            state = cloned(self.state_dict(own=False))
+            self._attributes.take_back()
+        return state
+
+    def state_dict(self, own: bool = True) -> dict[str, Any]:
+        values, unsaved = self._attributes.state_dict()
+        if unsaved and self.call.run_dir and self.call.stage == "fit":
+            self.run.world.warn(
+                f"{unsaved[0]} holds objects that a checkpoint cannot, so a resume starts without them. Keep tensors, "
+                "arrays, numbers and text in it, in plain lists, tuples and dicts."
+            )
+        entries = {"epoch": self.session.epoch, "global_step": self.session.step}
+        if own and self.call.run_dir:
+            self.session.call_hook("on_save_checkpoint", entries)
+        return {"logs": self.session.logs.state_dict(), "attributes": values, "due": dict(self._due), "own": entries}
+
+    def load_state_dict(self, state: Mapping[str, Any], own: bool = True) -> None:
+        self.session.logs.load_state_dict(state["logs"])
+        self._attributes.load_state_dict(state["attributes"], self.run.world.device)
+        self._due, self.session.stage = dict(state["due"]), "train"
+        self.session.batches.discard()
+        if own and self.call.run_dir:
+            self.session.call_hook("on_load_checkpoint", dict(state["own"]))
+
+    def _hook(self, name: str, *arguments: Any) -> None:
+        if overrides(self.module, name):
+            with self._attributes.watching_layers():
+                self.session.call_hook(name, *arguments)
+            if not name.endswith(("batch_end", *GRADIENT_HOOKS)):
+                self.session.find_metrics()
+
+    # Training
+
+    def start_fit(self) -> None:
+        run, session = self.run, self.session
+        session.epoch, session.step, session.batch = run.epoch, run.step, run.engine.batch
+        if run.step:
+            # A run that goes on calls these hooks again, as Lightning does, but keeps the lists and sums that it had.
+            state = cloned(self.state_dict(own=False))
+            self._hook("on_fit_start")
+            self._start_training()
+            self.load_state_dict(state, own=False)
+            session.skips_evaluation = True  # until the first real validation
+            return
+        self._hook("on_fit_start")
+        if self.call.trial_batches:
+            session.stage = "sanity"
+            self.start_evaluation()
+
+    def _start_training(self) -> None:
+        if self.session.stage == "sanity":
+            self.measure_evaluation()
+            self.end_evaluation()
+            self.session.logs = Logs()
+        self.session.stage, self._training_started = "train", True
+        self._hook("on_train_start")
+
+    def start_epoch(self) -> None:
+        self.session.epoch, self.session.batch = self.run.epoch, 0
+        if not self._training_started:
+            self._start_training()
+        self._due = dict.fromkeys(("epoch", "epoch's schedulers"), self.run.epoch)
+        self._hook("on_train_epoch_start")
+
+    def start_batch(self) -> None:
+        self._step_schedulers("step", plateau=True)
+        self.session.batch = self.run.engine.batch
+        if overrides(self.module, "on_train_batch_start") and not starts_in_step(self.module):
+            with self._attributes.watching_layers():
+                self.session.start_training_batch(None)
+
+    def see_gradients(self) -> None:
+        if any(overrides(self.module, hook) for hook in GRADIENT_HOOKS):
+            optimizer = self.session.optimizer()
+            self._finish_batch()
+            self._hook("on_after_backward")
+            self._hook("on_before_optimizer_step", optimizer)
+            self._hook("configure_gradient_clipping", optimizer, None, None)
+
+    def _finish_batch(self) -> None:
+        """An optimizer with a closure repeats the step in Lightning too. Any other repeat replaces the run before."""
+        closure = inspect.signature(type(self.session.optimizer()).step).parameters.get("closure")
+        repeats = closure is not None and closure.default is closure.empty
+        runs = slice(None) if repeats else slice(1) if isinstance(self.session.optimizer(), SAM) else slice(-1, None)
+        self._arguments |= self.session.finish_batch(runs)
+
+    def end_batch(self) -> None:
+        run, session = self.run, self.session
+        self._finish_batch()
+        session.step = run.step
+        self._due |= dict.fromkeys(("step's schedulers", "step's plateau"), session.batch)
+        self._step_schedulers("step", plateau=False)
+        if session.batch + 1 == self.call.batches:
+            self._step_schedulers("epoch", plateau=False)
+        arguments, self._arguments = self._arguments, {}
+        self._hook("on_train_batch_end", arguments.get("outputs"), arguments.get("batch"), session.batch)
+        if session.logs.step:
+            run.emit("logged", values=session.logs.step)
+            session.logs.step = {}
+
+    def _step_schedulers(self, interval: str, plateau: bool) -> None:
+        index = self._due.pop(f"{interval}'s {'plateau' if plateau else 'schedulers'}", None)
+        configs = self.call.schedulers.configs if self.call.schedulers and index is not None else []
+        for config in configs:
+            if (config.interval, config.reduce_on_plateau) != (interval, plateau) or (index + 1) % config.frequency:
+                continue
+            value = None
+            if plateau:
+                latest = self.run.world.broadcast_object(self.session.logs.latest)  # a hook may log on rank 0 alone
+                if (value := latest.get(config.monitor)) is None:
+                    text = f"The scheduler follows {config.monitor!r}, but the module has logged only {list(latest)}."
+                    if config.strict:
+                        raise SetupError(f'{text} Log it, or change "monitor" or "frequency".')
+                    self.run.world.warn(f"{text} It does not step until then.")
+                    continue
+            self.session.call_hook("lr_scheduler_step", config.scheduler, value)
+
+    def _follow_run(self) -> None:
+        run = self.run
+        self.session.epoch, self.session.step = run.epoch - (run.engine.batch == 0), run.step
+        if run.engine.batch == 0:  # data with no length shows only now that the epoch is over
+            self._step_schedulers("epoch", plateau=False)
+
+    def start_validation(self) -> None:
+        run = self.run
+        if run.history and run.history[-1]["step"] == run.step:  # this step has been validated, and is not again
+            return
+        self._follow_run()
+        if run.status == "finished":
+            # Lightning does not validate where `steps` ends a run in mid-epoch, so this leaves nothing on the module.
+            self._before_last_validation = cloned(self.state_dict(own=False))
+        self.session.stage, self.session.skips_evaluation = "validation", False
+        self.start_evaluation()
+
+    def fill_row(self) -> None:
+        run, session = self.run, self.session
+        self._follow_run()
+        if session.stage == "validation":
+            self.measure_evaluation()
+            self.end_evaluation()
+            session.stage = "train"
+        if run.status == "running":
+            self._step_schedulers("step", plateau=True)
+        if run.engine.batch == 0:
+            self.end_epoch()
+        else:
+            session.logs.compute(True, session.metrics)
+        for name in self.call.loaders:
+            if run.logs.pop(f"{name}_{PLACEHOLDER}", None) is not None:
+                run.logs.pop(f"{name}_loss", None)
+        run.logs.update({f"{k} (logged)" if k in OUR_COLUMNS else k: value for k, value in session.logs.row.items()})
+        session.logs.row = {}
+        if self._before_last_validation is not None:
+            self.load_state_dict(self._before_last_validation, own=False)
+
+    def end_epoch(self) -> None:
+        session = self.session
+        if (epoch := self._due.pop("epoch", None)) is None:
+            return
+        self._follow_run()
+        session.logs.compute(True, session.metrics)
+        self._hook("on_train_epoch_end")
+        session.logs.compute(True, session.metrics, "on_train_epoch_end")
+        self._due["epoch's plateau"] = epoch
+        self._step_schedulers("epoch", plateau=True)
+        session.logs.reset(True, session.metrics)
+
+    def end_fit(self) -> None:
+        self.session.epoch = self.run.epoch
+        if self.run.status != "interrupted":
+            self._hook("on_train_end")
+            self._hook("on_fit_end")
+
+    # Evaluation
+
+    @property
+    def _stage(self) -> str:
+        return "validation" if self.session.stage == "sanity" else self.session.stage
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        names = [name for name in dir(type(self.module)) if name.startswith(f"on_{self._stage}_")]
+        modes = {layer: layer.training for layer in self.module.modules()}
+        switches = any(overrides(self.module, name) for name in names if "_batch_" not in name)
+        try:
+            if switches:
+                self.module.eval()
+            with torch.no_grad():
+                yield
+            self.session.train_modes = [layer for layer in modes if layer.training] if switches else []
+        finally:
+            if switches:
+                self.module.train(modes[self.module])  # a layer's own `train` may undo what its `eval` did
+                for layer, mode in modes.items():
+                    if layer.training != mode:
+                        layer.train(mode)
+
+    def start_evaluation(self) -> None:
+        with self._evaluating():
+            self._hook(f"on_{self._stage}_start")
+            self._hook(f"on_{self._stage}_epoch_start")
+
+    def measure_evaluation(self) -> list[dict[str, float]]:
+        """Each loader's values, as `validate` returns them."""
+        session, hook = self.session, f"on_{self._stage}_epoch_end"
+        with self._evaluating():
+            session.finish_batch()
+            values = session.logs.compute(False, session.metrics)
+            self._hook(hook)
+            values |= session.logs.compute(False, session.metrics, hook)
+        return [
+            {entry.column("epoch"): value for entry, value in values.items() if entry.loader in (None, index)}
+            for index in range(len(self.call.loaders))
+        ]
+
+    def end_evaluation(self) -> None:
+        with self._evaluating():
+            self._hook(f"on_{self._stage}_end")
+        self.session.logs.reset(False, self.session.metrics)
+        if self.call.stage != "fit":
+            self.session.logs.row = {}

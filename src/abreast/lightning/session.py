@@ -1,0 +1,390 @@
+"""A module while it is attached: its steps, its calls of `self.log` and the like, and the replay of a batch."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import BatchLoss, Output, Run, position, world
+from abreast.errors import SetupError
+from abreast.lightning import attributes, stand_ins
+from abreast.lightning.batches import Batches, Where
+from abreast.lightning.checks import overrides, reads_argument
+from abreast.lightning.logs import IN_TRAINING_BATCH, Entry, Logs, as_number
+from abreast.lightning.optimizers import Schedulers
+from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, replacing
+from abreast.lightning.trees import leaves, map_leaves
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+PLACEHOLDER = "placeholder of from_lightning"
+"""An evaluation step logs this, since the Trainer would warn of one that reports nothing. It reaches no history."""
+
+
+@dataclass
+class Call:
+    """What the ranks need to know of one call of `fit`, `validate`, `test` or `predict`."""
+
+    stage: str = "fit"
+    max_epochs: int = -1
+    max_steps: int = -1
+    batches: float = math.inf
+    loaders: list[str] = field(default_factory=list)
+    """The names of those that are evaluated."""
+    evaluation_batches: list[float] = field(default_factory=list)
+    predicted_loader: int | None = None
+    trial_batches: int = 0
+    validate_every_epochs: int = 1
+    objects: dict[str, Any] = field(default_factory=dict)
+    """The data module and the loaders, by their names in `self.trainer`."""
+    schedulers: Schedulers | None = None
+    run_dir: str | None = None
+    clip: float | None = None
+    precision: str = "32-true"
+    may_probe: bool = True
+
+
+class Session:
+    def __init__(self, module: Any, call: Call, run: Run | None = None) -> None:
+        """With no `run` it is in the calling process, or in a trial such as `verify`, and a step has no effects."""
+        self.module, self.call, self.run = module, call, run
+        self.stage = {"fit": "train", "validate": "validation"}.get(call.stage, call.stage)
+        self.epoch = self.step = self.batch = 0
+        self.batch_size = 1
+        """That of the training batch whose hooks are running, once it is known."""
+        self.stopping, self.logs = False, Logs()
+        self.train_modes: list[torch.nn.Module] = []
+        """The layers that a hook has put in train mode for this evaluation."""
+        self.skips_evaluation = False
+        self._hook: str | None = None
+        self._recorder: Recorder | None = None
+        self._where, self._data = Where("train", None, 0), None
+        self._is_real = self._is_cut = False
+        self._stack = ExitStack()
+        self._owners = attributes.lightning_modules(module)
+        self.metrics: dict[str, Any] = {}
+        self._gives_batch = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 1)
+        self._gives_outputs = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 0)
+        self._starts_in_step = starts_in_step(module)
+        self.world = world() if run is None else run.world
+        if run is not None:
+            self.batches = Batches(module, run.world, self._probe, self._tolerance())
+
+    def _tolerance(self) -> float | None:
+        """How far a probed value may be from what a rule makes of its parts."""
+        dtypes = {parameter.dtype for parameter in self.module.parameters()}
+        if not self.call.may_probe:
+            return None
+        is_half = "16" in self.call.precision or dtypes & {torch.float16, torch.bfloat16}
+        return 5e-2 if is_half else 1e-5 if dtypes == {torch.float64} else 3e-3
+
+    # Attaching
+
+    def __enter__(self) -> Session:
+        trainer = stand_ins.Trainer(self)
+        served = {"log": self.log, "print": self.print, "all_gather": self.all_gather}
+        served |= {"optimizers": self.optimizer, "clip_gradients": self.clip_gradients}
+        for owner in self._owners.values():
+            methods = {name: _Method(method) for name, method in served.items() if not overrides(owner, name)}
+            self._stack.enter_context(replacing(owner, {"_trainer": trainer, **methods}))
+        if (datamodule := self.call.objects.get("datamodule")) is not None:
+            self._stack.enter_context(replacing(datamodule, {"trainer": trainer}))
+        if (library := sys.modules.get("torchmetrics.metric")) and torch.distributed.is_available():
+            self._stack.enter_context(_without_sync(library))
+        self.find_metrics()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def find_metrics(self) -> None:
+        """Every rank's metrics see all samples, so they must not add up the ranks' states themselves."""
+        found = attributes.metrics_in(self.module)
+        for path, metric in found.items():
+            if self.metrics.get(path) is not metric and hasattr(metric, "distributed_available_fn"):
+                self._stack.enter_context(replacing(metric, {"distributed_available_fn": bool}))
+        self.metrics = found
+
+    # Hooks and steps
+
+    def call_hook(self, name: str, *arguments: Any) -> Any:
+        before, self._hook = self._hook, name
+        try:
+            return getattr(self.module, name)(*arguments)
+        finally:
+            self._hook = before
+
+    def run_step(self, data: Any) -> Any:
+        """What the Trainer calls for each piece."""
+        at, stage = position(), self.call.stage
+        if at.training:
+            where = Where("train", None, at.batch)
+            self.epoch, self.step, self.batch, self.batch_size = at.epoch, at.step, at.batch, at.batch_size
+        else:
+            loader = self.call.loaders.index(at.loader) if at.loader and len(self.call.loaders) > 1 else None
+            loader = self.call.predicted_loader if stage == "predict" else loader
+            where = Where(stage if stage in ("test", "predict") else "validation", loader, at.batch)
+            if self.skips_evaluation:
+                return Output(None, logs={PLACEHOLDER: 0.0})
+            for layer in self.train_modes:
+                layer.training = True
+        if self.run is not None and self.batches.where != where:
+            self.finish_batch()  # evaluation has no event after a batch, and all ranks get here at the next one's start
+            self.batches.where = where
+        untouched = map_leaves(lambda leaf: leaf, data)  # the step may pop its labels
+        self._is_real, self._is_cut = not at.filler, at.size != at.batch_size
+        result, record = self._run_piece(where, data, at.rows)
+        if self.run is not None and not at.filler:
+            self.batches.add(at.piece, record, untouched)
+        if at.training:
+            return _loss_of(result)
+        if where.stage == "predict":
+            return result
+        if isinstance(result, (Output, BatchLoss)):
+            return result
+        return Output(None, logs={PLACEHOLDER: 0.0})
+
+    def _probe(self, where: Where, data: Any, rows: list[int]) -> Record:
+        self._is_real = False
+        return self._run_piece(where, data, rows)[1]
+
+    def _run_piece(self, where: Where, data: Any, rows: list[int]) -> tuple[Any, Record]:
+        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics))
+        try:
+            with recorder.recording(self._owners):
+                self._data = data = self._transfer(data, where.loader or 0)
+                result = self._train(recorder, data) if where.stage == "train" else self._evaluate(where, data)
+        finally:
+            self._recorder = self._data = None
+        if isinstance(result, Output) and result.weight is not None:
+            recorder.record.weight = float(result.weight)
+        return result, recorder.record
+
+    def _transfer(self, data: Any, loader: int) -> Any:
+        for name in TRANSFER_HOOKS:
+            arguments = (self.module.device, loader) if name == "transfer_batch_to_device" else (loader,)
+            if overrides(datamodule := self.call.objects.get("datamodule"), name):
+                data = getattr(datamodule, name)(data, *arguments)
+            elif overrides(self.module, name):
+                data = self.call_hook(name, data, *arguments)
+        return data
+
+    def _train(self, recorder: Recorder, data: Any) -> Any:
+        if self._starts_in_step:
+            self.start_training_batch(data)
+        result = self._call_step("training_step", data, self._where)
+        loss = _loss_of(result)
+        loss = loss.loss if isinstance(loss, Output) else loss
+        if isinstance(loss, Tensor):
+            self.call_hook("on_before_backward", loss)
+        if self._gives_outputs:
+            outputs = result if isinstance(result, Mapping) else {"loss": loss} if isinstance(loss, Tensor) else {}
+            recorder.add("argument", "outputs of on_train_batch_end", dict(outputs))
+        if self._gives_batch:
+            recorder.add("argument", "batch of on_train_batch_end", data)
+        return result
+
+    def start_training_batch(self, data: Any) -> None:
+        if self.call_hook("on_train_batch_start", data, self.batch) == -1:
+            raise SetupError(
+                "on_train_batch_start returned -1, but from_lightning cannot skip the rest of an epoch. Shorten the "
+                "loader, or set self.trainer.should_stop = True to end the run."
+            )
+
+    def _evaluate(self, where: Where, data: Any) -> Any:
+        place = (where.batch,) if where.loader is None else (where.batch, where.loader)
+        self.call_hook(f"on_{where.stage}_batch_start", data, *place)
+        result = self._call_step(f"{where.stage}_step", data, where)
+        self.call_hook(f"on_{where.stage}_batch_end", result, data, *place)
+        return result
+
+    def _call_step(self, name: str, data: Any, where: Where) -> Any:
+        parameters = inspect.signature(getattr(self.module, name)).parameters
+        takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+        loader = () if where.loader is None else (where.loader,)
+        return self.call_hook(name, data, *[where.batch][:takes_index], *loader)
+
+    def finish_batch(self, runs: slice = slice(-1, None)) -> dict[str, Any]:
+        """Makes the effects of the batch whose pieces have run. Returns the arguments for `on_train_batch_end`."""
+        arguments = {}
+        for effects in self.batches.finish(runs):
+            results: dict[Effect, Any] = {}
+
+            def filled_in(leaf: Any, results: dict[Effect, Any] = results) -> Any:
+                if not isinstance(leaf, MetricValue):
+                    return leaf
+                return results[leaf.effect] if leaf.key is None else results[leaf.effect][leaf.key]
+
+            for effect, values in effects.items():
+                values = map_leaves(filled_in, values) if results else values
+                if effect.kind == "metric":
+                    results[effect] = self._call_metric(*effect.target, values)
+                    continue
+                for value in values:
+                    if effect.kind == "log":
+                        self._add_log(effect.target, value.get("value"), value.get("size", 1), value.get("metric"))
+                    elif effect.kind == "logger":
+                        self.to_loggers(*effect.target, value)
+                    elif effect.kind == "argument":
+                        arguments[effect.target.split()[0]] = value
+                    else:
+                        attributes.apply(self.module, attributes.Change(effect.kind, effect.target, value))
+        return arguments
+
+    @torch.no_grad()
+    def _call_metric(self, path: str, method: str, calls: list[dict[str, Any]]) -> Any:
+        """There are several `calls` if the pieces' inputs cannot be concatenated."""
+        results = [getattr(self.metrics[path], method)(*call["args"].values(), **call["kwargs"]) for call in calls]
+        if len(calls) > 1 and method == "forward":
+            self.world.warn(
+                f"The pieces of a batch give self.{path} inputs of different shapes, so its value for a batch is that "
+                "of the last piece. Its value for the epoch is exact. Flatten its inputs, or call its `update`."
+            )
+        return results[-1]
+
+    # What the module calls
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        entry = Entry.of(self._hook, self._where.loader if self._recorder else None, name, locals())
+        if isinstance(value, torch.nn.Module):
+            path = next((path for path, metric in self.metrics.items() if metric is value), None)
+            if path is None or not hasattr(value, "update_called"):
+                raise SetupError(
+                    f"self.log({name!r}) got a {type(value).__name__}. Log a number, or a torchmetrics metric that is "
+                    "an attribute of the module. A MetricCollection goes to self.log_dict."
+                )
+            logged: dict[str, Any] = {"metric": path}
+        else:
+            size = batch_size if batch_size is not None else self._samples()
+            logged = {"value": value, "size": size.item() if isinstance(size, Tensor) else size}
+            if not (self._recorder and self._recorder.is_from_metric(value)):
+                logged["value"] = as_number(name, value)
+        if self._recorder:
+            self._recorder.add("log", entry, logged)
+        else:
+            self._add_log(entry, logged.get("value"), logged.get("size", 1), logged.get("metric"))
+
+    def _samples(self) -> int:
+        """As in Lightning, the length of the batch's first tensor."""
+        if self._recorder is None:
+            return self.batch_size if self._hook in IN_TRAINING_BATCH else 1
+        first = next((leaf for leaf in leaves(self._data) if isinstance(leaf, Tensor)), None)
+        return len(self._recorder.record.rows) if first is None else len(first) if first.ndim else 1
+
+    def _add_log(self, entry: Entry, value: Any, size: float, metric: str | None) -> None:
+        if metric is None:
+            self.logs.add(entry, as_number(entry.name, value), size)
+        else:
+            self.logs.add_metric(entry, metric, self.metrics[metric])
+
+    def to_loggers(self, kind: str, name: str, value: Any) -> None:
+        if self._recorder:
+            if kind == "scalars" or 0 in self._recorder.record.rows:
+                self._recorder.add("logger", (kind, name), value)
+        elif self.run is None or self.stage == "sanity":
+            return
+        elif self.call.stage != "fit":
+            self.world.warn(f"self.logger drops {name!r}, since the loggers are open only during `fit`.")
+        elif kind == "scalars":
+            self.run.emit("logged", values={name: value})
+        else:
+            getattr(self.run, f"log_{kind}")(name, value)
+
+    def print(self, *values: Any, **options: Any) -> None:
+        if self._recorder is None:
+            if self.rank == 0:
+                print(*values, **options)
+        elif self._is_real and 0 in self._recorder.record.rows:
+            print(*values, **options)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if self._recorder and self._is_cut:
+            raise SetupError(
+                f"{self._hook} gathers or reduces over the processes, but its batch is cut into pieces. Return an "
+                "abreast.BatchLoss for a loss of the whole batch, or move the call to the hook at the epoch's end."
+            )
+        return map_leaves(lambda x: torch.tensor(x, device=self.module.device) if type(x) in (int, float) else x, data)
+
+    def optimizer(self, use_pl_optimizer: bool = True) -> Any:
+        return self.call.schedulers.optimizer if self.call.schedulers else []
+
+    def clip_gradients(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        algorithm = (gradient_clip_algorithm or "norm").lower()
+        if algorithm not in ("norm", "value"):
+            raise SetupError(f'gradient_clip_algorithm is "norm" or "value", not {gradient_clip_algorithm!r}.')
+        if gradient_clip_val:
+            getattr(torch.nn.utils, f"clip_grad_{algorithm}_")(parameters, gradient_clip_val)
+
+    def stop(self) -> None:
+        if self.run is not None and (self._recorder is None or self._is_real) and self.stage != "sanity":
+            self.stopping = True
+            self.run.stop("The module set trainer.should_stop.")
+
+    @property
+    def in_hook_on_all_ranks(self) -> bool:
+        return self.run is not None and self._recorder is None
+
+    @property
+    def rank(self) -> int:
+        """It is 0 in every step, or else `if self.global_rank == 0: self.log(...)` would see a part of the batch."""
+        return 0 if self._recorder else self.world.rank
+
+
+class _Method:
+    """One of the session's methods on the module. A copy of the module, as for an average, may share it."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Method:
+        return self
+
+
+def starts_in_step(module: Any) -> bool:
+    """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
+    hook = module.on_train_batch_start
+    return overrides(module, "on_train_batch_start") and reads_argument(hook, 0)
+
+
+@contextmanager
+def _without_sync(library: Any) -> Iterator[None]:
+    """For the metrics that a hook makes. torchmetrics would take a default process group for a reason to sum."""
+    with replacing(library, {"jit_distributed_available": bool} if torch.distributed.is_initialized() else {}):
+        yield
+
+
+def _loss_of(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        if "loss" not in result:
+            raise SetupError(f'training_step returned a dict with the keys {list(result)}. Add the key "loss".')
+        return result["loss"]
+    return result

@@ -1,0 +1,374 @@
+"""`from_lightning`, and its Trainer as the calling process sees it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from abreast import History, Trainer, Verdict, world
+from abreast.callbacks import Hyperparameters, Logger
+from abreast.errors import SetupError
+from abreast.lightning import attributes, checks, loaders, options
+from abreast.lightning.checks import is_lightning, overrides
+from abreast.lightning.hooks import BeforeUpdate, LightningHooks
+from abreast.lightning.optimizers import configure
+from abreast.lightning.session import PLACEHOLDER, TRANSFER_HOOKS, Call, Session
+from abreast.lightning.stand_ins import STAND_INS
+from abreast.strategies import FSDP, XLASPMD
+
+SANITY_BATCHES = 2
+LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+
+
+def from_lightning(module: Any, **options: Any) -> LightningTrainer:
+    """Makes a Trainer that runs an unchanged LightningModule, with the result of Lightning on one device.
+
+    A hook or an attribute of `self.trainer` that is not served raises `SetupError`, which names it.
+
+    Args:
+        module: A LightningModule of `lightning.pytorch` or `pytorch_lightning`. It holds the result afterwards.
+        **options: The keyword options of `Trainer`, such as `devices`, `precision`, `clip`, `callbacks` and `run_dir`.
+
+    Returns:
+        A `Trainer` whose `fit`, `evaluate` and `predict` also take a LightningDataModule, or no data at all if the
+        module has its own loaders. It has Lightning's `validate` and `test` too.
+
+    Example:
+        trainer = abreast.from_lightning(module, devices=4, run_dir="runs/first")
+        history = trainer.fit(datamodule, epochs=10, resume=True)
+        [scores] = trainer.test(datamodule)
+    """
+    return LightningTrainer(module, options)
+
+
+class _Step:
+    """An object and no bound method, so that a thread's copy of it finds that thread's copy of the hooks."""
+
+    def __init__(self, hooks: LightningHooks) -> None:
+        self.hooks = hooks
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        return self.hooks.run_step(model, batch)
+
+
+class LightningTrainer(Trainer):
+    """A Trainer for a LightningModule. `from_lightning` makes it.
+
+    As in Lightning, each method may be given the module as its first argument.
+    """
+
+    def __init__(self, module: Any, given: Mapping[str, Any]) -> None:
+        if not is_lightning(module, "LightningModule"):
+            kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
+            raise TypeError(f"from_lightning takes a LightningModule, not {kind}. For any other, use abreast.Trainer.")
+        options.check_names(given, Trainer.__init__)
+        self._options = {**given, "callbacks": list(given.get("callbacks", ()))}
+        options.check_values(self._options)
+        checks.check(module, STAND_INS)
+        if overrides(module, "configure_callbacks") and module.configure_callbacks():
+            raise SetupError(
+                f"from_lightning does not serve {type(module).__name__}.configure_callbacks, whose callbacks need "
+                "Lightning's Trainer. Pass abreast's as `callbacks=`."
+            )
+        if overrides(module, "configure_gradient_clipping") and given.get("clip") is not None:
+            raise SetupError("The module clips in configure_gradient_clipping. Give the limit there, and no `clip`.")
+        self._module, self._hooks, self._datamodule = module, LightningHooks(), None
+        strategy, clip, run_dir = given.get("strategy", "auto"), given.get("clip"), given.get("run_dir")
+        self._call = Call(
+            run_dir=None if run_dir is None else str(run_dir),
+            clip=clip if isinstance(clip, (int, float)) else None,
+            precision=options.precision_name(given.get("precision", "fp32")),
+            # A probe runs on some ranks only, which sharded weights do not allow.
+            may_probe=not (isinstance(strategy, (FSDP, XLASPMD)) or strategy in ("fsdp", "xla", "xla-spmd")),
+        )
+        self._has_trained = False
+        self._build(None)
+
+    def _build(self, call: Call | None) -> None:
+        """The layers and the optimizer exist only after `setup`, so the Trainer is made anew until it has trained."""
+        given, module, schedulers = dict(self._options), self._module, call and call.schedulers
+        callbacks = [
+            self._hooks,
+            *([BeforeUpdate(self._hooks)] if call and BeforeUpdate.is_needed(module, call) else []),
+        ]
+        is_logged = given.get("run_dir") is not None or any(isinstance(each, Logger) for each in given["callbacks"])
+        if schedulers and is_logged and not any(isinstance(each, Hyperparameters) for each in given["callbacks"]):
+            logged = [
+                each for each in (self._datamodule, module) if each is not None and vars(each)["_log_hyperparams"]
+            ]
+            if hparams := {name: value for each in logged for name, value in each.hparams.items()}:
+                callbacks.append(Hyperparameters(hparams))
+        given["callbacks"] = [*callbacks, *given["callbacks"]]
+        if schedulers:
+            given |= {"optimizer": schedulers.optimizer, "scheduler": schedulers if schedulers.configs else None}
+        else:
+            given.pop("clip", None)
+        super().__init__(module, step=_Step(self._hooks), **given)
+
+    @property
+    def scheduler(self) -> Any:
+        """The scheduler of `configure_optimizers`, a list if there are several, or None."""
+        found = [config.scheduler for config in self._call.schedulers.configs] if self._call.schedulers else []
+        return found if len(found) > 1 else next(iter(found), None)
+
+    @property
+    def callback_metrics(self) -> dict[str, float]:
+        """The last value of each name that the module has logged."""
+        return dict(self._hooks.saved["logs"]["latest"])
+
+    def fit(self, *data: Any, **given: Any) -> History:  # type: ignore[override]
+        """Trains as `Trainer.fit` does, with `training_step` and `validation_step`.
+
+        Args:
+            *data: A LightningDataModule, or the training and validation loaders. Several training loaders are given
+                as a list or a dict, and so are several for validation. By default, the module's own are used.
+            **given: The options of `Trainer.fit`, where `trial_batches` is 2 by default, as Lightning's sanity check
+                is. The data may also be named `datamodule`, `train_dataloaders` and `val_dataloaders`.
+
+        Returns:
+            The `History`, with a column for each name that the module has logged.
+        """
+        with self._training(data, given) as (train, val):
+            history = super().fit(train, val or None, **given)
+        return history
+
+    def validate(self, *data: Any, **given: Any) -> list[dict[str, float]]:
+        """Runs `validation_step` and its hooks.
+
+        Args:
+            *data: A LightningDataModule, a loader, or a list or dict of loaders. By default, the data module of the
+                call before is used, or else the module's own loaders.
+            **given: The data may also be named `datamodule` or `dataloaders`.
+
+        Returns:
+            For each loader, the logged values by name.
+        """
+        return self._evaluate("validate", "val", data, given)
+
+    def test(self, *data: Any, **given: Any) -> list[dict[str, float]]:
+        """Runs `test_step` and its hooks.
+
+        Args:
+            *data, **given: As for `validate`.
+
+        Returns:
+            For each loader, the logged values by name.
+        """
+        return self._evaluate("test", "test", data, given)
+
+    def evaluate(self, *data: Any, **given: Any) -> dict[str, float]:  # type: ignore[override]
+        """Runs `validation_step` and its hooks.
+
+        Args:
+            *data, **given: As for `validate`.
+
+        Returns:
+            The logged values of all loaders by name.
+        """
+        return {name: value for values in self.validate(*data, **given) for name, value in values.items()}
+
+    def predict(self, *data: Any, **given: Any) -> Any:  # type: ignore[override]
+        """Runs `predict_step` and its hooks.
+
+        Args:
+            *data: As for `validate`. A function of (model, batch) may follow, to run in place of `predict_step`.
+            **given: The options of `Trainer.predict`. The data may also be named `datamodule` or `dataloaders`.
+
+        Returns:
+            The results, concatenated in the data's order, on the CPU. For several loaders, a list of those.
+        """
+        if len(data) > 1 and callable(data[-1]):
+            *data, given["fn"] = data  # type: ignore[assignment]
+        datamodule, [chosen] = self._sort(data, given, [("data", "dataloaders")])
+        options.check_names(given, Trainer.predict)
+        given["fn"], results = given.get("fn") or _Step(self._hooks), []
+        with self._stage("predict", datamodule) as (call, attached):
+            with attached():
+                named = self._loaders(call, "predict", chosen)
+            for index, loader in enumerate(named.values()):
+                with self._running(replace(call, predicted_loader=index if len(named) > 1 else None)):
+                    results.append(super().predict(loader, **given))
+        return results if len(results) > 1 else results[0]
+
+    def verify(self, *data: Any, **given: Any) -> Verdict:  # type: ignore[override]
+        """Checks `training_step` as `Trainer.verify` does. The hooks and the schedulers do not run.
+
+        Args:
+            *data: The training data, as for `fit`.
+            **given: The options of `Trainer.verify`.
+
+        Returns:
+            A `Verdict`.
+        """
+        return self._try(super().verify, data, given, {"steps": given.get("steps", 3)})
+
+    def _try(self, method: Callable[..., Any], data: Any, given: dict[str, Any], totals: dict[str, Any]) -> Any:
+        totals |= {name: given.pop(name) for name in ("datamodule", "train_dataloaders") if name in given}
+        with self._training(data or [given.pop("data", None)], totals, trial=True) as (train, _):
+            return method(train, **given)
+
+    def _evaluate(self, stage: str, prefix: str, data: Any, given: dict[str, Any]) -> list[dict[str, float]]:
+        datamodule, [chosen] = self._sort(data, given, [("data", "dataloaders")])
+        options.check_names(given, Trainer.evaluate)
+        self._require("test_step" if stage == "test" else "validation_step", stage)
+        with self._stage(stage, datamodule) as (call, attached):
+            with attached():
+                named = self._loaders(call, prefix, chosen)
+            with self._running(call):
+                ours = super().evaluate(named)
+        results = [dict(values) for values in self._hooks.results]
+        for name, values in zip(named, results, strict=True):
+            if ours.pop(f"{name}_{PLACEHOLDER}", None) is None:  # the step returns an Output
+                values |= {key: ours[key] for key in ours if key.startswith(f"{name}_") and key not in values}
+        return results
+
+    @contextmanager
+    def _training(self, data: Any, given: dict[str, Any], trial: bool = False) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yields the training and validation data, and takes their names out of `given`."""
+        datamodule, (train, val) = self._sort(data, given, [("train", "train_dataloaders"), ("val", "val_dataloaders")])
+        options.check_names(given, Trainer.fit)
+        self._require("training_step", "fit")
+        self._require("configure_optimizers", "fit")
+        totals = [given.get(name) for name in ("epochs", "steps", "tokens")]
+        limits = {"max_epochs": totals[0] or (-1 if any(totals) else 1), "max_steps": totals[1] or -1}
+        with self._stage("fit", datamodule, **limits) as (call, attached):
+            with attached():
+                call.objects["train_dataloader"] = train = self._loader("train", train)
+                train = loaders.for_training(train)
+                call.batches, named = loaders.length(train), {}
+                if val is not None:
+                    self._require("validation_step", "fit with validation data")
+                has_loader = any(overrides(each, "val_dataloader") for each in (self._datamodule, self._module))
+                if val is not None or (has_loader and overrides(self._module, "validation_step")):
+                    named = self._loaders(call, "val", val)
+                call.trial_batches = given.setdefault("trial_batches", SANITY_BATCHES if named else 0)
+                call.validate_every_epochs = given.get("validate_every_epochs", 1)
+                if not self._has_trained:
+                    call.schedulers = configure(self._module)
+            if not self._has_trained:
+                self._build(call)
+            self._check_optimizer()
+            self._call.schedulers = call.schedulers
+            try:
+                with self._running(call):
+                    yield train, named
+            finally:
+                self._has_trained |= not trial and self._hooks.step > 0
+
+    def _check_optimizer(self) -> None:
+        held = {id(each) for group in self.optimizer.param_groups for each in group["params"]}
+        if self._has_trained and not held <= set(map(id, self._module.parameters())):
+            raise SetupError(
+                "The module's `setup` or `configure_model` has made its layers anew, so the run cannot go on. Make "
+                "them only if they do not exist yet, or call from_lightning again for a new run."
+            )
+
+    def _require(self, hook: str, use: str) -> None:
+        if not overrides(self._module, hook):
+            raise SetupError(f"{type(self._module).__name__} has no {hook}, which {use} needs. Define it.")
+
+    def _sort(self, data: Any, given: dict[str, Any], names: list[tuple[str, str]]) -> tuple[Any, list[Any]]:
+        """The data module, and the loaders that have these names or places."""
+        data, module = list(data), given.pop("model", None)
+        if data and is_lightning(data[0], "LightningModule"):
+            module = data.pop(0)
+        if module is not None and module is not self._module:
+            raise SetupError("This Trainer belongs to another module. Call from_lightning on this one.")
+        if len(data) > len(names):
+            raise TypeError(f"There are {len(data)} positional arguments, but the options are given by name.")
+        found = []
+        for place, aliases in enumerate(names):
+            values = [*data[place : place + 1], *(given.pop(alias) for alias in aliases if alias in given)]
+            if len(values := [value for value in values if value is not None]) > 1:
+                raise TypeError(f"`{aliases[1]}` is given twice.")
+            found.append(values[0] if values else None)
+        datamodule = given.pop("datamodule", None)
+        if datamodule is None and is_lightning(found[0], "LightningDataModule"):
+            datamodule, found[0] = found[0], None
+        if datamodule is not None and not is_lightning(datamodule, "LightningDataModule"):
+            raise TypeError(f"`datamodule` must be a LightningDataModule, not a {type(datamodule).__name__}.")
+        if datamodule is not None and any(each is not None for each in found):
+            raise SetupError("There is both a LightningDataModule and a loader. Pass one or the other.")
+        return datamodule if datamodule is not None or found[0] is not None else self._datamodule, found
+
+    def _loader(self, prefix: str, chosen: Any) -> Any:
+        hook = f"{prefix}_dataloader"
+        if chosen is not None:
+            return chosen
+        for owner in (self._datamodule, self._module):
+            if overrides(owner, hook):
+                return getattr(owner, hook)()
+        raise SetupError(f"There is no data. Pass a loader or a LightningDataModule, or define {hook}.")
+
+    def _loaders(self, call: Call, prefix: str, chosen: Any) -> dict[str, Any]:
+        call.objects[f"{prefix}_dataloaders"] = given = self._loader(prefix, chosen)
+        named = loaders.for_evaluation(given, prefix) if given is not None and given != [] else {}
+        call.loaders, call.evaluation_batches = list(named), list(map(loaders.length, named.values()))
+        step = getattr(self._module, f"{'validation' if prefix == 'val' else prefix}_step")
+        try:
+            inspect.signature(step).bind(*range(3)) if len(named) > 1 else None
+        except TypeError:
+            raise SetupError(
+                f"There are {len(named)} loaders, so {step.__name__} needs (batch, batch_idx, dataloader_idx)."
+            ) from None
+        return named
+
+    @contextmanager
+    def _stage(self, stage: str, datamodule: Any, **limits: Any) -> Iterator[tuple[Call, Callable[[], Session]]]:
+        """Runs the hooks that set up and tear down, once, in this process."""
+        if datamodule is not None:
+            checks.check(datamodule, STAND_INS)
+            if self._call.run_dir and overrides(datamodule, "state_dict") and datamodule.state_dict():
+                raise SetupError(
+                    f"from_lightning does not serve {type(datamodule).__name__}.state_dict, since the loaders are made "
+                    "before a resume. The position in the data is saved for you. Pass other state in `stateful=`."
+                )
+        self._datamodule, module = datamodule, self._module
+        call = replace(self._call, stage=stage, objects={"datamodule": datamodule} | dict.fromkeys(LOADERS), **limits)
+        self._call = replace(self._call, **limits)
+
+        def attached() -> Session:
+            session = Session(module, call)
+            session.epoch, session.step = self._hooks.epoch, self._hooks.step
+            session.logs.load_state_dict(self._hooks.saved["logs"])
+            return session
+
+        owners, ranks = [module] if datamodule is None else [datamodule, module], world()
+        with attached():
+            for owner in owners:
+                if overrides(owner, "prepare_data"):
+                    per_node = getattr(owner, "prepare_data_per_node", True)
+                    with ranks.main_first():
+                        if ranks.is_main or (per_node and ranks.local_rank == 0):
+                            owner.prepare_data()
+                    ranks.barrier()
+            for owner in owners:
+                owner.setup(stage=stage)
+            module.configure_model()
+        if stage != "fit" and not self._has_trained:
+            self._build(None)
+        yield call, attached
+        with attached():
+            for owner in owners:
+                owner.teardown(stage=stage)
+
+    @contextmanager
+    def _running(self, call: Call) -> Iterator[None]:
+        """Around a call of the Trainer. Afterwards the module has the Python state that the ranks gave theirs."""
+        module, hooks, calls = self._module, self._hooks, self._hooks.calls
+        named = checks.names_in(module)
+        if any(overrides(self._datamodule, hook) for hook in TRANSFER_HOOKS):
+            named |= {"datamodule", *checks.names_in(self._datamodule)}
+        # What no code names is not sent to the workers, since a data module may be large or may not pickle.
+        hooks.call = replace(call, objects={k: v for k, v in call.objects.items() if k in named or v is None})
+        try:
+            yield
+        finally:
+            if hooks.calls != calls:
+                device = next((each.device for each in module.parameters()), torch.device("cpu"))
+                attributes.load(module, hooks.saved["attributes"], device)
