@@ -84,11 +84,7 @@ class History(list[dict[str, Any]]):
             for text in axes.legend(lines, columns).get_texts():
                 text.set_parse_math(False)
             axes.grid(alpha=0.3)
-        if path is not None:
-            figure.savefig(path)
-        if path is not None or "inline" in pyplot.get_backend():  # a notebook would show the result twice
-            pyplot.close(figure)
-        return figure
+        return finish_figure(figure, path)
 
     def _select_panels(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         columns = [name for name in self.columns if name not in ("epoch", "step")]
@@ -108,6 +104,16 @@ def require(package: str, extra: str, user: str) -> None:
     """Raises an error that names the extra to install if `package` is missing."""
     if find_spec(package) is None:
         raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
+
+
+def finish_figure(figure: Figure, path: str | PathLike[str] | None) -> Figure:
+    """Saves it if there is a path, and otherwise leaves it for `pyplot.show`."""
+    pyplot = import_module("matplotlib.pyplot")
+    if path is not None:
+        figure.savefig(path)
+    if path is not None or "inline" in pyplot.get_backend():  # a notebook would show the result twice
+        pyplot.close(figure)
+    return figure
 
 
 def set_apart(name: str) -> str:

@@ -26,7 +26,7 @@ from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, unwrap
 from abreast.engine import Engine
 from abreast.errors import AbreastWarning, DataError, NonFiniteError, SetupError, check_count
-from abreast.history import require
+from abreast.history import finish_figure, require
 from abreast.launcher import Plan, run_workers
 from abreast.optim.gradients import check_number
 from abreast.placement import CPU
@@ -93,11 +93,7 @@ class RangeTest:
             )
         axes.legend(loc="lower left")
         axes.grid(alpha=0.3)
-        if path is not None:
-            figure.savefig(path)
-        if path is not None or "inline" in pyplot.get_backend():  # a notebook would show the result twice
-            pyplot.close(figure)
-        return figure
+        return finish_figure(figure, path)
 
 
 def rising_rates(min_lr: float, max_lr: float, steps: int) -> list[float]:
