@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from abreast.engine import Engine
     from abreast.history import History
     from abreast.launcher import launch, world
+    from abreast.lightning import from_lightning
     from abreast.lr_finder import RangeTest
     from abreast.output import BatchLoss, Output, Position, position
     from abreast.precision import Precision
@@ -37,6 +38,7 @@ __all__ = [
     "callbacks",
     "data",
     "errors",
+    "from_lightning",
     "launch",
     "metrics",
     "optim",
@@ -60,6 +62,7 @@ _HOMES = {
     "Trainer": "trainer",
     "Verdict": "verify",
     "World": "comm",
+    "from_lightning": "lightning",
     "launch": "launcher",
     "position": "output",
     "sync_batchnorm": "batchnorm",
