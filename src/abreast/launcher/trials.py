@@ -240,8 +240,9 @@ def _proxy_class(kind: type) -> type:
 
 def _rebuild(token: Token, kind: type, fixed: dict[str, Any]) -> Any:
     if (found := _objects.get(token)) is None:
-        _objects[token] = found = object.__new__(_proxy_class(kind))
-        vars(found)["origin"] = token, kind, fixed
+        proxy: Any = object.__new__(_proxy_class(kind))
+        proxy.origin = token, kind, fixed
+        _objects[token] = found = proxy
     return found
 
 

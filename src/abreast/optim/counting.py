@@ -35,13 +35,13 @@ class StepSignature(NamedTuple):
 
     names: tuple[str, ...] = ()
     required: tuple[str, ...] = ()
-    count: str | None = None
+    counter: str | None = None
     """The parameter for the epoch or the step. An optional one, such as torch's deprecated `epoch=None`, is none."""
     metric: str | None = None
 
     @property
     def takes_epoch(self) -> bool:
-        return self.count is not None and "epoch" in self.count.lower()
+        return self.counter is not None and "epoch" in self.counter.lower()
 
 
 def signature_of(scheduler: Any, with_metric: bool = False) -> StepSignature:
@@ -69,7 +69,7 @@ def _read(step: Callable[..., Any], with_metric: bool) -> StepSignature:
 
 def call_step(scheduler: Any, signature: StepSignature, count: int, *metric: float) -> None:
     """Gives `step` those of the two that it takes."""
-    given: dict[str, float] = {signature.count: count} if signature.count else {}
+    given: dict[str, float] = {signature.counter: count} if signature.counter else {}
     if metric and signature.metric:
         given[signature.metric] = metric[0]
     leading = []

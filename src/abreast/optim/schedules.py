@@ -61,17 +61,17 @@ def check_schedule(schedule: Any) -> None:
     inner, signature = bare(schedule), _signature(schedule)
     name, follows_metric = type(inner).__name__, isinstance(schedule, OnMetric)
     takes = f"{name}.step({', '.join(signature.names)})"
-    if unknown := [each for each in signature.required if each not in (signature.count, signature.metric)]:
+    if unknown := [each for each in signature.required if each not in (signature.counter, signature.metric)]:
         raise SetupError(
             f"{takes} needs `{unknown[0]}`, and a scheduler is given only a metric and the epoch or the step. Give "
             "that parameter a default, or step the scheduler in a callback."
         )
     if follows_metric and signature.metric is None:
         raise SetupError(f"{takes} takes no metric. Pass the scheduler itself, or in abreast.optim.PerEpoch.")
-    on_plateau = any(isinstance(part, ReduceLROnPlateau) for part in (_parts(inner) if signature.count else [inner]))
+    on_plateau = any(isinstance(part, ReduceLROnPlateau) for part in (_parts(inner) if signature.counter else [inner]))
     if not follows_metric and (signature.metric in signature.required or on_plateau):
         raise SetupError(f'{name} needs a metric. Pass abreast.optim.OnMetric(scheduler, "val_loss").')
-    if isinstance(schedule, PerEpoch) and signature.count and not getattr(inner, "t_in_epochs", True):
+    if isinstance(schedule, PerEpoch) and signature.counter and not getattr(inner, "t_in_epochs", True):
         raise SetupError(
             f"This {name} has t_in_epochs=False, so it counts steps and would not move in PerEpoch. Pass it without "
             "PerEpoch, or build it with t_in_epochs=True."
@@ -81,7 +81,7 @@ def check_schedule(schedule: Any) -> None:
 def follows_steps(schedule: Any) -> bool:
     """Whether it is called after each optimizer step."""
     inner, signature = bare(schedule), _signature(schedule)
-    if signature.count and hasattr(inner, "step_update"):
+    if signature.counter and hasattr(inner, "step_update"):
         return not getattr(inner, "t_in_epochs", False)
     return schedule is inner and not signature.takes_epoch
 
@@ -101,7 +101,7 @@ def after_step(schedule: Any) -> None:
     """The schedule's optimizer has stepped."""
     inner, signature = bare(schedule), _signature(schedule)
     _mark_stepped(inner)
-    if signature.count is None:
+    if signature.counter is None:
         if schedule is inner:
             inner.step()
         return
@@ -115,7 +115,7 @@ def after_step(schedule: Any) -> None:
 def after_epoch(schedule: Any, stepped: bool) -> None:
     """An epoch has ended. `stepped` is whether the schedule's optimizer made a step in it."""
     inner, signature = bare(schedule), _signature(schedule)
-    if signature.count is not None:
+    if signature.counter is not None:
         set_counts(inner, epochs=counts_of(inner).epochs + 1)
         if not isinstance(schedule, OnMetric):  # that one is told together with the epoch's metric
             before_epoch(schedule)
@@ -138,7 +138,7 @@ def after_row(schedule: Any, values: Mapping[str, float]) -> None:
     if isinstance(schedule, OnMetric) and schedule.metric in values:
         inner, signature = schedule.scheduler, _signature(schedule)
         counts = counts_of(inner)
-        if signature.count is not None:
+        if signature.counter is not None:
             set_counts(inner, told=counts.epochs)
         call_step(inner, signature, counts.epochs if signature.takes_epoch else counts.steps, values[schedule.metric])
 
@@ -178,7 +178,7 @@ def load_scheduler(scheduler: Any, saved: Any) -> None:
 def _state_of(scheduler: Any) -> Any:
     """One that is told the epoch expects little to be saved. timm's plateau scheduler would forget its patience."""
     state = scheduler.state_dict()
-    if signature_of(scheduler).count is None:
+    if signature_of(scheduler).counter is None:
         return state
     attributes = _attributes(scheduler) | {COUNTS: list(counts_of(scheduler))}
     left_out = {
