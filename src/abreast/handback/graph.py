@@ -54,7 +54,8 @@ _CONSTANTS = (
     random.SystemRandom,
 )
 _OURS_TO_ENTER = tuple(
-    f"abreast.{name}" for name in ("callbacks.base", "data.wrappers", "optim.schedules", "metrics", "history")
+    f"abreast.{name}"
+    for name in ("callbacks.base", "data.wrappers", "optim.schedules", "metrics", "history", "lightning.hooks")
 )
 OPTIMIZER_STATE = ("param_groups", "state", "defaults", "step")
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple)
