@@ -321,3 +321,28 @@ def test_lightnings_combined_loader_trains_as_in_a_plain_loop(mode):
     model = make_model()
     plain_loop(model, make_sgd(model), data(), 2, step)
     assert_same_weights(trained(data(), step, micro_batch_size=None if mode == "max_size" else 3)[0], model)
+
+
+def test_the_state_of_an_ended_pass_does_not_reach_the_next_epoch():
+    with open_feed(DataLoader(Restarting(3), 2)) as feed:
+        list(islice(feed.batches(0, micro_batch_size=lambda: None), 2))
+        state = feed.state_dict()
+    with open_feed(DataLoader(Restarting(3), 2)) as feed:
+        feed.load_state_dict(state)
+        assert read(feed, 0, 2) + read(feed, 1) == [{0: [1, 2]}, {0: [3]}]
+
+
+def test_an_iterator_that_rewinds_when_it_is_iterated_is_read_to_its_end():
+    class Rewinding:
+        def __iter__(self):
+            self.left = [torch.tensor([1]), torch.tensor([0])]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    with open_feed(Rewinding()) as feed:
+        batches = islice(feed.batches(0, micro_batch_size=lambda: None), 3)
+        assert list(map(real_pieces, batches)) == [{0: [0]}, {0: [1]}]

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
 
+from abreast.data.graphs import FINISHING
 from abreast.data.hugging_face import shuffle_buffer_size
 from abreast.data.wrappers import resumes_quickly, unwrap
 from abreast.data.zipped import Zip, as_zip, holds_loaders, is_combined_loader, members_of, name_of
@@ -122,7 +123,7 @@ def is_open_loader(data: Any) -> bool:
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterDataPipe):
         return False
     return all(
-        method is getattr(DataLoader, name) or method.__module__ == _TORCHDATA
+        method is getattr(DataLoader, name) or method.__module__ in (_TORCHDATA, *FINISHING)
         for name in ("__iter__", "_get_iterator")
         for method in [getattr(type(data), name)]
     )

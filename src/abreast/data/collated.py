@@ -23,7 +23,7 @@ Path = tuple[int, ...]
 Cut = Callable[[int, int], Any]
 
 _SHARED_TYPES = (str, bytes, type(None))  # the same for every sample, so each piece may have them
-_ADVICE = (
+ADVICE = (
     "Say how with abreast.data.Batches(data, size=lambda batch: ..., cut=lambda batch, start, stop: ...), "
     "or use a DataLoader with a batch_size, whose batches are cut before they are collated."
 )
@@ -31,10 +31,6 @@ _ADVICE = (
 
 class UncountableError(DataError):
     """It cannot be told how many samples a batch has."""
-
-
-def uncountable(batch: Any) -> UncountableError:
-    return UncountableError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {_ADVICE}")
 
 
 class Cutter:
@@ -52,7 +48,7 @@ class Cutter:
         if size is None:
             sizes = self._sizes(batch, ())
             if sizes is None or len(sizes) != 1:
-                raise uncountable(batch)
+                raise UncountableError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {ADVICE}")
             (size,) = sizes
             self._record_lists(batch, (), size)
         return size, partial(self._cut, batch, batch, (), size)
@@ -153,7 +149,7 @@ class Cutter:
             if known or value == size:
                 self._warn(
                     f"Every piece of a batch gets the whole batch's attribute {name!r}. If that number counts or sums "
-                    f"over the samples, the result is wrong. {_ADVICE}"
+                    f"over the samples, the result is wrong. {ADVICE}"
                 )
         elif known or _may_follow_samples(value, size):
             raise _uncuttable(batch, f"its attribute {name!r}, {_describe(value)}, may hold data of single samples")
@@ -234,7 +230,7 @@ def _is_scalar(item: Any) -> bool:
 
 
 def _uncuttable(batch: Any, why: str) -> DataError:
-    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {_ADVICE}")
+    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {ADVICE}")
 
 
 def _describe(node: Any, depth: int = 0) -> str:

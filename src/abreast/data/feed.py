@@ -29,6 +29,7 @@ from abreast.data.samplers import copy_with, distributed_sampler, samplers_in
 from abreast.data.sharding import ShardMerger, pad_with_empty
 from abreast.data.source import ListSource, Source, SourceConfig
 from abreast.data.streams import Stream, StreamSource, WorkerStreamSource
+from abreast.data.subclasses import SubclassSource, draws_indices
 from abreast.data.threads import in_turns
 from abreast.data.tokens import NEEDS_SAMPLES, USE_FUNCTION, Tokens
 from abreast.data.transfer import copy_batch
@@ -433,6 +434,8 @@ def _make_source(data: Any, config: SourceConfig, *, collated: bool, distributed
                 "Several ranks have a DistributedSampler of one rank. Remove it: abreast shares out batches."
             )
         stream = Stream(data, config.seed, world.device, quick_resume=config.quick_resume)
+        if draws_indices(data) and not collated:
+            return SubclassSource(data, config, stream)
         return StreamSource(data, config, stream, by_sample=False)
     if data.num_workers and not data.in_order:
         world.warn("The loader has in_order=False, but its batches are taken in order: the result depends on it.")

@@ -16,6 +16,7 @@ from abreast.comm import shares_process
 from abreast.data.checks import length_of
 from abreast.data.collating import Collated, Collator, Seed
 from abreast.data.fingerprint import digest_contents, digest_indices, digest_values
+from abreast.data.graphs import LOSES_EDGES, finisher_of, induces_subgraphs
 from abreast.data.lengths import check_length_count, sizes_of
 from abreast.data.pieces import (
     AnyCut,
@@ -27,8 +28,11 @@ from abreast.data.pieces import (
     Span,
     Undecided,
     check_not_empty,
+    deal,
+    follows_ranks,
     make_batch,
 )
+from abreast.data.randomness import AUGMENTATION, WATCHED_LOADS, drawn_since
 from abreast.data.samplers import (
     as_indices,
     is_first_pass,
@@ -56,6 +60,7 @@ class IndexedSource(Source):
         super().__init__(data, config)
         self._sampler, self.by_sample = sampler, by_index
         self._fetcher = DatasetFetcher(data, config, by_index)
+        self._finish, self._induces = finisher_of(data), induces_subgraphs(data)
         self._drawn: int | None = None
         """How many batches the sampler has given in this pass, unless that follows from its length."""
 
@@ -158,6 +163,12 @@ class IndexedSource(Source):
 
     def _batch(self, epoch: int, index: int, indices: Any, micro: Any, early: Preloaded | None = None) -> Batch:
         def load(micro: Any) -> list[Collated]:
+            if self._induces and self.by_sample and deal(len(indices), micro, self.config.data_rank)[0] > 1:
+                self.config.world.warn(LOSES_EDGES)
+            pieces = collated(micro)
+            return pieces if self._finish is None else self._finished(epoch, index, len(indices), pieces, micro)
+
+        def collated(micro: Any) -> list[Collated]:
             if early is not None and (early[0] == micro or not self.by_sample):
                 return early[1]
             if not self.data.num_workers:
@@ -172,6 +183,20 @@ class IndexedSource(Source):
         if not isinstance(micro, Undecided):
             batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
         return batch
+
+    def _finished(self, epoch: int, index: int, size: int, pieces: list[Collated], micro: Any) -> list[Collated]:
+        """Does in this process what the loader's own iterator would, under a seed for each piece."""
+        assert self._finish is not None
+        config, finished = self.config, []
+        spans = deal(size, pieces[0].cut or micro, config.data_rank)[1] if self.by_sample else [Span(0, 0, size)]
+        for span, piece in zip(spans, pieces, strict=True):
+            seed = partial(seed_all, config.seed, LOADING, epoch, index, span.number, 1, device=config.world.device)
+            seed()
+            finished.append(piece._replace(data=self._finish(piece.data)))
+            shared_out = self.by_sample and config.data_rank.world_size > 1 and follows_ranks(micro)
+            if shared_out and index < WATCHED_LOADS and drawn_since(seed):
+                config.world.warn(AUGMENTATION)
+        return finished
 
     def _from_workers(self, epoch: int, batches: Iterator[tuple[int, Any]], micro: MicroBatchSize) -> Iterator[Batch]:
         pending: deque[tuple[int, Any, Any]] = deque()

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from abreast.comm import World
 from abreast.data.checks import length_of
-from abreast.data.collated import Cut, UncountableError, uncountable
+from abreast.data.collated import ADVICE, Cut, UncountableError
 from abreast.data.collating import Collated, Watched
 from abreast.data.fingerprint import digest_contents, digest_values
 from abreast.data.lengths import LengthChecks
@@ -149,8 +151,8 @@ class Source:
         piece = Piece(0, 0, size or Uncounted(warn), idle, load)
 
         def recut(micro: Any) -> Batch:
-            if not isinstance(micro, GivenCut):  # memory ran out
-                raise uncountable(batch)
+            if not isinstance(micro, GivenCut):
+                raise torch.OutOfMemoryError(f"Memory ran out, and the batch cannot be cut. {ADVICE}")
             return self._whole(index, batch, size)
 
         return Batch(index, size or 1, 1, [piece], recut)

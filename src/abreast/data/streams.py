@@ -220,7 +220,10 @@ class StreamSource(Source):
             if self.by_sample:
                 yield self._from_pieces(index, len(samples), partial(self._pieces, collate), micro())
             else:
-                yield self._from_collated(index, self._unpack(collate(None)[0]), micro())
+                yield self._ready(epoch, index, self._unpack(collate(None)[0]), micro())
+
+    def _ready(self, epoch: int, index: int, item: Any, micro: Any) -> Batch:
+        return self._from_collated(index, item, micro)
 
     def _pieces(self, collate: Callable[..., list[Collated]], micro: int | None) -> list[Collated]:
         return collate((micro, self.config.data_rank))

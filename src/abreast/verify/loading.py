@@ -15,6 +15,7 @@ from abreast.data.checks import is_open_loader
 from abreast.data.collated import Cutter
 from abreast.data.transfer import copy_batch
 from abreast.data.wrappers import Batches
+from abreast.data.zipped import Zip, as_zip, members_of, with_members
 from abreast.rng import LOADING, seed_all
 
 Context = Callable[[], AbstractContextManager[Any]]
@@ -22,6 +23,8 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 def loads_pieces(data: Any) -> bool:
     """Whether each piece is loaded and collated by itself. Other data is loaded whole, and then cut."""
+    if isinstance(data := as_zip(data), Zip):
+        return any(map(loads_pieces, members_of(data).values()))
     return is_open_loader(data) and data.batch_sampler is not None
 
 
@@ -29,6 +32,8 @@ def seeded_by_sample(data: Any, vary: str, context: Context) -> Any:
     """Each sample is loaded under a seed of its own, and each piece is collated under the same one."""
     if not loads_pieces(data):
         return data
+    if isinstance(data := as_zip(data), Zip):
+        return with_members(data, lambda loader: seeded_by_sample(loader, vary, context))
     loader, twice = copy.copy(data), vary == "loading twice"
     loader.collate_fn = partial(_collate, data.collate_fn, int(vary == "collate"), twice, context)
     if not isinstance(data.dataset, IterableDataset):  # every rank reads all of a stream
@@ -38,6 +43,8 @@ def seeded_by_sample(data: Any, vary: str, context: Context) -> Any:
 
 def collated_whole(data: Any) -> Any:
     """Each batch is collated as in a plain loop, and then cut."""
+    if isinstance(data := as_zip(data), Zip):
+        return with_members(data, lambda loader: collated_whole(loader) if loads_pieces(loader) else loader)
     measure = Cutter(lambda text: None).measure
     return Batches(data, size=lambda batch: measure(batch)[0], cut=lambda batch, *span: measure(batch)[1](*span))
 

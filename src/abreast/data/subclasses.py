@@ -1,0 +1,249 @@
+"""DataLoader subclasses with their own iterator, whose batches may be objects that cannot be cut.
+
+Such a loader is read as a stream, exactly as a plain loop reads it. Meanwhile the indices that it draws are noted. They
+count a batch's samples, and a piece is what a copy of the loader yields for that piece's indices.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from abreast.data.checks import reads_stream
+from abreast.data.collated import Cutter
+from abreast.data.fingerprint import digest_values
+from abreast.data.pieces import Batch, Load, Span, Undecided, deal, follows_ranks, make_batch
+from abreast.data.randomness import (
+    AUGMENTATION,
+    WATCHED_LOADS,
+    PrivateGenerators,
+    drawn_since,
+    private_generator_warning,
+)
+from abreast.data.references import reachable
+from abreast.data.samplers import samplers_in
+from abreast.data.source import SourceConfig
+from abreast.data.streams import Stream, StreamReader, StreamSource
+from abreast.errors import DataError
+from abreast.rng import LOADING, seed_all
+from abreast.tree import SCALAR_TYPES, attributes
+
+_SAY_HOW = "Say how to cut a batch with abreast.data.Batches(loader, size=..., cut=...)."
+RUNS_WHOLE = (
+    "The batches of this {} cannot be cut. Nor can their pieces be loaded one by one, because its iterator keeps a "
+    "state, or does not make one batch of each list of indices. So each batch runs whole on one process, whatever "
+    f"the micro_batch_size, and any others are idle. {_SAY_HOW}"
+)
+
+
+class _Notes:
+    """The lists of indices that a loader has drawn in its latest pass."""
+
+    def __init__(self, ahead: int) -> None:
+        """`ahead`: how many batches its workers load before they are asked for."""
+        self._ahead, self._latest = ahead, deque[list[Any]](maxlen=ahead + 1)
+        self._drawn, self._ended = 0, False
+
+    def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        self._drawn, self._ended = 0, False
+        for indices in map(next, repeat(batches)):
+            self._latest.append(indices.tolist() if hasattr(indices, "tolist") else list(indices))
+            self._drawn += 1
+            yield indices
+        self._ended = True
+
+    def indices_of(self, count: int) -> list[Any] | None:
+        """Those of the batch that was just yielded, the `count`th. None unless there was one for each list so far."""
+        ahead = self._drawn - count
+        return self._latest[-1 - ahead] if ahead == self._ahead or (self._ended and 0 <= ahead < self._ahead) else None
+
+
+_notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()  # persistent workers outlive a source
+
+
+def _stand_in(sampler: Any, lists: Any) -> Any:
+    """An object that yields what `lists()` does. In all else it is the batch sampler, which the loader may use."""
+
+    class StandIn:
+        def __getattribute__(self, name: str) -> Any:
+            return getattr(sampler, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(sampler, name, value)
+
+        def __len__(self) -> int:
+            return len(sampler)
+
+        def __iter__(self) -> Iterator[Any]:
+            return lists()
+
+    if hasattr(type(sampler), "set_epoch"):  # it is looked for on the class
+        StandIn.set_epoch = type(sampler).set_epoch  # type: ignore[attr-defined]
+    return StandIn()
+
+
+@contextmanager
+def _with_batch_sampler(loader: DataLoader[Any], original: Any, stand_in: Any) -> Iterator[None]:
+    own = vars(loader)  # a DataLoader refuses the plain assignment
+    if own["batch_sampler"] is original:
+        own["batch_sampler"] = stand_in
+    try:
+        yield
+    finally:
+        if own["batch_sampler"] is stand_in:
+            own["batch_sampler"] = original
+
+
+def draws_indices(data: Any) -> bool:
+    """Whether a `SubclassSource` can read it. A loader with a `state_dict` needs its own sampler, for that one's."""
+    is_loader = isinstance(data, DataLoader) and not reads_stream(data)
+    return is_loader and vars(data).get("batch_sampler") is not None and not hasattr(data, "state_dict")
+
+
+class SubclassSource(StreamSource):
+    def __init__(self, data: DataLoader[Any], config: SourceConfig, stream: Stream) -> None:
+        super().__init__(data, config, stream, by_sample=False)
+        self._trial = Cutter(lambda text: None)
+        self._loads_pieces: bool | None = None
+        self._watched = 0
+
+    def _read(self, epoch: int, start: int, saved: Any) -> Iterator[tuple[StreamReader, list[Any]]]:
+        """Adds to each batch its indices, and whether the loader has changed itself on its way to the first."""
+        loader, sampler = self.data, self.data.batch_sampler
+        notes = _notes.setdefault(loader, _Notes(loader.num_workers * (loader.prefetch_factor or 0)))
+        stand_in = _stand_in(sampler, lambda: notes.noting(iter(sampler)))
+        items, before, changed = super()._read(epoch, start, saved), _numbers_in(loader), None
+        while True:
+            with _with_batch_sampler(loader, sampler, stand_in):
+                item = next(items, None)
+            if item is None:
+                return
+            reader, (batch,) = item
+            changed = _numbers_in(loader) != before if changed is None else changed
+            yield reader, [(batch, notes.indices_of(reader.count), changed)]
+
+    def _ready(self, epoch: int, index: int, item: Any, micro: Any) -> Batch:
+        batch, indices, changed = item
+        if self._can_cut(batch):
+            return self._from_collated(index, batch, micro)
+        if indices is not None:
+            return self._by_indices(epoch, index, batch, indices, changed, micro)
+        if self._stays_whole(micro) or self.config.data_rank.world_size < self.config.world.size:
+            return self._from_collated(index, batch, micro)  # sharded data needs its sizes
+        self._runs_whole()
+        try:
+            return self._whole(index, batch, self._trial.measure(batch)[0])
+        except DataError:
+            return self._whole(index, batch, None)
+
+    def _can_cut(self, batch: Any) -> bool:
+        try:
+            self._trial.measure(batch)[1](0, 1)
+        except DataError:
+            return False
+        return True
+
+    def _by_indices(self, epoch: int, index: int, batch: Any, indices: list[Any], changed: bool, micro: Any) -> Batch:
+        size, rank = len(indices), self.config.data_rank
+        if not isinstance(micro, Undecided) and deal(size, micro, rank)[0] > 1:
+            if self._loads_pieces is None:
+                self._loads_pieces = not changed and self._treats_batches_alike(indices)
+            if not self._loads_pieces:
+                self._runs_whole()
+                return self._whole(index, batch, size)
+
+        def fetch(spans: Sequence[Span]) -> list[Load]:
+            pieces = [
+                batch if stop - start == size else self._piece((epoch, index, k), indices[start:stop], micro)
+                for k, start, stop in spans
+            ]
+            return [partial(self.config.deliver, piece) for piece in pieces]
+
+        made = make_batch(index, size, fetch, rank, micro)
+        made.recut = partial(self._by_indices, epoch, index, batch, indices, changed)
+        return made
+
+    def _runs_whole(self) -> None:
+        self.config.world.warn(RUNS_WHOLE.format(type(self.data).__name__))
+
+    def _piece(self, path: tuple[int, ...], indices: list[Any], micro: Any) -> Any:
+        seed, world = partial(self._seed, *path), self.config.world
+        watches, self._watched = self._watched < WATCHED_LOADS, self._watched + 1
+        generators = PrivateGenerators(*([self.data.dataset, self.data.collate_fn] if watches else []))
+        states = generators.states()
+        seed()
+        with self.view:
+            pieces = list(islice(self._batches_for([indices]), 2))
+        if len(pieces) != 1:
+            raise DataError(
+                f"The batches of this {type(self.data).__name__} cannot be cut, so it is asked for one piece at a "
+                f"time. For a piece of {len(indices)} sample(s) it has yielded {len(pieces)} batches. {_SAY_HOW}"
+            )
+        if watches and follows_ranks(micro) and self.config.data_rank.world_size > 1 and drawn_since(seed):
+            world.warn(AUGMENTATION)
+        if name := generators.moved_since(states):
+            world.warn(private_generator_warning(name))
+        return pieces[0]
+
+    def _seed(self, *path: int) -> None:
+        seed_all(self.config.seed, LOADING, *path, device=self.config.world.device)
+
+    def _treats_batches_alike(self, indices: list[Any]) -> bool:
+        """Whether the iterator makes the same of a list of indices, whether it is the pass's first or its second."""
+        batches, found = self._batches_for([indices, indices]), []
+        generators = PrivateGenerators(self.data.dataset, self.data.collate_fn)
+        for _ in range(3):
+            self._seed()
+            with self.view, generators.preserved():
+                found += [_values_in(batch) for batch in islice(batches, 1)]
+        return len(found) == 2 and found[0] == found[1]
+
+    def _batches_for(self, lists: list[list[Any]]) -> Iterator[Any]:
+        """What a copy of the loader yields for these lists of indices, in this process."""
+        loader = copy.copy(self.data)
+        vars(loader).update(
+            batch_sampler=_stand_in(loader.batch_sampler, partial(_without_end, lists)),
+            generator=torch.Generator(),  # an iterator draws its workers' seed, even if it has none
+            num_workers=0,
+            persistent_workers=False,
+            prefetch_factor=None,
+            timeout=0,
+        )
+        with suppress(_Drained):
+            yield from map(next, repeat(iter(loader)))
+
+
+class _Drained(BaseException):
+    """Leaves a loader's iterator without running what it does at the end of an epoch."""
+
+
+def _without_end(lists: list[list[Any]]) -> Iterator[list[Any]]:
+    yield from lists
+    raise _Drained
+
+
+def _numbers_in(loader: DataLoader[Any]) -> list[Any]:
+    """The counts and orders that the loader, its samplers and its dataset keep. An iterator that changes them has a state."""
+    kept = [item for holder in (*samplers_in(loader), loader.dataset) for item in attributes(holder).items()]
+    kinds = (int, float, list, Tensor, np.ndarray)
+    return [(name, digest_values(value)) for name, value in kept if isinstance(value, kinds) and "cache" not in name]
+
+
+def _values_in(batch: Any) -> list[str]:
+    found = (value for _, value in reachable(batch, code=False))
+    return [
+        digest_values(value)
+        for value in found
+        if type(value) in SCALAR_TYPES or isinstance(value, (Tensor, np.ndarray))
+    ]
