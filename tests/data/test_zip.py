@@ -276,6 +276,11 @@ def test_what_cannot_be_combined_with_it_is_refused_by_name():
         Zip([make_loader()], until="max_size")
 
 
+def test_a_loader_with_fewer_samples_than_ranks_is_warned_of():
+    with pytest.warns(AbreastWarning, match="'1' has only 1 sample.*processes are idle"):
+        assert pieces_of(Zip([DataLoader(range(4), 4), DataLoader(range(1), 1)]), 2) == [[[[0, 1, 2, 3], [0]]]]
+
+
 def test_pieces_that_cannot_shrink_end_the_halving():
     with open_feed(Zip([DataLoader(range(8), 8), DataLoader(range(2), 2)])) as feed:
         (batch,) = islice(feed.batches(0, micro_batch_size=lambda: None), 1)

@@ -234,7 +234,7 @@ def _without_end(lists: list[list[Any]]) -> Iterator[list[Any]]:
 
 
 def _numbers_in(loader: DataLoader[Any]) -> list[Any]:
-    """The counts and orders that the loader, its samplers and its dataset keep. An iterator that changes them has a state."""
+    """The counts and orders in the loader, its samplers and its dataset. An iterator with a state changes them."""
     kept = [item for holder in (*samplers_in(loader), loader.dataset) for item in attributes(holder).items()]
     kinds = (int, float, list, Tensor, np.ndarray)
     return [(name, digest_values(value)) for name, value in kept if isinstance(value, kinds) and "cache" not in name]

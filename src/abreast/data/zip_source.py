@@ -251,18 +251,27 @@ class ZipSource(Source):
             spans = joint_spans(sizes, None, 1)
             cut = [part.recut(GivenCut(tuple(own), False)) for part, own in zip(parts, spans, strict=True)]
         count, largest = len(spans[0]), max(stop - start for own in spans for _, start, stop in own)
-        if micro is not None and largest > micro and count == min(sizes):
-            self._warn_once(
-                "few",
-                f"A batch of the loader {name_of(self.members[sizes.index(count)].keys)!r} has only {count} sample(s), "
-                f"and each piece needs one from every loader. So a piece has {largest} samples of another, more than "
-                f"micro_batch_size={micro}. Give that loader drop_last=True, or a larger batch_size.",
-            )
+        if count == min(sizes) < max(sizes):
+            self._check_enough_pieces(index, self.members[sizes.index(count)], largest, micro)
         pieces = [self._piece(index, own) for own in zip(*(batch.pieces for batch in cut), strict=True)]
         batch = Batch(index, sizes[0], count, pieces, partial(self._smaller, index, parts, largest), largest)
         if count > 1:
             batch.warn_of_means = self._doubt(sizes, spans, cut)
         return batch
+
+    def _check_enough_pieces(self, index: int, smallest: Member, largest: int, micro: int | None) -> None:
+        """For a batch with as many pieces as one loader has samples. A short last batch may well leave ranks idle."""
+        if micro is not None and largest > micro:
+            effect = f"a piece has {largest} samples of another, more than micro_batch_size={micro}"
+        elif micro is None and not index and smallest.size < self.config.data_rank.world_size:
+            effect = "some processes are idle"
+        else:
+            return
+        self._warn_once(
+            "few",
+            f"A batch of the loader {name_of(smallest.keys)!r} has only {smallest.size} sample(s), and each piece "
+            f"needs one from every loader, so {effect}. Give that loader a larger batch_size, or drop_last=True.",
+        )
 
     def _smaller(self, index: int, parts: Sequence[Batch], before: int, micro: int | None) -> Batch:
         batch = self._batch(index, parts, micro)
@@ -303,9 +312,13 @@ class ZipSource(Source):
 
     def _warn_once(self, kind: str, text: str, only_here: bool = False) -> None:
         """`only_here`: the main rank may not know of it."""
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(text, AbreastWarning, stacklevel=2) if only_here else self.config.world.warn(text)
+        if kind in self._warned:
+            return
+        self._warned.add(kind)
+        if only_here:
+            warnings.warn(text, AbreastWarning, stacklevel=2)
+        else:
+            self.config.world.warn(text)
 
     def _expected_cut(self, k: int, index: int, size: int) -> GivenCut:
         """For loader workers, which load batch `index` of loader `k`'s pass before the others' sizes are known."""
