@@ -97,7 +97,7 @@ def written_pages():
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    returned = {"abreast.lr_finder.RangeTest"}  # users get one, and never import it
+    returned = {"abreast.lr_finder.RangeTest", "abreast.lightning.trainer.LightningTrainer"}  # never imported by users
     assert set(reference()) == public_names() | returned
 
 
