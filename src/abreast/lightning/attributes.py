@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.lightning.checks import is_lightning
-from abreast.lightning.trees import ARRAYS, ATOMS, cloned, for_sending, is_plain, received
+from abreast.lightning.trees import ARRAYS, ATOMS, cloned, for_sending, is_plain, leaves, received
 
 Path = tuple[Any, ...]
 """A submodule's name, its attribute, and then keys and indices."""
@@ -37,11 +37,11 @@ class Change(NamedTuple):
 class Snapshot:
     """Some modules' attributes as they are now, to find what code then changes and to take that back."""
 
-    def __init__(self, owners: Mapping[str, nn.Module], largest: float = math.inf) -> None:
-        """Tensors and arrays of up to `largest` elements are copied, so that a write in place is found too."""
-        self._largest = largest
+    def __init__(self, owners: Mapping[str, nn.Module], elements: float = math.inf) -> None:
+        """Tensors and arrays of so many `elements` in all are copied, so that a write in place is found too."""
+        self._left = elements
         self._containers: dict[int, tuple[Path, Any, Any]] = {}
-        self._arrays: list[tuple[Path, dict[Any, Any], Any, Any]] = []
+        self._arrays: list[tuple[Path, Any, Any, Any]] = []
         for name, owner in owners.items():
             self._note((name,), vars(owner))
 
@@ -54,13 +54,21 @@ class Snapshot:
         if is_dict and not set(map(type, container.values())) <= {int, float, str}:
             entries = [entry for entry in container.items() if len(path) > 1 or entry[0] not in NOT_STATE]
         else:
-            nests = isinstance(container, list) and len(container) <= LONGEST_NESTING_LIST
+            is_searched = len(before) <= LONGEST_NESTING_LIST or self._left == math.inf
+            nests = isinstance(container, list) and is_searched
             entries = list(enumerate(container)) if nests else []
         for key, value in entries:
             if isinstance(value, CONTAINERS):
                 self._note((*path, key), value)
-            elif is_dict and _is_dense(value) and math.prod(value.shape) <= self._largest and len(path) < 3:
+            elif _is_dense(value) and self._takes(path, container, math.prod(value.shape)):
                 self._arrays.append(((*path, key), container, value, cloned(value)))
+
+    def _takes(self, path: Path, container: Any, elements: int) -> bool:
+        """Within a limit, the tensors in lists are left out: they are results, to which no step writes."""
+        if elements > self._left or (self._left < math.inf and (len(path) > 2 or not isinstance(container, dict))):
+            return False
+        self._left -= elements
+        return True
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -77,7 +85,7 @@ class Snapshot:
         found = [
             Change("set", path, live, old)
             for path, (holder, live, old) in written.items()
-            if holder.get(path[-1]) is live
+            if not isinstance(holder, dict) or holder.get(path[-1]) is live
         ]
         for path, live, before in self._containers.values():
             if isinstance(live, dict):
@@ -109,7 +117,9 @@ def _dict_changes(path: Path, live: dict[Any, Any], before: dict[Any, Any]) -> I
 
 def _is_state(path: Path, key: Any, value: Any) -> bool:
     """An attribute that holds some other object, such as a tokenizer that is made on first use, is left alone."""
-    return len(path) > 1 or (key not in NOT_STATE and (isinstance(value, CONTAINERS) or is_plain(value)))
+    if len(path) == 1 and (key in NOT_STATE or not (isinstance(value, CONTAINERS) or is_plain(value))):
+        return False
+    return not any(isinstance(leaf, (nn.Parameter, nn.Module)) for leaf in leaves(value))  # a copy would be no use
 
 
 def _collection_change(path: Path, live: Any, before: Any) -> Change:
@@ -199,19 +209,17 @@ class ChangedAttributes:
                 if key not in NOT_STATE and isinstance(value, ATOMS) and before[name].get(key, self) is not value:
                     self._names[name, key] = None
 
-    def state_dict(self) -> tuple[dict[Path, Any], list[str]]:
-        """The values by submodule and attribute, and the names of those that a checkpoint cannot hold."""
+    def state_dict(self) -> dict[Path, Any]:
+        """The values by submodule and attribute."""
         self._names.update(dict.fromkeys(change.path[:2] for change in self._start.changes()))
-        owners, values, others = _owners(self._module), {}, []
+        owners, values = _owners(self._module), {}
         for owner, name in self._names:
             if owner in owners and name in vars(owners[owner]):
                 value = vars(owners[owner])[name]
                 value = dict(value) if name == "_hparams" and isinstance(value, dict) else value
-                if is_plain(value):
+                if _is_state((owner,), name, value):
                     values[owner, name] = for_sending(value)
-                else:
-                    others.append(f"self.{owner}.{name}".replace("..", "."))
-        return values, others
+        return values
 
     def load_state_dict(self, saved: Mapping[Path, Any], device: torch.device) -> None:
         saved = cloned(saved)  # it may hold the tensors that are about to be restored

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -137,7 +138,7 @@ def check(owner: Any, stand_ins: dict[str, type]) -> None:
 
 
 def _missing(chain: list[str], stand_ins: dict[str, type], where: str) -> Iterator[str]:
-    for depth, (holder, name) in enumerate(zip(chain, chain[1:], strict=False)):
+    for depth, (holder, name) in enumerate(pairwise(chain)):
         if holder not in stand_ins or (depth == 0 and holder not in ("trainer", "logger")):
             return
         served: Any = stand_ins[holder]

@@ -17,7 +17,7 @@ from abreast.lightning.attributes import ChangedAttributes
 from abreast.lightning.checks import overrides
 from abreast.lightning.logs import Logs
 from abreast.lightning.session import PLACEHOLDER, Call, Session, starts_in_step
-from abreast.lightning.trees import cloned
+from abreast.lightning.trees import cloned, is_plain
 from abreast.optim import SAM
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
@@ -133,28 +133,36 @@ class _Rank:
     def close(self) -> dict[str, Any]:
         """Returns the state, and takes it off the module. The calling process then puts it on its own."""
         with self._stack:
-            state = cloned(self.state_dict(own=False))
+            state = cloned(self._state())
             self._attributes.take_back()
         return state
 
-    def state_dict(self, own: bool = True) -> dict[str, Any]:
-        values, unsaved = self._attributes.state_dict()
-        if unsaved and self.call.run_dir and self.call.stage == "fit":
-            self.run.world.warn(
-                f"{unsaved[0]} holds objects that a checkpoint cannot, so a resume starts without them. Keep tensors, "
-                "arrays, numbers and text in it, in plain lists, tuples and dicts."
-            )
-        entries = {"epoch": self.session.epoch, "global_step": self.session.step}
-        if own and self.call.run_dir:
-            self.session.call_hook("on_save_checkpoint", entries)
-        return {"logs": self.session.logs.state_dict(), "attributes": values, "due": dict(self._due), "own": entries}
+    def _state(self) -> dict[str, Any]:
+        attributes = self._attributes.state_dict()
+        return {"logs": self.session.logs.state_dict(), "attributes": attributes, "due": dict(self._due), "own": {}}
 
-    def load_state_dict(self, state: Mapping[str, Any], own: bool = True) -> None:
+    def _load(self, state: Mapping[str, Any]) -> None:
         self.session.logs.load_state_dict(state["logs"])
         self._attributes.load_state_dict(state["attributes"], self.run.world.device)
         self._due, self.session.stage = dict(state["due"]), "train"
         self.session.batches.discard()
-        if own and self.call.run_dir:
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._state()
+        if self.call.run_dir:
+            for key in [key for key, value in state["attributes"].items() if not is_plain(value)]:
+                del state["attributes"][key]
+                self.run.world.warn(
+                    f"The module's {'.'.join(filter(None, key))} holds objects that a checkpoint cannot, so a resume "
+                    "starts without them. Keep tensors, arrays, numbers and text in it, in lists, tuples and dicts."
+                )
+            state["own"] = {"epoch": self.session.epoch, "global_step": self.session.step}
+            self.session.call_hook("on_save_checkpoint", state["own"])
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._load(state)
+        if state["own"]:
             self.session.call_hook("on_load_checkpoint", dict(state["own"]))
 
     def _hook(self, name: str, *arguments: Any) -> None:
@@ -171,10 +179,10 @@ class _Rank:
         session.epoch, session.step, session.batch = run.epoch, run.step, run.engine.batch
         if run.step:
             # A run that goes on calls these hooks again, as Lightning does, but keeps the lists and sums that it had.
-            state = cloned(self.state_dict(own=False))
+            state = cloned(self._state())
             self._hook("on_fit_start")
             self._start_training()
-            self.load_state_dict(state, own=False)
+            self._load(state)
             session.skips_evaluation = True  # until the first real validation
             return
         self._hook("on_fit_start")
@@ -263,7 +271,7 @@ class _Rank:
         self._follow_run()
         if run.status == "finished":
             # Lightning does not validate where `steps` ends a run in mid-epoch, so this leaves nothing on the module.
-            self._before_last_validation = cloned(self.state_dict(own=False))
+            self._before_last_validation = cloned(self._state())
         self.session.stage, self.session.skips_evaluation = "validation", False
         self.start_evaluation()
 
@@ -286,7 +294,7 @@ class _Rank:
         run.logs.update({f"{k} (logged)" if k in OUR_COLUMNS else k: value for k, value in session.logs.row.items()})
         session.logs.row = {}
         if self._before_last_validation is not None:
-            self.load_state_dict(self._before_last_validation, own=False)
+            self._load(self._before_last_validation)
 
     def end_epoch(self) -> None:
         session = self.session

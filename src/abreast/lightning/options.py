@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from abreast import Trainer
 from abreast.errors import SetupError
 
 SHORTER_LOADER = "give a shorter loader, for example over a torch.utils.data.Subset"
@@ -44,6 +45,8 @@ OURS = {
     "reload_dataloaders_every_n_epochs": "call `fit` again with the next total of epochs",
     "profiler": "pass abreast.callbacks.Profile in `callbacks`",
     "plugins": "use `precision` and `strategy`",
+    "enable_autolog_hparams": "call save_hyperparameters(logger=False) to keep `hparams` from the loggers",
+    "model_registry": "upload what `export` writes",
     "barebones": "use progress=False",
 }
 FROM_THE_MODULE = {
@@ -61,6 +64,8 @@ def check_names(options: Mapping[str, Any], function: Callable[..., Any]) -> Non
     for name in options:
         if name not in known and name in OURS:
             raise TypeError(f"`{name}` is an option of Lightning's Trainer. In abreast, {OURS[name]}.")
+        if name not in known and name in inspect.signature(Trainer.fit).parameters and function is Trainer.__init__:
+            raise TypeError(f"`{name}` is an option of `fit`. Write fit({name}=...).")
         if name not in known:
             raise TypeError(f"There is no option `{name}`. The options are {', '.join(known)}.")
 

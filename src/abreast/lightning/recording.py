@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from abreast.lightning.attributes import Snapshot
 from abreast.lightning.trees import cloned, fields, map_leaves
 
-LARGEST_ATTRIBUTE = 1 << 20
-"""A larger tensor in a plain attribute is not copied for each piece, so a write into it is not recorded."""
+COPIED_ELEMENTS = 1 << 22
+"""Of the tensors in plain attributes, so many elements are copied for each piece to find a write in place."""
 METHODS = ("update", "forward", "compute", "reset")
 
 
@@ -86,7 +86,7 @@ class Recorder:
     @contextmanager
     def recording(self, owners: Mapping[str, nn.Module]) -> Iterator[None]:
         """Inside, calls of the metrics are recorded. Afterwards so are changes to the attributes of `owners`."""
-        snapshot = Snapshot(owners, LARGEST_ATTRIBUTE)
+        snapshot = Snapshot(owners, COPIED_ELEMENTS)
         try:
             with ExitStack() as stack:
                 for path, metric in self._metrics.items():

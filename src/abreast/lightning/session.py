@@ -5,15 +5,15 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast import BatchLoss, Output, Run, position, world
+from abreast import BatchLoss, Output, Run, World, position, world
 from abreast.errors import SetupError
 from abreast.lightning import attributes, stand_ins
 from abreast.lightning.batches import Batches, Where
@@ -73,9 +73,12 @@ class Session:
         self._gives_batch = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 1)
         self._gives_outputs = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 0)
         self._starts_in_step = starts_in_step(module)
-        self.world = world() if run is None else run.world
         if run is not None:
             self.batches = Batches(module, run.world, self._probe, self._tolerance())
+
+    @property
+    def world(self) -> World:
+        return world() if self.run is None else self.run.world
 
     def _tolerance(self) -> float | None:
         """How far a probed value may be from what a rule makes of its parts."""
@@ -93,16 +96,22 @@ class Session:
         served |= {"optimizers": self.optimizer, "clip_gradients": self.clip_gradients}
         for owner in self._owners.values():
             methods = {name: _Method(method) for name, method in served.items() if not overrides(owner, name)}
-            self._stack.enter_context(replacing(owner, {"_trainer": trainer, **methods}))
+            self._stack.enter_context(replacing(owner, {"_trainer": trainer, **methods, **self.cast_dtype()}))
         if (datamodule := self.call.objects.get("datamodule")) is not None:
             self._stack.enter_context(replacing(datamodule, {"trainer": trainer}))
-        if (library := sys.modules.get("torchmetrics.metric")) and torch.distributed.is_available():
-            self._stack.enter_context(_without_sync(library))
+        library = sys.modules.get("torchmetrics.metric")
+        if self.run and library and library.jit_distributed_available():  # as `find_metrics`, for those made in a hook
+            self._stack.enter_context(replacing(library, {"jit_distributed_available": bool}))
         self.find_metrics()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
+
+    def cast_dtype(self) -> dict[str, torch.dtype]:
+        """`self.dtype` follows only `module.to`, by which a precision does not cast."""
+        dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(self.call.precision)
+        return {"_dtype": dtype} if any(each.dtype == dtype for each in self.module.parameters()) and dtype else {}
 
     def find_metrics(self) -> None:
         """Every rank's metrics see all samples, so they must not add up the ranks' states themselves."""
@@ -295,6 +304,8 @@ class Session:
         return len(self._recorder.record.rows) if first is None else len(first) if first.ndim else 1
 
     def _add_log(self, entry: Entry, value: Any, size: float, metric: str | None) -> None:
+        if not (entry.on_epoch or entry.in_training):
+            self.world.warn(f"Only an evaluation's totals are kept, so self.log({entry.name!r}) needs on_epoch=True.")
         if metric is None:
             self.logs.add(entry, as_number(entry.name, value), size)
         else:
@@ -373,13 +384,6 @@ def starts_in_step(module: Any) -> bool:
     """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
     hook = module.on_train_batch_start
     return overrides(module, "on_train_batch_start") and reads_argument(hook, 0)
-
-
-@contextmanager
-def _without_sync(library: Any) -> Iterator[None]:
-    """For the metrics that a hook makes. torchmetrics would take a default process group for a reason to sum."""
-    with replacing(library, {"jit_distributed_available": bool} if torch.distributed.is_initialized() else {}):
-        yield
 
 
 def _loss_of(result: Any) -> Any:

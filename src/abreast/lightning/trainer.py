@@ -63,6 +63,8 @@ class LightningTrainer(Trainer):
     """
 
     def __init__(self, module: Any, given: Mapping[str, Any]) -> None:
+        if is_lightning(getattr(module, "_orig_mod", None), "LightningModule"):
+            raise TypeError("from_lightning got a compiled module. Pass the module itself, and compile=True.")
         if not is_lightning(module, "LightningModule"):
             kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
             raise TypeError(f"from_lightning takes a LightningModule, not {kind}. For any other, use abreast.Trainer.")
@@ -338,11 +340,11 @@ class LightningTrainer(Trainer):
             session.logs.load_state_dict(self._hooks.saved["logs"])
             return session
 
-        owners, ranks = [module] if datamodule is None else [datamodule, module], world()
+        owners = [module] if datamodule is None else [datamodule, module]
         with attached():
             for owner in owners:
                 if overrides(owner, "prepare_data"):
-                    per_node = getattr(owner, "prepare_data_per_node", True)
+                    ranks, per_node = world(), getattr(owner, "prepare_data_per_node", True)
                     with ranks.main_first():
                         if ranks.is_main or (per_node and ranks.local_rank == 0):
                             owner.prepare_data()
@@ -372,3 +374,5 @@ class LightningTrainer(Trainer):
             if hooks.calls != calls:
                 device = next((each.device for each in module.parameters()), torch.device("cpu"))
                 attributes.load(module, hooks.saved["attributes"], device)
+                for each in attributes.lightning_modules(module).values():
+                    vars(each).update(Session(module, call).cast_dtype())
