@@ -14,6 +14,7 @@ from abreast.data import Batches, Sharded, Tokens, Zip
 from abreast.errors import AbreastWarning, DataError
 from tests.data.support import Counting, Noisy, ids_of, open_feed, pieces_of, read, real_pieces
 from tests.reference import assert_same_weights, loss_of, make_data, make_loader, make_model, make_sgd, plain_loop
+from tests.support import accelerator
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -351,3 +352,25 @@ def test_an_iterator_that_rewinds_when_it_is_iterated_is_read_to_its_end():
     with open_feed(Rewinding()) as feed:
         batches = islice(feed.batches(0, micro_batch_size=lambda: None), 3)
         assert list(map(real_pieces, batches)) == [{0: [0]}, {0: [1]}]
+
+
+def test_workers_hand_back_the_samplers_and_verify_names_an_uneven_cut():
+    def data():
+        return Zip({"a": make_loader(24), "b": DataLoader(make_data(5, seed=1), 5, sampler=Rotating())})
+
+    given = data()
+    trained(given, whole, devices=2)
+    assert given.loaders["b"].sampler.passes == 6
+    model = make_model()
+    verdict = abreast.Trainer(model, make_sgd(model), sum_of_means, progress=False).verify(data(), steps=1)
+    assert verdict.causes == ("loss",)
+
+
+@pytest.mark.gpu
+def test_on_an_accelerator_it_equals_the_plain_loop():
+    loaders = {"a": accelerator.make_loader(), "b": list(accelerator.make_loader(11, 5))}
+    model, expected = accelerator.make_model(), accelerator.make_model()
+    trainer = accelerator.trainer_on(accelerator.ACCELERATOR, model, make_sgd(model), whole, micro_batch_size=8)
+    trainer.fit(Zip(loaders), epochs=2)
+    plain_loop(expected, make_sgd(expected), side_by_side(loaders, "longest"), 2, sum_of_means)
+    accelerator.assert_same_weights(model, expected)
