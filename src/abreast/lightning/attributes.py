@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import operator
 import sys
+import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
 
 from abreast.lightning.checks import is_lightning
-from abreast.lightning.trees import ARRAYS, ATOMS, cloned, for_sending, is_plain, leaves, received
+from abreast.lightning.trees import ARRAYS, ATOMS, cloned, fields, for_sending, is_plain, leaves, received
 
 Path = tuple[Any, ...]
-"""A submodule's name, its attribute, and then keys and indices."""
+"""The name of a submodule or a helper, its attribute, and then keys and indices."""
 CONTAINERS = (dict, list, deque, set)
 NOT_STATE = {*vars(nn.Module()), "_trainer", "_hparams_initial", "_example_input_array", "_defaults", "_reductions"}
+INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 LONGEST_NESTING_LIST = 64
 """A longer list holds results, and is not searched for lists and dicts that a step adds to."""
 
@@ -37,7 +44,7 @@ class Change(NamedTuple):
 class Snapshot:
     """Some modules' attributes as they are now, to find what code then changes and to take that back."""
 
-    def __init__(self, owners: Mapping[str, nn.Module], elements: float = math.inf) -> None:
+    def __init__(self, owners: Mapping[str, object], elements: float = math.inf) -> None:
         """Tensors and arrays of so many `elements` in all are copied, so that a write in place is found too."""
         self._left = elements
         self._containers: dict[int, tuple[Path, Any, Any]] = {}
@@ -156,8 +163,8 @@ def _refill(container: Any, values: Any) -> None:
     container.extend(values) if isinstance(container, (list, deque)) else container.update(values)
 
 
-def apply(module: nn.Module, change: Change) -> None:
-    holder: Any = vars(module.get_submodule(change.path[0]))
+def apply(owners: Mapping[str, object], change: Change) -> None:
+    holder: Any = vars(owners[change.path[0]])
     for key in change.path[1:-1]:
         holder = holder[key]
     key = change.path[-1]
@@ -191,13 +198,37 @@ def metrics_in(module: nn.Module) -> dict[str, Any]:
     return {path: each for path, each in found.items() if isinstance(each, kinds)}
 
 
+def helpers_in(module: nn.Module) -> dict[str, Any]:
+    """The objects of the user's own classes that the module holds, such as an AverageMeter."""
+    found = {}
+    for name, value in vars(module).items():
+        entries = fields(value) if name not in NOT_STATE and isinstance(value, (dict, list, tuple)) else None
+        for key, each in (entries or {None: value}).items():
+            if name not in NOT_STATE and _is_helper(type(each)) and hasattr(each, "__dict__"):
+                found[name if key is None else f"{name}[{key!r}]"] = each
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _is_helper(kind: type) -> bool:
+    if issubclass(kind, (nn.Module, Dataset, Optimizer, LRScheduler, Enum)) or hasattr(kind, "train_dataloader"):
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_own = kind.__module__ == "__main__" or not (file is None or file.startswith(INSTALLED))
+    return (is_own and not kind.__module__.startswith("abreast.")) or kind.__name__.endswith("Meter")
+
+
+def _stateful(module: nn.Module) -> dict[str, Any]:
+    return lightning_modules(module) | metrics_in(module) | helpers_in(module)
+
+
 class ChangedAttributes:
     """The attributes that steps and hooks have changed, for checkpoints and for the caller's module."""
 
     def __init__(self, module: nn.Module, saved: Mapping[Path, Any]) -> None:
         """`saved` is the `state_dict` of the call before."""
         self._module, self._names = module, dict.fromkeys(saved)
-        self._start = Snapshot(lightning_modules(module) | metrics_in(module))
+        self._start = Snapshot(_stateful(module))
 
     @contextmanager
     def watching_layers(self) -> Iterator[None]:
@@ -230,11 +261,11 @@ class ChangedAttributes:
     def take_back(self) -> None:
         """Leaves the module as this call found it."""
         self._start.restore()
-        self._start = Snapshot(lightning_modules(self._module) | metrics_in(self._module))
+        self._start = Snapshot(_stateful(self._module))
 
 
-def _owners(module: nn.Module) -> dict[str, nn.Module]:
-    return dict(module.named_modules()) | metrics_in(module)
+def _owners(module: nn.Module) -> dict[str, Any]:
+    return dict(module.named_modules()) | _stateful(module)
 
 
 def load(module: nn.Module, saved: Mapping[Path, Any], device: torch.device) -> None:

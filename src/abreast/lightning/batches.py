@@ -19,11 +19,13 @@ from abreast.lightning.joining import Joined, Slot, Unjoinable, Verdicts, concat
 from abreast.lightning.recording import Effect, Record, replacing
 from abreast.lightning.trees import cloned, for_sending, received, take_rows
 
-MOST_PROBES, PROBED_PIECES = 8, 3
-"""How many probes one value may ask for in a call of the Trainer, and how many of a batch's pieces a rank keeps."""
+LEAST_PROBES, MOST_PROBES = 3, 24
+"""For each value, in a call of the Trainer. A wrong rule may fit one batch by chance, or fit only the first."""
+PROBED_PIECES = 3
+"""How many of its pieces of a batch a rank keeps for them."""
 MOST_BYTES = 256 << 20
 """A training step may write to buffers and frozen weights. It is not probed if they are too large to set aside."""
-KEPT = ("set", "append")
+KEPT = ("set", "append", "helper")
 PER_SAMPLE = "Keep a value for each sample and reduce those at the epoch's end, or use a torchmetrics metric"
 
 
@@ -86,9 +88,11 @@ class Batches:
         verdicts, probes = self._verdicts[where[:2]], self._probes[where[:2]]
         joined, probed = Joined(records, verdicts), False
         for turn in range(min(PROBED_PIECES, -(-len(records) // self._world.size))):
-            if self._tolerance is None or all(probes[slot] >= MOST_PROBES for slot in joined.open):
+            wanted = {slot for slot in joined.open if probes[slot] < MOST_PROBES}
+            wanted |= {slot for slot in joined.slots if probes[slot] < LEAST_PROBES and not turn}
+            if self._tolerance is None or not wanted:
                 break
-            probes.update(joined.open)
+            probes.update(wanted)
             chosen = samples[turn : turn + 1]
             if max(len(record.rows) for record in records) == 1:  # one sample cannot tell a mean from an extreme
                 with suppress(Unjoinable):
@@ -123,10 +127,16 @@ class Batches:
     def _report(self, joined: Joined, guessed: Container[Effect], step: str) -> None:
         for effect, values in joined.effects.items():
             name = _describe(effect)
-            if len(values) > 1 and effect.kind not in ("metric", "append"):
+            if len(values) > 1 and effect.kind not in ("metric", "helper", "append"):
                 raise SetupError(
                     f"The batch is cut into pieces, and their values for {name} in {step} cannot be joined, since they "
                     "differ in shape or structure. Give them the samples on their first axis, and one padded length."
+                )
+            if len(values) > 1 and effect.kind == "append":
+                self._world.warn(
+                    f"The batch is cut into pieces, and what {step} appends to {name} differs in shape or kind between "
+                    "them. So the list gets an entry for each piece, in order, and not one for each batch. Keep "
+                    "tensors that have the samples on their first axis and one padded length, or a list of samples."
                 )
             if effect in joined.inexact and effect.kind in KEPT:
                 raise SetupError(
@@ -149,7 +159,7 @@ class Batches:
 def _describe(effect: Effect) -> str:
     if effect.kind == "log":
         return f"self.log({effect.target.name!r})"
-    if effect.kind == "metric":
+    if effect.kind in ("metric", "helper"):
         return f"the input of self.{effect.target[0]}"
     if effect.kind in ("argument", "logger"):
         return f"the {effect.target}"

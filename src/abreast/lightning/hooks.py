@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from abreast import Run
-from abreast.callbacks import Callback
+from abreast.callbacks import Callback, Checkpoint
 from abreast.errors import SetupError
 from abreast.lightning.attributes import ChangedAttributes
 from abreast.lightning.checks import overrides
@@ -111,6 +111,25 @@ class BeforeUpdate(Callback):
     def on_gradients(self, run: Run, optimizer: str) -> None:
         assert self.hooks.rank is not None
         self.hooks.rank.see_gradients()
+
+
+class DefaultCheckpoint(Checkpoint):
+    """The Trainer's own would end the run at its first validation if the module logs no "val_loss"."""
+
+    lightweight = True
+    _validated = False
+
+    def on_validation_start(self, run: Run) -> None:
+        self._validated = True
+
+    def on_logs(self, run: Run) -> None:
+        name = f"{run.validation_names[0]}_loss" if self._validated else "loss"
+        if not any(name in row for row in (run.logs, *run.history)):
+            run.logs[name] = None
+            run.world.warn(
+                f"The module logs no {name!r}, which the best checkpoint and EarlyStopping follow by default. Name one "
+                "of its values, as in callbacks=[abreast.callbacks.Checkpoint(best=NAME, mode='min')], or best=False."
+            )
 
 
 class _Rank:

@@ -209,6 +209,8 @@ class Joined:
         self._verdicts = verdicts
         self.effects: dict[Effect, list[Any]] = {}
         """Each has one value, or the pieces' own if they are `Unjoinable`."""
+        self.slots: set[Slot] = set()
+        """Those that hold numbers."""
         self.open: set[Slot] = set()
         """The slots about which a probe could tell more."""
         self.guessed: dict[Slot, Effect] = {}
@@ -247,7 +249,7 @@ class Joined:
 
     def _join_leaves(self, slot: Slot, values: list[Any], before: Any, pieces: _Pieces) -> Any:
         wrong, effect = self._verdicts.get(slot), pieces.effect
-        rules = self._preferred(slot, values, pieces)
+        rules = self._preferred(slot, values, before, pieces)
         results = {rule: _by_rule(rule, values, before, pieces) for rule in rules if rule not in (wrong or ())}
         results = {rule: value for rule, value in results.items() if value is not NotImplemented}
         if wrong is None and "rows" not in results and any(getattr(value, "ndim", 0) for value in values):
@@ -263,6 +265,7 @@ class Joined:
             return guess
         chosen, *others = results.values()
         if _is_number(chosen):
+            self.slots.add(slot)
             is_certain = wrong is not None and all(_close(chosen, other, 1e-6) for other in others)
             if not is_certain and RANDOM not in (wrong or ()):
                 self.open.add(slot)
@@ -270,12 +273,14 @@ class Joined:
                 self.guessed[slot] = effect
         return chosen
 
-    def _preferred(self, slot: Slot, values: list[Any], pieces: _Pieces) -> list[str]:
+    def _preferred(self, slot: Slot, values: list[Any], before: Any, pieces: _Pieces) -> list[str]:
         first: tuple[str, ...] = ()
         if pieces.effect.kind == "log" and slot[-1] == "value" and pieces.effect.target.reduce != "mean":
             first = (pieces.effect.target.reduce,)
         elif pieces.effect.kind == "log" and slot[-1] == "size":
             first = ("sum",)
+        elif _shape(before) and {_shape(value) for value in values} == {_shape(before)}:
+            first = ("added",)  # such as a confusion matrix
         elif all(type(value) is int for value in values) and values == pieces.weights("mean"):
             first = ("added", "sum")  # each piece gives its number of samples
         return list(dict.fromkeys((*first, *RULES)))

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from abreast.lightning.attributes import Snapshot
-from abreast.lightning.trees import cloned, fields, map_leaves
+from abreast.lightning.trees import cloned, fields, is_plain, map_leaves
 
 COPIED_ELEMENTS = 1 << 22
 """Of the tensors in plain attributes, so many elements are copied for each piece to find a write in place."""
@@ -21,7 +22,7 @@ METHODS = ("update", "forward", "compute", "reset")
 
 class Effect(NamedTuple):
     kind: str
-    """ "log", "metric", "logger", the kind of a `Change`, or "argument" for what a later hook needs."""
+    """ "log", "metric", "helper", "logger", the kind of a `Change`, or "argument" for what a later hook needs."""
     target: Any
     turn: int = 0
     """How many effects with the same kind and target came before it in the step."""
@@ -64,12 +65,17 @@ def replacing(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
         own.update(before)
 
 
+def _methods(helper: object) -> list[str]:
+    members = {name: member for base in reversed(type(helper).__mro__) for name, member in vars(base).items()}
+    return [name for name, member in members.items() if isinstance(member, FunctionType) and name[0] != "_"]
+
+
 class Recorder:
-    def __init__(self, rows: list[int], metrics: Mapping[str, Any]) -> None:
-        self.record, self._metrics = Record(rows), metrics
+    def __init__(self, rows: list[int], metrics: Mapping[str, Any], helpers: Mapping[str, Any]) -> None:
+        self.record, self._metrics, self._helpers = Record(rows), metrics, helpers
         self._turns = Counter[tuple[str, Any]]()
         self._results: dict[int, tuple[Tensor, MetricValue]] = {}
-        self._in_metric = False
+        self._in_metric = self._in_helper = False
 
     def add(self, kind: str, target: Any, value: Any) -> Effect:
         effect = Effect(kind, target, self._turns[kind, target])
@@ -85,20 +91,42 @@ class Recorder:
 
     @contextmanager
     def recording(self, owners: Mapping[str, nn.Module]) -> Iterator[None]:
-        """Inside, calls of the metrics are recorded. Afterwards so are changes to the attributes of `owners`."""
-        snapshot = Snapshot(owners, COPIED_ELEMENTS)
+        """Inside, calls of metrics and helpers are recorded. Afterwards so are changes to attributes of `owners`."""
+        snapshot = Snapshot({**owners, **self._helpers}, COPIED_ELEMENTS)
         try:
             with ExitStack() as stack:
                 for path, metric in self._metrics.items():
                     calls = {name: partial(self._call, path, name, getattr(metric, name)) for name in METHODS}
                     stack.enter_context(replacing(metric, calls))
+                for path, helper in self._helpers.items():
+                    calls = {name: partial(self._help, path, name, getattr(helper, name)) for name in _methods(helper)}
+                    stack.enter_context(replacing(helper, calls))
                 yield
         finally:
             changes = snapshot.changes(undo=True)
-        for change in changes:
+        # A helper that its methods have changed gets those calls again, so that `total / count` in one stays right.
+        changed, called = {change.path[0] for change in changes}, set()
+        for effect in [each for each in self.record.effects if each.kind == "helper"]:
+            if effect.target[0] in changed:
+                called.add(effect.target[0])
+            else:
+                del self.record.effects[effect]
+        for change in (each for each in changes if each.path[0] not in called):
             effect = self.add(change.kind, change.path, change.value)
             if change.kind == "set":
                 self.record.before[effect] = cloned(change.before)
+
+    def _help(self, path: str, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_helper:
+            return method(*args, **kwargs)
+        call = {"args": dict(enumerate(args)), "kwargs": kwargs}
+        if is_plain(call):  # else, as if it is given a model, its attributes are followed
+            self.add("helper", (path, name), call)
+        self._in_helper = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._in_helper = False
 
     def _call(self, path: str, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_metric:  # a collection calls its members, and `forward` calls `update`

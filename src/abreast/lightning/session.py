@@ -70,6 +70,9 @@ class Session:
         self._stack = ExitStack()
         self._owners = attributes.lightning_modules(module)
         self.metrics: dict[str, Any] = {}
+        self._helpers: dict[str, Any] = {}
+        self._carried: set[str] = set()
+        """The attributes in which a step has stored a tensor of a cut batch."""
         self._gives_batch = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 1)
         self._gives_outputs = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 0)
         self._starts_in_step = starts_in_step(module)
@@ -85,8 +88,9 @@ class Session:
         dtypes = {parameter.dtype for parameter in self.module.parameters()}
         if not self.call.may_probe:
             return None
+        on_cpu = self.world.device.type == "cpu"  # a GPU may convolve in TF32
         is_half = "16" in self.call.precision or dtypes & {torch.float16, torch.bfloat16}
-        return 5e-2 if is_half else 1e-5 if dtypes == {torch.float64} else 3e-3
+        return 5e-2 if is_half else 1e-6 if dtypes == {torch.float64} else 1e-4 if on_cpu else 3e-3
 
     # Attaching
 
@@ -119,7 +123,7 @@ class Session:
         for path, metric in found.items():
             if self.metrics.get(path) is not metric and hasattr(metric, "distributed_available_fn"):
                 self._stack.enter_context(replacing(metric, {"distributed_available_fn": bool}))
-        self.metrics = found
+        self.metrics, self._helpers = found, attributes.helpers_in(self.module)
 
     # Hooks and steps
 
@@ -149,7 +153,16 @@ class Session:
             self.batches.where = where
         untouched = map_leaves(lambda leaf: leaf, data)  # the step may pop its labels
         self._is_real, self._is_cut = not at.filler, at.size != at.batch_size
-        result, record = self._run_piece(where, data, at.rows)
+        try:
+            result, record = self._run_piece(where, data, at.rows)
+        except RuntimeError as error:
+            if not (self._carried and self._is_cut and "size" in str(error) and "memory" not in str(error)):
+                raise
+            raise SetupError(
+                f"The step got a piece of the batch, while self.{min(self._carried)} has what it stored for the whole "
+                "batch before. Keep state that is carried between batches in a buffer, and take the piece's rows from "
+                f"abreast.position() (see docs/state.md). The error was: {error}"
+            ) from error
         if self.run is not None and not at.filler:
             self.batches.add(at.piece, record, untouched)
         if at.training:
@@ -165,7 +178,7 @@ class Session:
         return self._run_piece(where, data, rows)[1]
 
     def _run_piece(self, where: Where, data: Any, rows: list[int]) -> tuple[Any, Record]:
-        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics))
+        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self._helpers))
         try:
             with recorder.recording(self._owners):
                 self._data = data = self._transfer(data, where.loader or 0)
@@ -239,13 +252,21 @@ class Session:
                 for value in values:
                     if effect.kind == "log":
                         self._add_log(effect.target, value.get("value"), value.get("size", 1), value.get("metric"))
+                    elif effect.kind == "helper":
+                        helper, method = effect.target
+                        getattr(self._helpers[helper], method)(*value["args"].values(), **value["kwargs"])
                     elif effect.kind == "logger":
                         self.to_loggers(*effect.target, value)
                     elif effect.kind == "argument":
                         arguments[effect.target.split()[0]] = value
                     else:
-                        attributes.apply(self.module, attributes.Change(effect.kind, effect.target, value))
+                        self._apply(attributes.Change(effect.kind, effect.target, value))
         return arguments
+
+    def _apply(self, change: attributes.Change) -> None:
+        attributes.apply(self._owners | self._helpers, change)
+        if change.kind == "set" and self._is_cut and any(getattr(leaf, "ndim", 0) for leaf in leaves(change.value)):
+            self._carried.add(change.path[1])
 
     @torch.no_grad()
     def _call_metric(self, path: str, method: str, calls: list[dict[str, Any]]) -> Any:

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from abreast import History, Trainer, Verdict, world
-from abreast.callbacks import Hyperparameters, Logger
+from abreast import History, RangeTest, Trainer, Verdict, world
+from abreast.callbacks import Checkpoint, Hyperparameters, Logger
 from abreast.errors import SetupError
 from abreast.lightning import attributes, checks, loaders, options
 from abreast.lightning.checks import is_lightning, overrides
-from abreast.lightning.hooks import BeforeUpdate, LightningHooks
+from abreast.lightning.hooks import BeforeUpdate, DefaultCheckpoint, LightningHooks
 from abreast.lightning.optimizers import configure
 from abreast.lightning.session import PLACEHOLDER, TRANSFER_HOOKS, Call, Session
 from abreast.lightning.stand_ins import STAND_INS
@@ -98,6 +98,8 @@ class LightningTrainer(Trainer):
             self._hooks,
             *([BeforeUpdate(self._hooks)] if call and BeforeUpdate.is_needed(module, call) else []),
         ]
+        if given.get("run_dir") is not None and not any(isinstance(each, Checkpoint) for each in given["callbacks"]):
+            callbacks.append(DefaultCheckpoint())
         is_logged = given.get("run_dir") is not None or any(isinstance(each, Logger) for each in given["callbacks"])
         if schedulers and is_logged and not any(isinstance(each, Hyperparameters) for each in given["callbacks"]):
             logged = [
@@ -208,6 +210,18 @@ class LightningTrainer(Trainer):
             A `Verdict`.
         """
         return self._try(super().verify, data, given, {"steps": given.get("steps", 3)})
+
+    def find_lr(self, *data: Any, **given: Any) -> RangeTest:  # type: ignore[override]
+        """Tries rising learning rates on copies, as `Trainer.find_lr` does. The hooks and the schedulers do not run.
+
+        Args:
+            *data: The training data, as for `fit`.
+            **given: The options of `Trainer.find_lr`.
+
+        Returns:
+            A `RangeTest`.
+        """
+        return self._try(super().find_lr, data, given, {"steps": given.get("steps", 100)})
 
     def _try(self, method: Callable[..., Any], data: Any, given: dict[str, Any], totals: dict[str, Any]) -> Any:
         totals |= {name: given.pop(name) for name in ("datamodule", "train_dataloaders") if name in given}
