@@ -97,8 +97,8 @@ def written_pages():
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    returned = {"abreast.lr_finder.RangeTest", "abreast.lightning.trainer.LightningTrainer"}  # never imported by users
-    assert set(reference()) == public_names() | returned
+    returned = "abreast.lightning.trainer.LightningTrainer"  # by from_lightning; users never import it
+    assert set(reference()) == {*public_names(), returned}
 
 
 def test_the_reference_has_no_member_that_the_manual_does_not_name():
