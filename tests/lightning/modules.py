@@ -174,6 +174,7 @@ class Collector(Plain):
         self.outputs.append({"loss": self.loss(batch), "total": total, "logits": logits, "n": len(x), "at": batch_idx})
         self.labels.extend(y.tolist())
         self.by_name["largest"].append(logits.max().item())
+        self.by_name["squeezed"].append(logits[:, 0].squeeze())
         self.correct += (logits.argmax(1) == y).sum().item()
         self.confusion.index_put_((y, logits.argmax(1)), torch.tensor(1), accumulate=True)
 
@@ -183,6 +184,7 @@ class Collector(Plain):
         self.log("val_means", torch.stack([each["loss"] for each in self.outputs]).mean())
         self.log("val_total", sum(each["total"] * (each["at"] + 1) / each["n"] for each in self.outputs))
         self.log("val_largest", sum(self.by_name.pop("largest")))
+        self.log("val_squeezed", self.by_name.pop("squeezed")[0].std())
         self.log("val_accuracy", self.correct / len(self.labels))
         self.log("val_confusion", (self.confusion * torch.arange(9.0).view(3, 3)).sum())
         self.outputs.clear()
@@ -227,6 +229,8 @@ class Tagger(pytorch_lightning.LightningModule):
         self.log("token_loss", loss, batch_size=counted)
         self.log("hits", (logits.argmax(1) == labels).sum().double(), reduce_fx="sum")
         self.log("hits_per_batch", (logits.argmax(1) == labels).sum().double())
+        if (labels == 2).any():
+            self.log("rare", logits[labels == 2].mean(), batch_size=(labels == 2).sum())
         self.log("top", logits.max(), reduce_fx=torch.max)
         self.log("least_mean", logits.mean(), reduce_fx="min")
         self.log(f"own_{dataloader_idx}", logits.mean(), on_step=True, add_dataloader_idx=False)

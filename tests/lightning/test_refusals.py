@@ -165,3 +165,13 @@ def test_lightnings_options_get_an_error_that_names_ours(modules):
         abreast.from_lightning(module).fit(modules.Data(), ckpt_path="last")
     with pytest.raises(SetupError, match="has no test_step"):
         abreast.from_lightning(module).test(modules.Data())
+
+
+@backend
+def test_a_setup_that_would_discard_the_trained_layers_is_refused(modules):
+    trainer = abreast.from_lightning(module := modules.Hooked(), progress=False)
+    trainer.fit(modules.Data())
+    trained = module.net
+    with pytest.raises(SetupError, match="made its trained layers anew"):
+        trainer.evaluate()
+    assert module.net is trained

@@ -168,11 +168,10 @@ def apply(owners: Mapping[str, object], change: Change) -> None:
     for key in change.path[1:-1]:
         holder = holder[key]
     key = change.path[-1]
-    now = holder.get(key) if isinstance(holder, dict) else holder[key]
     if change.kind == "append":
-        now.extend(change.value)
+        holder[key].extend(change.value)
     elif change.kind == "add":
-        now.update(change.value)
+        holder[key].update(change.value)
     elif change.kind == "delete":
         holder.pop(key, None)
     else:
@@ -204,13 +203,13 @@ def helpers_in(module: nn.Module) -> dict[str, Any]:
     for name, value in vars(module).items():
         entries = fields(value) if name not in NOT_STATE and isinstance(value, (dict, list, tuple)) else None
         for key, each in (entries or {None: value}).items():
-            if name not in NOT_STATE and _is_helper(type(each)) and hasattr(each, "__dict__"):
+            if name not in NOT_STATE and _is_helper(each.__class__) and hasattr(each, "__dict__"):
                 found[name if key is None else f"{name}[{key!r}]"] = each
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _is_helper(kind: type) -> bool:
+def _is_helper(kind: Any) -> bool:
     if issubclass(kind, (nn.Module, Dataset, Optimizer, LRScheduler, Enum)) or hasattr(kind, "train_dataloader"):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
@@ -112,7 +112,7 @@ def reads_argument(method: Any, place: int) -> bool:
     return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else (each,)) for each in used)
 
 
-def check(owner: Any, stand_ins: dict[str, type]) -> None:
+def check(owner: Any, stand_ins: Mapping[str, type]) -> None:
     """Refuses a module or a data module that uses anything which is not served, and names all of it.
 
     `stand_ins` has the classes that stand in for `self.trainer`, `self.logger` and their parts, by attribute name.
@@ -137,7 +137,7 @@ def check(owner: Any, stand_ins: dict[str, type]) -> None:
         raise SetupError(f"from_lightning does not serve these parts of {kind} (see docs/lightning.md):{lines}")
 
 
-def _missing(chain: list[str], stand_ins: dict[str, type], where: str) -> Iterator[str]:
+def _missing(chain: list[str], stand_ins: Mapping[str, type], where: str) -> Iterator[str]:
     for depth, (holder, name) in enumerate(pairwise(chain)):
         if holder not in stand_ins or (depth == 0 and holder not in ("trainer", "logger")):
             return

@@ -262,8 +262,9 @@ class _Rank:
 
     def _step_schedulers(self, interval: str, plateau: bool) -> None:
         index = self._due.pop(f"{interval}'s {'plateau' if plateau else 'schedulers'}", None)
-        configs = self.call.schedulers.configs if self.call.schedulers and index is not None else []
-        for config in configs:
+        if index is None or self.call.schedulers is None:
+            return
+        for config in self.call.schedulers.configs:
             if (config.interval, config.reduce_on_plateau) != (interval, plateau) or (index + 1) % config.frequency:
                 continue
             value = None

@@ -53,9 +53,11 @@ class _Pieces(NamedTuple):
             weights = [record.weight for record in self.records]
         else:
             weights = (
-                [record.effects[self.effect]["size"] for record in self.records] if self.effect.kind == "log" else []
+                [record.effects[self.effect].get("size") for record in self.records]
+                if self.effect.kind == "log"
+                else []
             )
-        return None if None in weights or len(set(weights)) < 2 else weights
+        return None if None in weights or not weights else weights
 
     def in_order(self, length: int) -> list[int] | None:
         """The permutation that puts one item per sample back into the data's order, if a Tokens has sorted them."""
@@ -102,7 +104,7 @@ def _by_rule(rule: str, values: list[Any], before: Any, pieces: _Pieces) -> Any:
         return first if all(same(first, value) for value in values) else NotImplemented
     if rule == "squeezed rows":  # `squeeze()` takes the axis of samples from a piece of one
         sizes = [len(record.rows) for record in pieces.records]
-        if 1 not in sizes or not all(isinstance(value, ARRAYS) for value in values):
+        if not all(isinstance(value, ARRAYS) for value in values):
             return NotImplemented
         return _by_rule("rows", [x[None] if n == 1 else x for x, n in zip(values, sizes, strict=True)], before, pieces)
     if rule in ("rows", "columns"):
@@ -173,7 +175,8 @@ def judge(whole: Record, again: Record, parts: list[Record], tolerance: float) -
         for rule in RULES:
             joined = _by_rule(rule, values, before, pieces)
             if joined is NotImplemented:
-                fits = rule not in ("rows", "columns", "same")  # the others may apply to another batch
+                # A rule that only lacks its weights or its earlier value here may apply to another batch.
+                fits = rule not in (*CONCATENATIONS, "same") and {*map(_shape, values)} == {_shape(goal)}
             elif rule in CONCATENATIONS or is_random:
                 fits = _shape(joined) == _shape(goal)
             else:
@@ -266,6 +269,7 @@ class Joined:
         chosen, *others = results.values()
         if _is_number(chosen):
             self.slots.add(slot)
+            others = [] if next(iter(results)) in CONCATENATIONS else others  # a probe has seen the shape
             is_certain = wrong is not None and all(_close(chosen, other, 1e-6) for other in others)
             if not is_certain and RANDOM not in (wrong or ()):
                 self.open.add(slot)
@@ -279,6 +283,8 @@ class Joined:
             first = (pieces.effect.target.reduce,)
         elif pieces.effect.kind == "log" and slot[-1] == "size":
             first = ("sum",)
+        elif len(set(pieces.weights("mean by batch_size") or ())) == 1:
+            first = ("same", "mean by weight", "mean")  # the step may give a fixed batch_size
         elif _shape(before) and {_shape(value) for value in values} == {_shape(before)}:
             first = ("added",)  # such as a confusion matrix
         elif all(type(value) is int for value in values) and values == pieces.weights("mean"):

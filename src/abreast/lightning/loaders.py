@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from abreast import data
 from abreast.errors import SetupError
 
-UNTIL = {"max_size_cycle": "longest", "min_size": "shortest"}
+UNTIL: dict[str, Literal["longest", "shortest"]] = {"max_size_cycle": "longest", "min_size": "shortest"}
 
 
 def _is_loader(value: object) -> bool:

@@ -82,7 +82,10 @@ def _config(given: Any, monitor: str | None, where: str) -> SchedulerConfig:
     _warn_of_other_keys(given, keys, where)
     if "scheduler" not in given:
         raise SetupError(f'A scheduler\'s dict in {where} has no "scheduler". Add that key.')
-    defaults = {"monitor": monitor, "reduce_on_plateau": isinstance(given["scheduler"], ReduceLROnPlateau)}
+    defaults: dict[str, Any] = {
+        "monitor": monitor,
+        "reduce_on_plateau": isinstance(given["scheduler"], ReduceLROnPlateau),
+    }
     config = SchedulerConfig(**defaults | {key: given[key] for key in keys & given.keys()})
     if config.interval not in ("step", "epoch"):
         raise SetupError(f'The "interval" in {where} is "step" or "epoch", not {config.interval!r}.')

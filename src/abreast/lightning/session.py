@@ -247,7 +247,7 @@ class Session:
             for effect, values in effects.items():
                 values = map_leaves(filled_in, values) if results else values
                 if effect.kind == "metric":
-                    results[effect] = self._call_metric(*effect.target, values)
+                    results[effect] = self._call_metric(effect.target[0], effect.target[1], values)
                     continue
                 for value in values:
                     if effect.kind == "log":
@@ -256,7 +256,7 @@ class Session:
                         helper, method = effect.target
                         getattr(self._helpers[helper], method)(*value["args"].values(), **value["kwargs"])
                     elif effect.kind == "logger":
-                        self.to_loggers(*effect.target, value)
+                        self.to_loggers(effect.target[0], effect.target[1], value)
                     elif effect.kind == "argument":
                         arguments[effect.target.split()[0]] = value
                     else:

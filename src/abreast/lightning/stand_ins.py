@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from abreast.errors import SetupError
 from abreast.lightning.logs import as_number
-
-if TYPE_CHECKING:
-    from abreast.lightning.session import Session
 
 STAGES = {"train": "train", "sanity": "sanity_check", "validation": "validate", "test": "test", "predict": "predict"}
 
@@ -26,7 +23,8 @@ class _StandIn:
     _NAME: ClassVar[str]
     _REMEDIES: ClassVar[dict[str, str]] = {}
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Any) -> None:
+        """`session` is the `Session` that has attached the module."""
         self._session = session
 
     @classmethod

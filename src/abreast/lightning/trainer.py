@@ -268,7 +268,6 @@ class LightningTrainer(Trainer):
                     call.schedulers = configure(self._module)
             if not self._has_trained:
                 self._build(call)
-            self._check_optimizer()
             self._call.schedulers = call.schedulers
             try:
                 with self._running(call):
@@ -276,12 +275,17 @@ class LightningTrainer(Trainer):
             finally:
                 self._has_trained |= not trial and self._hooks.step > 0
 
-    def _check_optimizer(self) -> None:
-        held = {id(each) for group in self.optimizer.param_groups for each in group["params"]}
-        if self._has_trained and not held <= set(map(id, self._module.parameters())):
+    @contextmanager
+    def _keeping_trained_layers(self) -> Iterator[None]:
+        module = self._module
+        layers, trained = dict(module.named_children()), list(module.parameters()) if self._has_trained else []
+        yield
+        if not set(map(id, trained)) <= set(map(id, module.parameters())):
+            for name, layer in layers.items():
+                setattr(module, name, layer)
             raise SetupError(
-                "The module's `setup` or `configure_model` has made its layers anew, so the run cannot go on. Make "
-                "them only if they do not exist yet, or call from_lightning again for a new run."
+                "The module's `setup` or `configure_model` has made its trained layers anew. Make them only if they "
+                "do not exist yet, or call from_lightning again for a new run."
             )
 
     def _require(self, hook: str, use: str) -> None:
@@ -355,7 +359,7 @@ class LightningTrainer(Trainer):
             return session
 
         owners = [module] if datamodule is None else [datamodule, module]
-        with attached():
+        with attached(), self._keeping_trained_layers():
             for owner in owners:
                 if overrides(owner, "prepare_data"):
                     ranks, per_node = world(), getattr(owner, "prepare_data_per_node", True)
