@@ -495,7 +495,7 @@ class Engine:
     def _conclude(self, work: Work, stats: StepStats, result: Result) -> bool:
         """Steps the schedulers after an optimizer step, or undoes and reports a skipped batch.
 
-        Returns whether the optimizers stepped. After `max_skips` bad batches in a row it raises NonFiniteError.
+        Returns whether the optimizers stepped. More than `max_skips` bad batches in a row raise NonFiniteError.
         """
         state, stepped = self.state, stats.usable
         reporting.fill_result(result, work.task, stats, stepped, state)

@@ -27,7 +27,8 @@ SECONDS_BETWEEN_DELIVERIES = 0.2
 IN_ORDER = ("step", "validation", "epoch")
 """The records that are the same on all ranks, in the order in which one step makes them."""
 
-Deliver = Callable[[list[dict[str, Any]]], None]
+Deliver = Callable[[Any], Any]
+"""Takes to the calling process a list of records, or in `predict` a batch's results."""
 Unfilled = list[tuple[dict[str, Any], Result]]
 """Step records, each with the result that it still lacks."""
 

@@ -401,7 +401,7 @@ class Trainer:
         check_loaders(loaders)
         self._config.eval_steps_are_by_loader(loaders, self._state.optimizers if self._state.attached else ())
 
-    def _infer(self, call: Call, deliver: OnBatch | None = None) -> Any:
+    def _infer(self, call: Call, deliver: Deliver | None = None) -> Any:
         self._check_loaders(call.val)
         with self._watching():
             for data in call.val.values() or [call.data]:
