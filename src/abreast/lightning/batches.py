@@ -152,7 +152,8 @@ class Batches:
             elif effect in guessed and effect.kind in KEPT:
                 self._world.warn(
                     f"The batch is cut into pieces, and {step} does not show how to join what it puts in {name}. A "
-                    f"floating number is taken for a mean over the samples, and an integer for a count. {PER_SAMPLE}."
+                    "number on which the pieces agree is kept, even if it is a count. Any other is taken for a mean "
+                    f"over the samples, or if it is an integer for a count. {PER_SAMPLE}."
                 )
 
 
