@@ -1,9 +1,11 @@
 """Predictions batch by batch: from `predict`, and from a training step."""
 
 import copy
+import random
 import time
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,24 @@ def test_predict_keeps_no_batch_and_reads_no_further_than_it_must():
 
     abreast.Trainer(make_model(), micro_batch_size=2).predict(batches(), lambda model, x: model(x), on_batch=take)
     assert len(seen) == 50 and max(ahead for ahead, _ in seen) <= 2 and max(alive for _, alive in seen) == 1
+
+
+@pytest.mark.parametrize("runner", ["one", "workers", "engine"])
+def test_on_batch_has_the_callers_generators_and_grad_mode(runner):
+    def take(result):
+        got.append((torch.is_grad_enabled(), float(torch.rand(())), random.random(), np.random.rand()))
+
+    model, runs = make_model(), []
+    own = abreast.Engine(model) if runner == "engine" else abreast.Trainer(model, devices=1 + (runner == "workers"))
+    for plain in (True, False):
+        torch.manual_seed(3), random.seed(3), np.random.seed(3)
+        runs.append(got := [])
+        if plain:
+            take(None), take(None)
+        else:
+            own.predict([torch.ones(2), torch.ones(2)], lambda model, x: torch.rand_like(x), on_batch=take)
+        take(None)
+    assert runs[0] == runs[1]
 
 
 def test_workers_wait_for_a_slow_receiver_and_end_with_its_error(tmp_path):

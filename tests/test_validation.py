@@ -1,6 +1,7 @@
 """When validation runs, what it computes, and the scores that callbacks add to it."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -240,3 +241,33 @@ def test_a_score_that_comes_too_late_is_pointed_to_on_logs():
         assert make_trainer(callbacks=[Late()]).fit(make_loader(8))["bleu"] == [1.0]
     with pytest.raises(SetupError, match=r"Unknown metric 'bleu'.*`on_logs`"):
         make_trainer(callbacks=[EarlyStopping("bleu", mode="max"), Late()]).fit(make_loader(8))
+
+
+@pytest.mark.parametrize("event", ["on_logs", "on_step_end"])
+def test_a_model_that_a_callback_leaves_in_eval_mode_is_named(event):
+    class Samples(Callback):
+        def __init__(self):
+            setattr(self, event, lambda run: run.model.eval())
+
+    class Repairs(Callback):
+        def on_step_start(self, run):
+            run.model.train()
+
+    with pytest.warns(AbreastWarning, match=f"{event} left the Sequential in eval mode"):
+        make_trainer(callbacks=[Samples()]).fit(make_loader(8), epochs=2)
+    make_trainer(callbacks=[Samples(), Repairs()]).fit(make_loader(8), epochs=2)
+
+
+@pytest.mark.parametrize("beaten", [False, True])
+def test_a_best_checkpoint_that_only_a_pause_made_is_named(beaten, tmp_path):
+    class Distance(Callback):
+        def on_logs(self, run):
+            run.logs["own_loss"] = abs(run.step - (4 if beaten else 3))
+
+    def fit(steps):
+        trainer = make_trainer(callbacks=[Distance(), Checkpoint(best="own_loss")], run_dir=tmp_path)
+        return trainer.fit(make_loader(16), steps=steps, resume=True)
+
+    assert fit(3)["step"] == [2, 3]
+    with nullcontext() if beaten else pytest.warns(AbreastWarning, match="checkpoints/best is of step 3"):
+        assert fit(6)["step"] == [2, 4, 6]

@@ -12,6 +12,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Literal, cast
 
+from torch import nn
+
 from abreast import comm
 from abreast.base_model import weights_to_save, without_base
 from abreast.callbacks.base import Callback
@@ -44,6 +46,8 @@ from abreast.update.no_data import NoData
 
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
+MEASURING = {"on_step_end", "on_logs", "on_validation_end", "on_epoch_end"}
+"""The events in which a callback calls `model.eval()` to measure the model, rather than to train it so."""
 WHERE_THE_MODEL_IS = ("on_disk", "shard_folder", "home")
 
 
@@ -144,6 +148,8 @@ class Loop:
         self.due_row: Row | None = None
         """The row that this step has yet to add."""
         self.in_update = False
+        self.left_in_eval: dict[nn.Module, str] = {}
+        """The models that such an event has put in eval mode since the last step."""
         self.survivor: Survivor | None = None
         self.rewind: Rewind | None = None
 
@@ -154,8 +160,12 @@ class Loop:
             rewind = self.rewind
         if rewind:
             rewind.entering(event)
+        measures = event in MEASURING and event in self.strict_hooks
+        training = [root for root in self.state.model.roots if root.training] if measures else ()
         for callback in self.hooks[event]:
             self.flags.calling(getattr(callback, event), self.run, *arguments)
+        if measures:
+            self.left_in_eval |= {root: event for root in training if not root.training}
         if rewind:
             rewind.leaving()
 
@@ -278,6 +288,8 @@ class Loop:
             run.keeps_outputs = False
             self.fire("on_step_start")
             keep, run.keeps_outputs = run.keeps_outputs, None
+            if self.left_in_eval:
+                self._warn_of_eval_mode()
             rates = rates_of(state.optimizers) if self.records.active else {}
             result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients, keep_outputs=keep)
             run.result = result
@@ -301,6 +313,16 @@ class Loop:
             self._mark(whole=False)
         self.due_row = "epoch"
         self._close_epoch()
+
+    def _warn_of_eval_mode(self) -> None:
+        left, self.left_in_eval = self.left_in_eval, {}
+        for root, event in left.items():
+            if not root.training and any(parameter.requires_grad for parameter in root.parameters()):
+                self.world.warn(
+                    f"A callback's {event} left the {type(root).__name__} in eval mode, and it now trains so on each "
+                    "rank that did that. Call train() again at the end of that event, or use run.engine.predict, which "
+                    "restores the modes. To train in eval mode, set it in on_epoch_start or on_step_start."
+                )
 
     def _close_step(self) -> bool:
         """Validates and saves if that is due. Returns whether the epoch goes on."""
@@ -331,6 +353,8 @@ class Loop:
             reason = next(filter(None, self.world.all_gather_object(flags.stop_reason)), "A callback asked to stop.")
             run.emit("event", name="stop", message=reason)
         self._save_if_due("signal" if flags.signal else "fit")
+        if self.checkpoints and not flags.signal:
+            self.checkpoints.warn_if_best_has_no_row(state.step, [row["step"] for row in state.history])
         with self.call.ending():
             self.fire("on_fit_end")
         if self.listening:

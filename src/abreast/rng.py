@@ -67,17 +67,27 @@ def seed_device(seed: int, *path: int, device: torch.device) -> None:
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Restores the global generators, and that of `device`, on exit."""
-    for_python, for_torch = random.getstate(), torch.default_generator.get_state()
-    restore_numpy = _save_numpy()
-    restore_device = _save_device(device) if device is not None and device.type != "cpu" else None
+    restore = save_generators(device)
     try:
         yield
     finally:
+        restore()
+
+
+def save_generators(device: torch.device | None = None) -> Callable[[], None]:
+    """Returns a function that restores the global generators, and that of `device`."""
+    for_python, for_torch = random.getstate(), torch.default_generator.get_state()
+    restore_numpy = _save_numpy()
+    restore_device = _save_device(device) if device is not None and device.type != "cpu" else None
+
+    def restore() -> None:
         random.setstate(for_python)
         torch.default_generator.set_state(for_torch)
         restore_numpy()
         if restore_device is not None:
             restore_device()
+
+    return restore
 
 
 def _save_numpy() -> Callable[[], object]:

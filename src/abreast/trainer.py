@@ -64,6 +64,7 @@ from abreast.update.checks import check_strategy
 from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, OnBatch, check_loaders, check_on_batch
 from abreast.update.no_data import NoData
 from abreast.update.planning import choose_plan, timeout_of
+from abreast.update.receiver import as_caller
 
 if TYPE_CHECKING:
     from abreast.lr_finder import RangeTest
@@ -295,7 +296,8 @@ class Trainer:
         if seed is not None:
             check_count("seed", seed, least=0)
         check_on_batch(on_batch)
-        return self._infer(Call("predict", data, fn, seed=seed, streams=on_batch is not None), on_batch)
+        with as_caller(on_batch) as deliver:
+            return self._infer(Call("predict", data, fn, seed=seed, streams=on_batch is not None), deliver)
 
     def verify(self, data: Data | None = None, *, steps: int = 3, devices: Devices | None = None) -> Verdict:
         """Runs a few steps on copies, and checks that one process, several and a plain loop give the same.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +51,8 @@ class CheckpointManager:
         """The periods of the checkpoints that nobody has to ask for."""
         self.keep: int | None = None
         self._best: float | None = None
+        self._earlier_best: tuple[float, int] | None = None
+        """The value and the step of the best checkpoint that this fit found."""
         self._metric: str | None = None
         self._mode = "min"
         self._writer: Writer | None = None
@@ -93,13 +95,14 @@ class CheckpointManager:
         """Unless `saved`, a checkpoint of this step is an earlier one than the state."""
         folder, world = self._folder, self._world
 
-        def look() -> tuple[float | None, list[int]]:
+        def look() -> tuple[tuple[float, int] | None, list[int]]:
             folder.check_room(weight_bytes(weights))
             return self._best_on_disk(), list(folder.steps())
 
         with self._naming_the_folder():
             self._writer = Writer(folder, world, keep=self.keep, holds=self.on_whole is not None)
-            self._best, whole = together(world, look, here=world.is_main)[0]
+            self._earlier_best, whole = together(world, look, here=world.is_main)[0]
+            self._best = self._earlier_best[0] if self._earlier_best else None
             steps = {} if world.single_node else newest_steps(folder, world)
         self._ties, self._whole_best, self._saved = ties, self._best, moment if saved and moment[0] in whole else None
         self._newest_whole = max(whole, default=None)
@@ -125,14 +128,27 @@ class CheckpointManager:
                 f"{best['value']:.6g}. That folder is now the best of what was saved and what is to come."
             )
 
-    def _best_on_disk(self) -> float | None:
-        """The score to beat. Only what is on the disk counts."""
+    def warn_if_best_has_no_row(self, step: int, steps_with_rows: Collection[int]) -> None:
+        """The row of a pause in mid-epoch is dropped, but the checkpoint that it replaced as the best is gone."""
+        if self._earlier_best is None:
+            return
+        value, at = self._earlier_best
+        if value == self._best and at < step and at not in steps_with_rows:
+            self._world.warn(
+                f"checkpoints/best is of step {at}, where an earlier call ended in mid-epoch with a {self._metric} of "
+                f"{value:.6g}. An unbroken run has no row there, and would have kept another step. To avoid that, "
+                "pause at the end of an epoch or at a multiple of `validate_every`."
+            )
+
+    def _best_on_disk(self) -> tuple[float, int] | None:
+        """The score to beat, and its step. Only what is on the disk counts."""
         path = self._folder.checkpoints / BEST
         if self._metric is not None and BEST in self._folder.whole():
             try:
-                score = (verify_sizes if self._folder.bucket else verify)(path).get("score") or {}
+                manifest = (verify_sizes if self._folder.bucket else verify)(path)
+                score = manifest.get("score") or {}
                 if (score.get("metric"), score.get("mode")) == (self._metric, self._mode):
-                    return score["value"]
+                    return score["value"], manifest["step"]
             except Damaged as error:
                 self._world.warn(f"{error} It is now called {self._folder.set_aside(path).name}.")
         return None
