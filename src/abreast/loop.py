@@ -245,6 +245,7 @@ class Loop:
             resumed=resumed is not None,
             run_dir=state.config.run_dir and str(state.config.run_dir),
             undelivered=emergency.get("records", ()),
+            **({} if self.run.has_epochs else {"has_epochs": False}),
             **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
         )
         state.closing_epoch = False
