@@ -47,6 +47,7 @@ from abreast.update.discarded import zero_loss
 from abreast.update.evaluation import OnBatch
 from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
+from abreast.update.receiver import as_caller
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
 from abreast.update.watch.watcher import Watcher
@@ -710,8 +711,9 @@ class Engine:
         Returns:
             The results for every sample, concatenated in the data's order, on the CPU. None with `on_batch`.
         """
-        with self._rng():
-            return evaluation.predict(self._runner, data, fn, seed, on_batch)
+        evaluation.check_on_batch(on_batch)
+        with as_caller(on_batch) as deliver, self._rng():
+            return evaluation.predict(self._runner, data, fn, seed, deliver)
 
     # State
 
