@@ -190,3 +190,9 @@ def test_the_verify_command_takes_a_script_with_no_data(tmp_path, capsys):
     (script := tmp_path / "pinn.py").write_text(f"from {__name__} import trainer_for\ntrainer_for().fit(steps=1000)")
     assert main(["verify", str(script)]) == 0
     assert "The run equals a plain loop" in capsys.readouterr().out
+
+
+def test_the_progress_display_shows_steps_and_no_epoch_or_samples(capsys):
+    trainer_for(progress=True).fit(steps=2)
+    row = capsys.readouterr().err.splitlines()[1]
+    assert row.startswith("step 2  loss") and "steps/s" in row and "samples" not in row

@@ -49,6 +49,12 @@ def test_the_time_left_follows_the_totals_and_a_resume(capsys, first, totals, ex
     assert re.search(expected, lines_for(fit(first, first + 30, batches=100, **totals), capsys)[1])
 
 
+def test_a_fit_with_no_data_counts_steps(capsys):
+    records = fit(0, 30, batches=100, steps=50, has_epochs=False)
+    records[0]["batches"] = None
+    assert re.fullmatch(r"step  30/50  loss 0.0333  lr 1.00e-01  \d+ steps/s  0:20 left", lines_for(records, capsys)[1])
+
+
 def test_a_stream_has_no_time_left_until_one_epoch_has_shown_its_length(capsys):
     records = fit(0, 80, batches=40, epochs=2)
     records[0]["batches"] = None

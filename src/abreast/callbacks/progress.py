@@ -25,6 +25,8 @@ class Progress(Logger):
         self._renderer = choose_renderer()
         self._start = start
         self._batches: int | None = start["batches"]
+        self._has_epochs = start.get("has_epochs", True)
+        self._rate = "samples/s" if self._has_epochs else "steps/s"  # with no data, a step counts as one sample
         self._samples, self._tokens = 0, 0.0
         """Those of this fit."""
         self._first: Record | None = None
@@ -98,11 +100,12 @@ class Progress(Logger):
             self._renderer.add_line(printable(text), dim=True)
             return
         values, seconds, left = record["values"], record["seconds"], self._seconds_left()
-        cells = [("epoch", self._epoch_number(record)), ("step", f"{record['step']:,}")]
+        cells = [("epoch", self._epoch_number(record))] if self._has_epochs else []
+        cells += [("step", f"{record['step']:,}")]
         cells += [(printable(name), _fixed_width(values[name])) for name in headline(values)[:MAX_VALUES]]
         optional = [
             ("time", duration(seconds)),
-            ("samples/s", short(record["samples"] / seconds) if seconds > 0 else ""),
+            (self._rate, short(record["samples"] / seconds) if seconds > 0 else ""),
         ]
         if self._last is not None and "weight" in self._last:
             optional.append(("tokens/s", short(record["weight"] / seconds) if seconds > 0 else ""))
@@ -159,7 +162,7 @@ class Progress(Logger):
         time, step, samples, tokens = self._recent[0]
         seconds, steps = max(last["time"] - time, 1e-9), max(last["step"] - step, 1)
         steps_left, seconds_left = self._steps_left(last), self._seconds_left()
-        done, total = last["batch"], self._batches
+        done, total = last["batch" if self._has_epochs else "step"], self._batches
         if steps_left is not None and (total is None or done + steps_left < total):
             total = done + steps_left
         if total is not None and done > total:  # a stream that is longer than in the epoch before
@@ -170,7 +173,7 @@ class Progress(Logger):
         for index, name in enumerate([name for name in values if not _is_lr(name)][:MAX_VALUES]):
             fields.append((5 if index else 1, f"{printable(name)} {_fixed_width(values[name])}"))
         fields += [(4, f"{printable(name)} {values[name]:.2e}") for name in rates]
-        fields.append((4 if "weight" in last else 3, f"{short((self._samples - samples) / seconds)} samples/s"))
+        fields.append((4 if "weight" in last else 3, f"{short((self._samples - samples) / seconds)} {self._rate}"))
         if "weight" in last:
             fields.append((3, f"{short((self._tokens - tokens) / seconds)} tokens/s"))
         if self._start.get("tokens"):
@@ -180,7 +183,8 @@ class Progress(Logger):
             if seconds_left is not None and steps_left != total - done:
                 left += f", {clock(seconds_left)} in all"
             fields.append((2, left))
-        return Status(f"epoch {self._epoch_number(last)}", done / total if total else None, fields)
+        title = f"epoch {self._epoch_number(last)}" if self._has_epochs else "step"
+        return Status(title, done / total if total else None, fields)
 
 
 def _fixed_width(value: float) -> str:
