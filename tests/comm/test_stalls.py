@@ -263,6 +263,15 @@ def test_a_hang_is_named_again_at_a_longer_interval(told):
     assert list(map(seconds_in, told)) == [PATIENCE, 10 * PATIENCE]
 
 
+def test_a_later_update_on_own_batches_is_named(told):
+    model = make_model()
+    engine = abreast.Engine(model, make_sgd(model), stuck_step)
+    for batch in make_loader(16):
+        engine.update(batch)
+    engine.close()
+    assert naming(told, "stuck_step")
+
+
 def test_a_launched_function_an_idle_engine_and_a_breakpoint_are_left_alone(told):
     def at_leisure():
         time.sleep(NOTICED)

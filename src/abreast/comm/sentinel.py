@@ -19,6 +19,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 PERIOD = 0.2
+LINGER = 1.0
+"""For how many seconds the thread may wait for the next call."""
 _FORK_WARNING = ("ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0)
 
 
@@ -26,6 +28,7 @@ class _Sentinel:
     def __init__(self) -> None:
         self.checks: list[Callable[[], None]] = []
         self.lock = threading.RLock()
+        self.idle_since = 0.0
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._checked = time.monotonic()
@@ -33,7 +36,7 @@ class _Sentinel:
         self._ended: int | None = None
 
     def start(self) -> None:
-        if self.checks and self._thread is None:
+        if self.checks and (self._thread is None or self._stopping.is_set()):
             self._stopping = threading.Event()
             thread = threading.Thread(target=self._run, args=(self._stopping,), name="abreast sentinel", daemon=True)
             with suppress(RuntimeError):  # no thread can be started, as at exit
@@ -60,6 +63,11 @@ class _Sentinel:
                     check()
                 except Exception:  # the other checks must go on
                     traceback.print_exc()
+            # Whoever holds the lock may be waiting for this thread to end.
+            if not self.checks and time.monotonic() - self.idle_since > LINGER and self.lock.acquire(blocking=False):
+                if not self.checks:
+                    stopping.set()
+                self.lock.release()
 
     def before_fork(self) -> None:
         self.lock.acquire()
@@ -98,8 +106,11 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def checking(check: Callable[[], None]) -> Iterator[None]:
-    """Calls `check` five times a second. The thread ends with the last such block."""
+def checking(check: Callable[[], None], lingers: bool = False) -> Iterator[None]:
+    """Calls `check` five times a second. The thread ends with the last such block.
+
+    If that block `lingers`, the thread waits a moment for the next. Starting one takes longer than a small update.
+    """
     try:
         with _sentinel.lock:
             _sentinel.checks.append(check)
@@ -109,5 +120,13 @@ def checking(check: Callable[[], None]) -> Iterator[None]:
         with _sentinel.lock:
             with suppress(ValueError):  # in a forked child
                 _sentinel.checks.remove(check)
-            if not _sentinel.checks:
-                _sentinel.stop()
+            _sentinel.idle_since = time.monotonic()
+            if not lingers:
+                stop_lingering()
+
+
+def stop_lingering() -> None:
+    """Ends the thread now, unless a block is open."""
+    with _sentinel.lock:
+        if not _sentinel.checks:
+            _sentinel.stop()

@@ -67,10 +67,10 @@ class Watch:
         self._has_alarm = False
         self._cleanup = ExitStack()
 
-    def open(self) -> None:
+    def open(self, lingers: bool) -> None:
         dumps.children.users += 1
         self._cleanup.callback(dumps.children.release)
-        self._cleanup.enter_context(sentinel.checking(self._check))
+        self._cleanup.enter_context(sentinel.checking(self._check, lingers))
 
     def close(self) -> None:
         if self._has_alarm:
@@ -187,18 +187,19 @@ class watching:
     """A block in which a stall of this rank is named. Blocks may be nested, and an inner one costs next to nothing.
 
     With `working=False` the block is the user's own code, which may take as long as it likes. Only a call of
-    torch.distributed that does not return is then a stall.
+    torch.distributed that does not return is then a stall. `lingers` is for a short block that will soon be opened
+    again, as `sentinel.checking` describes.
     """
 
-    __slots__ = ("_member", "_watch", "_working")
+    __slots__ = ("_lingers", "_member", "_watch", "_working")
 
-    def __init__(self, world: World, working: bool = True) -> None:
-        self._member, self._working = world.member, working
+    def __init__(self, world: World, working: bool = True, lingers: bool = False) -> None:
+        self._member, self._working, self._lingers = world.member, working, lingers
 
     def __enter__(self) -> None:
         if (watch := watches.get(self._member)) is None:
             watches[self._member] = watch = Watch(self._member)
-            watch.open()
+            watch.open(self._lingers)
         self._watch = watch
         watch.blocks += 1
         if self._working:
