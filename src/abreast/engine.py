@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import comm, registry, tree
-from abreast.comm import World
+from abreast.comm import World, sentinel
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch, Piece, Place
@@ -27,7 +27,7 @@ from abreast.optim.averaging import EMA
 from abreast.optim.clipping import clip_gradients
 from abreast.optim.closure import step_with_closure
 from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
-from abreast.optim.schedules import after_epoch, after_row, after_step, before_epoch
+from abreast.optim.schedules import after_epoch, after_row, after_step, before_epoch, warn_if_never_stepped
 from abreast.output import BatchLoss, Output, checked_loss, here
 from abreast.patterns import Patterns
 from abreast.precision import Precision
@@ -124,6 +124,7 @@ class Engine:
         self._strategy_reduce, self.timer = guarded_reduce(self._strategy), runner.timer
         self.undo, self.is_replicated = runner.undo, runner.strategy.replicated and runner.mesh.model.size == 1
         self._rng = (lambda: _own_call(world)) if preserve_rng else lambda: NOTHING
+        self._own_loop = preserve_rng
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
         self._watcher = Watcher(runner)
@@ -140,7 +141,8 @@ class Engine:
 
     def _start_from_state(self) -> None:
         self._metrics.load_state_dict(self.state.metric_states or {}, self._mesh.data)
-        execution = self.state.config.execution
+        execution, average = self.state.config.execution, self.state.config.average
+        self._starts_average = bool(average and average.from_initial)
         self._deferred = None if execution == "eager" else DeferredSteps(self._runner, self._metrics, self._conclude)
         # With no reads, the loss scale is followed on the device, and the host's lags behind.
         self._scale = self._deferred.loss_scale if self._deferred else self.state.loss_scale
@@ -177,7 +179,7 @@ class Engine:
     def update(
         self,
         batch: Any,
-        step: Step | None = None,
+        step: Step | str | None = None,
         *,
         vote: Vote | None = None,
         on_gradients: OnGradients | None = None,
@@ -188,7 +190,8 @@ class Engine:
         Args:
             batch: The one that `batches` gave last. Or a whole batch of your own, such as a tuple of tensors, which
                 is the same on all ranks unless it is wrapped in `abreast.data.Sharded`.
-            step: A step function in place of the Engine's.
+            step: A step function in place of the Engine's. Or a key of the Engine's dict of steps, to update only
+                that optimizer, whatever `every` says.
             vote: Returns this rank's flags, which travel with the gradient. See `Result.votes`.
             on_gradients: Called with each optimizer's name once `.grad` is reduced and unscaled, before clipping.
             keep_outputs: Whether to gather the batch's predictions into `Result.outputs`.
@@ -199,14 +202,18 @@ class Engine:
         state, deferred = self.state, self._deferred
         if not self.optimizers:
             raise SetupError("`update` needs an optimizer. Pass one to the Engine, or use engine.backward.")
-        if step is not None and len(state.tasks) > 1:
-            raise SetupError("This Engine has a step for each optimizer, so `update` takes no other.")
+        name, step = (step, self._step_named(step)) if isinstance(step, str) else (None, step)
+        if step is not None and name is None and len(state.tasks) > 1:
+            raise SetupError(
+                "This Engine has a step for each optimizer, so `update` takes no other. To run one of them alone, pass "
+                f"its name, as in engine.update(batch, {state.tasks[0].name!r})."
+            )
         if keep_outputs and state.config.execution == "cuda-graph":
             raise SetupError('A replayed graph keeps no outputs. Use execution="no-read", or `predict` in a callback.')
         with self._rng():
             (batch, number), began = self._take(batch), self.timer.start()
             stepped, pieces, first = list[Task](), batch, None
-            due = [task for task in state.tasks if (number + 1) % task.every == 0]
+            due = [task for task in state.tasks if (task.name == name if name else (number + 1) % task.every == 0)]
             result = deferred.result(batch.size) if deferred and due else Result(batch.size)
             for task in due:
                 work = self._work(task, step, pieces, vote, on_gradients)
@@ -236,12 +243,12 @@ class Engine:
             reporting.count_tokens(result, first, state, counted=state.step > number)
         return self._finish(batch, result, began)
 
-    def backward(self, batch: Any, step: Step | None = None) -> Result:
+    def backward(self, batch: Any, step: Step | str | None = None) -> Result:
         """Replaces `.grad` with the whole batch's unscaled gradient, for a loop that steps its own optimizer.
 
         Args:
             batch: As for `update`.
-            step: A step function in place of the Engine's.
+            step: A step function in place of the Engine's, or a key of the Engine's dict of steps.
 
         Returns:
             The batch's `Result`. If it is `skipped`, the gradients are None.
@@ -252,6 +259,7 @@ class Engine:
                 "`backward` does not clip, schedule, average or decide on the device. Leave those options out, or use "
                 "`update`."
             )
+        step = self._step_named(step) if isinstance(step, str) else step
         with self._rng():
             batch, number = self._take(batch)
             began, result = self.timer.start(), Result(batch.size)
@@ -280,6 +288,7 @@ class Engine:
 
     def _clip_and_step(self, work: Work, stats: StepStats) -> None:
         task = work.task
+        self._start_average()  # a later task's lazy layers get their weights only in its forward pass
         if self._strategy.reuses_gradients and (work.on_gradients or task.may_keep_gradients):
             _copy_gradients(work.parameters)
         norm = None if self._deferred else (stats.replay or stats).grad_norm
@@ -532,6 +541,13 @@ class Engine:
                 self._start_epoch()
         return self._data.take(given)
 
+    def _step_named(self, name: str) -> Step:
+        steps = self.state.config.steps
+        if not name or name not in steps:
+            known = f"Its steps are {list(steps)}." if steps.keys() - {""} else "Give it a dict of steps by optimizer."
+            raise SetupError(f"The Engine has no step named {name!r}. {known}")
+        return steps[name]
+
     def _work(
         self, task: Task, step: Step | None, batch: Batch, vote: Vote | None, on_gradients: OnGradients | None
     ) -> Work:
@@ -539,7 +555,7 @@ class Engine:
             raise SetupError("Training needs a step: a function of (model, batch) that returns the loss.")
         number, turn = self._data.take_turn()
         # Of several steps, only the first feeds the metrics, so that each sample counts once.
-        feeds_metrics = bool(self._metrics) and turn == 0 and task.name in ("", self.state.tasks[0].name)
+        feeds_metrics = bool(self._metrics) and task.name in ("", self.state.tasks[0].name) and self._data.measure()
         parameters = [p for optimizer in task.optimizers.values() for p in parameters_of(optimizer)]
         parameters = parameters or self.state.with_outsiders(self._parameters)
         self.state.loss_scale.turn_to(task.name, turn)
@@ -554,7 +570,11 @@ class Engine:
             piece = next(iter(batch.pieces))
             self._runner.materialise(function, piece, work.position(piece))
             self._find_tensors()
+        self._start_average()
         return work
+
+    def _start_average(self) -> None:
+        self._starts_average = self._starts_average and not self.state.start_average()
 
     def _finish(self, batch: Batch, result: Result, began: tuple[float, float]) -> Result:
         self._buffers.end_step(batch.count)
@@ -783,12 +803,15 @@ class Engine:
             if self._bitwise:
                 self._bitwise.close()
             self._runner.close()
+            sentinel.stop_lingering()
+        if self._own_loop and self.step:
+            warn_if_never_stepped(self.state.schedules, bool(self.epoch or self.batch), self.world.warn)
 
 
 @contextmanager
 def _own_call(world: World) -> Iterator[None]:
     """A call from the user's own loop leaves the generators as they were, and is watched for a stall."""
-    with comm.watching(world), preserved(world.device):
+    with comm.watching(world, lingers=True), preserved(world.device):
         yield
 
 

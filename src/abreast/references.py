@@ -31,6 +31,11 @@ def modules_used_by(*functions: Any) -> list[nn.Module]:
     return list(dict.fromkeys(value for value in _reached(functions) if isinstance(value, nn.Module)))
 
 
+def tensors_used_by(*functions: Any) -> list[Tensor]:
+    """The tensors that these functions refer to themselves, and not through a module."""
+    return [value for value in _reached(functions) if isinstance(value, Tensor)]
+
+
 def names_used_by(*functions: Any) -> set[str]:
     """The globals and attributes that these functions name, and the functions that they refer to."""
     found = (value for value in _reached(functions) if isinstance(value, FunctionType) and not _is_library(value))

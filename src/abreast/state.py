@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -26,6 +26,7 @@ from abreast.history import History
 from abreast.masters import in_kept_dtypes, match_masters
 from abreast.model import Model, unwrapped
 from abreast.optim.gradients import parameters_of
+from abreast.optim.ownership import check_ownership
 from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
 from abreast.optim.wrappers import is_torchs, layers_of
@@ -119,8 +120,13 @@ class TrainState:
         self.watch: Callable[[str], AbstractContextManager[None]] | None = None
         """Goes around the step and the loading of a batch, on a worker that must learn what they change."""
 
-    def attach(self, model: object, optimizer: object, scheduler: object) -> None:
-        """Takes the user's objects, and checks them against each other and the options."""
+    def attach(
+        self, model: object, optimizer: object, scheduler: object, steps: Mapping[str, Step] | None = None
+    ) -> None:
+        """Takes the user's objects, and checks them against each other and the options.
+
+        `steps` are the user's own, where those of the options only wrap them.
+        """
         self.model = Model(model)
         on_meta = any(parameter.is_meta for parameter in self.module.parameters())
         self.built_on_meta |= on_meta
@@ -132,7 +138,8 @@ class TrainState:
         self.optimizers = named_optimizers(optimizer)
         self.schedules = named_schedules(scheduler, self.optimizers)
         self.tasks = make_tasks(self.optimizers, self.config.steps, self.config.clip, self.config.every)
-        check_optimizers(self.optimizers, self.tasks, self.module, self.config.formats.stored)
+        check_ownership(self.optimizers, self.module, (steps or self.config.steps).values())
+        check_optimizers(self.optimizers, self.tasks, self.config.formats.stored)
         self._check_average()
         formats, dtypes = self.config.formats, {p.dtype for p in self.named_parameters().values()}
         self.uses_fp16 = formats.uses_fp16 or (formats.stored is None and torch.float16 in dtypes)
@@ -182,15 +189,14 @@ class TrainState:
 
     # The moving average
 
-    def averaged_tensors(self) -> dict[str, Tensor]:
-        """The parameters and buffers that `average` covers."""
+    def averaged_tensors(self, models: Sequence[str] = ()) -> dict[str, Tensor]:
+        """The parameters and buffers that `average` covers, or those of some of its `models`."""
         named, average = self.named_parameters(), self.config.average
-        if average is None or not (average.model or average.buffers):
+        if average is None or not (average.models or average.buffers):
             return named if average else {}
         layers = self.model.layers()
-        if average.model:
-            root = self._averaged_model(average.model)
-            inside = set(map(id, (*root.parameters(), *root.modules())))
+        if roots := list(map(self._averaged_model, models or average.models)):
+            inside = {id(each) for root in roots for each in (*root.parameters(), *root.modules())}
             named = {name: parameter for name, parameter in named.items() if id(parameter) in inside}
             layers = [(prefix, layer) for prefix, layer in layers if id(layer) in inside]
         for prefix, layer in layers if average.buffers else ():
@@ -199,17 +205,30 @@ class TrainState:
                     named[prefix + name] = buffer
         return named
 
-    def update_average(self, stepped: Iterable[Task], skip: Tensor | None = None) -> None:
-        """After a batch in which these tasks stepped. Where the device decides that, `skip` is its flag."""
-        if (average := self.config.average) and any(map(self._moves_average, stepped)):
-            # A subclass that warms up its decay may take only the tensors.
-            average.update(self.averaged_tensors(), *(() if skip is None else (skip,)))
+    def start_average(self) -> bool:
+        """For `EMA(from_initial=True)`, before a step. Returns whether that is done, or a lazy layer is left."""
+        assert self.config.average is not None
+        self.config.average.start(tensors := self.averaged_tensors())
+        return not any(map(is_lazy, tensors.values()))
 
-    def _moves_average(self, task: Task) -> bool:
-        if not (name := self.config.average and self.config.average.model):
-            return True
+    def update_average(self, stepped: Sequence[Task], skip: Tensor | None = None) -> None:
+        """After a batch in which these tasks stepped. Where the device decides that, `skip` is its flag."""
+        if not ((average := self.config.average) and stepped):
+            return
+        moved = [name for name in average.models if self._is_trained_by(name, stepped)]
+        if average.models and not moved:
+            return
+        tensors = self.averaged_tensors(moved)
+        if average.buffers:  # one may be gone
+            covered = tensors if moved == average.models else self.averaged_tensors()
+            average.averages = {name: each for name, each in average.averages.items() if name in covered}
+        # A subclass that warms up its decay may take only the tensors.
+        average.update(tensors, *(() if skip is None else (skip,)))
+
+    def _is_trained_by(self, name: str, tasks: Sequence[Task]) -> bool:
         inside = set(map(id, self._averaged_model(name).parameters()))
-        return any(id(each) in inside for optimizer in task.optimizers.values() for each in parameters_of(optimizer))
+        optimizers = (optimizer for task in tasks for optimizer in task.optimizers.values())
+        return any(id(each) in inside for optimizer in optimizers for each in parameters_of(optimizer))
 
     def _averaged_model(self, name: str) -> nn.Module:
         layer = self.module
@@ -224,9 +243,8 @@ class TrainState:
         return layer
 
     def _check_average(self) -> None:
-        if name := self.config.average and self.config.average.model:
-            self._averaged_model(name)
-            if self.optimizers and not any(map(self._moves_average, self.tasks)):
+        for name in self.config.average.models if self.config.average else ():
+            if not self._is_trained_by(name, self.tasks) and self.optimizers:
                 raise SetupError(
                     f"No optimizer holds a parameter of {name!r}, so its average would never move. Name a model that "
                     "is trained: the EMA keeps the averaged copy by itself."
@@ -234,8 +252,10 @@ class TrainState:
 
     def _average_options(self) -> dict[str, Any]:
         """Those that decide what the average holds, where they are not the default."""
-        average = self.config.average
-        options = {"buffers": average.buffers, "model": average.model} if average else {}
+        if (average := self.config.average) is None:
+            return {}
+        model = average.models[0] if len(average.models) == 1 else list(average.models)
+        options = {"buffers": average.buffers, "model": model, "from_initial": average.from_initial}
         return {name: value for name, value in options.items() if value}
 
     # Train and eval mode
@@ -597,7 +617,8 @@ def _can_be_averaged(buffer: Tensor) -> bool:
 
 
 def _as_call(options: Mapping[str, Any]) -> str:
-    return f"EMA(buffers={options.get('buffers', False)!r}, model={options.get('model')!r})"
+    start = ", from_initial=True" if options.get("from_initial") else ""
+    return f"EMA(buffers={options.get('buffers', False)!r}, model={options.get('model')!r}{start})"
 
 
 def _listed(kind: str, named: Mapping[str, Any]) -> str:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from abreast.errors import SetupError, check_count
@@ -115,17 +114,9 @@ def make_tasks(optimizers: dict[str, Optimizer], steps: dict[str, Step], clip: A
     return tasks or [Task("", None, {})]
 
 
-def check_optimizers(
-    optimizers: dict[str, Optimizer], tasks: list[Task], module: nn.Module, dtype: torch.dtype | None
-) -> None:
+def check_optimizers(optimizers: dict[str, Optimizer], tasks: list[Task], dtype: torch.dtype | None) -> None:
     """`dtype` is the one that the weights will be cast to."""
-    owned = set(map(id, module.parameters()))
-    for name, optimizer in optimizers.items():
-        if owned.isdisjoint(map(id, parameters_of(optimizer))):
-            raise SetupError(
-                f"The optimizer{f' {name!r}' if name else ''} holds none of the model's parameters. Build it from "
-                "this model's parameters(), after any copy of the model; pass several modules as a dict."
-            )
+    for optimizer in optimizers.values():
         for group in optimizer.param_groups if dtype is torch.float16 else ():
             if isinstance(eps := group.get("eps"), float) and eps < 2**-24:
                 raise SetupError(

@@ -1,6 +1,7 @@
 """`Engine.update` and `Engine.backward` on the user's own tensors, as from a replay buffer."""
 
 import copy
+import threading
 import warnings
 from types import SimpleNamespace
 
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.comm import sentinel
 from abreast.data import Batches, Sharded, Tokens
-from abreast.errors import DataError, SetupError
-from abreast.optim import PerEpoch
+from abreast.errors import AbreastWarning, DataError, SetupError
+from abreast.optim import OnMetric, PerEpoch
 from tests.reference import assert_same_weights, loss_of, make_data, make_loader, make_model, make_sgd, plain_loop
+from tests.support.processes import wait_for
 
 X, Y = make_data().tensors
 SIZES = [8, 7, 2, 1, 8, 5]
@@ -107,6 +110,38 @@ def actor_and_critic(use_engines):
     return nn.ModuleList([actor, critic]).state_dict()
 
 
+def soft_actor_critic(use_engine, temperature=lambda value: value.requires_grad_()):
+    """The critic learns from each batch. The actor and the temperature learn twice from every second one."""
+
+    def build():
+        nets = {"critic": make_model(), "actor": make_model(seed=1), "target": make_model(seed=2)}
+        log_alpha = temperature(torch.zeros(1, dtype=torch.float32 if use_engine else torch.float64))
+        optimizers = {name: make_sgd(nets[name]) for name in ("critic", "actor")}
+        optimizers["alpha"] = torch.optim.SGD([log_alpha], 0.1, momentum=0.9)
+        steps = {
+            "critic": lambda nets, batch: loss_of(nets["critic"], batch) * log_alpha.exp().sum(),
+            "actor": lambda nets, batch: (
+                (nets["actor"](batch[0]) - log_alpha * nets["critic"](batch[0])).square().mean()
+            ),
+            "alpha": lambda nets, batch: (log_alpha.exp() * (loss_of(nets["actor"], batch) - 0.5)).sum(),
+        }
+        engine = use_engine and abreast.Engine(nets, optimizers, steps, precision="fp64", micro_batch_size=3)
+        return nets, log_alpha, optimizers, steps, engine
+
+    nets, log_alpha, optimizers, steps, engine = build()
+    for number, batch in enumerate(list(replayed())):
+        if engine and number == 4:
+            saved = copy.deepcopy(engine.state_dict())
+            nets, log_alpha, optimizers, steps, engine = build()
+            engine.load_state_dict(saved)
+        for name in ["critic", *["actor", "alpha"] * (2 * (number % 2))]:
+            if engine:
+                engine.update(batch, name)
+            else:
+                plain_loop(nets, optimizers[name], [batch], loss=steps[name])
+    return nn.ModuleDict(nets).state_dict() | {"log_alpha": log_alpha.detach()}
+
+
 def with_dropout(saved=None):
     model = make_model(nn.Dropout(0.5))
     optimizer = make_sgd(model)
@@ -159,6 +194,7 @@ def everything(saved):
         warnings.simplefilter("always")
         found = {name: train(**options) for name, options in FORMS.items()}
         found |= {"two engines": actor_and_critic(True), "dropout": with_dropout(), "resumed": with_dropout(saved)}
+        found |= {"tensor": soft_actor_critic(True), "parameter": soft_actor_critic(True, nn.Parameter)}
         found["warnings"] = [str(each.message) for each in caught]
         found["refusals"] = refusals() if abreast.world().size > 1 else None
     return found
@@ -188,6 +224,12 @@ def test_own_batches_equal_the_plain_loop(results, count, form):
 @pytest.mark.parametrize("count", [1, 3])
 def test_two_engines_whose_steps_use_each_others_model_equal_the_plain_loop(results, count):
     assert_same_weights(results[count][-1]["two engines"], actor_and_critic(False))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("temperature", ["tensor", "parameter"])
+def test_steps_run_by_name_and_a_temperature_with_its_own_optimizer_equal_the_plain_loop(results, count, temperature):
+    assert_same_weights(results[count][-1][temperature], soft_actor_critic(False))
 
 
 @pytest.mark.parametrize("case", ["dropout", "resumed"])
@@ -276,3 +318,79 @@ def test_misuse_is_named():
         engine.update(list(engine.batches(make_loader()))[0])  # noqa: RUF015
     with pytest.raises(DataError, match="Tokens"):
         abreast.Engine(model, make_sgd(model), loss_of, micro_batch_size=Tokens(8, lengths=len)).update((X, Y))
+
+
+def test_an_optimizer_of_another_model_is_refused_beside_a_right_one():
+    model = make_model()
+    other = copy.deepcopy(model)
+    clones = [each.detach().clone().requires_grad_() for each in model.parameters()]
+    for wrong in (other.parameters(), [other[0].bias], clones, other[0].state_dict().values()):
+        optimizers = {"right": make_sgd(model), "wrong": torch.optim.SGD(list(wrong), 0.1)}
+        with pytest.raises(SetupError, match="'wrong' holds none of the model's parameters"):
+            abreast.Engine(model, optimizers, lambda _, batch: loss_of(other, batch))
+
+
+def test_the_first_step_feeds_the_metrics_once_in_any_order_and_other_names_are_refused():
+    nets = {"a": make_model(), "b": make_model()}
+    steps = {name: lambda nets, batch, name=name: with_preds(nets[name], batch) for name in nets}
+    optimizers = {name: make_sgd(net) for name, net in nets.items()}
+    engine = abreast.Engine(nets, optimizers, steps, metrics={"count": lambda preds, target: len(target)})
+    for batch in engine.batches([(X, Y)]):
+        for name in "baa":
+            engine.update(batch, name)
+    assert engine.epoch_values()["count"] == len(Y)
+    assert engine.backward((X, Y), "b").loss == pytest.approx(loss_of(nets["b"], (X, Y)).item(), abs=1e-9)
+    with pytest.raises(SetupError, match=r"no step named 'c'. Its steps are \['a', 'b'\]"):
+        engine.update((X, Y), "c")
+    with pytest.raises(SetupError, match=r"engine.update\(batch, 'a'\)"):
+        engine.update((X, Y), steps["a"])
+
+
+class ByEpoch:
+    def __init__(self, optimizer):
+        self.step, self.state_dict = lambda epoch: None, dict
+
+
+@pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
+@pytest.mark.parametrize(
+    ("schedule", "call"),
+    [
+        (lambda optimizer: PerEpoch(halving(optimizer)), "end_epoch"),
+        (ByEpoch, "end_epoch"),
+        (lambda optimizer: OnMetric(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)), "observe"),
+    ],
+)
+def test_a_scheduler_that_never_moved_is_warned_of_at_the_close(schedule, call):
+    def updated():
+        optimizer = make_sgd(model := make_model())
+        (engine := abreast.Engine(model, optimizer, loss_of, scheduler=schedule(optimizer))).update((X, Y))
+        return engine
+
+    engine = updated()
+    engine.end_epoch(), engine.observe({"val_loss": 1.0}), engine.close()
+    engine = updated()
+    with pytest.warns(AbreastWarning, match=rf"never moved.*engine.{call}\("):
+        engine.close()
+
+
+def test_updates_share_one_watching_thread_which_ends_at_the_close_or_when_they_stop(monkeypatch):
+    def watchers():
+        return [thread for thread in threading.enumerate() if thread.name == "abreast sentinel"]
+
+    def step(model, batch):
+        seen.update(watchers())
+        return loss_of(model, batch)
+
+    seen, model = set(), make_model()
+    engine = abreast.Engine(model, make_sgd(model), step)
+    monkeypatch.setattr(sentinel, "PERIOD", 0.02)
+    monkeypatch.setattr(sentinel, "LINGER", 600)
+    for _ in range(3):
+        engine.update((X, Y))
+    assert len(seen) == 1
+    monkeypatch.setattr(sentinel, "LINGER", 0)
+    wait_for(lambda: not watchers())
+    monkeypatch.setattr(sentinel, "LINGER", 600)
+    engine.update((X, Y))
+    engine.close()
+    assert len(seen) == 2 and not watchers()

@@ -97,6 +97,23 @@ def warn_of_no_epoch(schedules: Mapping[str, Any], warn: Callable[[str], object]
             )
 
 
+def warn_if_never_stepped(schedules: Mapping[str, Any], has_epochs: bool, warn: Callable[[str], object]) -> None:
+    """For a hand-written loop that has ended, and may have left out the call that steps a scheduler."""
+    for schedule in schedules.values():
+        calls, name = getattr(bare(schedule), "last_epoch", None), type(bare(schedule)).__name__
+        if isinstance(schedule, OnMetric):
+            if calls == 0:
+                warn(
+                    f"This {name} follows {schedule.metric!r}, and was never given a value, so the learning rate never "
+                    f"moved. Call engine.observe({{{schedule.metric!r}: value}}) after each validation."
+                )
+        elif not (has_epochs or follows_steps(schedule) or (isinstance(calls, int) and calls > 0)):
+            warn(
+                f"This {name} counts epochs, and no epoch has ended, so the learning rate never moved. Your own "
+                "batches have no epochs until you call engine.end_epoch()."
+            )
+
+
 def after_step(schedule: Any) -> None:
     """The schedule's optimizer has stepped."""
     inner, signature = bare(schedule), _signature(schedule)

@@ -14,6 +14,7 @@ from abreast.comm import World
 from abreast.data.pieces import Batch
 from abreast.errors import DriftError, SetupError
 from abreast.optim.gradients import as_real, is_dtensor, parameters_of, widened
+from abreast.optim.ownership import foreign_parameters
 from abreast.runtime import Runtime
 from abreast.state import TrainState
 from abreast.stats import StepStats
@@ -120,8 +121,8 @@ def _warn_of_dependence(state: TrainState, world: World) -> None:
 
 def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
     held = {id(p) for optimizer in state.optimizers.values() for p in parameters_of(optimizer)}
-    named = state.model.parameters()
-    if held - set(map(id, named.values())) and (
+    named, steps = state.model.parameters(), state.config.steps.values()
+    if any(foreign_parameters(optimizer, state.module, steps) for optimizer in state.optimizers.values()) and (
         idle := [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in held]
     ):
         world.warn(

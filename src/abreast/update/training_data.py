@@ -26,6 +26,7 @@ class _Progress:
     batch: Batch
     step: int = 0
     turns: int = 0
+    measured: bool = False
     finished: bool = False
 
 
@@ -175,6 +176,12 @@ class TrainingData:
         assert self._taken is not None
         self._taken.turns += 1
         return self._taken.step, self._taken.turns - 1
+
+    def measure(self) -> bool:
+        """Counts the taken batch as given to the metrics. Returns False if it has been before."""
+        assert self._taken is not None
+        before, self._taken.measured = self._taken.measured, True
+        return not before
 
     def finish_taken(self) -> None:
         self._finish(self._taken)
