@@ -450,3 +450,24 @@ def test_bad_input_is_refused():
     assert len(list(stream)) == 5
     with pytest.raises(SetupError, match="outside any launcher"):
         abreast.launch(verify, devices=2)
+
+
+class Chaotic(torch.optim.SGD):
+    """Multiplies any difference between two runs by up to a million in each step."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(0.1 * (1e7 * parameter.grad).sin())
+
+
+def test_amplified_rounding_is_named_and_hides_no_mistake():
+    def chaotic(model):
+        return Chaotic(model.parameters())
+
+    def late_mistake(model, batch):
+        return loss_of(model, batch) * (1 + abreast.world().rank * abreast.position().step)
+
+    verdict = verify(optimizer=chaotic)
+    assert not verdict and verdict.causes == ("rounding",) and "differs from itself" in words(verdict)
+    assert verify(optimizer=chaotic, step=late_mistake).cause == "process"

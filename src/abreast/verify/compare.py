@@ -50,6 +50,16 @@ def largest(ones: Records, others: Records, tolerance: Tolerance, steps: int | N
     return max(each.size for step in range(steps or len(ones)) for each in _of_step(ones, others, step, tolerance))
 
 
+def growth(ones: Records, others: Records, tolerance: Tolerance, steps: int) -> dict[tuple[int, str, str], float]:
+    """The largest difference by step, kind and optimizer."""
+    sizes: dict[tuple[int, str, str], float] = {}
+    for step in range(min(steps, len(ones), len(others))):
+        for each in _of_step(ones, others, step, tolerance):
+            key = step, each.kind, each.optimizer
+            sizes[key] = max(each.size, sizes.get(key, 0.0))
+    return sizes
+
+
 def _of_step(ones: Records, others: Records, step: int, tolerance: Tolerance) -> Iterator[Difference]:
     one, other, wide = ones[step], others[step], tolerance == TOLERANCES[8]
     yield Difference(math.inf if one.size != other.size else 0.0, "size", step, values=(one.size, other.size))

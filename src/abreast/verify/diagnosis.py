@@ -16,6 +16,7 @@ from abreast.verify.compare import Difference, Records, Tolerance
 from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, error_in, failure
 from abreast.verify.loading import loads_pieces
+from abreast.verify.rounding import amplified_rounding
 from abreast.verify.traces import BATCH, LOSS, Site, differs
 from abreast.verify.trial import PieceRecord, Record, Setup
 from abreast.verify.verdict import NEED_FIXED_PIECES, Cause, place_of
@@ -98,18 +99,22 @@ class Diagnosis:
             found.from_plain, found.causes = found.from_one, [Cause("sharded")]
             return found
         found.from_resumed, unresumed = check_resume(self.lab, self.real, several, self.tolerance)
-        suspected = self._from_plain(bool(found.from_one))
+        unlike_plain = self._unlike_plain(bool(found.from_one))
+        suspected = self._differences(self.plain, unlike_plain)
         if found.from_one or suspected or unresumed:
-            exact, found.causes = self._causes(bool(found.from_one), bool(suspected))
-            found.from_plain = [] if exact else suspected or found.from_one
+            of_one = self._rounding(self.lab.alone, self.real, several) if found.from_one else None
+            of_plain = self._rounding(self.lab.plain, self.quiet, unlike_plain) if suspected else None
+            exact, found.causes = self._causes(bool(found.from_one and not of_one), bool(suspected and not of_plain))
+            found.from_plain = [] if exact and not of_plain else suspected or found.from_one
+            found.causes += [rounding] if (rounding := of_one or of_plain) else []
             if unresumed and not any(cause.name in UNREPEATABLE for cause in found.causes):
                 found.causes.append(Cause("resume", detail=unresumed))
             found.remedies = self._remedies(found.causes)
         found.undecided = self.undecided
         return found
 
-    def _from_plain(self, disagree: bool) -> list[Difference]:
-        """These differences may still be noise that `quiet` did not set aside."""
+    def _unlike_plain(self, disagree: bool) -> Records:
+        """A run that differs from the plain loop, if there is one. That may be noise that `quiet` did not set aside."""
         if reason := failure(self.plain):
             self.undecided = f"The plain loop failed on an uncut batch. ({reason})"
             return []
@@ -121,7 +126,10 @@ class Diagnosis:
         if reason := next(filter(None, map(error_in, runs)), ""):
             self.undecided = f"The run failed once its randomness was set aside. ({reason})"
             return []
-        return next(filter(None, (self._differences(self.plain, run) for run in runs)), [])
+        return next((run for run in runs if self._differences(self.plain, run)), [])
+
+    def _rounding(self, run: Callable[[Setup], Records], setup: Setup, others: Records) -> Cause | None:
+        return amplified_rounding(run, setup, others, self.tolerance)
 
     def _differences(self, ones: Records, others: Records) -> list[Difference]:
         return compare.differences(ones, others, self.tolerance)
@@ -232,7 +240,7 @@ class Diagnosis:
                 causes.append(self._of_processes(together))
                 setup = setup._replace(micro_batch_size=None)
         elif not communicates and not error_in(alone) and self._differences(alone, together):
-            if not (setup.reset_attributes or setup.reset_generators):
+            if not (setup.reset_attributes or setup.reset_generators or self._rounding(self.lab.alone, same, together)):
                 causes.append(self._of_processes(together))
             setup, self.cut = same, self.lab.alone
         if self._works(setup):

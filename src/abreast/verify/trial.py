@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +44,12 @@ class Setup(NamedTuple):
     draws: str = "real"
     """"real"; "same", where every piece has one seed and every sample its own; or that with one of PATTERNS."""
     vary: str = ""
-    """Other seeds for the "samples", "collate" or "step"; or "loading twice" or "step twice" with the same."""
+    """Other seeds for the "samples", "collate" or "step"; or "loading twice" or "step twice" with the same.
+
+    "again" changes nothing, and asks for a second run.
+    """
+    nudge: int = 0
+    """If not 0, the seed of a change to the last bit of the weights and gradients in each step."""
     batchnorm: str = ""
     """"frozen" or "synced"."""
     hooks: str = ""
@@ -137,7 +142,7 @@ class Trial:
         steps = {name: partial(self._step, name) for name in self._functions}
         options = {"step": steps.get("", steps), "micro_batch_size": setup.micro_batch_size}
         self.state = state = TrainState(dataclasses.replace(parts["options"], **options))
-        state.attach(parts["model"], parts["optimizer"], parts["scheduler"])
+        state.attach(parts["model"], parts["optimizer"], parts["scheduler"], self._functions)
         self._wide = state.config.precision == "fp64"
         if not comm.shares_process(world):  # the Engine would look for these in `_step`
             used = modules_used_by(*self._functions.values())
@@ -145,6 +150,7 @@ class Trial:
 
         self.records: list[Record] = []
         self._draws = Draws(setup.draws, self._rows)
+        self._nudges = torch.Generator().manual_seed(setup.nudge)
         self._in_batch_loss = False
         self._attributes: attributes.Values | None = None
         self._shapes = {name: buffer.shape for name, buffer in state.module.named_buffers() if not is_lazy(buffer)}
@@ -177,6 +183,7 @@ class Trial:
     def recording(self, size: int, count: int) -> Iterator[Record]:
         """The context for the update on one batch."""
         self.records.append(Record(size, count))
+        self._nudge(each for each in self.state.named_parameters().values() if each.requires_grad)
         with self._draws.installed() if self.setup.draws in PATTERNS else nullcontext():
             yield self.records[-1]
 
@@ -192,6 +199,14 @@ class Trial:
         ids = set(map(id, own))
         names = {name for name, parameter in self.state.named_parameters().items() if id(parameter) in ids}
         self.records[-1].gradients[optimizer] = {k: sketch(v) for k, v in gradients().items() if k in names}
+        self._nudge(parameter.grad for parameter in own if parameter.grad is not None)
+
+    @torch.no_grad()
+    def _nudge(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.setup.nudge else ():
+            if not is_lazy(tensor) and tensor.layout is torch.strided:
+                signs = torch.randint(-1, 2, tensor.shape, generator=self._nudges, device="cpu").to(tensor.device)
+                tensor.add_(tensor * signs * torch.finfo(tensor.dtype).eps)
 
     def note_weights(self, weights: Mapping[str, Any]) -> None:
         record, model = self.records[-1], self.state.model

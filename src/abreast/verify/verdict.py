@@ -55,6 +55,10 @@ CAUSES = {
     "`backward` function that is not linear, or an optimizer that draws random numbers.",
     "process/rounds": "A gather or sync_batchnorm sees only the pieces of one round, and a batch takes several rounds. "
     "Leave micro_batch_size out, or replace the gather with abreast.BatchLoss, which sees the whole batch.",
+    "rounding": "Rounding, which training amplifies, as L-BFGS or a very high learning rate does. When the last bit of "
+    "the weights and gradients is changed, the run on one process differs from itself by {detail}. Your own loop is "
+    "as sensitive, so this shows no mistake. To check the step function beyond that, verify it with SGD and a low "
+    "rate. For the same result on any number of processes, use bitwise=True.",
     "workers": "The workers compute something else than this process does, on the same batch. Something does not "
     "reach them, such as a variable that is set inside a library, or an attribute that a `__getstate__` leaves out. "
     "Give the Trainer a function that builds the model, which then runs in each worker, or set it in a "
