@@ -50,6 +50,7 @@ from abreast.update.planning import choose_plan, join_existing
 from abreast.update.receiver import as_caller
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
+from abreast.update.watch import outside
 from abreast.update.watch.watcher import Watcher
 from abreast.update.work import OnGradients, Vote, Work
 
@@ -102,7 +103,7 @@ class Engine:
         plan, strategy = choose_plan(state.config, model)
         world = join_existing(plan, state.config)
         state.attach(model, optimizer, scheduler)
-        checks.own_loops.add(state)
+        outside.own_loops.add(state)
         with comm.watching(world):
             self._setup(state, strategy, world, preserve_rng=True)
 
@@ -134,7 +135,7 @@ class Engine:
         self._records = StepRecords()
         self._layouts: dict[str, dict[str, Any]] = {}
         self._cache: GradientCache | None = None
-        self._outside_modules: checks.OutsideModules | None = None
+        self._outside_modules: outside.OutsideModules | None = None
         self._layer_modes: checks.LayerModes | None = None
         self._bitwise = Bitwise(state, world) if state.config.bitwise else None
         self._start_from_state()
@@ -653,7 +654,7 @@ class Engine:
     def _start_training(self) -> None:
         self.state.start_training(self.world.warn)
         checks.check_before_training(self.state, self._mesh)
-        self._outside_modules = checks.OutsideModules(self.state, self.world)
+        self._outside_modules = outside.OutsideModules(self.state, self.world)
         self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
 
     def _start_epoch(self) -> None:
@@ -683,6 +684,8 @@ class Engine:
             checks.check_replicas_agree(state, self._mesh.data, self._runtime)
         if self._layer_modes:
             self._layer_modes.warn_if_ranks_differ()
+        if self._outside_modules:
+            self._outside_modules.compare_ranks()
         if not state.means.sums and self._log_names:
             self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
         for name, schedule in state.schedules.items():
@@ -794,7 +797,7 @@ class Engine:
     def close(self) -> None:
         """Ends the loader's workers and leaves an ordinary model: unsharded, uncompiled and without gradients."""
         self._data.close()
-        if self._outside_modules:
+        if self._outside_modules and not self._watcher.has_warned("outside"):
             self._outside_modules.warn_if_changed()
         try:
             self._catch_up()

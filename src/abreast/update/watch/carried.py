@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +26,8 @@ ADDING_UP = {"add_", "__iadd__", "resize_", "resize_as_"}
 TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
 
 Value = tuple[tuple[int, ...], Sample]
+Find = Callable[[], Mapping[str, Any]]
+"""Gives a step's holdings as they are now."""
 
 
 class _Reads(threading.local):
@@ -30,6 +36,8 @@ class _Reads(threading.local):
     def __init__(self) -> None:
         self.traced: dict[int, tuple[Tensor, str]] = {}
         self.values: dict[str, Value] = {}
+        self.own_loops: weakref.WeakSet[CarriedState] = weakref.WeakSet()
+        """Those of the Engines that the user has made, whose steps may store tensors for each other."""
 
     def set_class(self, kind: type[Tensor]) -> None:
         for tensor, _ in self.traced.values():
@@ -94,23 +102,78 @@ def _address(value: Any) -> int | None:
     return value.untyped_storage().data_ptr() if is_readable(value) else None
 
 
+@dataclass
+class _Writes:
+    """What the pieces of one task store. Where each overwrites the one before, a later step gets only the last's."""
+
+    find: Find
+    in_batch: dict[str, list[tuple[Value, set[int]]]] = field(default_factory=dict)
+    """What each piece of the running batch has left, and which of the sampled places it has changed."""
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    """The number of elements after each write so far."""
+    overwritten: set[str] = field(default_factory=set)
+    reshaped: set[str] = field(default_factory=set)
+    """Those to which the pieces gave different shapes, as they also do to a table that is cached for one length."""
+
+    def note(self, name: str, old: Value | None, new: Value) -> None:
+        start = old[1] if old and old[0] == new[0] else (0.0,) * len(new[1])
+        changed = {place for place, (a, b) in enumerate(zip(start, new[1], strict=False)) if abs(a - b) > 1e-5 * abs(a)}
+        self.in_batch.setdefault(name, []).append((new, changed))
+        self.sizes.setdefault(name, []).append(math.prod(new[0]))
+
+    def end_batch(self) -> None:
+        for name, writes in self.in_batch.items():
+            for (one, places), (other, later_places) in pairwise(writes):
+                if one[0] == other[0] and places & later_places:  # else each may have rows of its own
+                    self.overwritten.add(name)
+                elif one[0] != other[0] and self.sizes[name] != sorted(self.sizes[name]):  # else it may grow
+                    self.reshaped.add(name)
+        self.in_batch = {}
+
+
 class CarriedState:
-    def __init__(self) -> None:
+    def __init__(self, own_loop: bool = False) -> None:
+        self.writes: dict[Hashable, _Writes] = {}
+        """By task."""
+        self._peers = _reads.own_loops if own_loop else weakref.WeakSet()
+        self._peers.add(self)
         self.carried: list[str] = []
-        """The names that a call has read and then given another value."""
+        """The names that a call has read and then given another value, or read in place of its own piece's."""
         self.caches: dict[str, Value] = {}
         """What a call has read and left as it was. That is right only if every rank has stored the same."""
+        self._taken: dict[str, bool] = {}
+        """The last pieces' tensors that the running task has read, and for each whether it is surely no cache."""
+        self._last_pieces: dict[int, tuple[Tensor, bool]] = {}
+        """By id, since two steps may have different names for one tensor, and the same name for two."""
         self._written: set[str] = set()
         self._resized = Counter[str]()
 
     @contextmanager
-    def call(
-        self, before: Mapping[str, Any], find: Callable[[], Mapping[str, Any]], losses: list[Tensor]
-    ) -> Iterator[None]:
+    def batch(self, task: Hashable, find: Find) -> Iterator[None]:
+        """Around one task's calls on a batch."""
+        self._own = own = self.writes.setdefault(task, _Writes(find))
+        own.find, self._taken = find, {}
+        for writes in [each for peer in self._peers for each in peer.writes.values()]:
+            found = writes.find() if writes.overwritten or writes.reshaped else {}
+            for name in found.keys() & (writes.overwritten | writes.reshaped):
+                self._last_pieces[id(found[name])] = found[name], name in writes.overwritten
+        try:
+            yield
+            # A step that checks a cache fills it again when it does not fit.
+            self.carried += [n for n, sure in self._taken.items() if n not in (own.in_batch if sure else own.sizes)]
+        finally:
+            own.end_batch()
+            self._last_pieces = {}
+
+    @contextmanager
+    def call(self, before: Mapping[str, Any], find: Find, losses: list[Tensor]) -> Iterator[None]:
         """Around one call, which appends its loss to `losses`. `find` gives the holdings, which were `before`."""
         held = {name: value for name, value in before.items() if is_readable(value) and not value.is_inference()}
         versions = {name: _torch.version(tensor) for name, tensor in held.items()}
-        stored = {name: tensor for name, tensor in held.items() if name in self._written}
+        last = {name: self._last_pieces[id(each)][1] for name, each in held.items() if id(each) in self._last_pieces}
+        stored = {name: tensor for name, tensor in held.items() if name in self._written or name in last}
+        old = {name: writes[-1][0] for name, writes in self._own.in_batch.items()}
+        old |= {name: _value(tensor) for name, tensor in stored.items() if name not in old}
         # Compiled code would be compiled again for a traced tensor. There, only what the graph has saved shows a read.
         tracing = not _torch.has_compiled()
         _reads.values = read = {}
@@ -130,6 +193,15 @@ class CarriedState:
         if not tracing and losses and (replaced := [n for n in written & stored.keys() if after[n] is not stored[n]]):
             saved = saved_addresses(losses[0]) - {_address(after[name]) for name in replaced}
             read = {name: _value(stored[name]) for name in sorted(replaced) if _address(stored[name]) in saved}
+        seen = read.keys() & last.keys()
+        if not tracing and losses and last:
+            saved = saved_addresses(losses[0])
+            seen = {name for name in last if _address(held[name]) in saved}
+        self._taken |= {name: last[name] for name in seen}
+        for name in written:
+            # One that was there before any call wrote to it has unknown old values, so no place counts as changed.
+            new = _value(after[name])
+            self._own.note(name, old.get(name, new if after[name] is held.get(name) else None), new)
         self._written |= written
         for name in read.keys() & after.keys():
             (shape, values), (new_shape, new_values) = read[name], _value(after[name])
@@ -193,5 +265,5 @@ def fault(carried: list[str], caches: list[dict[str, Value]]) -> str | None:
         "gets what another piece left, and it is not merged between processes or saved. Keep state that belongs to "
         "the samples in a buffer with a row for each sample of the batch, and read and write the `position().size` "
         "rows from `position().offset`, or under Tokens those in `position().rows`. Keep other state in a buffer that "
-        "the function of an abreast.BatchLoss writes."
+        "the function of an abreast.BatchLoss writes. docs/recipes/gans.md shows both, for a GAN's fakes."
     )

@@ -16,7 +16,7 @@ from abreast.output import BatchLoss, Output, Position, here
 from abreast.tasks import Step
 from abreast.update import checks
 from abreast.update.runner import ModelRunner
-from abreast.update.watch import carried, hooks
+from abreast.update.watch import carried, hooks, outside
 from abreast.update.watch.carried import Value
 from abreast.update.watch.holdings import holdings
 from abreast.update.watch.layers import CutLayers
@@ -59,7 +59,8 @@ class Watcher:
         self._threads = comm.shares_process(runner.world)
         self._reads = runner.world.device.type != "xla"  # there, each read would cut the graph and compile it anew
         self._judges: dict[tuple[str, int], LossJudge] = {}
-        self._carried, self._counters = carried.CarriedState(), carried.Counters(runner.state.module)
+        self._carried = carried.CarriedState(own_loop=runner.state in outside.own_loops)
+        self._counters = carried.Counters(runner.state.module)
         self._draws: Draws | None = None
         config = runner.state.config
         self._cut_by_count = config.micro_batch_size in (None, "auto") and runner.mesh.data.size > 1
@@ -87,15 +88,16 @@ class Watcher:
             if position.piece not in chosen:
                 return step(model, data)
             seen.add(position.piece)
-            # A cache is filled by the first piece. On several ranks, any change is warned about when training ends.
-            second = len(seen) == 2 and self._world.size == 1 and self._reads
-            outside = checks.OutsideModules(self._state, self._world, alone_too=True) if second else None
+            # A cache is filled by the first piece, which may be this rank's only one in its batch.
+            second = len(seen) == 2 or (len(chosen) == 1 and self.left[name] == BATCHES - 1)
+            looks = second and self._reads and not self._threads
+            modules = outside.OutsideModules(self._state, self._world, alone_too=True) if looks else None
             result = self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
-            if outside and (changed := outside.changed()):
+            if modules and (changed := list(modules.changed())):
                 self._warn(
                     "outside",
                     f"The step changes {changed[0]}, which is not part of the model. The batch is cut, so that happens "
-                    "once for each piece. Pass the model as a dict of modules that includes it.",
+                    f"once for each piece. {outside.REMEDY}",
                 )
             return result
 
@@ -104,7 +106,11 @@ class Watcher:
             self._layers = CutLayers(self._state.module, self._world.device, compiles, warned)
         work.function = watched
         try:
-            with hooks.observing(trained if self._reads else {}) as report.hooks, self._pointers.batch(batch.size):
+            with (
+                hooks.observing(trained if self._reads else {}) as report.hooks,
+                self._pointers.batch(batch.size),
+                self._carried.batch((name, work.turn), lambda: self._holdings(step)),
+            ):
                 yield
         finally:
             work.function = step
@@ -117,20 +123,13 @@ class Watcher:
         self, step: Step, model: Any, data: Any, position: Position, trained: dict[str, Tensor], report: Report
     ) -> Any:
         """One call of the step."""
-        own = {"model": self._state.module}
-        everything = holdings({**own, "step": step})
-        # Threads share the step's variables, so each would see the others' writes.
-        roots = own if self._threads else {**own, "step": step}
-        before, norms, losses = holdings(own) if self._threads else everything, self._norms(trained), list[Tensor]()
-
-        def with_caches(found: dict[str, Any]) -> dict[str, Any]:
-            return found | {f"model.{path}": tensor for path, tensor in self._runner.buffers.caches().items()}
-
+        before, norms, losses = self._holdings(step), self._norms(trained), list[Tensor]()
+        everything = holdings({"model": self._state.module, "step": step}) if self._threads else before
         self._draws = self._draws or Draws(self._world.device, self._draws_matter())
         with (
             self._draws.call(everything),
             self._counters.call(position),
-            self._carried.call(with_caches(before), lambda: with_caches(holdings(roots)), losses),
+            self._carried.call(before, lambda: self._holdings(step), losses),
             self._layers.call() if self._layers else nullcontext(),
         ):
             result = step(model, data)
@@ -153,6 +152,11 @@ class Watcher:
                     terms = terms_of(losses[0], position.size, data)
                     report.losses[position.piece] = Loss(position.size, weight, given is not None, terms)
         return result
+
+    def _holdings(self, step: Step) -> dict[str, Any]:
+        # Threads share the step's variables, so each would see the others' writes.
+        found = holdings({"model": self._state.module, **({} if self._threads else {"step": step})})
+        return found | {f"model.{path}": tensor for path, tensor in self._runner.buffers.caches().items()}
 
     def _gathers(self) -> bool:
         """Whether the step has called a collective of its own, and so may have normalised over all ranks."""
@@ -242,6 +246,9 @@ class Watcher:
             if differ(([call[key]] for each in reports for call in each.weights if key in call), tolerance):
                 return key
         return None
+
+    def has_warned(self, kind: str) -> bool:
+        return (kind, "") in self._warned
 
     def _warn(self, kind: str, text: str | None, task: str = "") -> None:
         if text is not None and (kind, task) not in self._warned:
