@@ -32,17 +32,10 @@ class Echo(nn.Module):
     def forward(self, symbols):
         at = abreast.position()
         hidden = self.hidden if at.training else self.val_hidden
-        outputs, last = self.gru(self.embed(symbols), hidden[at.rows][None])
+        start = hidden[at.rows] if at.batch else torch.zeros_like(hidden[at.rows])
+        outputs, last = self.gru(self.embed(symbols), start[None])
         hidden[at.rows] = last[0].detach()
         return self.head(outputs)
-
-
-class NewStreams(abreast.callbacks.Callback):
-    def on_epoch_start(self, run):
-        run.model.hidden.zero_()
-
-    def on_validation_start(self, run):
-        run.model.val_hidden.zero_()
 
 
 def step(model, batch):
@@ -54,7 +47,7 @@ def step(model, batch):
 model = Echo()
 optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
 metrics = {"accuracy": abreast.metrics.Accuracy()}
-trainer = abreast.Trainer(model, optimizer, step, devices=["cpu", "cpu"], metrics=metrics, callbacks=[NewStreams()])
+trainer = abreast.Trainer(model, optimizer, step, devices=["cpu", "cpu"], metrics=metrics)
 accuracy = trainer.fit(windows(320), windows(160), epochs=2)[-1]["val_accuracy"]
 
 forgetful = 1 - DELAY / WINDOW * (1 - 1 / SYMBOLS)
