@@ -62,7 +62,7 @@ def place(
 
 @contextmanager
 def uncast_afterwards(modules: Sequence[nn.Module], optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """Undoes a cast by `place` with the tensors from before it, so that nothing stays rounded."""
+    """Undoes a cast by `place` with the tensors from before it, so that only what was written stays rounded."""
     states = [(optimizer, dict(optimizer.state)) for optimizer in optimizers]
     tensors = [parameter for optimizer, _ in states for parameter in parameters_of(optimizer)]
     tensors += [parameter for module in modules for parameter in module.parameters()]
@@ -75,9 +75,23 @@ def uncast_afterwards(modules: Sequence[nn.Module], optimizers: Iterable[Optimiz
             if not data.is_meta and can_assign_data(parameter, data):
                 parameter.data = data
         for live, before in buffers:
-            live.update({name: buffer for name, buffer in before.items() if buffer is not None and not buffer.is_meta})
+            for name, buffer in before.items():
+                if buffer is not None and not buffer.is_meta and (now := live.get(name)) is not None:
+                    live[name] = _uncast(now, buffer)
         for optimizer, state in states:
             optimizer.state.update(state)
+
+
+@torch.no_grad()
+def _uncast(now: Tensor, original: Tensor) -> Tensor:
+    """The buffer from before the cast, with what the step has written since."""
+    if now is original or is_lazy(original) or original.layout != torch.strided or original.is_quantized:
+        return original
+    if now.shape != original.shape:
+        return now.to(original.device, original.dtype)
+    if (value := _as_before(now, original)) is not original:
+        overwrite(original, value)
+    return original
 
 
 class BorrowedModules:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from abreast import tree
-from abreast._torch import is_persistent, own_buffers, own_modules, release_weak_references
+from abreast._torch import is_persistent, own_buffers, own_modules, own_parameters, release_weak_references
 from abreast.buffers import BuiltShapes
 from abreast.checkpoint.matching import check_same_model
 from abreast.checkpoint.shard_folder import Share
@@ -30,13 +30,24 @@ from abreast.optim.ownership import check_ownership
 from abreast.optim.schedules import bare, load_scheduler, save_scheduler
 from abreast.optim.state import Shard, load_optimizer, plain_attributes, save_optimizer
 from abreast.optim.wrappers import is_torchs, layers_of
-from abreast.placement import CPU, make_room, overwrite, place
+from abreast.placement import CPU, make_room, overwrite, place, swap_in
 from abreast.precision import LossScale
 from abreast.references import modules_used_by
 from abreast.stats import Means, TokenCount
 from abreast.tasks import Step, Task, check_optimizers, make_tasks, named_optimizers, named_schedules
 
 _REMEDY = "Resume with the same, or start a new run from the checkpoint's weights."
+
+Place = tuple[str, str]
+"""The prefix of a layer's keys, and one of its attributes."""
+
+
+class Write(NamedTuple):
+    """The value that `evaluate` or `predict` has left in a tensor of a worker's model."""
+
+    value: Tensor
+    is_parameter: bool
+    persistent: bool
 
 
 def _unsharded(full: Tensor, like: Tensor) -> Tensor:
@@ -97,6 +108,10 @@ class TrainState:
         self._built_shapes = BuiltShapes()
         self._model_state: dict[str, Any] = {}
         """What workers made of a model that this process has not built."""
+        self._writes: dict[Place, Any] = {}
+        """What their evaluations have changed in it since: a `Write`, or a layer's plain value."""
+        self.written: frozenset[Place] = frozenset()
+        """The tensors that those have changed. A model that has no weights yet must not get these from a file."""
         self.same_on_all_ranks = False
         """Whether all ranks were made from one copy, so that they need not take rank 0's state."""
         self.needed_afterwards = True
@@ -146,7 +161,8 @@ class TrainState:
         """Whether some gradients are computed in fp16, whose range is small."""
         if self._model_state:
             self._take_model_state(self._model_state)
-        self.attached, self._model_state = True, {}
+        writes, self.attached, self._model_state, self._writes = self._writes, True, {}, {}
+        self.take_writes(writes)
 
     @property
     def module(self) -> nn.Module:
@@ -327,9 +343,11 @@ class TrainState:
             "transient at goal": self.at_goal,
             "transient origin": (self.built_on_meta, self.base),
             "transient shard folder": self.shard_folder,
+            "transient written": self.written,
         }
         if model:
             saved = (self._save_model() if self.attached else self._model_state) | saved
+            saved |= {"transient writes": dict(self._writes)} if self._writes else {}
         if user:
             saved["callbacks"] = {name: callback.state_dict() for name, callback in self.stateful_callbacks().items()}
             saved["objects"] = {name: value.state_dict() for name, value in (self.config.stateful or {}).items()}
@@ -420,6 +438,23 @@ class TrainState:
             self._model_state = {key: value for key, value in saved.items() if key not in ("callbacks", "objects")}
             if average := self.config.average:  # the user holds it, and may never ask for the model
                 average.averages = dict(saved["average"])
+        if "weights" in saved:
+            self._writes = {}
+        self.take_writes(saved.get("transient writes", {}))
+
+    @torch.no_grad()
+    def take_writes(self, writes: Mapping[Place, Any]) -> None:
+        """Repeats what `evaluate` or `predict` did to a worker's model, or does so once the model is built."""
+        self.written = self.written.union(writes)
+        if not self.attached:
+            self._writes = {**self._writes, **writes}
+            return
+        layers = dict(self.model.layers()) if writes else {}
+        for (prefix, name), write in writes.items():
+            if prefix in layers and isinstance(write, Write):
+                _put(layers[prefix], name, write, next(self.module.parameters(), write.value).device)
+            elif prefix in layers:
+                vars(layers[prefix])[name] = self.layer_attributes[prefix, name] = write
 
     def load_users_state(self, saved: Mapping[str, Any]) -> None:
         """The callbacks, the `stateful` objects and the schedulers, whose loading may run any code."""
@@ -462,7 +497,7 @@ class TrainState:
         self.log_owners = {name: list(owners) for name, owners in update.get("log_owners", {}).items()}
         self.skips, self.means, self.metric_states = dict(update["skips"]), Means(update["means"]), update["metrics"]
         self.last_epoch, self.at_goal = dict(saved["last_epoch"]), saved.get("transient at goal", False)
-        self.due_row = saved.get("due row")
+        self.due_row, self.written = saved.get("due row"), saved.get("transient written", self.written)
         if "transient origin" in saved:
             (on_meta, self.base), self.shard_folder = saved["transient origin"], saved["transient shard folder"]
             self.built_on_meta |= on_meta
@@ -610,6 +645,25 @@ class TrainState:
             else:
                 continue
             raise CheckpointError(f"The checkpoint's optimizer{f' {name!r}' if name else ''} {difference}. {_REMEDY}")
+
+
+def _put(layer: nn.Module, name: str, write: Write, device: torch.device) -> None:
+    """In place where it fits, since the user may hold the tensor. A new buffer goes to `device`."""
+    old, value = (own_parameters if write.is_parameter else own_buffers)(layer).get(name), write.value
+    if old is not None and is_lazy(old):
+        old.materialize(value.shape, dtype=value.dtype)  # type: ignore[attr-defined]
+    if old is not None and not old.is_meta and (old.shape, old.dtype) == (value.shape, value.dtype):
+        overwrite(old, value)
+        return
+    device = device if old is None else old.device
+    value = value.to(CPU if device.type == "meta" else device, copy=True)
+    if old is not None and old.is_meta:
+        swap_in(old, value)
+    elif old is not None:
+        old.data = value
+    elif not write.is_parameter:
+        vars(layer).pop(name, None)
+        layer.register_buffer(name, value, write.persistent)
 
 
 def _can_be_averaged(buffer: Tensor) -> bool:

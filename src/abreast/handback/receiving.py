@@ -20,7 +20,7 @@ from abreast import _torch
 from abreast.collector import collector_paused
 from abreast.data import samplers
 from abreast.errors import AbreastWarning, SetupError
-from abreast.handback import fingerprints
+from abreast.handback import fingerprints, tensors
 from abreast.handback.changes import Absent, roots_of
 from abreast.handback.graph import HASHED, Path, attributes, contents, follow, is_abreasts, write
 from abreast.handback.packing import move, unpack
@@ -40,6 +40,11 @@ WARNINGS = {
         "The step or the loading of samples changed {}. Each rank does that for its own pieces only, so yours is not "
         "what one process would leave. Report values through `Output.logs`, `metrics=` or `predict`, or keep them in "
         "a buffer of the model. If rank 0's value will do, pass an object that holds it in `stateful=`."
+    ),
+    "unmerged": (
+        "The ranks have written different values to {}, which were not merged, so yours is not what one process would "
+        "leave. Evaluation merges only buffers, and only if its first batch writes to one. Write to the buffer in "
+        "every batch, if only its own value."
     ),
     "shards": (
         "Reading the sharded data changed {}. Each rank has its own, so yours is as it was, and another call starts "
@@ -75,6 +80,8 @@ def receive(state: TrainState, call: Call, plan: Plan, replies: Sequence[Reply])
         edits = _resolved(reply, state, roots, plan, [each.numbers for each in replies[1:]])
         if saved or edits:
             _take(state, roots, saved, edits)
+        if call.stage != "fit":
+            _take_writes(state, replies, edits)
     except Exception as error:
         raise _rescued(state, call, reply, Failure.of(0, error)) from error
     samplers.mark_started(call.data, reply.started_samplers)
@@ -161,6 +168,15 @@ def _take(state: TrainState, roots: Mapping[str, Any], saved: dict[str, Any], ed
             raise
     for finish in last:
         finish()
+
+
+def _take_writes(state: TrainState, replies: Sequence[Reply], edits: list[tuple[Any, Edit, Any]]) -> None:
+    """What `evaluate` or `predict` has changed in the model, where no `state_dict` brings it."""
+    reply, apart = replies[0], tensors.unmerged([each.digests for each in replies])
+    for prefix, name in sorted(apart & reply.saved):
+        reply.left_behind.setdefault("unmerged", []).append((f"model.{prefix}{name}", (), None, None))
+    attributes = {edit.key: value for _, edit, value in edits if edit.part == "fixed"}
+    state.take_writes(attributes | {place: write for place, write in reply.writes.items() if place not in apart})
 
 
 def _apply(target: Any, edit: Edit, value: Any, undo: Undo) -> None:

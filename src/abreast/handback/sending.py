@@ -21,7 +21,7 @@ from abreast.comm import World
 from abreast.data import samplers
 from abreast.data.transfer import to_device
 from abreast.engine import Engine
-from abreast.handback import rehearsal
+from abreast.handback import rehearsal, tensors
 from abreast.handback.changes import (
     LONG,
     WHOLE_RUN,
@@ -46,7 +46,7 @@ from abreast.optim.schedules import bare
 from abreast.placement import CPU
 from abreast.rng import generator_state
 from abreast.run import Run
-from abreast.state import TrainState
+from abreast.state import Place, TrainState, Write
 
 STATES = ("model", "optimizers", "schedulers")
 """The roots that a builder function makes anew in each process."""
@@ -78,9 +78,15 @@ class Pending(NamedTuple):
 
 @dataclass
 class Reply:
-    """What a rank answers. All but the caller's first rank fill in only `numbers` and `failure`."""
+    """What a rank answers. All but the caller's first rank fill in only `numbers`, `digests` and `failure`."""
 
     numbers: dict[str, Any] = field(default_factory=dict)
+    digests: tensors.Digests = field(default_factory=dict)
+    """Of the model's tensors, after `evaluate` or `predict`."""
+    saved: set[Place] = field(default_factory=set)
+    """Which of them are parameters or persistent buffers."""
+    writes: dict[Place, Write] = field(default_factory=dict)
+    """Those that the call has changed."""
     failure: Failure | None = None
     """Raised by `on_fit_end` or `teardown`, and raised in the caller once it has the result."""
     weights: dict[str, Any] | None = None
@@ -117,12 +123,15 @@ class Sender:
         self._in_place = plan.workers == "threads"
         self._roots, self._reply = roots_of(state, data_of(call), call.fn), Reply()
         self._tracker: Tracker | None = None
+        self._writes: tensors.TensorWrites | None = None
         self.trained = False
         if not self._in_place:
             samplers.mark_started(call.data, notes, state.epoch if attempt() else None)
             call.ending = self._ending
         if plan.answers_caller(world.local_rank, world.local_size):
             self._tracker = Tracker(state, self._roots, shared=self._in_place)
+            if call.stage != "fit" and (builds or not self._in_place):
+                self._writes = tensors.TensorWrites(state)
             if call.stage == "fit" and not self._in_place:
                 rehearsal.rehearse(state, self._tracker.graph)
                 call.after_first_step = lambda: rehearsal.check_sendable(state)
@@ -152,6 +161,8 @@ class Sender:
             with suppress(Exception):
                 failures = list(filter(None, self._world.all_gather_object(reply.failure)))
                 reply.failure = reply.failure or next(iter(failures), None)
+        if self._call.stage != "fit":
+            reply.digests = tensors.digests(state.model)
         if self._tracker is None:
             walk_model(graph := Graph(self._roots, state.module, hashes=False))
             reply.numbers = numbers_in(graph)
@@ -163,6 +174,9 @@ class Sender:
             self._leave("unsendable", f"The attributes of your objects ({type(error).__name__}: {error})")
         if self._call.stage == "fit":
             self._add_state()
+        else:
+            reply.saved = tensors.saved_places(state.model)
+            reply.writes = self._writes.find(reply.digests) if self._writes else {}
         reply.started_samplers, reply.next_hook = samplers.started_in(self._call.data), RemovableHandle.next_id
         return reply
 

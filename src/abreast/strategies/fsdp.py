@@ -184,7 +184,9 @@ class FSDP(Strategy):
             for text in pretrained.warnings():
                 warn(text)
             loaded |= pretrained.found.keys()
-            yield from pretrained.values()
+            layers = dict(state.model.layers())
+            written = {id(getattr(layers.get(prefix), name, None)) for prefix, name in state.written}
+            yield from ((tensor, value) for tensor, value in pretrained.values() if id(tensor) not in written)
         doubt = adapters.untrained(state.module, lambda each: each.is_meta and each not in loaded)
         if doubt and self._init is None:
             warn(doubt)
