@@ -141,6 +141,11 @@ class Needy(Own):
         self.set(0.1 * epoch / batches)
 
 
+class Vague(Own):
+    def step(self, interval):
+        self.set(0.1 / (1 + interval))
+
+
 @pytest.mark.parametrize(
     ("make", "text"),
     [
@@ -148,6 +153,7 @@ class Needy(Own):
         (lambda optimizer: OnMetric(ByEpoch(optimizer)), "takes no metric"),
         (lambda optimizer: PerEpoch(ByBoth(optimizer)), "needs a metric"),
         (Needy, "needs `batches`"),
+        (Vague, "whether `interval` is the epoch or the step"),
     ],
 )
 def test_a_scheduler_that_would_not_get_what_it_needs_is_refused(make, text):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 COUNTS = "_abreast_counts"
 """The scheduler's attribute. It belongs to the scheduler as torch's `last_epoch` does, and goes wherever that goes."""
-_METRIC = re.compile("metric|loss|score|acc|val|error|monitor")
-_COUNT = re.compile("epoch|step|iter|update|^(it|t)$")
+_METRIC = re.compile("metric|loss|score|error|monitor|(?<![a-z])(val|acc(?!um))")
+_STEP = re.compile("step|iter|update|^(it|t)$")
+_COUNT = re.compile(f"epoch|{_STEP.pattern}")
 
 
 class Counts(NamedTuple):
@@ -42,6 +43,11 @@ class StepSignature(NamedTuple):
     @property
     def takes_epoch(self) -> bool:
         return self.counter is not None and "epoch" in self.counter.lower()
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the counter's name says neither the epoch nor the step, or both."""
+        return self.counter is not None and self.takes_epoch == bool(_STEP.search(self.counter.lower()))
 
 
 def signature_of(scheduler: Any, with_metric: bool = False) -> StepSignature:

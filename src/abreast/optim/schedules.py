@@ -71,6 +71,11 @@ def check_schedule(schedule: Any) -> None:
     on_plateau = any(isinstance(part, ReduceLROnPlateau) for part in (_parts(inner) if signature.counter else [inner]))
     if not follows_metric and (signature.metric in signature.required or on_plateau):
         raise SetupError(f'{name} needs a metric. Pass abreast.optim.OnMetric(scheduler, "val_loss").')
+    if schedule is inner and signature.is_ambiguous and not hasattr(inner, "step_update"):
+        raise SetupError(
+            f"{takes} does not say whether `{signature.counter}` is the epoch or the step. For the epoch, pass "
+            "abreast.optim.PerEpoch(scheduler). For the number of optimizer steps, name the parameter `step`."
+        )
     if isinstance(schedule, PerEpoch) and signature.counter and not getattr(inner, "t_in_epochs", True):
         raise SetupError(
             f"This {name} has t_in_epochs=False, so it counts steps and would not move in PerEpoch. Pass it without "
