@@ -196,3 +196,9 @@ def test_the_progress_display_shows_steps_and_no_epoch_or_samples(capsys):
     trainer_for(progress=True).fit(steps=2)
     row = capsys.readouterr().err.splitlines()[1]
     assert row.startswith("step 2  loss") and "steps/s" in row and "samples" not in row
+
+
+def test_a_step_that_needs_a_batch_is_told_that_the_data_is_missing(capsys):
+    with pytest.raises(TypeError, match="NoneType") as caught:
+        trainer_for(lambda model, batch: residual(model, batch[0])).fit(steps=2)
+    assert "`fit` gets no data" in "".join(getattr(caught.value, "__notes__", ())) + capsys.readouterr().err

@@ -394,3 +394,11 @@ def test_updates_share_one_watching_thread_which_ends_at_the_close_or_when_they_
     engine.update((X, Y))
     engine.close()
     assert len(seen) == 2 and not watchers()
+
+
+@pytest.mark.parametrize("batch", [list(zip(X, Y, strict=True)), {"x": X, "beta": 0.4}], ids=["samples", "number"])
+def test_a_batch_that_cannot_be_cut_gets_advice_for_own_batches(batch):
+    model = make_model()
+    with pytest.raises(DataError, match=r"default_collate.*partial") as caught:
+        abreast.Engine(model, make_sgd(model), loss_of, micro_batch_size=2).update(batch)
+    assert "DataLoader" not in str(caught.value)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from abreast import tree
 from abreast.comm import World
 from abreast.data.checks import is_factory
+from abreast.data.collated import ADVICE
 from abreast.data.feed import Feed
 from abreast.data.pieces import Batch
 from abreast.data.tokens import NEEDS_SAMPLES, Tokens
@@ -28,6 +29,11 @@ Leaves = dict[str, Any]
 """A batch's tensors, arrays and plain values, by their path in it."""
 ROUNDING = 64
 """By how many units in the last place two ranks' floats may differ."""
+OWN_ADVICE = (
+    "Give each part one row for each sample. Join a list of samples with torch.utils.data.default_collate, and a tuple "
+    "of rows with torch.stack or torch.cat. Pass a number through the step, as with functools.partial. For parts of "
+    "different lengths, pass abreast.data.Batches(batch, size=..., cut=...)."
+)
 
 
 class OwnBatches:
@@ -73,7 +79,11 @@ class OwnBatches:
         return self._first_of(feed)
 
     def _first_of(self, feed: Feed) -> Batch:
-        return next(feed.batches(0, micro_batch_size=lambda: self._runner.state.micro_batch_size))
+        try:
+            return next(feed.batches(0, micro_batch_size=lambda: self._runner.state.micro_batch_size))
+        except DataError as error:
+            error.args = (str(error).replace(ADVICE, OWN_ADVICE),)  # there is no loader here to change
+            raise
 
 
 def refuse_shards_if_bitwise(feed: Feed, runner: ModelRunner) -> None:

@@ -18,6 +18,7 @@ from abreast.data.pieces import Batch, Piece
 from abreast.data.transfer import cast_batch
 from abreast.data.wrappers import Data
 from abreast.errors import DataError, SetupError
+from abreast.launcher.failures import add_note
 from abreast.masters import give_master, without_masters
 from abreast.optim import fused
 from abreast.optim.gradients import parameters_of
@@ -41,6 +42,7 @@ from abreast.update.work import Work
 NOTHING: AbstractContextManager[Any] = nullcontext()
 # The CPU and MPS raise a plain RuntimeError. The last is MPS's refusal of one tensor that is too large.
 OUT_OF_MEMORY = ("can't allocate memory", "MPS backend out of memory", "Invalid buffer size")
+NO_BATCH = "The step's batch is None, as it is when `fit` gets no data. If it needs one, call fit(loader, ...)."
 
 
 class ModelRunner:
@@ -166,7 +168,12 @@ class ModelRunner:
         self.timer.add("data", began)
         if self.undo.unconfirmed:
             self.undo.confirm()
-        output = self.forward(work.function, data, work.position(piece), (TRAINING, work.step, work.turn))
+        try:
+            output = self.forward(work.function, data, work.position(piece), (TRAINING, work.step, work.turn))
+        except (TypeError, AttributeError) as error:
+            if data is None and "NoneType" in str(error):
+                add_note(error, NO_BATCH)
+            raise
         if self.undo.unconfirmed:
             self.undo.confirm()
         return as_output(output)
