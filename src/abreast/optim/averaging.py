@@ -142,7 +142,7 @@ class EMA:
 def _model_names(model: object) -> list[str]:
     if model is None:
         return []
-    names = list(model) if isinstance(model, (list, tuple)) and model else [model]
+    names: list[Any] = list(model) if isinstance(model, (list, tuple)) and model else [model]
     for name in names:
         if not (isinstance(name, str) and name):
             given = repr(name) if isinstance(name, (str, list, tuple)) and not name else f"a {type(name).__name__}"
