@@ -65,6 +65,28 @@ def test_odd_values_become_text_that_is_the_same_in_every_process():
     assert found == [text for _, text in cases] and len(cut) == 2003
 
 
+def test_a_plain_class_or_object_gives_its_public_attributes():
+    class Base:
+        lr, seed, _cache = 1.0, 7, None
+
+    class Settings(Base):
+        lr, optimizer, loss = 0.1, torch.optim.Adam, torch.nn.functional.cross_entropy
+
+        class Data:
+            batch = 8
+
+        def describe(self): ...
+
+        @property
+        def slow(self): ...
+
+    expected = {"lr": 0.1, "seed": 7, "optimizer": "Adam", "loss": "cross_entropy", "Data.batch": 8}
+    settings = Settings()
+    settings.seed = 3
+    assert logged(Settings) == expected
+    assert logged(settings) == {**expected, "seed": 3}
+
+
 def test_with_no_logger_it_warns():
     with pytest.warns(AbreastWarning, match="does nothing without a logger"):
         fit(make_model(), steps=1, callbacks=[Hyperparameters({"lr": 1})])

@@ -32,8 +32,9 @@ class Hyperparameters(Callback):
     other value, such as a list or a path, becomes text, and text is cut after 2,000 characters.
 
     Args:
-        values: A mapping, an `argparse.Namespace`, a dataclass or a named tuple, which may hold more of these. It is
-            read at once. It may have 1,000 values in all, nested 16 deep, with full names of 200 characters.
+        values: A mapping, an `argparse.Namespace`, a dataclass or a named tuple, which may hold more of these. Or a
+            class or object with the settings as its public attributes. It is read at once. It may have 1,000 values
+            in all, nested 16 deep, with full names of 200 characters.
 
     Example:
         trainer = abreast.Trainer(model, optimizer, step, run_dir="runs/a", callbacks=[Hyperparameters(arguments)])
@@ -42,10 +43,10 @@ class Hyperparameters(Callback):
     lightweight = True
 
     def __init__(self, values: object) -> None:
-        if (fields := _fields(values)) is None:
+        if (fields := _fields(values)) is None and not (fields := _attributes(values)):
             raise TypeError(
-                "Hyperparameters takes a mapping, an argparse.Namespace or an instance of a dataclass, not a "
-                f"{type(values).__name__}. For another object, pass vars(it)."
+                "Hyperparameters takes a mapping, an instance of a dataclass, or a class or object with the settings "
+                f"as its public attributes, not a {type(values).__name__}."
             )
         self._values: dict[str, Plain] = {}
         self._add(fields, "", 1)
@@ -82,6 +83,22 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):  # `asdict` would copy every tensor
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The settings in a plain class or object. Methods are left out, and a class that is defined inside is a group."""
+    is_class = isinstance(value, type)
+    if dataclasses.is_dataclass(value) or not hasattr(value, "__dict__") or (callable(value) and not is_class):
+        return {}
+    found: dict[str, Any] = {}
+    for kind in reversed((value if is_class else type(value)).__mro__):
+        for name, each in vars(kind).items():
+            is_inside = getattr(each, "__qualname__", None) == f"{kind.__qualname__}.{name}"
+            if is_inside and isinstance(each, type):
+                found[name] = _attributes(each) or each
+            elif not is_inside and (inspect.isfunction(each) or not hasattr(type(each), "__get__")):
+                found[name] = each
+    return {name: each for name, each in (found | ({} if is_class else vars(value))).items() if name[:1] != "_"}
 
 
 def _plain(value: Any) -> Plain:
