@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 from abreast.data import Batches
 from abreast.data.concatenate import join, to_host
 from abreast.data.transfer import copy_batch, to_device
-from abreast.errors import DataError
+from abreast.errors import AbreastWarning, DataError
 from abreast.tree import children, tensors
+from abreast.update.outputs import Part, joined
 from tests.data.support import open_feed, pieces_of
 
 Pair = namedtuple("Pair", "x y")
@@ -187,6 +188,31 @@ def test_pieces_padded_to_different_lengths_become_a_list_of_samples():
 def test_one_value_for_each_piece_is_joined_only_if_pieces_are_single_samples():
     numbers, names = join([(torch.tensor(1), "a"), (torch.tensor(2), "b")], [1, 1])
     assert (numbers.tolist(), names) == ([1, 2], ["a", "b"])
-    for parts in ([torch.tensor(1.0)] * 2, [torch.zeros(9, 3)] * 2, [{"a": rows(range(3))}, {"b": rows(range(3))}]):
+    for parts in ([torch.tensor(1.0)] * 2, [{"a": rows(range(3))}, {"b": rows(range(3))}]):
         with pytest.raises(DataError, match="one item per sample"):
             join(parts, [3, 3])
+
+
+@pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
+def test_a_second_axis_as_long_as_a_piece_is_time_major_only_if_it_follows_the_size():
+    def batch(shapes, sizes, known):
+        parts = [Part(0, k, sizes[k], torch.zeros(shape)) for k, shape in enumerate(shapes)]
+        return joined(parts, "Output.preds has", known).shape
+
+    classes, time_major = {}, {}
+    assert batch([(9, 3)], [3], None) == (9, 3)
+    assert batch([(12, 3), (9, 3)], [4, 3], classes) == (21, 3)
+    assert batch([(9, 3), (9, 3)], [3, 3], classes) == (18, 3)
+    with pytest.warns(AbreastWarning, match="Output.preds has .* If the tensor is time-major"):
+        assert batch([(9, 3), (9, 3)], [3, 3], time_major) == (18, 3)
+    for shapes, sizes, known in [([(9, 2), (9, 2)], [2, 2], time_major), ([(9, 3), (9, 2)], [3, 2], None)]:
+        with pytest.raises(DataError, match=r"Output\.preds has shape \(9, .\) for . samples"):
+            batch(shapes, sizes, known)
+
+
+@pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
+def test_a_list_that_could_hold_samples_or_fields_is_announced_where_that_matters():
+    layers = [torch.zeros(2, 5), torch.ones(2, 5)]
+    with pytest.warns(AbreastWarning, match="return a tuple or a dict"):
+        assert len(join([layers, layers], [2, 2])) == 4
+    assert len(join([layers], [2])) == len(join([tuple(layers)] * 2, [2, 2])) == 2

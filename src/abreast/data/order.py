@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from abreast.data.pieces import Place, Rows
 from abreast.errors import DataError
+
+T = TypeVar("T")
 
 
 class UnknownOrderError(DataError):
@@ -59,12 +61,12 @@ class Order:
         index = np.concatenate([np.arange(*spans[k]) for k in sorted(range(len(keys)), key=keys.__getitem__)])
         return [joined[k] for k in index] if isinstance(joined, list) else joined[index]
 
-    def holds_samples(self, found: bool | None, name: str) -> bool:
-        """Whether a list's items are samples. If these pieces have not `found` out, earlier batches may have."""
+    def recall(self, question: str, found: T | None) -> T | None:
+        """The answer to a question about a result's layout. If these pieces have not `found` it, earlier ones may."""
         known = {} if self._known is None else self._known
         if found is not None:
-            known[f"{name} holds samples"] = found
-        return known.get(f"{name} holds samples", True)
+            known[question] = found
+        return known.get(question)
 
     def _splits(self, counts: list[int], name: str) -> dict[int, list[int]]:
         """For each sorted piece, how many of its rows each sample has. One layout must explain all pieces."""

@@ -34,7 +34,7 @@ def joined(parts: Sequence[Part], subject: str, known: dict[str, Any] | None = N
     if not parts:
         return None
     order = Order([(part.batch, part.place) for part in parts], subject, known)
-    return join([part.value for part in parts], [part.size for part in parts], order)
+    return join([part.value for part in parts], [part.size for part in parts], order, subject)
 
 
 def keep_predictions(kept: dict[int, Part], output: Output, place: Place, size: int) -> None:
