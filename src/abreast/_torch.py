@@ -46,7 +46,10 @@ NAMES: dict[str, dict[str, list[str]]] = {
             "Optimizer._patch_step_function",  # unpickling
         ],
         "torch.utils._python_dispatch": ["TorchDispatchMode"],  # replacing random numbers in `verify`
-        "torch.utils.data.dataloader": ["_MultiProcessingDataLoaderIter._shutdown_workers"],
+        "torch.utils.data.dataloader": [
+            "_MultiProcessingDataLoaderIter._shutdown_workers",
+            *("DataLoader._get_iterator", "_MultiProcessingDataLoaderIter._reset"),  # a loader that a thread reads
+        ],
         "torch.distributed": [
             "distributed_c10d._get_default_store",  # joining the user's process group
             "distributed_c10d._world.pg_map",  # the user's groups, to see whether their calls make progress
@@ -321,6 +324,40 @@ def load_layers(module: nn.Module, weights: Mapping[str, Any], versions: Mapping
 def shut_down_workers(iterator: Any) -> None:
     """Ends a DataLoader's workers now. Otherwise they live as long as any traceback that refers to the iterator."""
     iterator._shutdown_workers()
+
+
+@contextlib.contextmanager
+def starting_with(loader: Any, start: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Inside, a pass over this DataLoader is `start(begin)`, where `begin()` gives the loader's own iterator.
+
+    A subclass calls `super().__iter__()`, and no public name lies between that and the iterator.
+    """
+    own = vars(loader)
+    persists = bool(loader.persistent_workers and loader.num_workers)
+    kept = own.get("_iterator") if persists else None
+
+    def begin() -> Any:
+        nonlocal kept
+        if persists and kept is not None:
+            kept._reset(loader)
+            return kept
+        hook = own.pop("_get_iterator", None)  # spawned workers may be sent the loader
+        try:
+            made = loader._get_iterator()
+        finally:
+            own.update({"_get_iterator": hook} if hook else {})
+        kept = made if persists else None
+        return made
+
+    if "_get_iterator" in own:  # an outer pass has it already
+        yield
+        return
+    own.update({"_get_iterator": functools.partial(start, begin)}, **({"_iterator": None} if persists else {}))
+    try:
+        yield
+    finally:
+        own.pop("_get_iterator", None)
+        own.update({"_iterator": kept} if persists else {})
 
 
 def loader_workers(iterator: Any) -> list[Any]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, SubsetRandomSampler, TensorDataset, random_split
 
-from abreast.data import Batches, Sharded
+from abreast.data import Batches, Sharded, Zip
 from abreast.data.feed import check_data, check_same_data
 from abreast.errors import DataError
 from tests.data.support import Counting, ids_of, on_threads, open_feed
@@ -16,6 +16,7 @@ DATASET = TensorDataset(torch.arange(40))
         (None, "not a NoneType"),
         ("train.csv", "not a str"),
         ({"train": [1]}, "not a dict"),
+        ({}, "an empty dict"),
         (lambda: [], "not a function"),
         (Sharded(3), "not a int"),
         (torch.zeros(4, 2), "TensorDataset"),
@@ -36,6 +37,11 @@ def test_an_empty_stream_and_an_empty_batch_are_errors():
     for workers in (0, 1):
         with pytest.raises(DataError, match="Batch 1 has no samples"):
             ids_of(DataLoader(range(3), batch_sampler=[[0], [], [1]], num_workers=workers))
+
+
+def test_zip_wants_its_loaders_in_one_container():
+    with pytest.raises(TypeError, match="in one list or dict"):
+        Zip(DataLoader(DATASET), DataLoader(DATASET))
 
 
 def test_batches_wants_functions():

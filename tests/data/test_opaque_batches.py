@@ -13,6 +13,7 @@ from abreast.data import Batches, Sharded, Zip
 from abreast.data.transfer import cast_batch
 from abreast.errors import AbreastWarning, DataError
 from tests.data.support import CPU, pieces_of
+from tests.data.test_background import in_thread
 from tests.data.test_zip import trained
 from tests.reference import assert_same_weights, make_data, make_loader, make_model, make_sgd, plain_loop
 
@@ -63,6 +64,54 @@ def test_with_a_weight_its_loss_metrics_and_predictions_are_exact():
         abreast.Trainer(model, None, step, progress=False).evaluate(objects())
 
 
+@pytest.mark.filterwarnings("ignore:These batches cannot be cut", "error:The data is declared Sharded")
+def test_a_batch_that_cannot_be_cut_is_evaluated_whole():
+    def weighted(model, batch):
+        x, y = (batch["x"], batch["y"]) if isinstance(batch, dict) else (batch.x, batch.y)
+        return abreast.Output(F.cross_entropy(model(x), y), model(x), weight=len(y))
+
+    def run():
+        counted = [{"x": x, "y": y, "scale": 1.0} for x, y in make_loader(19)]
+        declared = Batches(objects(), size=lambda batch: len(batch.y))
+        trainer = abreast.Trainer(make_model(), None, weighted, micro_batch_size=4, progress=False)
+        found = []
+        for data in ([SimpleNamespace(x=X, y=Y)], objects(), counted, declared):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                found.append((trainer.evaluate(data)["loss"], trainer.predict(data), [str(w.message) for w in caught]))
+        shards = Sharded(lambda world: objects()[world.rank :: world.size])
+        return found, trainer.evaluate(shards)["loss"]
+
+    expected = make_model()(X).detach()
+    for found, sharded in (run(), abreast.launch(run, devices=2)[0]):
+        for loss, preds, _ in found:
+            assert [loss, sharded] == pytest.approx([F.cross_entropy(expected, Y).item()] * 2, abs=1e-12)
+            torch.testing.assert_close(preds, expected, rtol=0, atol=1e-12)
+        assert found[0][2] == [] and "evaluated whole on one process" in found[1][2][0]
+
+
+def test_memory_that_runs_out_for_a_whole_batch_is_an_error():
+    def too_large(model, batch):
+        raise torch.OutOfMemoryError("out of memory")
+
+    trainer = abreast.Trainer(make_model(), None, too_large, micro_batch_size="auto", progress=False)
+    with pytest.raises(torch.OutOfMemoryError, match="cannot be cut"):
+        trainer.evaluate([{"x": X, "scale": 1.0}])
+
+
+def test_a_subclass_that_skips_dataloaders_constructor_is_an_iterable():
+    class Bare(DataLoader):
+        def __init__(self): ...
+
+        def __iter__(self):
+            return iter(objects())
+
+        def __len__(self):
+            return 3
+
+    assert_same_weights(trained(Bare(), step)[0], reference(objects()))
+
+
 def gather(seeds, factor=1):
     return SimpleNamespace(x=X[seeds] * factor, y=Y[seeds])
 
@@ -101,9 +150,30 @@ class Skipping(DataLoader):
         return (gather(seeds) for seeds in super().__iter__() if 0 not in seeds)
 
 
+class Centring(DataLoader):
+    def __iter__(self):
+        return (SimpleNamespace(x=X[seeds] - X[seeds].mean(0), y=Y[seeds]) for seeds in super().__iter__())
+
+
+class Sorting(DataLoader):
+    def __iter__(self):
+        return (gather(seeds.flip(0)) for seeds in super().__iter__())
+
+
+class Prefetching(DataLoader):
+    def __iter__(self):
+        return map(gather, in_thread(super().__iter__()))
+
+
+class OwnPrefetching(DataLoader):
+    def __iter__(self):
+        return map(gather, in_thread(self.batch_sampler))
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_subclasses_with_their_own_iterator_equal_the_plain_loop(devices):
-    cut, whole = [(Mapping, 0), (Wrapping, 0), (OwnLoading, 0), (Mapping, 1)], [Numbering, CountingPasses, Skipping]
+    cut = [(Mapping, 0), (Wrapping, 0), (OwnLoading, 0), (Sorting, 0), (Mapping, 1)]
+    whole = [Numbering, CountingPasses, Skipping, Centring, Prefetching, OwnPrefetching]
     cases = [*cut, *((kind, 0) for kind in whole)]
 
     def train_all():
@@ -160,6 +230,21 @@ def test_a_subclass_that_draws_for_each_piece_is_warned_of():
         pieces_of(Noisy(range(8), 4), 2)
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_random_mixing_is_told_from_random_augmentation(mixes):
+    class Augmenting(DataLoader):
+        def __iter__(self):
+            for seeds in super().__iter__():
+                other = X[seeds][torch.randperm(len(seeds))] if mixes else torch.randn(len(seeds), 5)
+                yield SimpleNamespace(x=X[seeds] + torch.rand(()) * other)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (pieces,) = pieces_of(Augmenting(range(8), 8), micro=4)
+    assert len(pieces) == (1 if mixes else 2)
+    assert ["mixes the samples" in str(each.message) for each in caught] == [True] * mixes
+
+
 class Nested:
     """As DETR's NestedTensor."""
 
@@ -197,7 +282,7 @@ def test_batch_objects_are_cast_like_tensors():
 @pytest.mark.backend
 def test_torch_geometrics_loaders_equal_the_plain_loop_on_two_processes():
     from torch_geometric.data import Data
-    from torch_geometric.loader import LinkLoader, NodeLoader, RandomNodeLoader
+    from torch_geometric.loader import LinkLoader, NodeLoader, PrefetchLoader, RandomNodeLoader
     from torch_geometric.nn import SAGEConv
     from torch_geometric.sampler import BaseSampler, SamplerOutput
 
@@ -233,7 +318,8 @@ def test_torch_geometrics_loaders_equal_the_plain_loop_on_two_processes():
     def loaders(dtype):
         graph, sampler = Data(X.float().to(dtype), edges, y=Y), AllNeighbours()
         nodes = [NodeLoader(graph, sampler, batch_size=8, filter_per_worker=each) for each in (True, False)]
-        return [*nodes, LinkLoader(graph, sampler, batch_size=16, filter_per_worker=False, num_workers=1)]
+        links = LinkLoader(graph, sampler, batch_size=16, filter_per_worker=False, num_workers=1)
+        return [nodes[0], PrefetchLoader(nodes[1], "cpu"), links]
 
     def train_all():
         models = [make() for _ in range(3)]

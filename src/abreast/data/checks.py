@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -35,6 +35,8 @@ def check_data(data: Any, epochs: int | None = None, *, training: bool = True) -
     if isinstance(zipped := as_zip(data) if training and not sharded else data, Zip):
         _check_zip(zipped, sharded, training)
         return
+    if isinstance(data, Mapping) and not data:
+        raise DataError(f"The data is an empty {kind}. Pass a loader{'' if training else ', or a dict of loaders'}.")
     if isinstance(data, Mapping) or holds_loaders(data):
         raise DataError(f"The data must be a DataLoader or an iterable of batches, not {_several(data, training)}")
     if isinstance(data, (Tensor, np.ndarray)):
@@ -113,14 +115,19 @@ def one_shot_error(data: Any) -> DataError:
 
 def empty_error(data: Any) -> DataError:
     hint = "Check the dataset, and any filter or split."
-    if isinstance(data, DataLoader) and data.drop_last:
+    if is_loader(data) and data.drop_last:
         hint = f"With drop_last=True it needs at least batch_size={data.batch_size} samples."
     return DataError(f"The data is empty: the {type(data).__name__} yields no batches. {hint}")
 
 
+def is_loader(data: Any) -> TypeGuard[DataLoader[Any]]:
+    """A subclass that skips DataLoader's `__init__` has none of its options, and is just an iterable."""
+    return isinstance(data, DataLoader) and {"dataset", "batch_sampler", "persistent_workers"} <= vars(data).keys()
+
+
 def is_open_loader(data: Any) -> bool:
     """Whether `data` is a DataLoader with the standard iterator, so that its options fully describe its loading."""
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterDataPipe):
+    if not is_loader(data) or isinstance(data.dataset, IterDataPipe):
         return False
     return all(
         method is getattr(DataLoader, name) or method.__module__ in (_TORCHDATA, *FINISHING)

@@ -25,11 +25,19 @@ Cut = Callable[[int, int], Any]
 _SHARED_TYPES = (str, bytes, type(None))  # the same for every sample, so each piece may have them
 ADVICE = (
     "Say how with abreast.data.Batches(data, size=lambda batch: ..., cut=lambda batch, start, stop: ...), "
-    "or use a DataLoader with a batch_size, whose batches are cut before they are collated."
+    "or pass a DataLoader with a batch_size and no wrapper around it, whose batches are cut before they are collated."
+)
+_OR_WHOLE = (
+    "To run each batch whole on one process, use one device and no micro_batch_size, or pass "
+    "abreast.data.Batches(data, size=lambda batch: 1)."
 )
 
 
-class UncountableError(DataError):
+class UncuttableError(DataError):
+    """It is not known how to cut a batch."""
+
+
+class UncountableError(UncuttableError):
     """It cannot be told how many samples a batch has."""
 
 
@@ -48,7 +56,10 @@ class Cutter:
         if size is None:
             sizes = self._sizes(batch, ())
             if sizes is None or len(sizes) != 1:
-                raise UncountableError(f"Cannot tell how many samples are in this batch: {_describe(batch)}. {ADVICE}")
+                raise UncountableError(
+                    f"Cannot tell how many samples are in this batch, so it cannot be cut: {_describe(batch)}. "
+                    f"{ADVICE} {_OR_WHOLE}"
+                )
             (size,) = sizes
             self._record_lists(batch, (), size)
         return size, partial(self._cut, batch, batch, (), size)
@@ -192,7 +203,7 @@ def _declared_size(declared: Batches, batch: Any) -> int:
 
 def _declared_cut(declared: Batches, batch: Any, start: int, stop: int) -> Any:
     if declared.cut is None:
-        raise DataError(
+        raise UncuttableError(
             "A batch must be cut for several processes or for micro_batch_size, but Batches was given no cut. "
             "Add cut=lambda batch, start, stop: ..., which returns a batch of just those samples."
         )
@@ -230,7 +241,7 @@ def _is_scalar(item: Any) -> bool:
 
 
 def _uncuttable(batch: Any, why: str) -> DataError:
-    return DataError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {ADVICE}")
+    return UncuttableError(f"Cannot cut this batch into pieces, since {why}: {_describe(batch)}. {ADVICE} {_OR_WHOLE}")
 
 
 def _describe(node: Any, depth: int = 0) -> str:

@@ -11,13 +11,14 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from abreast.comm import World, current, shares_process, taking_turns
 from abreast.data import checks
-from abreast.data.checks import WHOLE_LOADERS, check_data, stream_in
+from abreast.data.checks import WHOLE_LOADERS, check_data, is_loader, stream_in
 from abreast.data.collated import Cut, Cutter, measure_declared
 from abreast.data.fingerprint import (
     IF_SHARDED,
     check_same_data,
     check_same_on_ranks,
     digest_indices,
+    digest_values,
     loader_fingerprint,
 )
 from abreast.data.hugging_face import is_hugging_face, shuffle_buffer_size
@@ -252,7 +253,8 @@ class Feed:
         # An indexable dataset may well be the same everywhere, with a sampler or Subset that shards it.
         digest = None if isinstance(self._source, IndexedSource) else self._source.first_values
         values = self._world.all_gather_object(digest)
-        if values[0] is not None and len(set(values)) == 1:
+        unseen = (None, digest_values(None), digest_values([None]))  # a digest does not look into objects
+        if values[0] not in unseen and len(set(values)) == 1:
             self._world.warn(
                 "The data is declared Sharded, but every rank's first batch is the same. Remove Sharded, or give each "
                 "rank its own part: Sharded(lambda world: batches[world.rank :: world.size])."
@@ -285,11 +287,11 @@ class Feed:
     def traits(self) -> dict[str, Any]:
         """What tells data apart beside `fingerprint` and `contents`, but does not keep a run from resuming."""
         parts = self._parts()
-        loaders = [data for data in parts if isinstance(data, DataLoader)]
+        loaders = [data for data in parts if is_loader(data)]
         weights = [getattr(sampler, "weights", None) for loader in loaders for sampler in samplers_in(loader)]
         return {
             "shards": self._world.size if self._sharded else 1,
-            "kind": " ".join(type(data.dataset if isinstance(data, DataLoader) else data).__name__ for data in parts),
+            "kind": " ".join(type(data.dataset if is_loader(data) else data).__name__ for data in parts),
             "mix": digest_indices([each for each in weights if each is not None]),
         }
 
@@ -369,9 +371,7 @@ class Feed:
 
     def _stream_workers(self) -> int | list[int]:
         parts = self._parts()
-        counts = [
-            data.num_workers if isinstance(data, DataLoader) and checks.reads_stream(data) else 0 for data in parts
-        ]
+        counts = [data.num_workers if is_loader(data) and checks.reads_stream(data) else 0 for data in parts]
         return counts if len(counts) > 1 else counts[0]
 
     def close(self) -> None:
@@ -393,7 +393,7 @@ def _measure(world: World, declared: Batches | None) -> Callable[[Any], tuple[in
 
 
 def _fingerprint(source: Source, length: int | None) -> dict[str, Any]:
-    if not isinstance(source.data, DataLoader):
+    if not is_loader(source.data):
         return {"number of batches": length}
     with source.view:
         return loader_fingerprint(source.data)

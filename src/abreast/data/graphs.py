@@ -7,6 +7,7 @@ from typing import Any
 
 FINISHING = tuple(f"torch_geometric.loader.{name}_loader" for name in ("node", "link", "zip"))
 """Their iterator only passes each collated batch through the loader's `filter_fn`, unless `filter_per_worker`."""
+_PREFETCHER = "torch_geometric.loader.prefetch", "PrefetchLoader"
 _INDUCING = ("torch_geometric.loader.cluster", "torch_geometric.loader.random_node_loader")
 
 LOSES_EDGES = (
@@ -20,6 +21,12 @@ def finisher_of(loader: Any) -> Callable[[Any], Any] | None:
     """What the loader does to a collated batch in the main process, where the features may be on a GPU."""
     modules = {kind.__module__ for kind in type(loader).__mro__}
     return loader.filter_fn if modules.intersection(FINISHING) and not loader.filter_per_worker else None
+
+
+def without_prefetcher(data: Any) -> Any:
+    """The loader in a PrefetchLoader, which only copies batches to a device ahead of time, as abreast does itself."""
+    kind = type(data)
+    return data.loader if (kind.__module__, kind.__name__) == _PREFETCHER else data
 
 
 def induces_subgraphs(loader: Any) -> bool:

@@ -180,7 +180,7 @@ class IndexedSource(Source):
         if self.by_sample:
             return self._from_pieces(index, len(indices), load, micro)
         batch = self._from_collated(index, self._unpack(load(micro)[0]), micro)
-        if not isinstance(micro, Undecided):
+        if not isinstance(micro, Undecided) and not batch.uncuttable:
             batch.recut = partial(self._batch, epoch, index, indices, early=early)  # loads it again, as pieces are
         return batch
 

@@ -130,6 +130,7 @@ class Batch:
     """For a `Zip`, the most samples that a piece has of one loader. Its `size` counts only the first loader's."""
     warn_of_means: Callable[[], None] | None = None
     """To call if the step returns an ordinary loss. It is set where the weighted mean of those may be wrong."""
+    uncuttable: bool = False
 
 
 Pass = Generator[Batch, None, None]

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from torch.utils.data import Subset, SubsetRandomSampler
 
 from abreast import _torch
 from abreast.comm import World
+from abreast.data.checks import is_loader
 from abreast.data.pieces import Batch, Load, MicroBatchSize, Pass, Piece
 from abreast.data.references import CODE, MAX_ITEMS, references
 from abreast.rng import preserved
@@ -46,7 +47,7 @@ class ReadAhead:
         self._index = 0
         """Of the next batch."""
         # Loader workers run ahead in a plain loop too.
-        self._loader = data if isinstance(data, DataLoader) and not data.num_workers else None
+        self._loader = data if is_loader(data) and not data.num_workers else None
         self._next: list[Batch | Exception | None] = []
         self._stopped = False
         self._snapshots: tuple[Any, ...] = ()

@@ -12,7 +12,7 @@ import torch
 
 from abreast.comm import World
 from abreast.data.checks import length_of
-from abreast.data.collated import ADVICE, Cut, UncountableError
+from abreast.data.collated import ADVICE, Cut, UncountableError, UncuttableError
 from abreast.data.collating import Collated, Watched
 from abreast.data.fingerprint import digest_contents, digest_values
 from abreast.data.lengths import LengthChecks
@@ -39,6 +39,10 @@ UNCOUNTED = (
     "abreast cannot count the samples in these batches, so each batch has the same weight in the mean loss and the "
     "logs, and counts as one sample. Return abreast.Output(loss, weight=...) with its number of samples, or pass "
     "abreast.data.Batches(data, size=lambda batch: ...)."
+)
+EVALUATED_WHOLE = (
+    "These batches cannot be cut, so each is evaluated whole on one process, whatever the micro_batch_size, and any "
+    f"others are idle. The result is the same. {ADVICE}"
 )
 
 
@@ -131,12 +135,25 @@ class Source:
         try:
             size, cut = self.config.measure(batch)
         except UncountableError:
-            if not self._stays_whole(micro):
+            if self._stays_whole(micro):
+                return self._whole(index, batch, None)
+            if self.config.training:
                 raise
-            return self._whole(index, batch, None)
+            return self._evaluated_whole(index, batch, None, micro)
         if self._single_rows >= 0 and not isinstance(micro, tuple):
             self._count_single_rows(size, micro)
-        return make_batch(index, size, partial(self._slice, batch, size, cut), self.config.data_rank, micro)
+        try:
+            return make_batch(index, size, partial(self._slice, batch, size, cut), self.config.data_rank, micro)
+        except UncuttableError:
+            if self.config.training:
+                raise
+            return self._evaluated_whole(index, batch, size, micro)
+
+    def _evaluated_whole(self, index: int, batch: Any, size: int | None, micro: Any) -> Batch:
+        """An error would end a run at its first validation. A single batch, such as a graph, is meant to be whole."""
+        if self.length() != 1 and (micro or self.config.data_rank.world_size > 1):
+            self.config.world.warn(EVALUATED_WHOLE)
+        return self._whole(index, batch, size)
 
     def _stays_whole(self, micro: Any) -> bool:
         """Whether a batch's size has no effect on the gradient. It has on sharded data, whose ranks it weights."""
@@ -155,7 +172,7 @@ class Source:
                 raise torch.OutOfMemoryError(f"Memory ran out, and the batch cannot be cut. {ADVICE}")
             return self._whole(index, batch, size)
 
-        return Batch(index, size or 1, 1, [piece], recut)
+        return Batch(index, size or 1, 1, [piece], recut, uncuttable=True)
 
     def _count_single_rows(self, size: int, micro: int | None) -> None:
         """A last batch may well have one sample, so only the first two count."""
@@ -212,7 +229,8 @@ class ListSource(Source):
 
     def _batch(self, index: int, micro: int | None) -> Batch:
         batch = self._from_collated(index, self.data[index], micro)
-        batch.recut = partial(self._batch, index)
+        if not batch.uncuttable:
+            batch.recut = partial(self._batch, index)
         return batch
 
     def contents(self) -> list[str]:

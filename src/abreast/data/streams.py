@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from abreast.data.background import RACES, Turns, loading_threads
 from abreast.data.checks import is_one_shot
 from abreast.data.collating import Collated, Collator
 from abreast.data.fingerprint import digest_values
@@ -27,7 +29,7 @@ from abreast.data.threads import once_per_process
 from abreast.data.tokens import Tokens, cut_samples
 from abreast.data.transfer import copy_batch
 from abreast.data.workers import WorkerPool
-from abreast.rng import LOADING, OWN_GENERATOR, STREAM, WORKER, derive, own_generators_seeded, seed_all
+from abreast.rng import LOADING, OWN_GENERATOR, STREAM, WORKER, derive, own_generators_seeded, preserved, seed_all
 
 
 class Stream(NamedTuple):
@@ -77,12 +79,15 @@ class StreamReader:
 
     digest: str | None = None
     """Of the epoch's first batch, if this reader read it."""
+    races = False
+    """Whether a thread of the stream's own may have drawn random numbers out of turn."""
+    _has_thread = False
 
     def __init__(
         self, stream: Stream, epoch: int, worker: int, state: dict[str, Any] | None, begun: Any = None
     ) -> None:
         """`begun` is an iterator over the stream that is open already."""
-        self._batch_size = stream.batch_size or 1
+        self._batch_size, self._device = stream.batch_size or 1, stream.device
         self._min_size = self._batch_size if stream.drop_last else 1
         self._seed = partial(seed_all, stream.seed, STREAM, epoch, worker, device=stream.device)
         self.count: int = state["count"] if state else 0
@@ -93,14 +98,15 @@ class StreamReader:
             dataset.load_state_dict(copy.deepcopy(state["stream"]))
             if get_worker_info() is not None and shuffle_buffer_size(dataset):
                 load_only_after_sharding(dataset)
+        self.turns = Turns(dataset if begun is None else None, self._seed, stream.device, self.count)
+        self._dataset, self._earlier = dataset, None if is_hugging_face(dataset) else threading.enumerate()
         self._seed()
-        self._iterator: Any = begun
-        if begun is None:
-            self._iterator = iter(dataset)
+        self._iterator: Any = self.turns.open(dataset) if begun is None else begun
+        self._drew_at_start = self._earlier is not None and self._has_drawn()
         if state and state["iterator"] is not None:
             self._iterator.load_state_dict(copy.deepcopy(state["iterator"]))
         # islice and chain would call the iterator's own `__iter__`, which may rewind it.
-        self._items = map(next, repeat(self._iterator))
+        self._items = self.turns.read(map(next, repeat(self._iterator)))
         # A stream may take up a loaded state only when it is read. That of an ended pass must not reach the next.
         if state and self._ended and state["stream"] is not None and list(islice(self._items, 1)):
             dataset.load_state_dict(copy.deepcopy(state["stream"]))  # it had gone back to its start
@@ -119,6 +125,7 @@ class StreamReader:
             raise StopIteration
         self._seed(self.count)
         samples = list(islice(self._items, self._batch_size))
+        self._watch_thread()
         self._ended = len(samples) < self._batch_size
         if len(samples) < self._min_size:
             raise StopIteration
@@ -127,10 +134,27 @@ class StreamReader:
         self.count += 1
         return samples
 
+    def _watch_thread(self) -> None:
+        turns = self.turns
+        if self._earlier is not None:
+            threads = [] if turns.used else loading_threads(self._earlier, self._dataset, self._iterator)
+            # What a thread has drawn before this pass cannot be seen any more.
+            self.races = any(self._drew_at_start or thread in self._earlier for thread in threads)
+            self._has_thread, self._earlier = bool(threads), None
+        if not self.races and (self._has_thread or turns.overlaps):
+            self.races = self._has_drawn(self.count)
+
+    def _has_drawn(self, *path: int) -> bool:
+        with preserved(self._device):
+            return bool(drawn_since(partial(self._seed, *path)))
+
+    def close(self) -> None:
+        self.turns.end()
+
     def after_first_batch(self, samples: list[Any]) -> tuple[Iterator[Any], bool]:
         """The stream's items from its start, and whether they are the same in any epoch and keep no state."""
         stateless = not any(owner is not None for owner in self._stateful.values())
-        return chain(samples, self._items), stateless and not drawn_since(partial(self._seed, 0))
+        return chain(samples, self._items), stateless and not self.turns.used and not self._has_drawn(0)
 
     def state(self) -> dict[str, Any] | None:
         """The position after the last batch, or None if the stream has to be replayed."""
@@ -241,7 +265,7 @@ class StreamSource(Source):
         begun, goes_on, self.begun, self.goes_on = self.begun, self.goes_on, None, False
         generators = _unsaved_generators(dataset if self.config.resumed and epoch and not self._passes else None)
         states, self._passes = generators.states(), self._passes + 1
-        with self._seeded(epoch):
+        with self._seeded(epoch), ExitStack() as stack:
             between_epochs = saved is not None and self.saved_batch == 0
             reader = open_at({**saved, "count": 0, "ended": False} if between_epochs else saved, begun)
             if between_epochs and not (first := list(islice(reader, 1))):  # the state says "at the end": start again
@@ -251,7 +275,10 @@ class StreamSource(Source):
             known = progress_of(dataset) if saved is None and start else None
             if known is not None and is_one_shot(dataset):
                 reader.count, reader.digest = start if goes_on else min(start, known.batches), known.digest
+            stack.enter_context(closing(reader))
             for samples in chain(first if between_epochs else (), reader):
+                if reader.races:
+                    self.config.world.warn(RACES)
                 if known is not None and reader.digest != known.digest and _holds_iterator(dataset):
                     reader.count, reader.digest = start + 1, known.digest  # `__iter__` did not rewind it
                 known = None
@@ -310,6 +337,8 @@ class _StreamFetcher(IterableDataset[Any]):
                 pieces = self._stream.collate(self._collator, samples, (epoch, worker, reader.count - 1), cut)
             if generators and reader.count == 1 and (name := generators.moved_since(states)):
                 pieces[0] = pieces[0]._replace(warnings=(private_generator_warning(name),))
+            if reader.races:
+                pieces[0] = pieces[0]._replace(warnings=(*pieces[0].warnings, RACES))
             yield _WorkerBatch(worker, len(samples), pieces, reader.state() if self._training else None, reader.digest)
 
 

@@ -7,6 +7,7 @@ count a batch's samples, and a piece is what a copy of the loader yields for tha
 from __future__ import annotations
 
 import copy
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,9 +21,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from abreast.data.checks import reads_stream
+from abreast.data.checks import is_loader, reads_stream
 from abreast.data.collated import Cutter
 from abreast.data.fingerprint import digest_values
+from abreast.data.mixing import holds_rows_of, shares_rows
 from abreast.data.pieces import Batch, Load, Span, Undecided, deal, follows_ranks, make_batch
 from abreast.data.randomness import (
     AUGMENTATION,
@@ -41,10 +43,14 @@ from abreast.tree import SCALAR_TYPES, attributes
 
 _SAY_HOW = "Say how to cut a batch with abreast.data.Batches(loader, size=..., cut=...)."
 RUNS_WHOLE = (
-    "The batches of this {} cannot be cut. Nor can their pieces be loaded one by one, because its iterator keeps a "
-    "state, or does not make one batch of each list of indices. So each batch runs whole on one process, whatever "
-    f"the micro_batch_size, and any others are idle. {_SAY_HOW}"
+    "The batches of this {} cannot be cut. Nor can their pieces be loaded one by one, because its iterator {}. So each "
+    f"batch runs whole on one process, whatever the micro_batch_size, and any others are idle. {_SAY_HOW}"
 )
+_IRREGULAR = "keeps a state, or does not make one batch of each list of indices"
+_THREADED = "loads in a thread, which a plain DataLoader with num_workers does not need"
+_MIXES = "mixes the samples of a batch"
+MIXING_TRIALS = 4
+"""Mixup is often applied to only some of the batches."""
 
 
 class _Notes:
@@ -54,10 +60,15 @@ class _Notes:
         """`ahead`: how many batches its workers load before they are asked for."""
         self._ahead, self._latest = ahead, deque[list[Any]](maxlen=ahead + 1)
         self._drawn, self._ended = 0, False
+        self.reader: int | None = None
+        """The thread that asks for the batches."""
+        self.threaded = False
+        """Whether another has drawn indices. How far ahead it is then depends on the timing."""
 
     def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._drawn, self._ended = 0, False
         for indices in map(next, repeat(batches)):
+            self.threaded |= threading.get_ident() != self.reader
             self._latest.append(indices.tolist() if hasattr(indices, "tolist") else list(indices))
             self._drawn += 1
             yield indices
@@ -107,41 +118,51 @@ def _with_batch_sampler(loader: DataLoader[Any], original: Any, stand_in: Any) -
 
 def draws_indices(data: Any) -> bool:
     """Whether a `SubclassSource` can read it. A loader with a `state_dict` needs its own sampler, for that one's."""
-    is_loader = isinstance(data, DataLoader) and not reads_stream(data)
-    return is_loader and vars(data).get("batch_sampler") is not None and not hasattr(data, "state_dict")
+    return (
+        is_loader(data)
+        and not reads_stream(data)
+        and data.batch_sampler is not None
+        and not hasattr(data, "state_dict")
+    )
 
 
 class SubclassSource(StreamSource):
     def __init__(self, data: DataLoader[Any], config: SourceConfig, stream: Stream) -> None:
         super().__init__(data, config, stream, by_sample=False)
         self._trial = Cutter(lambda text: None)
-        self._loads_pieces: bool | None = None
+        self._obstacle: str | None = None
+        """Why pieces cannot be loaded one by one. It is empty if they can, and None until that has been tried."""
         self._watched = 0
 
     def _read(self, epoch: int, start: int, saved: Any) -> Iterator[tuple[StreamReader, list[Any]]]:
-        """Adds to each batch its indices, and whether the loader has changed itself on its way to the first."""
+        """Adds to each batch its indices, and any reason that is already known why its pieces cannot be loaded."""
         loader, sampler = self.data, self.data.batch_sampler
         notes = _notes.setdefault(loader, _Notes(loader.num_workers * (loader.prefetch_factor or 0)))
         stand_in = _stand_in(sampler, lambda: notes.noting(iter(sampler)))
         items, before, changed = super()._read(epoch, start, saved), _numbers_in(loader), None
         while True:
+            notes.reader = threading.get_ident()
             with _with_batch_sampler(loader, sampler, stand_in):
                 item = next(items, None)
             if item is None:
                 return
             reader, (batch,) = item
             changed = _numbers_in(loader) != before if changed is None else changed
-            yield reader, [(batch, notes.indices_of(reader.count), changed)]
+            if reader.turns.used or notes.threaded:
+                yield reader, [(batch, None, _THREADED)]
+            else:
+                indices = notes.indices_of(reader.count)
+                yield reader, [(batch, indices, _IRREGULAR if changed or indices is None else "")]
 
     def _ready(self, epoch: int, index: int, item: Any, micro: Any) -> Batch:
-        batch, indices, changed = item
+        batch, indices, why = item
         if self._can_cut(batch):
             return self._from_collated(index, batch, micro)
         if indices is not None:
-            return self._by_indices(epoch, index, batch, indices, changed, micro)
+            return self._by_indices(epoch, index, batch, indices, why, micro)
         if self._stays_whole(micro) or self.config.data_rank.world_size < self.config.world.size:
             return self._from_collated(index, batch, micro)  # sharded data needs its sizes
-        self._runs_whole()
+        self._runs_whole(why)
         try:
             return self._whole(index, batch, self._trial.measure(batch)[0])
         except DataError:
@@ -154,13 +175,13 @@ class SubclassSource(StreamSource):
             return False
         return True
 
-    def _by_indices(self, epoch: int, index: int, batch: Any, indices: list[Any], changed: bool, micro: Any) -> Batch:
+    def _by_indices(self, epoch: int, index: int, batch: Any, indices: list[Any], why: str, micro: Any) -> Batch:
         size, rank = len(indices), self.config.data_rank
         if not isinstance(micro, Undecided) and deal(size, micro, rank)[0] > 1:
-            if self._loads_pieces is None:
-                self._loads_pieces = not changed and self._treats_batches_alike(indices)
-            if not self._loads_pieces:
-                self._runs_whole()
+            if self._obstacle is None:
+                self._obstacle = why or self._try_pieces(indices)
+            if self._obstacle:
+                self._runs_whole(self._obstacle)
                 return self._whole(index, batch, size)
 
         def fetch(spans: Sequence[Span]) -> list[Load]:
@@ -171,11 +192,11 @@ class SubclassSource(StreamSource):
             return [partial(self.config.deliver, piece) for piece in pieces]
 
         made = make_batch(index, size, fetch, rank, micro)
-        made.recut = partial(self._by_indices, epoch, index, batch, indices, changed)
+        made.recut = partial(self._by_indices, epoch, index, batch, indices, why)
         return made
 
-    def _runs_whole(self) -> None:
-        self.config.world.warn(RUNS_WHOLE.format(type(self.data).__name__))
+    def _runs_whole(self, why: str) -> None:
+        self.config.world.warn(RUNS_WHOLE.format(type(self.data).__name__, why))
 
     def _piece(self, path: tuple[int, ...], indices: list[Any], micro: Any) -> Any:
         seed, world = partial(self._seed, *path), self.config.world
@@ -199,6 +220,33 @@ class SubclassSource(StreamSource):
     def _seed(self, *path: int) -> None:
         seed_all(self.config.seed, LOADING, *path, device=self.config.world.device)
 
+    def _try_pieces(self, indices: list[Any]) -> str:
+        if not self._treats_batches_alike(indices):
+            return _IRREGULAR
+        with suppress(Exception):  # it may refuse these samples. If it refuses a piece too, that is raised then.
+            return _MIXES if self._mixes_samples(indices) else ""
+        return ""
+
+    def _mixes_samples(self, indices: list[Any]) -> bool:
+        """Whether what the iterator makes of a batch's first half depends on the second."""
+        generators, half = PrivateGenerators(self.data.dataset, self.data.collate_fn), indices[: -(-len(indices) // 2)]
+
+        def load(some: list[Any], trial: int) -> Any:
+            self._seed(trial)
+            with self.view, generators.preserved():
+                return next(self._batches_for([some]))
+
+        whole = load(indices, 0)
+        is_random, piece = drawn_since(partial(self._seed, 0)), load(half, 0)
+        if not is_random:
+            return not holds_rows_of(whole, piece)
+        # A batch of another size would get other random numbers, so the second half is replaced instead.
+        replaced, sizes = (half * 2)[: len(indices)], (len(indices), len(half))
+        return not all(
+            shares_rows(load(indices, trial) if trial else whole, load(replaced, trial), piece, *sizes)
+            for trial in range(MIXING_TRIALS)
+        )
+
     def _treats_batches_alike(self, indices: list[Any]) -> bool:
         """Whether the iterator makes the same of a list of indices, whether it is the pass's first or its second."""
         batches, found = self._batches_for([indices, indices]), []
@@ -213,7 +261,7 @@ class SubclassSource(StreamSource):
         """What a copy of the loader yields for these lists of indices, in this process."""
         loader = copy.copy(self.data)
         vars(loader).update(
-            batch_sampler=_stand_in(loader.batch_sampler, partial(_without_end, lists)),
+            batch_sampler=_stand_in(loader.batch_sampler, partial(_without_end, lists, threading.get_ident())),
             generator=torch.Generator(),  # an iterator draws its workers' seed, even if it has none
             num_workers=0,
             persistent_workers=False,
@@ -228,9 +276,10 @@ class _Drained(BaseException):
     """Leaves a loader's iterator without running what it does at the end of an epoch."""
 
 
-def _without_end(lists: list[list[Any]]) -> Iterator[list[Any]]:
+def _without_end(lists: list[list[Any]], reader: int) -> Iterator[list[Any]]:
     yield from lists
-    raise _Drained
+    if threading.get_ident() == reader:  # another thread would die of it, and leave the reader waiting
+        raise _Drained
 
 
 def _numbers_in(loader: DataLoader[Any]) -> list[Any]:

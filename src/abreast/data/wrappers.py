@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
+from abreast.data.graphs import without_prefetcher
+
 if TYPE_CHECKING:
     from abreast.comm import World
 
@@ -96,7 +98,7 @@ def unwrap(data: Any) -> tuple[Any, bool, Batches | None]:
         elif isinstance(data, Batches):
             declared = declared or data
         data = data.data
-    return data, sharded, declared
+    return without_prefetcher(data), sharded, declared
 
 
 Data = Iterable[Any] | Batches | Sharded

@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from abreast.data.checks import length_of
+from abreast.data.checks import is_loader, length_of
 from abreast.data.pieces import Batch, GivenCut, MicroBatchSize, Pass, Piece, Span, Undecided, all_spans
 from abreast.data.samplers import pass_number, samplers_in
 from abreast.data.source import Source, SourceConfig
@@ -143,7 +142,7 @@ class Member:
     def expected_size(self, step: int) -> int:
         """The size of the epoch's batch `step`, as far as it can be told without reading."""
         loader = self.source.data
-        if not isinstance(loader, DataLoader) or loader.batch_size is None:
+        if not is_loader(loader) or loader.batch_size is None:
             return self.size
         samples = length_of(loader.sampler)
         if loader.drop_last or not samples:
@@ -332,7 +331,7 @@ class ZipSource(Source):
 
 def _generators_of(loader: Any) -> list[Any]:
     """Those that decide its order."""
-    holders = samplers_in(loader) if isinstance(loader, DataLoader) else ()
+    holders = samplers_in(loader) if is_loader(loader) else ()
     found = {id(value): value for holder in holders for value in getattr(holder, "__dict__", {}).values()}
     return [each for each in found.values() if isinstance(each, GENERATORS) and type(each).__name__ != "SystemRandom"]
 

@@ -37,6 +37,8 @@ class Zip:
     def __init__(
         self, loaders: Mapping[Any, Any] | Sequence[Any], until: Literal["longest", "shortest"] = "longest"
     ) -> None:
+        if isinstance(until, Iterable) and not isinstance(until, str):
+            raise TypeError('Zip takes its loaders in one list or dict, as in Zip([a, b]) or Zip({"a": a, "b": b}).')
         if until not in ("longest", "shortest"):
             raise ValueError(f'until must be "longest" or "shortest", not {until!r}.')
         if not isinstance(loaders, (Mapping, list, tuple)):
