@@ -138,6 +138,8 @@ def _data_by_side(roots: Mapping[str, Any]) -> dict[str, list[tuple[str, Path]]]
         sides["order"].append((name, path))
         is_open = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         if is_open and not declared and loader.batch_sampler is not None:
+            if not hasattr(given, "collate_fn"):  # torch-geometric's PrefetchLoader
+                name, path = f"{name}.loader", (*path, ("attribute", "loader"))
             sides["samples"].append((f"{name}.collate_fn", (*path, ("attribute", "collate_fn"))))
             if not isinstance(loader.dataset, IterableDataset):
                 sides["samples"] += _datasets(loader.dataset, f"{name}.dataset", (*path, ("attribute", "dataset")))
