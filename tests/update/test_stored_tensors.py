@@ -165,6 +165,16 @@ def test_a_cache_or_a_record_gets_no_warning(case, size):
     assert said_by(case(), batches(size)) == []
 
 
+@pytest.mark.backend
+def test_verify_names_the_stored_tensor_and_no_other_cause():
+    def store(model, fakes):
+        model.record, KEPT["fakes"] = fakes.sum(), fakes
+
+    steps = steps_with(store, lambda *_: KEPT["fakes"])
+    verdict = abreast.Trainer(*make_gan(), steps, micro_batch_size=4, progress=False).verify(batches(), steps=2)
+    assert verdict.causes == ("state",) and "KEPT['fakes']" in str(verdict)
+
+
 # The recipe
 
 

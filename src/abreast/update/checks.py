@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 
 import torch
 from torch import nn
@@ -129,40 +128,6 @@ def _warn_of_stale_optimizer(state: TrainState, world: World) -> None:
             f"No optimizer holds {idle[:3]}, while one holds parameters that are not in the model. If a layer was "
             "replaced after the optimizer was built, build it again."
         )
-
-
-own_loops: weakref.WeakSet[TrainState] = weakref.WeakSet()
-"""The states of the Engines that the user has made. Each keeps its own parameters alike on all ranks."""
-
-
-class OutsideModules:
-    """The modules that the step refers to but that are not part of the model. No rank's copy of them is kept."""
-
-    def __init__(self, state: TrainState, world: World, alone_too: bool = False) -> None:
-        self.world, self.modules = world, state.step_modules() if world.size > 1 or alone_too else []
-        self.kept = set(map(id, (*state.module.buffers(), *state.named_parameters().values()) if self.modules else ()))
-        for other in list(own_loops) if self.modules and state in own_loops else ():  # an actor's step calls the critic
-            self.kept.update(map(id, other.named_parameters().values()))
-        self.checksums = self._checksums()
-
-    @torch.no_grad()
-    def _checksums(self) -> dict[str, str]:
-        return {
-            f"{type(module).__name__}.{name}": repr(tensor.sum().item())
-            for module in self.modules
-            for name, tensor in (*module.named_parameters(), *module.named_buffers())
-            if id(tensor) not in self.kept and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
-        }
-
-    def changed(self) -> list[str]:
-        return [name for name, checksum in self._checksums().items() if checksum != self.checksums.get(name)]
-
-    def warn_if_changed(self) -> None:
-        if changed := self.changed():
-            self.world.warn(
-                f"Training changed {changed[0]}, which the step uses but which is not part of the model, so it is not "
-                "shared between the ranks or saved. Pass the model as a dict of modules that includes it."
-            )
 
 
 class LayerModes:

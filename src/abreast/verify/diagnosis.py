@@ -17,6 +17,7 @@ from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, error_in, failure
 from abreast.verify.loading import loads_pieces
 from abreast.verify.rounding import amplified_rounding
+from abreast.verify.stored import Stored
 from abreast.verify.traces import BATCH, LOSS, Site, differs
 from abreast.verify.trial import PieceRecord, Record, Setup
 from abreast.verify.verdict import NEED_FIXED_PIECES, Cause, place_of
@@ -152,6 +153,8 @@ class Diagnosis:
     def _causes(self, disagree: bool, suspected: bool) -> tuple[bool, list[Cause]]:
         """Whether the run equals the plain loop after all, and the causes."""
         setup, causes = self._find_state(self.quiet)
+        if suspected and not causes:
+            setup, causes = self._find_stored(setup)
         exact = not (suspected and causes)
         here_and_there = [(self.one, self.lab.alone(self.real))]
         here_and_there += [(self.plain, self.lab.plain(self.quiet))] if suspected else []
@@ -187,6 +190,20 @@ class Diagnosis:
             if left:
                 causes.append(left._replace(name="private generator"))
         return setup._replace(reset_generators=any(cause.name != "state" for cause in causes)), causes
+
+    def _find_stored(self, setup: Setup) -> tuple[Setup, list[Cause]]:
+        """What a piece stores for a later step, and the next overwrites. Running a step twice does not show it."""
+        twice = self.lab.plain(setup._replace(draws="same", traced=True, vary="step twice"))
+        suspects = tuple(dict.fromkeys(each for record in twice for each in record.stored))
+
+        def matters(kept_apart: tuple[Stored, ...]) -> bool:
+            apart, shared = self.lab.alone(setup._replace(kept_apart=kept_apart)), self.lab.alone(setup)
+            return not error_in(apart) and bool(error_in(shared) or self._differences(shared, apart))
+
+        if not (suspects and self.fixed and matters(suspects)):
+            return setup, []
+        _, name = next((each for each in suspects if matters((each,))), suspects[0])
+        return setup._replace(kept_apart=suspects), [Cause("state", detail=name, variant="stored")]
 
     def _state_behind(self, seen: Cause, setup: Setup) -> Cause:
         """The attribute's owner is to blame, rather than the layer in which its effect first shows."""

@@ -34,6 +34,7 @@ from abreast.verify import attributes, loading
 from abreast.verify.attributes import Attribute
 from abreast.verify.draws import PATTERNS, Draws
 from abreast.verify.float64 import Widening, float64_by_default
+from abreast.verify.stored import OwnValues, Stored
 from abreast.verify.traces import LOSS, Site, Trace, checksums, sketch, tracing
 
 
@@ -56,6 +57,8 @@ class Setup(NamedTuple):
     """The parameters' gradient hooks are "removed", or run "once" on the batch's gradient, as `clip` does."""
     reset_attributes: bool = False
     only_attributes: tuple[Attribute, ...] | None = None
+    kept_apart: tuple[Stored, ...] = ()
+    """The stored tensors of which each piece gets a value of its own."""
     reset_generators: bool = False
     collate_whole: bool = False
     muted: tuple[Site, ...] = ()
@@ -98,6 +101,8 @@ class Record:
     """By the step function's name and the piece's first row."""
     attributes: list[Attribute] = field(default_factory=list)
     """Those that may have changed since the start."""
+    stored: list[Stored] = field(default_factory=list)
+    """The plain tensors that the steps have written. Only a trial that runs each step twice looks for them."""
     error: str = ""
 
     def pieces_of(self, name: str) -> list[PieceRecord]:
@@ -152,6 +157,7 @@ class Trial:
         self._draws = Draws(setup.draws, self._rows)
         self._nudges = torch.Generator().manual_seed(setup.nudge)
         self._in_batch_loss = False
+        self._own_values = OwnValues(state.module, self._functions, setup.kept_apart)
         self._attributes: attributes.Values | None = None
         self._shapes = {name: buffer.shape for name, buffer in state.module.named_buffers() if not is_lazy(buffer)}
         generators = SimpleNamespace(**{str(k): each for k, each in enumerate(parts.get("generators", ()))})
@@ -276,7 +282,9 @@ class Trial:
             self._attributes = attributes.values_in(self.state.module)
         if setup.reset_attributes:
             attributes.restore(self.state.module, self._attributes, setup.only_attributes)
-        with self._generators(), self._widening():
+        follows = setup.kept_apart or setup.vary == "step twice"
+        storing = self._own_values.call(name, position().piece, self.records[-1].stored) if follows else nullcontext()
+        with storing, self._generators(), self._widening():
             return as_output(self._functions[name](model, batch))
 
     def _wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,6 +26,9 @@ CAUSES = {
     "state": "State in {detail}. The step depends on what an earlier call left there, which may be "
     "another piece's, and which no checkpoint holds. Take counts from abreast.position(). Keep a state for each sample "
     "in a buffer, in the rows from position().offset on, or under Tokens in position().rows.",
+    "state/stored": "A step reads {detail}, which an earlier call has stored. Each piece overwrites it, so all get the "
+    "last piece's value. Keep it in a buffer with a row for each sample of the batch, and read and write the rows in "
+    "abreast.position().rows. docs/recipes/gans.md shows this for a GAN's fakes.",
     "weight": "A token or class-weighted loss with no weight, or with a wrong one. {Loss} is a mean, but not over "
     "what the pieces are weighted by: {detail}. Return abreast.Output(loss, weight=...) with what it is a mean over, "
     "such as the number of target tokens, nodes or boxes, or the sum of the targets' class weights.",
