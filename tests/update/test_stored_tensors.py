@@ -218,6 +218,7 @@ def plain_gan(data, draws=None):
     return models
 
 
+@pytest.mark.backend
 def test_the_recipes_patterns_equal_a_plain_loop(monkeypatch):
     page = (Path(__file__).parents[2] / "docs/recipes/gans.md").read_text(encoding="utf-8")
     monkeypatch.setitem(sys.modules, "__main__", recipe := types.ModuleType("__main__"))
@@ -241,3 +242,10 @@ def test_the_recipes_patterns_equal_a_plain_loop(monkeypatch):
     for options in ({"devices": 1, "micro_batch_size": 3}, {"devices": 2, "micro_batch_size": 3}):
         assert_same_weights(trained(recipe.generator_step, **options), plain_gan(data))
         assert_same_weights(trained(recipe.pooling_step, **options), plain_gan(data, iter(draws)))
+
+    models, real = recipe.models, data[0]
+    optimizers = {name: torch.optim.SGD(models[name].parameters(), lr=0.1) for name in ("generator", "critic")}
+    steps = {"generator": recipe.pooling_step, "critic": recipe.critic_step}
+    values = abreast.Trainer(models, optimizers, steps, devices=1, micro_batch_size=3).evaluate([real])
+    loss = F.softplus(-models["critic"](real)) + F.softplus(models["critic"](recipe.generate(models, real)))
+    assert values["critic/loss"] == pytest.approx(loss.mean().item(), abs=1e-9)
