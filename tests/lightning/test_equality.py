@@ -164,7 +164,14 @@ def test_loggers_and_callbacks_get_what_the_module_logs(modules, capsys):
                 self.print("once")
                 self.logger.experiment.add_scalar("largest", batch[0].max(), self.global_step)
                 self.logger.experiment.add_text("note", "hello")
+                self.logger.experiment.add_histogram("h", torch.tensor([0, 0, 64, torch.nan]), self.global_step)
             return super().training_step(batch, batch_idx)
+
+        def setup(self, stage):
+            self.logger.log_hyperparams({"folder": f"{self.logger.name}/{self.logger.version}"})
+
+        def on_train_start(self):
+            self.logger.log_hyperparams({"late": 1}, {"hp": 0})
 
     records, module = Records(), Talking(lr=0.01)
     callbacks = [records, EarlyStopping("val_MulticlassRecall", mode="max", min_delta=2, patience=1)]
@@ -176,8 +183,11 @@ def test_loggers_and_callbacks_get_what_the_module_logs(modules, capsys):
     )
     assert {"largest": list(modules.loader(26))[1][0].max().item()} in logged
     assert [record["text"] for record in records.all if record["kind"] == "text"] == ["hello"]
-    [settings] = [record for record in records.all if record["kind"] == "hyperparameters"]
-    assert {"lr": 0.01, "batch_size": 8} in settings.values()
+    settings = [record["params"] for record in records.all if record["kind"] == "hyperparameters"]
+    assert settings == [{"folder": "lightning_logs/0"}, {"lr": 0.01, "batch_size": 8}, {"late": 1}]
+    [histogram] = [record for record in records.all if record["kind"] == "histogram"]
+    assert (histogram["edges"], histogram["counts"]) == (list(range(65)), [2, *[0] * 62, 1])
+    assert {"hp": 0} in logged
     assert capsys.readouterr().out == "once\n"
 
 

@@ -76,7 +76,7 @@ def test_all_that_is_not_served_is_named_at_once(modules):
 
         def on_train_epoch_end(self):
             self.trainer.save_checkpoint("a.ckpt")
-            [self.logger.experiment.add_histogram("w", each) for each in self.parameters()]
+            [self.logger.experiment.add_embedding(each) for each in self.parameters()]
 
         def on_save_checkpoint(self, checkpoint):
             checkpoint["state_dict"].clear()
@@ -87,9 +87,113 @@ def test_all_that_is_not_served_is_named_at_once(modules):
         "Old.optimizer_step",
         "Old.validation_epoch_end",
         "self.trainer.save_checkpoint in Old.on_train_epoch_end",
-        "self.logger.experiment.add_histogram in Old.on_train_epoch_end",
+        "self.logger.experiment.add_embedding in Old.on_train_epoch_end",
         "checkpoint['state_dict'] in Old.on_save_checkpoint",
     ]
+
+
+def report(module, logger=None):
+    return logger.experiment.log({}) if logger else module.trainer.fit_loop
+
+
+@backend
+def test_a_use_is_found_however_it_is_written(modules):
+    class Hidden(modules.Plain):
+        def on_fit_start(self):
+            if isinstance(self.net, torch.nn.Module) and hasattr(self, "net"):
+                self.trainer.checkpoint_callback.reset()
+
+        def on_train_start(this):
+            trainer, writer = this.trainer, this.logger.experiment
+            writer.add_graph(trainer.profiler)
+            this.writer.add_audio()
+
+        def setup(self, stage):
+            self.writer = self.logger.experiment
+            for logger in self.loggers:
+                logger.watch(getattr(self.trainer, "accelerator"))  # noqa: B009
+
+        def on_train_epoch_start(self):
+            self.trainer.optimizers = []
+            self.trainer.limit_val_batches = 0
+            self.trainer.callback_metrics["score"] = 1
+
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+        def on_train_end(self):
+            report(self)
+            self.send(trainer=self.trainer)
+
+        def send(self, trainer):
+            if not isinstance(trainer.logger, modules.pl.loggers.WandbLogger):
+                report(None, trainer.logger)
+                trainer.logger.finalize()
+
+    with pytest.raises(SetupError) as caught:
+        abreast.from_lightning(Hidden())
+    assert {line.split(". ")[0].replace("Hidden.", "") for line in str(caught.value).split("\n- ")[1:]} == {
+        "self.trainer.checkpoint_callback in on_fit_start",
+        "self.trainer.profiler in on_train_start",
+        "self.logger.experiment.add_graph in on_train_start",
+        "self.logger.experiment.add_audio in on_train_start",
+        "self.trainer.accelerator in setup",
+        "self.logger.watch in setup",
+        "An assignment to self.trainer.optimizers in on_train_epoch_start",
+        "An assignment to self.trainer.limit_val_batches in on_train_epoch_start",
+        "A change to self.trainer.callback_metrics in on_train_epoch_start",
+        "`return -1` in on_train_batch_start",
+        "self.trainer.fit_loop in report",
+        "self.logger.experiment.log in report",
+        "self.logger.finalize in send",
+    }
+
+
+@backend
+def test_code_that_cannot_be_reached_is_not_refused(modules):
+    wandb = modules.pl.loggers.WandbLogger
+
+    class Careful(modules.Plain):
+        def __init__(self, uploads=False):
+            super().__init__()
+            self.uploads = uploads
+
+        @property
+        def has_wandb(self):
+            return isinstance(self.logger, wandb)
+
+        def upload(self):
+            self.logger.experiment.log({})
+
+        def on_train_start(self):
+            self.watches = hasattr(self.logger, "watch")
+            if self.has_wandb or self.uploads or self.trainer.world_size > 1:
+                self.upload()
+            if "Wandb" in type(self.logger).__name__:
+                self.upload()
+            [each.watch() for each in self.loggers if isinstance(each, wandb)]
+            try:
+                self.trainer.fit_loop.reset()
+            except AttributeError:
+                self.reached = getattr(self.trainer, "profiler", None) and self.trainer.profiler.describe()
+
+        def on_train_end(self):
+            if self.logger is None or not self.watches:
+                return
+            self.logger.watch()
+
+    abreast.from_lightning(module := Careful(), progress=False).fit(modules.loader(8))
+    assert module.reached is None
+    with pytest.raises(SetupError, match=r"experiment\.log in Careful\.upload"):
+        abreast.from_lightning(Careful(uploads=True))
+
+
+@backend
+@pytest.mark.parametrize("result, place", [(torch.ones(()), "result"), ({"index": 0}, r"result\['index'\]")])
+def test_a_prediction_for_a_whole_batch_is_named(modules, result, place):
+    module = type("Scalar", (modules.Plain,), {"predict_step": lambda self, batch: result})()
+    with pytest.raises(SetupError, match=f"predict_step gives one value for the batch in its {place}"):
+        abreast.from_lightning(module).predict(modules.loader(8))
 
 
 @backend
@@ -102,7 +206,7 @@ def test_all_that_is_not_served_is_named_at_once(modules):
         ({"training_step": lambda module, batch: module.trainer.profiler}, r"self\.trainer\.profiler"),
         ({"training_step": lambda self, batch: {"logits": batch[0]}}, 'Add the key "loss"'),
         ({"training_step": lambda self, batch: self.all_gather(batch[0])}, "BatchLoss"),
-        ({"on_train_batch_start": lambda self, batch, index: -1}, "returned -1"),
+        ({"on_train_batch_start": lambda self, batch, index: int("-1")}, "returned -1"),
         ({"on_fit_start": lambda self: self.log("early", 1)}, "cannot be called in on_fit_start"),
         ({"configure_optimizers": lambda self: None}, "must give one torch.optim.Optimizer"),
         (

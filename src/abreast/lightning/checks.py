@@ -5,11 +5,11 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
 from abreast.errors import SetupError
+from abreast.lightning.reading import Reader
 
 PACKAGES = ("lightning.pytorch.core.", "pytorch_lightning.core.", "lightning.fabric.", "lightning_fabric.", "torch.")
 SET_MODES = "Set the layers' modes in on_validation_start or on_test_start"
@@ -32,6 +32,9 @@ REFUSED_HOOKS = {
         ("training", "on_train_epoch_end"), ("validation", "on_validation_epoch_end"), ("test", "on_test_epoch_end"),
     )},
 }  # fmt: skip
+NO_SKIPPING = (
+    "The rest of an epoch cannot be skipped. Shorten the loader, or set self.trainer.should_stop = True to end the run."
+)
 MANUAL = (
     "{name} sets automatic_optimization = False, which from_lightning does not serve: a step that calls "
     "optimizer.step() itself cannot be cut into pieces. Write one function for each optimizer's loss, and pass them "
@@ -67,36 +70,33 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(inner)
 
 
-def _methods(owner: object) -> Iterator[tuple[str, CodeType]]:
-    """The code of the user's methods and properties, but for those that a subclass replaces without calling them."""
+def _methods(owner: object) -> Iterator[tuple[str, FunctionType]]:
+    """The user's methods and properties, but for those that a subclass replaces without calling them."""
     replaced: set[str] = set()
     for base in _own_classes(owner):
         for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            if name not in replaced and isinstance(function, FunctionType):
-                codes = list(_codes(inspect.unwrap(function).__code__))
-                yield from ((f"{base.__name__}.{name}", code) for code in codes)
-                if not any(name in code.co_names for code in codes):
+            is_static = isinstance(member, staticmethod)
+            function = member.fget if isinstance(member, property) else member.__func__ if is_static else member
+            if name not in replaced and isinstance(function, FunctionType) and _has_code(function):
+                yield f"{base.__name__}.{name}", function
+                if name not in _names(function):
                     replaced.add(name)
 
 
+def _names(function: FunctionType) -> set[str]:
+    return {name for code in _codes(inspect.unwrap(function).__code__) for name in code.co_names}
+
+
 def names_in(*owners: object) -> set[str]:
-    """The attributes that the objects' methods name."""
-    return {name for owner in owners if owner is not None for _, code in _methods(owner) for name in code.co_names}
+    """The attributes that the objects' methods name, and the functions which those call by a global name."""
+    methods = [function for owner in owners if owner is not None for _, function in _methods(owner)]
+    called = [inspect.unwrap(each).__globals__.get(name) for each in methods for name in _names(each)]
+    functions = [*methods, *(each for each in called if isinstance(each, FunctionType) and _has_code(each))]
+    return {name for function in functions for name in _names(function)}
 
 
-def _chains(code: CodeType) -> Iterator[list[str]]:
-    """Each `self.a.b.c` in the code, as [a, b, c]."""
-    chain: list[str] | None = None
-    for instruction in dis.get_instructions(code):
-        name, argument = instruction.opname, instruction.argval
-        if chain is not None and name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            chain.append(argument)
-        elif name != "EXTENDED_ARG":
-            if chain:
-                yield chain
-            last = argument[-1] if isinstance(argument, tuple) and argument else argument
-            chain = [] if ("LOAD_FAST" in name or name == "LOAD_DEREF") and last == "self" else None
+def _has_code(function: FunctionType) -> bool:
+    return hasattr(inspect.unwrap(function), "__code__")
 
 
 def reads_argument(method: Any, place: int) -> bool:
@@ -122,25 +122,36 @@ def check(owner: Any, stand_ins: Mapping[str, type]) -> None:
         raise SetupError(MANUAL.format(name=kind))
     found = [f"{kind}.{hook}. {remedy}." for hook, remedy in REFUSED_HOOKS.items() if overrides(owner, hook)]
     for hook in ("training_step", "validation_step", "test_step", "predict_step"):
-        parameters = inspect.signature(getattr(owner, hook)).parameters if overrides(owner, hook) else ()
-        for name in {"dataloader_iter", "optimizer_idx", "hiddens"}.intersection(parameters):
-            found.append(f"{kind}.{hook} with the argument {name}. Take (batch, batch_idx).")
-    for where, code in _methods(owner):
-        if where.endswith(("on_save_checkpoint", "on_load_checkpoint")):
-            for key in {"state_dict", "optimizer_states", "lr_schedulers", "callbacks"}.intersection(code.co_consts):
-                found.append(f"checkpoint[{key!r}] in {where}. That hook gets a dict for entries of your own only.")
-        if {"isinstance", "hasattr"}.isdisjoint(code.co_names):  # else the code may look before it uses anything
-            for chain in _chains(code):
-                found += _missing(chain, stand_ins, where)
+        parameters = inspect.signature(getattr(owner, hook)).parameters.values() if overrides(owner, hook) else ()
+        for each in parameters:
+            is_old = each.name in ("optimizer_idx", "hiddens") and each.default is each.empty
+            if is_old or each.name == "dataloader_iter" or (hook, each.name) == ("training_step", "optimizer_idx"):
+                found.append(f"{kind}.{hook} with the argument {each.name}. Take (batch, batch_idx).")
+    found += _in_code(owner, stand_ins)
     if found:
         lines = "".join(f"\n- {line}" for line in dict.fromkeys(found))
         raise SetupError(f"from_lightning does not serve these parts of {kind} (see docs/lightning.md):{lines}")
 
 
-def _missing(chain: list[str], stand_ins: Mapping[str, type], where: str) -> Iterator[str]:
-    for depth, (holder, name) in enumerate(pairwise(chain)):
-        if holder not in stand_ins or (depth == 0 and holder not in ("trainer", "logger")):
-            return
-        served: Any = stand_ins[holder]
-        if not served.serves(name):
-            yield f"self.{'.'.join(chain[: depth + 2])} in {where}. {served.remedy(name)}"
+def _in_code(owner: Any, stand_ins: Mapping[str, type]) -> Iterator[str]:
+    methods = list(_methods(owner))
+    hooks = {name for base in type(owner).__mro__ if base not in _own_classes(owner) for name in vars(base)}
+    # Any other method is read where it is called, since that call may be guarded.
+    called = {name for where, each in methods for name in _names(each) if not where.endswith(f".{name}")} - hooks
+    first = [(where, each) for where, each in methods if where.rpartition(".")[2] not in called]
+    reader = Reader(owner, methods, stand_ins)
+    results = reader.read([(where, each) for where, each in first if not _is_static(owner, where)])
+    yield from reader.found
+    for where, function in methods:
+        if where.endswith(".on_train_batch_start") and -1 in results.get(where, ()):
+            yield f"`return -1` in {where}. {NO_SKIPPING}"
+        if where.endswith(("on_save_checkpoint", "on_load_checkpoint")):
+            constants = [each for code in _codes(inspect.unwrap(function).__code__) for each in code.co_consts]
+            for key in (
+                key for key in ("state_dict", "optimizer_states", "lr_schedulers", "callbacks") if key in constants
+            ):
+                yield f"checkpoint[{key!r}] in {where}. That hook gets a dict for entries of your own only."
+
+
+def _is_static(owner: object, where: str) -> bool:
+    return isinstance(inspect.getattr_static(owner, where.rpartition(".")[2]), staticmethod)

@@ -196,6 +196,8 @@ class _Rank:
     def start_fit(self) -> None:
         run, session = self.run, self.session
         session.epoch, session.step, session.batch = run.epoch, run.step, run.engine.batch
+        for each in self.call.hyperparameters:
+            each.on_fit_start(run)
         if run.step:
             # A run that goes on calls these hooks again, as Lightning does, but keeps the lists and sums that it had.
             state = cloned(self._state())

@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from abreast import BatchLoss, Output, Run, World, position, world
+from abreast.callbacks import Hyperparameters
 from abreast.errors import SetupError
 from abreast.lightning import attributes, stand_ins
 from abreast.lightning.batches import Batches, Where
-from abreast.lightning.checks import overrides, reads_argument
+from abreast.lightning.checks import NO_SKIPPING, overrides, reads_argument
 from abreast.lightning.logs import IN_TRAINING_BATCH, Entry, Logs, as_number
 from abreast.lightning.optimizers import Schedulers
 from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, replacing
 from abreast.lightning.trees import leaves, map_leaves
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+HISTOGRAM_BINS = 64
 PLACEHOLDER = "placeholder of from_lightning"
 """An evaluation step logs this, since the Trainer would warn of one that reports nothing. It reaches no history."""
 
@@ -44,6 +46,8 @@ class Call:
     validate_every_epochs: int = 1
     objects: dict[str, Any] = field(default_factory=dict)
     """The data module and the loaders, by their names in `self.trainer`."""
+    hyperparameters: list[Hyperparameters] = field(default_factory=list)
+    """Those that the module logged before the loggers were open."""
     schedulers: Schedulers | None = None
     run_dir: str | None = None
     clip: float | None = None
@@ -168,6 +172,8 @@ class Session:
         if at.training:
             return _loss_of(result)
         if where.stage == "predict":
+            if at.size > 1:
+                _check_samples(result, at.size)
             return result
         if isinstance(result, (Output, BatchLoss)):
             return result
@@ -215,10 +221,7 @@ class Session:
 
     def start_training_batch(self, data: Any) -> None:
         if self.call_hook("on_train_batch_start", data, self.batch) == -1:
-            raise SetupError(
-                "on_train_batch_start returned -1, but from_lightning cannot skip the rest of an epoch. Shorten the "
-                "loader, or set self.trainer.should_stop = True to end the run."
-            )
+            raise SetupError(f"on_train_batch_start returned -1. {NO_SKIPPING}")
 
     def _evaluate(self, where: Where, data: Any) -> Any:
         place = (where.batch,) if where.loader is None else (where.batch, where.loader)
@@ -340,10 +343,20 @@ class Session:
             return
         elif self.call.stage != "fit":
             self.world.warn(f"self.logger drops {name!r}, since the loggers are open only during `fit`.")
+        elif kind == "histogram":
+            self.run.emit(kind, name=name, **_histogram(value))
         elif kind == "scalars":
             self.run.emit("logged", values={name: value})
         else:
             getattr(self.run, f"log_{kind}")(name, value)
+
+    def log_hyperparameters(self, values: Hyperparameters) -> None:
+        if self.call.stage != "fit":
+            self.world.warn("self.logger drops hyperparameters, since the loggers are open only during `fit`.")
+        elif self.run is None:
+            self.call.hyperparameters.append(values)
+        elif self._recorder is None or self._is_real:
+            values.on_fit_start(self.run)
 
     def print(self, *values: Any, **options: Any) -> None:
         if self._recorder is None:
@@ -405,6 +418,25 @@ def starts_in_step(module: Any) -> bool:
     """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
     hook = module.on_train_batch_start
     return overrides(module, "on_train_batch_start") and reads_argument(hook, 0)
+
+
+def _histogram(values: Tensor) -> dict[str, Any]:
+    finite = values[values.isfinite()].cpu().double()
+    counts, edges = torch.histogram(finite, HISTOGRAM_BINS)
+    return {"edges": edges.tolist(), "counts": counts.long().tolist(), "non_finite": values.numel() - len(finite)}
+
+
+def _check_samples(result: Any, size: int, where: str = "its result") -> None:
+    """Refuses a prediction that belongs to the batch as a whole."""
+    if isinstance(result, Mapping) or (isinstance(result, tuple) and len(result) != size):
+        for key, value in result.items() if isinstance(result, Mapping) else enumerate(result):
+            _check_samples(value, size, f"{where}[{key!r}]")
+    elif isinstance(result, (int, float, str)) or getattr(result, "ndim", None) == 0:
+        raise SetupError(
+            f"predict_step gives one value for the batch in {where}. Lightning returns a list of batches, but abreast "
+            'concatenates the samples. Give each sample a value, as in [batch_idx] * len(x) or with reduction="none". '
+            "Or append the value to a list on the module, which gets one entry for each batch."
+        )
 
 
 def _loss_of(result: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from abreast.callbacks import Hyperparameters
 from abreast.errors import SetupError
 from abreast.lightning.logs import as_number
 
@@ -22,10 +23,23 @@ class NotServed(SetupError, AttributeError):
 class _StandIn:
     _NAME: ClassVar[str]
     _REMEDIES: ClassVar[dict[str, str]] = {}
+    _session: Any
+    READ_ONLY = (
+        "Only self.trainer.should_stop can be set. Change an optimizer through its param_groups, log with self.log, "
+        "and keep other values on the module."
+    )
 
     def __init__(self, session: Any) -> None:
         """`session` is the `Session` that has attached the module."""
-        self._session = session
+        vars(self)["_session"] = session
+
+    @classmethod
+    def spelled(cls, name: str) -> str:
+        return f"{cls._NAME}.{name}"
+
+    @classmethod
+    def can_set(cls, name: str) -> bool:
+        return getattr(getattr(cls, name, None), "fset", None) is not None
 
     @classmethod
     def serves(cls, name: str) -> bool:
@@ -37,7 +51,12 @@ class _StandIn:
         return cls._REMEDIES.get(name, f"Of {cls._NAME} there are: {', '.join(served)}") + "."
 
     def __getattr__(self, name: str) -> Any:
-        raise NotServed(f"from_lightning does not serve {self._NAME}.{name}. {self.remedy(name)}")
+        raise NotServed(f"from_lightning does not serve {self.spelled(name)}. {self.remedy(name)}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self.can_set(name):
+            raise NotServed(f"from_lightning does not serve an assignment to {self.spelled(name)}. {self.READ_ONLY}")
+        super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _StandIn:
         return self
@@ -101,19 +120,26 @@ class Experiment(_StandIn):
     def add_figure(self, tag: str, figure: Any, global_step: int | None = None) -> None:
         self._session.to_loggers("image", tag, figure)
 
+    def add_histogram(self, tag: str, values: Any, global_step: int | None = None, bins: Any = None) -> None:
+        self._session.to_loggers("histogram", tag, torch.as_tensor(values).detach())
+
     def add_text(self, tag: str, text_string: str, global_step: int | None = None) -> None:
         self._session.to_loggers("text", tag, text_string)
 
 
 class Logger(_StandIn):
     _NAME = "self.logger"
-    _REMEDIES: ClassVar = {"log_hyperparams": "`hparams` is logged for you. Add others with callbacks.Hyperparameters"}
+    name, version = "lightning_logs", 0  # those of Lightning's default logger in a new folder
     log_dir = save_dir = _from_call("run_dir")
     experiment = property(lambda self: Experiment(self._session))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():
             self.experiment.add_scalar(name, value)
+
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None, step: int | None = None) -> None:
+        self._session.log_hyperparameters(Hyperparameters(params))
+        self.log_metrics(metrics or {})
 
     def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
         for index, image in enumerate(images):

@@ -349,7 +349,8 @@ class LightningTrainer(Trainer):
                     "before a resume. The position in the data is saved for you. Pass other state in `stateful=`."
                 )
         self._datamodule, module = datamodule, self._module
-        call = replace(self._call, stage=stage, objects={"datamodule": datamodule} | dict.fromkeys(LOADERS), **limits)
+        objects = {"datamodule": datamodule} | dict.fromkeys(LOADERS)
+        call = replace(self._call, stage=stage, objects=objects, hyperparameters=[], **limits)
         self._call = replace(self._call, **limits)
 
         def attached() -> Session:
