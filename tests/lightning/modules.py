@@ -60,9 +60,11 @@ class Data(pl.LightningDataModule):
         self.calls.append("teardown")
 
     def train_dataloader(self):
+        self.calls.append("train_dataloader")
         return loader(26, self.hparams.batch_size // self.trainer.world_size)
 
     def val_dataloader(self):
+        self.calls.append("val_dataloader")
         return loader(17, seed=1)
 
     def test_dataloader(self):
@@ -344,6 +346,33 @@ class Closure(Plain):
 
     def configure_optimizers(self):
         return [torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)]
+
+
+class Stopping(Collector):
+    """Ends the run in the second epoch, from the hook `where`."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.calls = where, []
+
+    def note(self, hook):
+        self.calls.append((hook, self.current_epoch, self.global_step))
+        if hook == self.where and self.global_step == 6 and self.trainer.is_global_zero:
+            self.trainer.should_stop = True
+
+    def on_train_batch_end(self, *arguments):
+        self.note("on_train_batch_end")
+
+    def on_validation_end(self):
+        self.note("on_validation_end")
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.note("on_train_epoch_end")
+        self.net[0].weight.data *= 0.9
+
+    def on_train_end(self):
+        self.note("on_train_end")
 
 
 SHAPES = {each.__name__: each for each in (Classifier, Collector, Tagger, Hooked, TwoDomains, Closure)}

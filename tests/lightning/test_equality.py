@@ -1,6 +1,7 @@
 """from_lightning gives what Lightning's own Trainer gives on one process."""
 
 import copy
+import pickle
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
@@ -79,7 +80,7 @@ def test_validate_test_and_predict_equal_lightnings_and_the_module_goes_back_to_
     ours.fit(module, datamodule=data)
     for stage in ("validate", "test"):
         [expected] = getattr(theirs, stage)(twin, their_data, verbose=False)
-        assert getattr(ours, stage)() == [pytest.approx(expected, abs=1e-9)]
+        assert getattr(ours, stage)(verbose=False) == [pytest.approx(expected, abs=1e-9)]
     torch.testing.assert_close(ours.predict(data), torch.cat(theirs.predict(twin, their_data)), rtol=0, atol=1e-9)
     assert data.calls == their_data.calls
     assert set(vars(module)) == attributes
@@ -210,6 +211,71 @@ def test_the_module_may_stop_the_run_and_add_to_checkpoints(modules, tmp_path):
     assert module.found == ["a", 4]
 
 
+@pytest.mark.parametrize(
+    "where, devices, ours, theirs",
+    [
+        ("on_train_batch_end", 2, {}, {}),
+        ("on_train_batch_end", 1, {"steps": 6}, {"max_steps": 6}),
+        ("on_train_batch_end", 1, {"validate_every": 2}, {"val_check_interval": 2}),
+        ("on_validation_end", 1, {"validate_every": 2}, {"val_check_interval": 2}),
+    ],
+)
+def test_a_stop_in_mid_epoch_validates_and_ends_the_epoch(modules, where, devices, ours, theirs):
+    module, expected = modules.Stopping(where), modules.Stopping(where)
+    (lightning := modules.lightning_trainer(expected, max_epochs=3, **theirs)).fit(expected, modules.Data())
+    trainer = abreast.from_lightning(module, devices=devices, progress=False, timeout=300)
+    history = trainer.fit(modules.Data(), **ours if "steps" in ours else {"epochs": 3, **ours})
+    assert_same_run((module, history[-1:]), (expected, lightning.rows[-1:]))
+    assert module.calls == expected.calls
+
+
+@pytest.mark.parametrize("ours, theirs", [({"epochs": 2}, {"max_epochs": 2}), ({"steps": 5}, {"max_steps": 5})])
+def test_afterwards_the_module_knows_the_epoch_and_the_step(modules, ours, theirs):
+    module, expected, data, their_data = modules.Plain(), modules.Plain(), modules.Data(), modules.Data()
+    modules.lightning_trainer(expected, **theirs).fit(expected, their_data)
+    (trainer := abreast.from_lightning(module, progress=False)).fit(data, **ours)
+    for each in (module, trainer, module.trainer):
+        assert (each.current_epoch, each.global_step) == (expected.current_epoch, expected.global_step)
+    assert b"abreast" not in pickle.dumps(module) and copy.deepcopy(module).global_step == 0
+    module.example_input_array = x = torch.ones(2, 4)
+    assert modules.pl.utilities.model_summary.ModelSummary(module).out_sizes == [[2, 3]]
+    assert module.to_torchscript(method="trace")(x).equal(module(x))
+
+
+@pytest.mark.parametrize("sanity", [0, 2])
+def test_the_loaders_are_made_in_lightnings_order(modules, sanity):
+    module, data, expected = modules.Collector(), modules.Data(), modules.Data()
+    modules.lightning_trainer(module, max_epochs=1, num_sanity_val_steps=sanity).fit(module, expected)
+    abreast.from_lightning(module, progress=False).fit(data, trial_batches=sanity)
+    assert data.calls == expected.calls
+
+
+def test_a_module_with_no_optimizer_runs_its_steps(modules, capsys):
+    class Bank(modules.Plain):
+        def __init__(self):
+            super().__init__()
+            self.requires_grad_(False).features = []
+
+        def training_step(self, batch):
+            self.features.append(self(batch[0]))
+
+        def validation_step(self, batch, batch_idx, optimizer_idx=0):
+            self.log("distance", torch.cdist(self(batch[0]), torch.cat(self.features)).amin(1).mean())
+
+        def configure_optimizers(self):
+            return None
+
+    module, expected = Bank(), Bank()
+    (theirs := modules.lightning_trainer(expected, max_epochs=1, num_sanity_val_steps=0)).fit(expected, modules.Data())
+    trainer = abreast.from_lightning(module, micro_batch_size=3, progress=False)
+    with pytest.warns(AbreastWarning, match="returned None|Every step") as caught:
+        history = trainer.fit(modules.Data(), trial_batches=0)
+    assert_same_run((module, history), (expected, theirs.rows))
+    assert "returned None" in str(caught.pop(AbreastWarning).message)
+    trainer.validate(verbose=True)
+    assert capsys.readouterr().out == f"distance: {theirs.rows[0]['distance']:.6g}\n"
+
+
 def test_a_loss_over_tokens_is_announced_and_is_exact_with_its_weight(modules):
     class Masked(modules.Plain):
         def loss(self, batch):
@@ -275,12 +341,14 @@ def test_verify_and_find_lr_run_the_training_step_and_change_nothing(modules):
     assert not module.f1.update_called
 
 
-@pytest.mark.parametrize("name", ["val_loss", "val/loss"])
-def test_the_best_checkpoint_is_kept_if_the_module_logs_val_loss(modules, name, tmp_path):
-    module = modules.Plain()
+@pytest.mark.parametrize("name, own", [("val_loss", 0), ("val/loss", 0), ("val/loss", 1)])
+def test_the_best_checkpoint_is_kept_if_the_module_logs_val_loss(modules, name, own, tmp_path):
+    module, callbacks = modules.Plain(), [Checkpoint(keep=1)] * own
     module.validation_step = lambda batch: module.log(name, module.loss(batch))
     with nullcontext() if name == "val_loss" else pytest.warns(AbreastWarning, match="logs no 'val_loss'"):
-        abreast.from_lightning(module, run_dir=tmp_path, progress=False).fit(modules.Data(), epochs=2)
+        abreast.from_lightning(module, run_dir=tmp_path, callbacks=callbacks, progress=False).fit(
+            modules.Data(), epochs=2
+        )
     assert (tmp_path / "checkpoints/best").exists() == (name == "val_loss")
 
 

@@ -208,7 +208,7 @@ def test_a_prediction_for_a_whole_batch_is_named(modules, result, place):
         ({"training_step": lambda self, batch: self.all_gather(batch[0])}, "BatchLoss"),
         ({"on_train_batch_start": lambda self, batch, index: int("-1")}, "returned -1"),
         ({"on_fit_start": lambda self: self.log("early", 1)}, "cannot be called in on_fit_start"),
-        ({"configure_optimizers": lambda self: None}, "must give one torch.optim.Optimizer"),
+        ({"configure_optimizers": lambda self: []}, "must give one torch.optim.Optimizer"),
         (
             {"validation_step": lambda self, batch: self.kept.append(self.loss(batch).sqrt())},
             r"self\.kept is not a mean, a sum",
@@ -257,6 +257,7 @@ def test_lightnings_options_get_an_error_that_names_ours(modules):
     module = modules.Plain()
     for options, message in [
         ({"max_epochs": 3}, r"fit\(epochs=...\)"),
+        ({"val_check_interval": 0.5}, r"only if N divides len\(loader\)"),
         ({"accumulate_grad_batches": 2}, "micro_batch_size"),
         ({"precision": "bf16-mixed"}, "precision='bf16'"),
         ({"callbacks": [modules.pl.callbacks.EarlyStopping("x")]}, "takes abreast's"),
@@ -267,6 +268,8 @@ def test_lightnings_options_get_an_error_that_names_ours(modules):
             abreast.from_lightning(module, **options)
     with pytest.raises(TypeError, match="resume=True"):
         abreast.from_lightning(module).fit(modules.Data(), ckpt_path="last")
+    with pytest.raises(TypeError, match=r"len\(loader\) // 2"):
+        abreast.from_lightning(module).fit(modules.Data(), validate_every=0.5)
     with pytest.raises(SetupError, match="has no test_step"):
         abreast.from_lightning(module).test(modules.Data())
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from abreast import Run
-from abreast.callbacks import Callback, Checkpoint
+from abreast.callbacks import Callback
 from abreast.errors import SetupError
 from abreast.lightning.attributes import ChangedAttributes
 from abreast.lightning.checks import overrides
@@ -31,7 +31,7 @@ class LightningHooks(Callback):
         self.call = Call()
         self.saved: dict[str, Any] = {"logs": Logs().state_dict(), "attributes": {}, "due": {}, "own": {}}
         self.calls = self.epoch = self.step = 0
-        """How many calls have ended, and where the run was then."""
+        """How many calls have ended, and Lightning's `current_epoch` and `global_step` then."""
         self.results: list[dict[str, float]] = []
         """Those of the last `validate` or `test`, for each loader."""
         self.rank: _Rank | None = None
@@ -64,7 +64,7 @@ class LightningHooks(Callback):
                 rank.end_evaluation()
         finally:
             self.saved, self.rank = rank.close(), None
-            self.calls, self.epoch, self.step = self.calls + 1, run.epoch, run.step
+            self.calls, self.epoch, self.step = self.calls + 1, _epochs_begun(run), run.step
 
     def on_fit_start(self, run: Run) -> None:
         self._rank().start_fit()
@@ -113,8 +113,8 @@ class BeforeUpdate(Callback):
         self.hooks.rank.see_gradients()
 
 
-class DefaultCheckpoint(Checkpoint):
-    """The Trainer's own would end the run at its first validation if the module logs no "val_loss"."""
+class MissingLoss(Callback):
+    """A Checkpoint with the default `best` would end the run at its first validation if no "val_loss" is logged."""
 
     lightweight = True
     _validated = False
@@ -132,6 +132,11 @@ class DefaultCheckpoint(Checkpoint):
             )
 
 
+def _epochs_begun(run: Run) -> int:
+    """Once training is over, Lightning counts an epoch that was cut short."""
+    return run.epoch + (run.engine.batch > 0)
+
+
 class _Rank:
     """One rank's progress through one call."""
 
@@ -140,7 +145,7 @@ class _Rank:
         self.outer_error = sys.exc_info()[1]
         self._stack = ExitStack()
         self.session = self._stack.enter_context(Session(run.model, call, run))
-        self.session.epoch, self.session.step = run.epoch, run.step
+        self.session.epoch, self.session.step = _epochs_begun(run), run.step
         self.session.logs.load_state_dict(saved["logs"])
         self._attributes = ChangedAttributes(run.model, saved["attributes"])
         self._due: dict[str, int] = dict(saved["due"])
@@ -148,6 +153,8 @@ class _Rank:
         self._arguments: dict[str, Any] = {}
         self._before_last_validation: dict[str, Any] | None = None
         self._training_started = False
+        self._row_at_stop: dict[str, float] | None = None
+        """What was measured where the module stopped the run, at a step for which the Trainer had no row."""
 
     def close(self) -> dict[str, Any]:
         """Returns the state, and takes it off the module. The calling process then puts it on its own."""
@@ -225,6 +232,11 @@ class _Rank:
             self._start_training()
         self._due = dict.fromkeys(("epoch", "epoch's schedulers"), self.run.epoch)
         self._hook("on_train_epoch_start")
+        if self.session.stopping:
+            self.run.world.warn(
+                "The module set should_stop as an epoch began. The run ends after the first batch, while Lightning's "
+                "ends before it. Set it in on_train_epoch_end of the epoch before."
+            )
 
     def start_batch(self) -> None:
         self._step_schedulers("step", plateau=True)
@@ -261,6 +273,34 @@ class _Rank:
         if session.logs.step:
             run.emit("logged", values=session.logs.step)
             session.logs.step = {}
+        every = self.call.validate_every
+        has_row = run.engine.batch == self.call.batches or run.step == self.call.max_steps
+        if not (has_row or (every and run.step % every == 0)) and self._is_stopping():
+            self._measure_at_stop()
+
+    def _is_stopping(self) -> bool:
+        """Whether any rank's module has just set `should_stop`. All ranks call it."""
+        if self._row_at_stop is not None:  # that has been dealt with
+            return False
+        if self.call.validation_at_stop is not None:
+            return any(self.run.world.all_gather_object(self.session.stopping))
+        if self.session.stopping and self.run.engine.batch not in (0, self.call.batches):
+            self.run.world.warn(
+                "should_stop was set by code outside the module's methods, so the run ends without Lightning's last "
+                "validation and on_train_epoch_end. Set it in a method."
+            )
+        return False
+
+    def _measure_at_stop(self) -> None:
+        """Lightning validates and ends the epoch wherever a module stops it. The Trainer would do neither."""
+        run, loaders = self.run, self.call.validation_at_stop
+        row: dict[str, float] = {}
+        if loaders and (run.epoch + 1) % self.call.validate_every_epochs == 0:
+            self.start_validation()
+            row = run.engine.evaluate(loaders)
+        self._complete(row)
+        self._row_at_stop = row
+        run.emit("logged", values=dict(row))
 
     def _step_schedulers(self, interval: str, plateau: bool) -> None:
         index = self._due.pop(f"{interval}'s {'plateau' if plateau else 'schedulers'}", None)
@@ -291,29 +331,38 @@ class _Rank:
         if run.history and run.history[-1]["step"] == run.step:  # this step has been validated, and is not again
             return
         self._follow_run()
-        if run.status == "finished":
+        if run.status == "finished" and not self._is_stopping():
             # Lightning does not validate where `steps` ends a run in mid-epoch, so this leaves nothing on the module.
             self._before_last_validation = cloned(self._state())
         self.session.stage, self.session.skips_evaluation = "validation", False
         self.start_evaluation()
 
     def fill_row(self) -> None:
+        self._complete(self.run.logs)
+
+    def _complete(self, row: dict[str, Any]) -> None:
+        """Ends the validation, and the epoch if it is over, and adds what the module has logged to the row."""
         run, session = self.run, self.session
         self._follow_run()
         if session.stage == "validation":
             self.measure_evaluation()
             self.end_evaluation()
             session.stage = "train"
-        if run.status == "running":
+        stops = bool(run.engine.batch) and self._before_last_validation is None and self._is_stopping()
+        if run.status == "running" or stops:
             self._step_schedulers("step", plateau=True)
         if run.engine.batch == 0:
             self.end_epoch()
+        elif stops:
+            due = {name: index for name, index in self._due.items() if name == "epoch"}
+            self.end_epoch()
+            self._due |= due  # the rest of the epoch gets its own end, if the run goes on
         else:
             session.logs.compute(True, session.metrics)
         for name in self.call.loaders:
-            if run.logs.pop(f"{name}_{PLACEHOLDER}", None) is not None:
-                run.logs.pop(f"{name}_loss", None)
-        run.logs.update({f"{k} (logged)" if k in OUR_COLUMNS else k: value for k, value in session.logs.row.items()})
+            if row.pop(f"{name}_{PLACEHOLDER}", None) is not None:
+                row.pop(f"{name}_loss", None)
+        row.update({f"{k} (logged)" if k in OUR_COLUMNS else k: value for k, value in session.logs.row.items()})
         session.logs.row = {}
         if self._before_last_validation is not None:
             self._load(self._before_last_validation)
@@ -326,12 +375,15 @@ class _Rank:
         session.logs.compute(True, session.metrics)
         self._hook("on_train_epoch_end")
         session.logs.compute(True, session.metrics, "on_train_epoch_end")
-        self._due["epoch's plateau"] = epoch
-        self._step_schedulers("epoch", plateau=True)
+        if self.run.engine.batch == 0:
+            self._due["epoch's plateau"] = epoch
+            self._step_schedulers("epoch", plateau=True)
         session.logs.reset(True, session.metrics)
 
     def end_fit(self) -> None:
-        self.session.epoch = self.run.epoch
+        self.session.epoch = _epochs_begun(self.run)
+        if self._row_at_stop and self.run.history and self.run.history[-1]["step"] == self.run.step:
+            self.run.history[-1].update(self._row_at_stop)  # the row of a stop gets no `on_logs`
         if self.run.status != "interrupted":
             self._hook("on_train_end")
             self._hook("on_fit_end")

@@ -43,8 +43,24 @@ class Schedulers:
         pass
 
 
+class NoOptimizer(Optimizer):
+    """For a module whose `configure_optimizers` returns None. Its steps run, and may fill a memory bank."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__([{"params": list(module.parameters())}], {"lr": 0.0})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        pass
+
+
 def configure(module: Any) -> Schedulers:
     given, where = module.configure_optimizers(), f"{type(module).__name__}.configure_optimizers"
+    if given is None:
+        if not list(module.parameters()):
+            raise SetupError(f"{where} returned None, and `fit` needs a parameter. Add one, or use `evaluate` alone.")
+        text = f"{where} returned None, so no weight is updated, as in Lightning. Return an optimizer to train them."
+        warnings.warn(text, AbreastWarning, stacklevel=2)
+        given = NoOptimizer(module)
     optimizers, schedulers, monitor = _split(given, where)
     if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
         raise SetupError(

@@ -10,6 +10,10 @@ from abreast import Trainer
 from abreast.errors import SetupError
 
 SHORTER_LOADER = "give a shorter loader, for example over a torch.utils.data.Subset"
+COUNTS_STEPS = (
+    "N counts steps from the run's start, and each epoch's end is validated too. Lightning counts within each epoch, "
+    "so the two validate at the same steps only if N divides len(loader). For 0.5, pass len(loader) // 2"
+)
 OURS = {
     "max_epochs": "use fit(epochs=...)",
     "max_steps": "use fit(steps=...)",
@@ -21,7 +25,7 @@ OURS = {
     "accumulate_grad_batches": "multiply the loader's batch_size by it, and set `micro_batch_size` to the old size",
     "gradient_clip_val": "use `clip`",
     "gradient_clip_algorithm": "use clip=abreast.optim.ClipValue(...) to clip by value",
-    "val_check_interval": "use fit(validate_every=...), in steps",
+    "val_check_interval": f"use fit(validate_every=N). {COUNTS_STEPS}",
     "check_val_every_n_epoch": "use fit(validate_every_epochs=...)",
     "num_sanity_val_steps": "use fit(trial_batches=...)",
     "fast_dev_run": "use fit(steps=1)",
@@ -34,7 +38,6 @@ OURS = {
     "ckpt_path": "give from_lightning a `run_dir` and use fit(resume=True), or load the weights into the module first",
     "enable_progress_bar": "use `progress`",
     "enable_model_summary": "leave it out: no summary of the layers is printed",
-    "verbose": "leave it out, and print the result",
     "return_predictions": "pass on_batch=... to keep nothing",
     "deterministic": "call torch.use_deterministic_algorithms(True), or use `bitwise`",
     "benchmark": "set torch.backends.cudnn.benchmark",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,7 +43,10 @@ class Call:
     evaluation_batches: list[float] = field(default_factory=list)
     predicted_loader: int | None = None
     trial_batches: int = 0
+    validate_every: int | None = None
     validate_every_epochs: int = 1
+    validation_at_stop: dict[str, Any] | None = None
+    """The validation loaders by name, if the module's code names `should_stop`."""
     objects: dict[str, Any] = field(default_factory=dict)
     """The data module and the loaders, by their names in `self.trainer`."""
     hyperparameters: list[Hyperparameters] = field(default_factory=list)
@@ -67,6 +70,7 @@ class Session:
         self.train_modes: list[torch.nn.Module] = []
         """The layers that a hook has put in train mode for this evaluation."""
         self.skips_evaluation = False
+        self.load_training_data: Callable[[], None] | None = None
         self._hook: str | None = None
         self._recorder: Recorder | None = None
         self._where, self._data = Where("train", None, 0), None
@@ -86,6 +90,13 @@ class Session:
     @property
     def world(self) -> World:
         return world() if self.run is None else self.run.world
+
+    def with_training_data(self) -> Call:
+        """As in Lightning, `train_dataloader` is called early if an earlier hook needs the number of batches."""
+        load, self.load_training_data = self.load_training_data, None
+        if load:
+            load()
+        return self.call
 
     def _tolerance(self) -> float | None:
         """How far a probed value may be from what a rule makes of its parts."""

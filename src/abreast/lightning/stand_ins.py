@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import torch
 
 from abreast.callbacks import Hyperparameters
 from abreast.errors import SetupError
+from abreast.lightning.checks import overrides
 from abreast.lightning.logs import as_number
 
 STAGES = {"train": "train", "sanity": "sanity_check", "validation": "validate", "test": "test", "predict": "predict"}
@@ -76,7 +78,7 @@ def _given(name: str) -> Any:
             raise SetupError(
                 f"Workers get self.trainer.{name} only if a method of the module names it. Read it in one."
             )
-        return self._session.call.objects[name]
+        return (self._session.with_training_data() if name == "train_dataloader" else self._session.call).objects[name]
 
     return property(get)
 
@@ -159,7 +161,8 @@ class Trainer(_StandIn):
     limit_train_batches = limit_val_batches = limit_test_batches = 1.0
     log_every_n_steps, fast_dev_run, overfit_batches = 50, False, 0.0
     max_epochs, max_steps = _from_call("max_epochs"), _from_call("max_steps")
-    num_training_batches, num_sanity_val_steps = _from_call("batches"), _from_call("trial_batches")
+    num_training_batches = property(lambda self: self._session.with_training_data().batches)
+    num_sanity_val_steps = _from_call("trial_batches")
     num_val_batches = num_test_batches = num_predict_batches = _from_call("evaluation_batches")
     check_val_every_n_epoch, gradient_clip_val = _from_call("validate_every_epochs"), _from_call("clip")
     precision = _from_call("precision")
@@ -191,11 +194,11 @@ class Trainer(_StandIn):
 
     @property
     def state(self) -> SimpleNamespace:
-        return SimpleNamespace(fn=self._session.call.stage, stage=STAGES[self._session.stage])
+        return SimpleNamespace(fn=self._session.call.stage, stage=STAGES.get(self._session.stage))
 
     @property
     def estimated_stepping_batches(self) -> float:
-        call = self._session.call
+        call = self._session.with_training_data()
         if call.batches == math.inf or call.max_epochs == -1:
             if call.max_steps == -1:
                 raise SetupError("estimated_stepping_batches is not known for this data or total. Pass fit(steps=...).")
@@ -213,6 +216,26 @@ class Trainer(_StandIn):
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         self._session.print(*args, **kwargs)
+
+
+class Finished(Trainer):
+    """Stays on the module after a call, as Lightning's Trainer does, so that `current_epoch` is the run's.
+
+    Lightning leaves it out of a pickle or a copy. `to_onnx`, `to_torchscript` and `ModelSummary` read the rest.
+    """
+
+    logger = progress_bar_callback = _results = None  # type: ignore[assignment]
+    loggers = property(lambda self: [])
+    barebones = False
+    profiler = SimpleNamespace(profile=nullcontext)
+    precision_plugin = SimpleNamespace(forward_context=nullcontext)
+
+    @property
+    def _data_connector(self) -> SimpleNamespace:
+        def holder_of(hook: str) -> Any:
+            return self.datamodule if overrides(self.datamodule, hook) else self.lightning_module
+
+        return SimpleNamespace(_datahook_selector=SimpleNamespace(get_instance=holder_of))
 
 
 STAND_INS = {"trainer": Trainer, "strategy": Strategy, "logger": Logger, "experiment": Experiment}

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from abreast.callbacks import Checkpoint, Hyperparameters, Logger
 from abreast.errors import SetupError
 from abreast.lightning import attributes, checks, loaders, options
 from abreast.lightning.checks import is_lightning, overrides
-from abreast.lightning.hooks import BeforeUpdate, DefaultCheckpoint, LightningHooks
+from abreast.lightning.hooks import BeforeUpdate, LightningHooks, MissingLoss
 from abreast.lightning.optimizers import configure
 from abreast.lightning.session import PLACEHOLDER, TRANSFER_HOOKS, Call, Session
-from abreast.lightning.stand_ins import STAND_INS
+from abreast.lightning.stand_ins import STAND_INS, Finished
 from abreast.strategies import FSDP, XLASPMD
 
 SANITY_BATCHES = 2
@@ -98,8 +99,8 @@ class LightningTrainer(Trainer):
             self._hooks,
             *([BeforeUpdate(self._hooks)] if call and BeforeUpdate.is_needed(module, call) else []),
         ]
-        if given.get("run_dir") is not None and not any(isinstance(each, Checkpoint) for each in given["callbacks"]):
-            callbacks.append(DefaultCheckpoint())
+        checkpoints = [each for each in given["callbacks"] if isinstance(each, Checkpoint)]
+        follows_loss = given.get("run_dir") is not None and all(each.best is True for each in checkpoints[-1:])
         is_logged = given.get("run_dir") is not None or any(isinstance(each, Logger) for each in given["callbacks"])
         if schedulers and is_logged and not any(isinstance(each, Hyperparameters) for each in given["callbacks"]):
             logged = [
@@ -107,7 +108,7 @@ class LightningTrainer(Trainer):
             ]
             if hparams := {name: value for each in logged for name, value in each.hparams.items()}:
                 callbacks.append(Hyperparameters(hparams))
-        given["callbacks"] = [*callbacks, *given["callbacks"]]
+        given["callbacks"] = [*callbacks, *given["callbacks"], *([MissingLoss()] if follows_loss else [])]
         if schedulers:
             given |= {"optimizer": schedulers.optimizer, "scheduler": schedulers if schedulers.configs else None}
         else:
@@ -119,6 +120,16 @@ class LightningTrainer(Trainer):
         """The scheduler of `configure_optimizers`, a list if there are several, or None."""
         found = [config.scheduler for config in self._call.schedulers.configs] if self._call.schedulers else []
         return found if len(found) > 1 else next(iter(found), None)
+
+    @property
+    def current_epoch(self) -> int:
+        """How many epochs have run. As in Lightning, one that was cut short counts."""
+        return self._hooks.epoch
+
+    @property
+    def global_step(self) -> int:
+        """How many batches have been trained on."""
+        return self._hooks.step
 
     @property
     def callback_metrics(self) -> dict[str, float]:
@@ -147,7 +158,7 @@ class LightningTrainer(Trainer):
         Args:
             *data: A LightningDataModule, a loader, or a list or dict of loaders. By default, the data module of the
                 call before is used, or else the module's own loaders.
-            **given: The data may also be named `datamodule` or `dataloaders`.
+            **given: `verbose=True` prints the result. The data may also be named `datamodule` or `dataloaders`.
 
         Returns:
             For each loader, the logged values by name.
@@ -230,6 +241,7 @@ class LightningTrainer(Trainer):
 
     def _evaluate(self, stage: str, prefix: str, data: Any, given: dict[str, Any]) -> list[dict[str, float]]:
         datamodule, [chosen] = self._sort(data, given, [("data", "dataloaders")])
+        verbose = given.pop("verbose", False)
         options.check_names(given, Trainer.evaluate)
         self._require("test_step" if stage == "test" else "validation_step", stage)
         with self._stage(stage, datamodule) as (call, attached):
@@ -241,6 +253,10 @@ class LightningTrainer(Trainer):
         for name, values in zip(named, results, strict=True):
             if ours.pop(f"{name}_{PLACEHOLDER}", None) is None:  # the step returns an Output
                 values |= {key: ours[key] for key in ours if key.startswith(f"{name}_") and key not in values}
+        if verbose and world().is_main:
+            for values in results:
+                for key, value in values.items():
+                    print(f"{key}: {value:.6g}")
         return results
 
     @contextmanager
@@ -252,26 +268,38 @@ class LightningTrainer(Trainer):
         self._require("configure_optimizers", "fit")
         totals = [given.get(name) for name in ("epochs", "steps", "tokens")]
         limits = {"max_epochs": totals[0] or (-1 if any(totals) else 1), "max_steps": totals[1] or -1}
-        with self._stage("fit", datamodule, **limits) as (call, attached):
-            with attached():
-                call.objects["train_dataloader"] = train = self._loader("train", train)
-                train = loaders.for_training(train)
-                call.batches, named = loaders.length(train), {}
-                if val is not None:
-                    self._require("validation_step", "fit with validation data")
-                has_loader = any(overrides(each, "val_dataloader") for each in (self._datamodule, self._module))
-                if val is not None or (has_loader and overrides(self._module, "validation_step")):
-                    named = self._loaders(call, "val", val)
-                call.trial_batches = given.setdefault("trial_batches", SANITY_BATCHES if named else 0)
-                call.validate_every_epochs = given.get("validate_every_epochs", 1)
+        if isinstance(every := given.get("validate_every"), float):
+            raise TypeError(f"`validate_every` is a whole number N, not {every!r}. {options.COUNTS_STEPS}.")
+        if val is not None:
+            self._require("validation_step", "fit with validation data")
+        made: list[Any] = []
+
+        def load(call: Call) -> None:
+            if not made:
+                call.objects["train_dataloader"] = loader = self._loader("train", train)
+                made.append(loaders.for_training(loader))
+                call.batches = loaders.length(made[0])
+
+        with self._stage("fit", datamodule, load, **limits) as (call, attached):
+            has_loader = any(overrides(each, "val_dataloader") for each in (self._datamodule, self._module))
+            validates = val is not None or (has_loader and overrides(self._module, "validation_step"))
+            call.trial_batches = given.get("trial_batches", SANITY_BATCHES if validates else 0)
+            call.validate_every, call.validate_every_epochs = every, given.get("validate_every_epochs", 1)
+            with attached() as session:
                 if not self._has_trained:
                     call.schedulers = configure(self._module)
+                if not call.trial_batches:  # else Lightning's sanity check asks for its loaders first
+                    session.with_training_data()
+                named = self._loaders(call, "val", val) if validates else {}
+                session.with_training_data()
+            call.trial_batches = given.setdefault("trial_batches", call.trial_batches if named else 0)
+            call.validation_at_stop = named if "should_stop" in checks.names_in(self._module) else None
             if not self._has_trained:
                 self._build(call)
             self._call.schedulers = call.schedulers
             try:
                 with self._running(call):
-                    yield train, named
+                    yield made[0], named
             finally:
                 self._has_trained |= not trial and self._hooks.step > 0
 
@@ -339,8 +367,10 @@ class LightningTrainer(Trainer):
         return named
 
     @contextmanager
-    def _stage(self, stage: str, datamodule: Any, **limits: Any) -> Iterator[tuple[Call, Callable[[], Session]]]:
-        """Runs the hooks that set up and tear down, once, in this process."""
+    def _stage(
+        self, stage: str, datamodule: Any, load: Callable[[Call], None] | None = None, **limits: Any
+    ) -> Iterator[tuple[Call, Callable[[], Session]]]:
+        """Runs the hooks that set up and tear down, once, in this process. `load` makes the training data."""
         if datamodule is not None:
             checks.check(datamodule, STAND_INS)
             if self._call.run_dir and overrides(datamodule, "state_dict") and datamodule.state_dict():
@@ -354,9 +384,8 @@ class LightningTrainer(Trainer):
         self._call = replace(self._call, **limits)
 
         def attached() -> Session:
-            session = Session(module, call)
-            session.epoch, session.step = self._hooks.epoch, self._hooks.step
-            session.logs.load_state_dict(self._hooks.saved["logs"])
+            session = self._session(call)
+            session.load_training_data = load and partial(load, call)
             return session
 
         owners = [module] if datamodule is None else [datamodule, module]
@@ -378,6 +407,13 @@ class LightningTrainer(Trainer):
             for owner in owners:
                 owner.teardown(stage=stage)
 
+    def _session(self, call: Call) -> Session:
+        """The module in this process, where the last call left the run."""
+        session = Session(self._module, call)
+        session.epoch, session.step = self._hooks.epoch, self._hooks.step
+        session.logs.load_state_dict(self._hooks.saved["logs"])
+        return session
+
     @contextmanager
     def _running(self, call: Call) -> Iterator[None]:
         """Around a call of the Trainer. Afterwards the module has the Python state that the ranks gave theirs."""
@@ -393,5 +429,7 @@ class LightningTrainer(Trainer):
             if hooks.calls != calls:
                 device = next((each.device for each in module.parameters()), torch.device("cpu"))
                 attributes.load(module, hooks.saved["attributes"], device)
+                session = self._session(call)
+                session.stage = "finished"
                 for each in attributes.lightning_modules(module).values():
-                    vars(each).update(Session(module, call).cast_dtype())
+                    vars(each).update(session.cast_dtype(), **{"_trainer": Finished(session)} if hooks.step else {})
