@@ -42,7 +42,7 @@ class Part:
 
 class Function(NamedTuple):
     node: Any
-    function: FunctionType
+    function: Any
     """It supplies the globals. For a nested function it is the outer one."""
     where: str
     bound: tuple[Values, ...] = ()
@@ -84,7 +84,7 @@ class Reader:
         scope |= dict(zip(names, (*function.bound, *arguments), strict=False)) | (named or {})
         if (key := (function.node, bool(self._catching), *scope.items())) not in self._results:
             self._results[key], body = UNKNOWN, function.node.body  # for a function that calls itself
-            self._calls.append((function, returned := set()))
+            self._calls.append((function, returned := set[Any]()))
             goes_on = self._block(body if isinstance(body, list) else [ast.Return(body)], scope)
             self._calls.pop()
             self._results[key] = frozenset(returned) | (NONE if goes_on else frozenset())
