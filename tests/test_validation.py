@@ -1,7 +1,6 @@
 """When validation runs, what it computes, and the scores that callbacks add to it."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -265,9 +264,9 @@ def test_a_best_checkpoint_that_only_a_pause_made_is_named(beaten, tmp_path):
             run.logs["own_loss"] = abs(run.step - (4 if beaten else 3))
 
     def fit(steps):
-        trainer = make_trainer(callbacks=[Distance(), Checkpoint(best="own_loss")], run_dir=tmp_path)
+        trainer = make_trainer(callbacks=[Distance(), Checkpoint(best="own_loss"), records], run_dir=tmp_path)
         return trainer.fit(make_loader(16), steps=steps, resume=True)
 
-    assert fit(3)["step"] == [2, 3]
-    with nullcontext() if beaten else pytest.warns(AbreastWarning, match="checkpoints/best is of step 3"):
-        assert fit(6)["step"] == [2, 4, 6]
+    records = Records()
+    assert fit(3)["step"] == [2, 3] and fit(6)["step"] == [2, 4, 6]
+    assert ["checkpoints/best is of step 3" in message for message in records.events("best")] == [True] * (not beaten)

@@ -355,7 +355,7 @@ class Loop:
             run.emit("event", name="stop", message=reason)
         self._save_if_due("signal" if flags.signal else "fit")
         if self.checkpoints and not flags.signal:
-            self.checkpoints.warn_if_best_has_no_row(state.step, [row["step"] for row in state.history])
+            self.checkpoints.report_best_with_no_row(state.step, [row["step"] for row in state.history])
         with self.call.ending():
             self.fire("on_fit_end")
         if self.listening:

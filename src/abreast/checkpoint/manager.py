@@ -128,17 +128,18 @@ class CheckpointManager:
                 f"{best['value']:.6g}. That folder is now the best of what was saved and what is to come."
             )
 
-    def warn_if_best_has_no_row(self, step: int, steps_with_rows: Collection[int]) -> None:
+    def report_best_with_no_row(self, step: int, steps_with_rows: Collection[int]) -> None:
         """The row of a pause in mid-epoch is dropped, but the checkpoint that it replaced as the best is gone."""
         if self._earlier_best is None:
             return
         value, at = self._earlier_best
         if value == self._best and at < step and at not in steps_with_rows:
-            self._world.warn(
+            message = (
                 f"checkpoints/best is of step {at}, where an earlier call ended in mid-epoch with a {self._metric} of "
                 f"{value:.6g}. An unbroken run has no row there, and would have kept another step. To avoid that, "
                 "pause at the end of an epoch or at a multiple of `validate_every`."
             )
+            self._emit("event", name="best", message=message)
 
     def _best_on_disk(self) -> tuple[float, int] | None:
         """The score to beat, and its step. Only what is on the disk counts."""
