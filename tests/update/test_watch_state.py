@@ -399,6 +399,17 @@ def test_draws_in_the_step_get_the_warning_that_dropout_gets(folder):
 
 
 @together
+def test_a_dropout_that_has_not_run_is_not_said_to_draw(folder):
+    def said(names):
+        model = nn.ModuleDict({"drop": nn.Dropout(), "net": make_model()})
+        step = lambda model, batch: loss_of(nn.Sequential(*(model[name] for name in names)), batch)  # noqa: E731
+        return said_by(step, model, micro_batch_size=None)
+
+    assert_one_on_rank_0(said(["net"]), "'drop' draws random numbers if the step runs it")
+    assert_one_on_rank_0(said(["drop", "net"]), "'drop' draws random numbers, and")
+
+
+@together
 def test_a_layer_that_only_a_batch_loss_runs_gets_no_warning(folder):
     def said(layer, in_step=lambda model, x: x):
         def step(model, batch):

@@ -29,9 +29,11 @@ class CutLayers:
             self._mixing, self._random, self._quantising = {}, [], {}
         self.used: set[str] = set()
         """The names of those that the step may have run."""
+        self._assumed = False
 
     def assume_all_used(self) -> None:
-        self.used.update(self._mixing, self._random, self._quantising)
+        """A layer that has not run yet may do so after the watch is over."""
+        self._assumed = True
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -66,14 +68,22 @@ class CutLayers:
 
     def fault(self, ranks: Sequence[set[str]]) -> str | None:
         """A warning, from what all ranks have used."""
-        for names, does, other_remedy in (
+        kinds = (
             (self._mixing, "mixes the samples of a piece", ", or use abreast.sync_batchnorm"),
             (self._random, "draws random numbers", ""),
             (self._quantising, "quantises each piece by that piece's range", ""),
-        ):
+        )
+        for names, does, other_remedy in kinds:
             if used := [name for name in names if any(name in each for each in ranks)]:
                 return (
                     f"The layer {used[0]!r} {does}, and batches are cut into one piece per process, so the result "
                     f"depends on the process count. Set micro_batch_size to a number{other_remedy}."
+                )
+        for names, does, other_remedy in kinds if self._assumed else ():
+            if names:
+                return (
+                    f"The layer {next(iter(names))!r} {does} if the step runs it, which it has not done yet. "
+                    "Batches are cut into one piece per process, so the result would then depend on the process "
+                    f"count. Set micro_batch_size to a number{other_remedy}. If the layer never runs, remove it."
                 )
         return None
