@@ -72,6 +72,24 @@ class Terms:
     def pairs(self):
         return torch.einsum("nc,mc->nm", self.first, self.second)
 
+    def views(self):
+        """The features of two views of each sample, from one call of the model."""
+        return self.m(torch.cat([self.x[:, 0], self.x[:, 1]]))
+
+    def tokens(self):
+        return self.m(self.x.flatten(0, 1))
+
+    def cosines(self):
+        views = self.views()
+        return F.cosine_similarity(views[:, None], views[None], dim=-1)
+
+    def partners(self):
+        return torch.eye(2 * self.n, dtype=torch.bool).roll(self.n, 0)
+
+    def simclr(self):
+        logits = self.cosines().masked_fill_(torch.eye(2 * self.n, dtype=torch.bool), -9e15) / 0.1
+        return (logits.logsumexp(-1) - logits[self.partners()]).mean()
+
     def triplets(self):
         distances = torch.cdist(self.first, self.second)
         anchor = torch.arange(self.n)
@@ -80,6 +98,10 @@ class Terms:
 
 def standardised(x, axis=0):
     return (x - x.mean(axis, keepdim=True)) / x.std(axis, keepdim=True)
+
+
+def differences(rows):
+    return rows[:, None] - rows[None]
 
 
 def normalised(t):
@@ -138,6 +160,16 @@ RIGHT = {
     "a term that is switched off": lambda t: t.each.mean() + 0 * t.pairs().logsumexp(1).mean(),
     "a zero that keeps the graph": lambda t: t.each.mean() + (t.out * 0).sum(),
     "a checkpointed loss": lambda t: checkpoint(lambda x: t.m(x).square().mean(), t.x, use_reentrant=False),
+    "a view with its partner": lambda t: t.cosines()[t.partners()].exp().mean(),
+    "partners under a mask": lambda t: t.cosines().masked_fill(~t.partners(), 0).sum(1).mean(),
+    "tokens that are split by sample": lambda t: sum(o.logsumexp(0).mean() for o in t.tokens().split(6)) / t.n,
+    "tokens that get their shape back": lambda t: t.tokens().view(t.n, 6, 4).logsumexp(1).mean(),
+    "tokens that a matrix pools": lambda t: (torch.eye(t.n).double().repeat_interleave(6, 1) @ t.tokens()).exp().mean(),
+    "bags of different lengths": lambda t: (
+        sum(t.m(x[m]).logsumexp(0).mean() for x, m in zip(t.x, t.mask, strict=True)) / t.n
+    ),
+    "an input that each sample normalises": lambda t: t.m(standardised(t.x, 1)).square().mean(),
+    "an input with fixed statistics": lambda t: t.m((t.x - 0.1) / 1.1).square().mean(),
 }
 WRONG = {
     "ignored targets": (WEIGHT, lambda t: t.ce()),
@@ -180,6 +212,14 @@ ALONG_SAMPLES = {
     "ranking": lambda t: F.softplus(t.first[:, :1] - t.first[:, 0]).mean(),
     "survival": lambda t: t.first[:, 0][t.x[:, 0, 0].argsort()].logcumsumexp(0).mean(),
     "normalised advantages": lambda t: (t.each[:, 0] * standardised(t.x[:, 0, 0])).mean(),
+    "cosines of concatenated views": Terms.simclr,
+    "a mean of cosines": lambda t: t.cosines().mean(),
+    "distances of concatenated views": lambda t: torch.cdist(views := t.views(), views).mean(),
+    "norms of differences": lambda t: differences(t.views()).norm(dim=-1).mean(),
+    "uniformity": lambda t: torch.pdist(t.views()).square().neg().exp().mean(),
+    "views that are split again": lambda t: torch.cdist(*t.views().chunk(2)).mean(),
+    "views that are stacked": lambda t: differences(t.out[:, :2].flatten(0, 1)).square().mean(),
+    "a covariance of views": lambda t: ((views := t.views()).T @ views).square().mean(),
 }
 
 
@@ -222,6 +262,16 @@ def test_a_wrong_loss_gets_one_warning_with_its_cause(name):
 def test_a_loss_in_which_samples_meet_is_only_told_to_use_batch_loss(name):
     said, distance = outcome(ALONG_SAMPLES[name], 4)
     assert distance > 1e-7 and len(said) == 1 and MIXED in said[0]
+
+
+@pytest.mark.parametrize(
+    "normalise",
+    [lambda x: x - x.mean(), lambda x: x - x.mean(0), lambda x: x / x.std(), lambda x: standardised(x / 255, (0, 1))],
+    ids=["mean", "mean of each element", "deviation", "both, for each feature"],
+)
+def test_an_input_that_is_normalised_over_the_piece_gets_a_warning(normalise):
+    said, distance = outcome(lambda t: t.m(normalise(t.x)).square().mean(), 4)
+    assert distance > 1e-7 and len(said) == 1 and "Use fixed statistics" in said[0]
 
 
 def test_advantages_that_the_dataset_has_normalised_get_no_warning():

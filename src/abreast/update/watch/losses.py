@@ -34,10 +34,14 @@ class LossJudge:
         self._divisors: dict[Hashable, tuple[float, ...]] = {}
         """Those that were the same for all pieces of the batch before."""
         self._mixes = False
+        self._normalised = 0
+        """In how many batches. Statistics that a step keeps from its first piece have their own warning."""
 
     def fault(self, losses: Sequence[Loss], batch_size: int) -> tuple[str, str] | None:
         """The kind of fault that one batch's pieces show, and the rest of a sentence about the loss."""
         columns = _columns(losses)
+        normalised = [key for key, column in columns.items() if column[0][1].kind == "normalised"]
+        columns = {key: column for key, column in columns.items() if key not in normalised}
         self._mixes |= any(column[0][1].kind == "mixed" for column in columns.values())
         fault = None if self._mixes else self._weighting_fault(columns, batch_size)
         # A loss over pairs may find some in one piece only. That proves no fault, but a mean or a weight is no remedy.
@@ -45,6 +49,13 @@ class LossJudge:
             return "mixed", (
                 "mixes the samples of a piece, as in-batch negatives, a Dice score over the batch or a router's "
                 f"balance do. The batch is cut, so each piece sees only its own samples. Return {BATCH_LOSS}."
+            )
+        self._normalised += bool(normalised)
+        if self._normalised > 1 and not fault:
+            return "normalised", (
+                "comes from data that the step normalises by its own mean or standard deviation. The batch is cut, so "
+                "each piece is normalised by its own statistics, not the batch's. Use fixed statistics of the "
+                "dataset, or normalise each sample by itself."
             )
         return fault
 

@@ -28,6 +28,7 @@ from abreast.update.watch.graph import (
     name_of,
     nodes_below,
 )
+from abreast.update.watch.normalised import normalisation
 from abreast.update.watch.samples import Sample, is_readable, sample
 
 MEAN, SUM = 1, 2  # torch's codes for `reduction`
@@ -42,9 +43,12 @@ CONTRASTING = {"LogSoftmax", "Logsumexp", "LogSigmoid"}
 
 @dataclass(frozen=True)
 class Term:
-    """One reduction to a scalar, of the several that a loss may add up. "mixed" is no sum over samples at all."""
+    """One reduction to a scalar, of the several that a loss may add up.
 
-    kind: Literal["mean", "sum", "mixed"] = "sum"
+    "mixed" is no sum over samples at all, and "normalised" stands for data that was normalised over the piece.
+    """
+
+    kind: Literal["mean", "sum", "mixed", "normalised"] = "sum"
     name: str = ""
     shape: tuple[int, ...] = ()
     """Of what is reduced."""
@@ -67,6 +71,8 @@ def terms_of(loss: Tensor, size: int, data: Any) -> list[Term]:
     terms = list(islice(_scalar_terms(loss.grad_fn, size), MOST_TERMS + 1))
     if len(terms) > MOST_TERMS:
         terms = [term for term in terms if size in term.shape and term.kind == "sum"]
+    if statistics := normalisation(loss.grad_fn, size, data):
+        terms.append(Term("normalised", evidence=(statistics,)))
     found = enumerate(mixing.mixings(loss.grad_fn, size, data))
     return terms + [Term("mixed", f"samples {number}", evidence=evidence) for number, evidence in found]
 
