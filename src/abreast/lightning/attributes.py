@@ -46,11 +46,12 @@ class Snapshot:
 
     def __init__(self, owners: Mapping[str, object], elements: float = math.inf) -> None:
         """Tensors and arrays of so many `elements` in all are copied, so that a write in place is found too."""
-        self._left = elements
+        self._owners, self._left = owners, elements
         self._containers: dict[int, tuple[Path, Any, Any]] = {}
         self._arrays: list[tuple[Path, Any, Any, Any]] = []
+        self._layers = {name: (owner, _buffers(owner)) for name, owner in owners.items() if _may_cache(type(owner))}
         for name, owner in owners.items():
-            self._note((name,), vars(owner))
+            self._note((name,), owner if isinstance(owner, dict) else vars(owner))
 
     def _note(self, path: Path, container: Any) -> None:
         if id(container) in self._containers:
@@ -59,7 +60,8 @@ class Snapshot:
         before = dict(container) if is_dict else set(container) if isinstance(container, set) else list(container)
         self._containers[id(container)] = path, container, before
         if is_dict and not set(map(type, container.values())) <= {int, float, str}:
-            entries = [entry for entry in container.items() if len(path) > 1 or entry[0] not in NOT_STATE]
+            keys = container if len(path) > 1 else [key for key in container if key not in NOT_STATE]
+            entries = [(key, container[key]) for key in keys if type(container[key]) not in (int, float, str, bool)]
         else:
             is_searched = len(before) <= LONGEST_NESTING_LIST or self._left == math.inf
             nests = isinstance(container, list) and is_searched
@@ -77,6 +79,11 @@ class Snapshot:
         self._left -= elements
         return True
 
+    def _is_weight(self, path: Path) -> bool:
+        """Pruning and the older weight and spectral norms compute a plain attribute from parameters in each call."""
+        sources = (getattr(self._owners[path[0]], f"{path[1]}{suffix}", None) for suffix in ("_orig", "_v"))
+        return any(isinstance(each, nn.Parameter) for each in sources)
+
     @torch.no_grad()
     def restore(self) -> None:
         """Undoes the changes, and leaves the very tensors that were there."""
@@ -88,15 +95,17 @@ class Snapshot:
 
     def changes(self, undo: bool = False) -> list[Change]:
         """What has changed, which `undo` then takes back."""
-        written = {path: (holder, live, old) for path, holder, live, old in self._arrays if not same(live, old)}
+        caching = {name for name, (layer, buffers) in self._layers.items() if _has_new_cache(layer, buffers)}
+        arrays = [each for each in self._arrays if each[0][0] not in caching]
+        written = {path: (holder, live, old) for path, holder, live, old in arrays if not same(live, old)}
         found = [
             Change("set", path, live, old)
             for path, (holder, live, old) in written.items()
             if not isinstance(holder, dict) or holder.get(path[-1]) is live
         ]
-        for path, live, before in self._containers.values():
+        for path, live, before in (each for each in self._containers.values() if each[0][0] not in caching):
             if isinstance(live, dict):
-                for change in list(_dict_changes(path, live, before)):
+                for change in [each for each in _dict_changes(path, live, before) if not self._is_weight(each.path)]:
                     found.append(change)
                     if undo and change.path[-1] in before:
                         live[change.path[-1]] = before[change.path[-1]]
@@ -109,6 +118,22 @@ class Snapshot:
         for path, (holder, _, old) in written.items() if undo else ():
             holder[path[-1]] = old  # a copy, since the backward pass may need the tensor that was written to
         return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_cache(kind: Any) -> bool:
+    is_root = any(base.__name__ == "LightningModule" for base in kind.__mro__)
+    return issubclass(kind, nn.Module) and not is_root and not kind.__module__.startswith("torch.nn.")
+
+
+def _buffers(layer: Any) -> dict[str, Tensor]:
+    return dict(layer.named_buffers(recurse=False))
+
+
+def _has_new_cache(layer: Any, before: Mapping[str, Tensor]) -> bool:
+    """A layer that has replaced a buffer which is not saved keeps its attributes, such as that buffer's length."""
+    new = {name for name, buffer in _buffers(layer).items() if buffer is not before.get(name)}
+    return bool(new and new - layer.state_dict(keep_vars=True).keys())
 
 
 def _dict_changes(path: Path, live: dict[Any, Any], before: dict[Any, Any]) -> Iterator[Change]:
@@ -154,6 +179,8 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, ARRAYS) or isinstance(other, ARRAYS):
         if type(one) is not type(other) or one.shape != other.shape:
             return False
+        if isinstance(one, Tensor) and torch.equal(one, other):
+            return True
         return bool(((one == other) | ((one != one) & (other != other))).all())
     return (one == other) is True or (isinstance(one, ATOMS) and bool(one == other or (one != one and other != other)))
 
@@ -180,6 +207,12 @@ def apply(owners: Mapping[str, object], change: Change) -> None:
 
 def lightning_modules(module: nn.Module) -> dict[str, nn.Module]:
     return {name: each for name, each in module.named_modules() if is_lightning(each, "LightningModule")}
+
+
+def layers_in(module: nn.Module) -> dict[str, nn.Module]:
+    """The module and its submodules, but for metrics, whose calls are recorded instead."""
+    metrics = tuple(f"{path}." for path in metrics_in(module))
+    return {name: each for name, each in module.named_modules() if not f"{name}.".startswith(metrics)}
 
 
 def metrics_in(module: nn.Module) -> dict[str, Any]:
@@ -218,7 +251,7 @@ def _is_helper(kind: Any) -> bool:
 
 
 def _stateful(module: nn.Module) -> dict[str, Any]:
-    return lightning_modules(module) | metrics_in(module) | helpers_in(module)
+    return layers_in(module) | metrics_in(module) | helpers_in(module)
 
 
 class ChangedAttributes:

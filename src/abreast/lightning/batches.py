@@ -2,31 +2,54 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from abreast import World
 from abreast.errors import SetupError
-from abreast.lightning.attributes import same
-from abreast.lightning.joining import Joined, Slot, Unjoinable, Verdicts, concatenated, judge
-from abreast.lightning.recording import Effect, Record, replacing
-from abreast.lightning.trees import cloned, for_sending, received, take_rows
+from abreast.lightning.attributes import layers_in, lightning_modules
+from abreast.lightning.joining import KEPT, RANDOM, TELLING, Joined, Slot, Unjoinable, Verdicts, concatenated
+from abreast.lightning.probes import Probe
+from abreast.lightning.recording import LOSS, NO_LOSS, SCHEDULE, UNCUT, Effect, Record, Schedule
+from abreast.lightning.trees import for_sending, received
 
-LEAST_PROBES, MOST_PROBES = 3, 24
+LEAST_PROBES, MOST_PROBES = 3, 48
 """For each value, in a call of the Trainer. A wrong rule may fit one batch by chance, or fit only the first."""
 PROBED_PIECES = 3
 """How many of its pieces of a batch a rank keeps for them."""
-MOST_BYTES = 256 << 20
-"""A training step may write to buffers and frozen weights. It is not probed if they are too large to set aside."""
-KEPT = ("set", "append", "helper")
+MOST_ROWS, MOST_GROWTH = 65, 16
+"""To see where a value such as `x[:8]` ends, one probe repeats a piece's samples, within both of these limits."""
 PER_SAMPLE = "Keep a value for each sample and reduce those at the epoch's end, or use a torchmetrics metric"
+
+
+@dataclass
+class _Findings:
+    """What the probes of one step on one loader have shown. All ranks have the same."""
+
+    verdicts: Verdicts = field(default_factory=dict)
+    probes: Counter[tuple[str, Slot]] = field(default_factory=Counter)
+    """How often each slot was probed, for each reason."""
+    telling: Counter[Slot] = field(default_factory=Counter)
+    obstacle: str = "its weights are sharded, or it runs on XLA"
+    """Why the last probe that failed did so."""
+    named: set[str] = field(default_factory=set)
+    """The logged values of which a warning has said that their rule is a guess."""
+
+    def want(self, reason: str, slots: set[Slot], limit: int) -> bool:
+        """Counts a probe for those of the slots that have not had enough, and tells whether there are any."""
+        wanted = [(reason, slot) for slot in slots if self.probes[reason, slot] < limit]
+        self.probes.update(wanted)
+        return bool(wanted)
+
+    def want_more(self, joined: Joined) -> bool:
+        unsettled = {slot for slot in joined.differing if self.telling[slot] < LEAST_PROBES}
+        return self.want("open", joined.open, MOST_PROBES) | self.want("unsettled", unsettled, MOST_PROBES)
 
 
 class Where(NamedTuple):
@@ -39,21 +62,31 @@ class Where(NamedTuple):
 
 Sample = tuple[Any, int]
 """A piece's data, with its number of samples."""
+Trial = tuple[Any, int, list[int], int]
+"""A `Sample`, the rows of it that a probe takes, and where it cuts those in two."""
 RunPiece = Callable[[Where, Any, list[int]], Record]
 
 
 class Batches:
     """One rank's records of the present batch."""
 
-    def __init__(self, module: nn.Module, world: World, run_piece: RunPiece, tolerance: float | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        world: World,
+        run_piece: RunPiece,
+        tolerance: float | None,
+        schedule: Schedule | None = None,
+    ) -> None:
         """With no `tolerance` the step is never probed."""
         self._module, self._world, self._run_piece, self._tolerance = module, world, run_piece, tolerance
         self.where: Where | None = None
         self._runs: dict[int, list[Record]] = defaultdict(list)
         """By the piece's number. A piece runs again under SAM, L-BFGS or a BatchLoss, or when memory ran out."""
         self._samples: list[Sample] = []
-        self._verdicts: dict[tuple[str, int | None], Verdicts] = defaultdict(dict)
-        self._probes: dict[tuple[str, int | None], Counter[Slot]] = defaultdict(Counter)
+        self._findings: dict[tuple[str, int | None], _Findings] = defaultdict(_Findings)
+        self._schedule = schedule or Schedule(module, None)
+        self._layers = layers_in(module).keys() - lightning_modules(module).keys()
 
     def add(self, number: int, record: Record, data: Any) -> None:
         self._runs[number].append(record)
@@ -61,13 +94,19 @@ class Batches:
 
     def discard(self) -> None:
         self.where, self._runs, self._samples = None, defaultdict(list), []
+        self._schedule.settle()
 
     def finish(self, runs: slice = slice(-1, None)) -> list[dict[Effect, list[Any]]]:
         """The whole batch's effects, for each of these `runs` of its pieces. All ranks call it."""
         where, samples, own = self.where, self._samples, {number: each[runs] for number, each in self._runs.items()}
-        self.discard()
-        if where is None:
-            return []
+        try:
+            return self._finish(where, samples, own) if where is not None else []
+        finally:
+            self.discard()
+
+    def _finish(
+        self, where: Where, samples: list[Sample], own: dict[int, list[Record]]
+    ) -> list[dict[Effect, list[Any]]]:
         by_piece: dict[int, list[Record]] = {}
         for ranks in self._gather(own):
             by_piece = ranks | by_piece  # under tensor parallelism several ranks have the same piece
@@ -85,48 +124,92 @@ class Batches:
         return values if world.device.type == "cpu" else received(values, world.device)
 
     def _join(self, where: Where, records: list[Record], samples: list[Sample]) -> dict[Effect, list[Any]]:
-        verdicts, probes = self._verdicts[where[:2]], self._probes[where[:2]]
-        joined, probed = Joined(records, verdicts), False
-        for turn in range(min(PROBED_PIECES, -(-len(records) // self._world.size))):
-            wanted = {slot for slot in joined.open if probes[slot] < MOST_PROBES}
-            wanted |= {slot for slot in joined.slots if probes[slot] < LEAST_PROBES and not turn}
-            if self._tolerance is None or not wanted:
-                break
-            probes.update(wanted)
-            chosen = samples[turn : turn + 1]
-            if max(len(record.rows) for record in records) == 1:  # one sample cannot tell a mean from an extreme
-                with suppress(Unjoinable):
-                    others = [data for ranks in self._gather(samples) for data, _ in ranks][turn : turn + 2]
-                    chosen = [(concatenated(others), len(others))] if others else chosen
-            own = self._probe(where, *chosen[0], self._tolerance) if chosen else None
-            for found in (each for each in self._gather(own) if each is not None):
-                probed = True
-                for slot, wrong in found.items():
-                    verdicts[slot] = verdicts.get(slot, set()) | wrong
-            joined = Joined(records, verdicts)
+        findings, probed = self._findings[where[:2]], False
+        latest = cache(partial(Joined, records, findings.verdicts, self._layers))
+        if len(records) > 1 and self._tolerance is not None:
+            probe = Probe(self._module, self._world.device, partial(self._run_piece, where), self._tolerance)
+            for trial in self._trials(findings, records, samples, latest):
+                with self._schedule.preserved():
+                    own = probe(where.stage == "train", *trial) if trial else None
+                for found in self._gather(own):
+                    findings.obstacle = found if isinstance(found, str) else findings.obstacle
+                    probed |= isinstance(found, dict)
+                    for slot, wrong in found.items() if isinstance(found, dict) else ():
+                        findings.verdicts[slot] = findings.verdicts.get(slot, set()) | wrong
+                        findings.telling[slot] += TELLING in wrong
+                latest.cache_clear()
+        joined = latest()
         # A count that was 0 in this probe may well show its rule in the next.
-        guessed = {effect for slot, effect in joined.guessed.items() if not (probed and slot in joined.open)}
-        self._report(joined, guessed, f"{'training' if where.stage == 'train' else where.stage}_step")
+        guessed = {slot: effect for slot, effect in joined.guessed.items() if not (probed and slot in joined.open)}
+        step = f"{'training' if where.stage == 'train' else where.stage}_step"
+        self._report_training(joined, findings)
+        self._report(joined, findings, set(guessed.values()), step)
+        self._report_guesses(joined, findings, guessed, step)
         return joined.effects
 
-    def _probe(self, where: Where, data: Any, size: int, tolerance: float) -> Verdicts | None:
-        # A piece of one or two samples is too small for unequal parts, so its last sample is taken twice.
-        rows = list(range(size)) if size > 2 else [*range(size), size - 1]
-        cut, everything = max(1, len(rows) // 3), list(range(len(rows)))
-        for with_gradients in (False, True) if where.stage == "train" else (False,):
-            # The step has run on the real piece, so an error here only shows that these made-up ones will not do.
-            with suppress(Exception), _leaving_no_trace(self._module, self._world.device, where.stage) as restore:
-                records = []
-                for places in (everything, everything, everything[:cut], everything[cut:]):
-                    with torch.set_grad_enabled(with_gradients):
-                        records.append(self._run_piece(where, take_rows(data, size, [rows[k] for k in places]), places))
-                    restore()
-                return judge(records[0], records[1], records[2:], tolerance)
-        return None
+    def _trials(
+        self, findings: _Findings, records: list[Record], samples: list[Sample], joined: Callable[[], Joined]
+    ) -> Iterator[Trial | None]:
+        """What this rank probes, for as long as the `joined` records need it. All ranks get equally many."""
+        sizes, ranks = [len(record.rows) for record in records], self._world.size
+        slots = joined().slots | ({LOSS} if all(LOSS in record.effects for record in records) else set())
+        is_new = findings.want("new", slots, LEAST_PROBES)
+        is_long = findings.want("long", joined().with_rows, 1 if sum(sizes) > 2 else 0)
+        if not (findings.want_more(joined()) | is_new | is_long):
+            return
+        turns, everyone = min(PROBED_PIECES, -(-len(records) // ranks)), None
+        if max(sizes) == 1:  # one sample cannot tell a mean from an extreme
+            everyone = [sample for each in self._gather(samples) for sample in each]
+            samples = [_pair(everyone, turn) or everyone[turn % len(everyone)] for turn in range(turns)]
+        for turn in range(turns):
+            if turn and not findings.want_more(joined()):
+                break
+            yield _on_its_own(*samples[turn]) if turn < len(samples) else None
+        if is_long:
+            yield _lengthened(*samples[0], sum(sizes)) if samples and samples[0][1] > 1 else None
+        # Each piece may be uniform while the pieces differ. Then it takes two of them to show the rule.
+        for turn in range(turns):
+            if not findings.want_more(joined()):
+                return
+            everyone = everyone or [sample for each in self._gather(samples) for sample in each]
+            first = (turn * ranks + self._world.rank) % len(everyone)
+            pair = _pair(everyone, first)
+            yield (*pair, list(range(pair[1])), everyone[first][1]) if pair else None
+        if findings.want_more(joined()):  # only a sample that is in both parts tells a count of 1 from a constant
+            yield (*samples[0], [*range(samples[0][1])] * 2, samples[0][1]) if samples else None
 
-    def _report(self, joined: Joined, guessed: Container[Effect], step: str) -> None:
+    def _report_training(self, joined: Joined, findings: _Findings) -> None:
+        joined.effects.pop(NO_LOSS, None)
+        if len(joined.effects.pop(SCHEDULE, ())) > 1 or SCHEDULE in (*joined.partial, *joined.inexact):
+            raise SetupError(
+                "The batch is cut into pieces, and the step changes the optimizer's settings or a scheduler in a way "
+                "that depends on its piece. Do that in on_before_optimizer_step or on_train_batch_end, which run once "
+                f"for the whole batch, or {UNCUT}."
+            )
+        if NO_LOSS in joined.partial:
+            self._world.warn(
+                "The batch is cut into pieces, and training_step returns None for only some of them. So only their "
+                f"samples are left out, while Lightning skips the whole batch. To skip it, {UNCUT}. To leave out a "
+                "piece on purpose, return abreast.Output(None)."
+            )
+        if "mean" in findings.verdicts.get(LOSS, ()):
+            self._world.warn(
+                "The batch is cut into pieces, and the loss of training_step is not a mean over its samples. So the "
+                "gradient and the logged loss differ from the whole batch's. If the loss mixes samples, as a "
+                "contrastive or Dice loss does, return an abreast.BatchLoss. If it is a mean over something else, such "
+                "as tokens, return abreast.Output(loss, weight=their number). If it is a sum, return the mean. "
+                f"Otherwise, as when the step or a hook normalizes over the batch, {UNCUT}."
+            )
+
+    def _report(self, joined: Joined, findings: _Findings, guessed: set[Effect], step: str) -> None:
+        for effect in joined.of_one_piece:
+            self._world.warn(
+                f"The batch is cut into pieces, and their values for {_describe(effect)} in {step} cannot be joined. "
+                "So that layer keeps the attributes of one piece, which is harmless for a cache or a value that is "
+                f"used within the step. If you need the whole batch's value, {UNCUT}."
+            )
         for effect, values in joined.effects.items():
-            name = _describe(effect)
+            name = _describe(effect, joined.inexact.get(effect, ()))
             if len(values) > 1 and effect.kind not in ("metric", "helper", "append"):
                 raise SetupError(
                     f"The batch is cut into pieces, and their values for {name} in {step} cannot be joined, since they "
@@ -141,13 +224,16 @@ class Batches:
             if effect in joined.inexact and effect.kind in KEPT:
                 raise SetupError(
                     f"The batch is cut into pieces, and what {step} puts in {name} is not a mean, a sum, an extreme or "
-                    f"a row for each sample, so the pieces' values do not give the batch's. {PER_SAMPLE}."
+                    f"a row for each sample, so the pieces' values do not give the batch's. {PER_SAMPLE}. If it is a "
+                    "training loss that mixes samples, as a Dice loss does, return an abreast.BatchLoss and read the "
+                    f'history\'s "loss". You can also {UNCUT}.'
                 )
-            if effect in joined.inexact:
+            if effect in joined.inexact and not (effect in joined.losses and "mean" in findings.verdicts.get(LOSS, ())):
                 self._world.warn(
                     f"The batch is cut into pieces, and {name} in {step} is not a mean, a sum or an extreme over its "
                     "samples, so it differs from the whole batch's value. If it is a mean over something else, such "
-                    "as target tokens, give self.log their number as batch_size. Otherwise use a torchmetrics metric."
+                    "as target tokens, give self.log their number as batch_size. Otherwise use a torchmetrics metric, "
+                    f"or {UNCUT}."
                 )
             elif effect in guessed and effect.kind in KEPT:
                 self._world.warn(
@@ -156,8 +242,41 @@ class Batches:
                     f"over the samples, or if it is an integer for a count. {PER_SAMPLE}."
                 )
 
+    def _report_guesses(self, joined: Joined, findings: _Findings, guessed: dict[Slot, Effect], step: str) -> None:
+        """The training loss is left out, since the Trainer takes it for a mean in any case."""
+        logs = {slot: each for slot, each in guessed.items() if each.kind == "log" and each not in joined.losses}
+        if names := sorted({effect.target.name for effect in logs.values()} - findings.named):
+            findings.named.update(names)
+            verdicts = [findings.verdicts[slot] for slot in logs if slot in findings.verdicts]
+            reason = "the values are random" if any(RANDOM in each for each in verdicts) else "the probes do not tell"
+            self._world.warn(
+                f"The batch is cut into pieces, and {step} does not show whether it logs means or sums as "
+                f"{', '.join(map(repr, names))}, since {reason if verdicts else findings.obstacle}. Each is taken for "
+                "a mean over the samples, or for what its reduce_fx names, and is right if it is that. For any other "
+                f"value use a torchmetrics metric, or {UNCUT}."
+            )
 
-def _describe(effect: Effect) -> str:
+
+def _on_its_own(data: Any, size: int) -> Trial:
+    # A piece of one or two samples is too small for unequal parts, so its last sample is taken twice.
+    rows = list(range(size)) if size > 2 else [*range(size), size - 1]
+    return data, size, rows, max(1, len(rows) // 3)
+
+
+def _lengthened(data: Any, size: int, batch_size: int) -> Trial:
+    """The first sample stands only once, so that the first rows differ from any others."""
+    length = max(size, min(batch_size, MOST_ROWS, size * MOST_GROWTH))
+    return data, size, [0, *(1 + row % (size - 1) for row in range(length - 1))], 1
+
+
+def _pair(samples: list[Sample], first: int) -> Sample | None:
+    two = [samples[place % len(samples)] for place in (first, first + 1)]
+    with suppress(Unjoinable):
+        return concatenated([data for data, _ in two]), sum(size for _, size in two)
+    return None
+
+
+def _describe(effect: Effect, slot: Slot = ()) -> str:
     if effect.kind == "log":
         return f"self.log({effect.target.name!r})"
     if effect.kind in ("metric", "helper"):
@@ -165,36 +284,6 @@ def _describe(effect: Effect) -> str:
     if effect.kind in ("argument", "logger"):
         return f"the {effect.target}"
     owner, name, *keys = effect.target
+    if inside := slot[3:] if effect.kind == "append" else slot[2:]:
+        keys += [-1, *inside] if effect.kind == "append" else inside
     return ".".join(filter(None, ("self", owner, name))) + "".join(f"[{key!r}]" for key in keys)
-
-
-@contextmanager
-def _leaving_no_trace(module: nn.Module, device: torch.device, stage: str) -> Iterator[Callable[[], None]]:
-    """Inside, dropout is off and BatchNorm uses its statistics. Yields a function that restores the buffers."""
-    training = stage == "train"
-    frozen = [each for each in module.parameters() if not each.requires_grad] if training else []
-    if training and sum(each.nbytes for each in (*frozen, *module.buffers())) > MOST_BYTES:
-        raise MemoryError
-    buffers = [(layer, name, each) for layer in module.modules() for name, each in layer.named_buffers(recurse=False)]
-    # A buffer that is not saved may be a cache, whose size is recorded elsewhere.
-    saved = {id(each) for each in module.state_dict(keep_vars=True).values()}
-    copies: list[tuple[Tensor, Tensor]] = [(each, cloned(each)) for each in (*frozen, *(each for *_, each in buffers))]
-
-    @torch.no_grad()
-    def restore() -> None:
-        for layer, name, buffer in buffers:
-            if (now := getattr(layer, name)) is not buffer and (id(buffer) in saved or now.shape == buffer.shape):
-                setattr(layer, name, buffer)
-        for live, before in copies:
-            if not same(live.detach(), before):
-                live.copy_(before)
-
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(restore)
-        for layer in module.modules():
-            if type(layer).__module__.startswith("torch.nn.") or not any(layer.children()):
-                stack.enter_context(replacing(layer, {"training": False} if layer is not module else {}))
-        yield restore

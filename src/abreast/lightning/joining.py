@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from abreast.lightning.attributes import same
-from abreast.lightning.recording import Effect, Record
-from abreast.lightning.trees import ARRAYS, ATOMS, fields, rebuilt
+from abreast.lightning.recording import LOSS, Effect, Record
+from abreast.lightning.trees import ARRAYS, ATOMS, fields, leaves, rebuilt
 
 CONCATENATIONS = ("rows", "columns", "squeezed rows")
 RULES = (
@@ -30,9 +30,14 @@ RULES = (
 """In the order in which they are preferred. "added" is for an attribute to which each piece has added something."""
 RANDOM = "random"
 """Stands among a slot's verdicts if its value changes from call to call, so that only its shape was judged."""
+TELLING = "telling"
+"""Stands among a probe's verdicts if the parts' values were such that a rule would hardly fit them by chance."""
+HEAD = "head"
+"""The rule for a value such as `x[:4]`. The number of rows at which a probe saw it end stands among the verdicts."""
+KEPT = ("set", "append", "helper")
 Slot = tuple[Any, ...]
 """The place of a value: an effect's kind and target, and then the keys that lead to it."""
-Verdicts = dict[Slot, set[str]]
+Verdicts = dict[Slot, set[Any]]
 """For each slot that was probed, the rules that are ruled out."""
 
 
@@ -128,6 +133,7 @@ def _by_rule(rule: str, values: list[Any], before: Any, pieces: _Pieces) -> Any:
     if rule == "sum":
         return sum(values[1:], first)
     if rule == "added":
+        before = 0 if before is None and pieces.effect.kind == "set" else before  # as in `counts.get(key, 0) + 1`
         if not _is_number(before) or _shape(before) not in ((), shapes[0]):
             return NotImplemented
         return sum((value - before for value in values[1:]), first)
@@ -156,11 +162,59 @@ def _are_sequences(values: list[Any]) -> bool:
     return all(isinstance(value, (list, tuple)) and not hasattr(value, "_fields") for value in values)
 
 
+def _lengths(values: list[Any]) -> list[int] | None:
+    has_rows = _are_sequences(values) or all(isinstance(value, ARRAYS) and value.ndim for value in values)
+    return [len(value) for value in values] if has_rows else None
+
+
+def _head(values: list[Any], count: int, pieces: _Pieces) -> Any:
+    """The first rows of all, or NotImplemented."""
+    if _are_sequences(values):
+        return type(values[0])([item for value in values for item in value][:count])
+    joined = _by_rule("rows", values, None, pieces)
+    return joined if joined is NotImplemented else joined[:count]
+
+
+def _judge_head(values: list[Any], goal: Any, repeated: Any, pieces: _Pieces, tolerance: float) -> set[Any]:
+    def close(one: Any, other: Any) -> bool:
+        ones, others = list(leaves(one)), list(leaves(other))
+        return len(ones) == len(others) and all(_close(*pair, tolerance) for pair in zip(ones, others, strict=True))
+
+    lengths = _lengths([*values, goal])
+    if lengths is None or sum(lengths[:-1]) <= lengths[-1]:
+        return set()
+    head = _head(values, len(goal), pieces)
+    if max(lengths) > len(goal) or head is NotImplemented or (close(goal, repeated) and not close(head, goal)):
+        return {HEAD}
+    return {len(goal)} if min(lengths) < len(goal) else set()
+
+
+def _is_telling(values: list[Any], goal: Any, tolerance: float) -> bool:
+    """A ratio that is 0 for a part with no cases fits a sum and a maximum, and equal parts fit nearly all rules."""
+    if not all(map(_is_number, values)) or all(_close(values[0], value, tolerance) for value in values[1:]):
+        return False
+    are_empty = (not torch.as_tensor(value, dtype=torch.float64).nan_to_num().any() for value in values)
+    return not (any(are_empty) and any(_close(goal, value, tolerance) for value in values))
+
+
+def _judge_loss(whole: Record, again: Record, parts: list[Record], tolerance: float) -> set[Any]:
+    """The Trainer takes the mean of the pieces' losses, so no other rule will do."""
+    goal, repeated, *values = (record.effects[LOSS].item() for record in (whole, again, *parts))
+    rule = "mean" if parts[0].weight is None else "mean by weight"
+    mean = _by_rule(rule, values, None, _Pieces(LOSS, parts))
+    limit = tolerance * max(1.0, *map(abs, (goal, *values)))  # a loss near 0 may be a difference of larger terms
+    if abs(goal - repeated) > limit * 1e-3:
+        return {RANDOM}
+    return {"mean"} if mean is not NotImplemented and abs(mean - goal) > limit else set()
+
+
 def judge(whole: Record, again: Record, parts: list[Record], tolerance: float) -> Verdicts:
     """Compares a piece with its `parts`. `again` is the piece under other random numbers."""
     verdicts: Verdicts = defaultdict(set)
 
     def visit(slot: Slot, values: list[Any], goal: Any, repeated: Any, before: Any, pieces: _Pieces) -> None:
+        if pieces.effect.kind in KEPT and (found := _judge_head(values, goal, repeated, pieces, tolerance)):
+            verdicts[slot] |= found
         if _are_sequences([*values, goal]):
             lengths = [len(value) for value in values]
             verdicts[slot] |= {"rows"} if sum(lengths) != len(goal) else set()
@@ -171,7 +225,7 @@ def judge(whole: Record, again: Record, parts: list[Record], tolerance: float) -
                 visit((*slot, key), column, one, other, earlier.get(key), pieces)
             return
         is_random, wrong = not _close(goal, repeated, tolerance), verdicts[slot]
-        wrong |= {RANDOM} if is_random else set()
+        wrong |= {RANDOM} if is_random else {TELLING} if _is_telling(values, goal, tolerance) else set()
         for rule in RULES:
             joined = _by_rule(rule, values, before, pieces)
             if joined is NotImplemented:
@@ -186,7 +240,11 @@ def judge(whole: Record, again: Record, parts: list[Record], tolerance: float) -
 
     for pieces in _by_effect(parts):
         effect = pieces.effect
-        if len(pieces.records) > 1 and effect in whole.effects and effect in again.effects:
+        if len(pieces.records) == 1 or effect not in whole.effects or effect not in again.effects:
+            continue
+        if effect == LOSS:
+            verdicts[LOSS] = _judge_loss(whole, again, parts, tolerance)
+        else:
             values = [record.effects[effect] for record in pieces.records]
             visit(
                 _slot_of(effect), values, whole.effects[effect], again.effects[effect], whole.before.get(effect), pieces
@@ -208,36 +266,75 @@ def concatenated(batches: list[Any]) -> Any:
 class Joined:
     """The effects of a whole batch, as far as the `verdicts` tell how to join them."""
 
-    def __init__(self, records: list[Record], verdicts: Mapping[Slot, set[str]]) -> None:
-        self._verdicts = verdicts
+    def __init__(self, records: list[Record], verdicts: Mapping[Slot, set[Any]], layers: Container[str]) -> None:
+        """`layers` names the submodules that are no LightningModules, whose attributes may be caches."""
+        self._verdicts, self._layers = verdicts, layers
         self.effects: dict[Effect, list[Any]] = {}
         """Each has one value, or the pieces' own if they are `Unjoinable`."""
         self.slots: set[Slot] = set()
         """Those that hold numbers."""
         self.open: set[Slot] = set()
         """The slots about which a probe could tell more."""
+        self.differing: set[Slot] = set()
+        """Those whose numbers differ between the pieces, and are reduced to one."""
+        self.with_rows: set[Slot] = set()
+        """Those in which the module keeps at most a row for each sample, perhaps only for the first few."""
+        self.partial: set[Effect] = set()
+        """The effects that only some pieces have."""
+        self.losses: set[Effect] = set()
+        """The calls of `self.log` that got the training loss."""
         self.guessed: dict[Slot, Effect] = {}
         """The slots with a number whose rule is not certain."""
-        self.inexact: set[Effect] = set()
-        """The effects with a value that no rule fits."""
+        self.inexact: dict[Effect, Slot] = {}
+        """The effects with a value that no rule fits, and its slot."""
         for pieces in _by_effect(records):
             effect, values = pieces.effect, [record.effects[pieces.effect] for record in pieces.records]
+            self.partial |= {effect} if len(values) < len(records) else set()
+            if effect == LOSS:
+                continue
+            if effect.kind == "log" and all(LOSS in record.effects for record in pieces.records):
+                pairs = zip(values, pieces.records, strict=True)
+                if all(value.get("value") == record.effects[LOSS].item() for value, record in pairs):
+                    self.losses.add(effect)
             with suppress(Unjoinable):
                 if len(values) > 1:
                     values = [self._join(_slot_of(effect), values, pieces.records[0].before.get(effect), pieces)]
+            if effect.kind == "log" and effect in self.partial and values[0].get("size of") == "batch":
+                share = sum(len(each.rows) for each in records), sum(len(each.rows) for each in pieces.records)
+                values = [values[0] | {"size": values[0]["size"] * share[0] / share[1]}, *values[1:]]
             self.effects[effect] = values
+        self._leave_caches(records)
+
+    def _leave_caches(self, records: list[Record]) -> None:
+        """A layer's attributes belong together. If one of them has no joined value, all are those of one piece."""
+        own = [effect for effect in self.effects if effect.kind == "set" and effect.target[0] in self._layers]
+        failed = {each.target[0]: each for each in own if len(self.effects[each]) > 1 or each in self.inexact}
+        self.of_one_piece = list(failed.values())
+        for effect in (each for each in own if each.target[0] in failed):
+            source = next(record for record in records if failed[effect.target[0]] in record.effects)
+            self.inexact.pop(effect, None)
+            del self.effects[effect]
+            self.effects |= {effect: [source.effects[effect]]} if effect in source.effects else {}
 
     def _join(self, slot: Slot, values: list[Any], before: Any, pieces: _Pieces) -> Any:
         first, wrong = values[0], self._verdicts.get(slot)
         if all(isinstance(value, set) for value in values):
             return set().union(*values)
+        if pieces.effect.kind in KEPT and (counts := _lengths(values)):
+            if any(counts) and all(n <= len(record.rows) for n, record in zip(counts, pieces.records, strict=True)):
+                self.with_rows.add(slot)
+            ends = [each for each in wrong or () if isinstance(each, int)]
+            is_sorted = pieces.in_order(sum(len(record.rows) for record in pieces.records)) is None
+            is_head = len(ends) == 1 and HEAD not in (wrong or ()) and max(counts) <= ends[0] and is_sorted
+            if is_head and (head := _head(values, ends[0], pieces)) is not NotImplemented:
+                return head
         if _are_sequences(values):
             lengths, sizes = [len(value) for value in values], pieces.weights("mean")
             could_be_rows = lengths == sizes and "rows" not in (wrong or ())
             self.open |= {slot} if wrong is None and any(lengths) else set()
             if len(set(lengths)) > 1 or "items" in (wrong or ()) or (could_be_rows and lengths[0] > 1):
                 if "rows" in (wrong or ()):
-                    self.inexact.add(pieces.effect)
+                    self.inexact[pieces.effect] = slot
                 items = [item for value in values for item in value]
                 return type(first)(items[index] for index in pieces.in_order(len(items)) or range(len(items)))
         if any(fields(value) is not None for value in values):
@@ -264,16 +361,23 @@ class Joined:
             usual = (_by_rule(rule, values, before, pieces) for rule in rules if rule not in CONCATENATIONS)
             if (guess := next((each for each in usual if each is not NotImplemented), None)) is None:
                 raise Unjoinable
-            self.inexact.add(effect)
+            self.inexact[effect] = slot
             return guess
-        chosen, *others = results.values()
+        rule, (chosen, *others), sizes = next(iter(results)), results.values(), pieces.weights("mean")
+        is_cache = effect.kind == "set" and effect.target[0] in self._layers and _lengths(values) != sizes
+        if is_cache and wrong is None and rule in CONCATENATIONS:
+            self.open.add(slot)
+            raise Unjoinable
         if _is_number(chosen):
             self.slots.add(slot)
-            others = [] if next(iter(results)) in CONCATENATIONS else others  # a probe has seen the shape
+            others = [] if rule in CONCATENATIONS else others  # a probe has seen the shape
+            if rule not in CONCATENATIONS and not all(same(values[0], value) for value in values):
+                self.differing |= set() if RANDOM in (wrong or ()) else {slot}
             is_certain = wrong is not None and all(_close(chosen, other, 1e-6) for other in others)
             if not is_certain and RANDOM not in (wrong or ()):
                 self.open.add(slot)
-            if not is_certain and next(iter(results)) not in CONCATENATIONS:
+            is_plain_log = effect.kind == "log" and (slot[-1] == "size" or (rule == "same" and values != sizes))
+            if not is_certain and rule not in CONCATENATIONS and not is_plain_log:
                 self.guessed[slot] = effect
         return chosen
 
@@ -289,4 +393,6 @@ class Joined:
             first = ("added",)  # such as a confusion matrix
         elif all(type(value) is int for value in values) and values == pieces.weights("mean"):
             first = ("added", "sum")  # each piece gives its number of samples
+        if pieces.effect.kind == "set" and pieces.effect.target[0] in self._layers and not first:
+            first = ("same",) if _lengths(values) not in (None, pieces.weights("mean")) else ()  # a cache
         return list(dict.fromkeys((*first, *RULES)))

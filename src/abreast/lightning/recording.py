@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,22 +13,30 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from abreast.lightning.attributes import Snapshot
+from abreast import Output
+from abreast.lightning.attributes import NOT_STATE, Snapshot
 from abreast.lightning.trees import cloned, fields, is_plain, map_leaves
 
 COPIED_ELEMENTS = 1 << 22
 """Of the tensors in plain attributes, so many elements are copied for each piece to find a write in place."""
 METHODS = ("update", "forward", "compute", "reset")
+UNCUT = "set micro_batch_size to the batch size, so that no batch is cut"
+_SILENCING = threading.RLock()
 
 
 class Effect(NamedTuple):
     kind: str
-    """ "log", "metric", "helper", "logger", the kind of a `Change`, or "argument" for what a later hook needs."""
+    """ "log", "metric", "helper", "logger", the kind of a `Change`, "argument" for what a later hook needs, or one
+    that is only checked: "loss", "no loss" or "schedule"."""
     target: Any
     turn: int = 0
     """How many effects with the same kind and target came before it in the step."""
+
+
+LOSS, NO_LOSS, SCHEDULE = Effect("loss", None), Effect("no loss", None), Effect("schedule", None)
 
 
 class MetricValue:
@@ -70,8 +81,82 @@ def _methods(helper: object) -> list[str]:
     return [name for name, member in members.items() if isinstance(member, FunctionType) and name[0] != "_"]
 
 
+class Schedule:
+    """The optimizer's settings and the schedulers, which a step may change.
+
+    The update needs them before the records are joined. So each piece starts from those of the batch's start, and what
+    the last piece did to them stays.
+    """
+
+    def __init__(self, module: nn.Module, schedulers: Any) -> None:
+        """`schedulers` is a `Schedulers`, or None."""
+        self._module, self._schedulers = module, schedulers
+        self._start: Snapshot | None = None
+        """From before the last piece, if that changed anything."""
+
+    def _snapshot(self) -> Snapshot:
+        if self._schedulers is None:
+            return Snapshot({})
+        found = {id(group): group for group in self._schedulers.optimizer.param_groups}
+        left = [config.scheduler for config in self._schedulers.configs] + _attributes(self._module)
+        while left:
+            each = left.pop()
+            if isinstance(each, (list, tuple, dict)) and len(each) <= 16:
+                left += each.values() if isinstance(each, dict) else each
+            elif id(each) not in found and _is_scheduler(each):
+                found[id(each)] = each
+                left += _attributes(each)  # as in a SequentialLR
+        return Snapshot({str(place): each for place, each in enumerate(found.values())})
+
+    @contextmanager
+    def following(self, recorder: Recorder) -> Iterator[None]:
+        """Around each piece."""
+        self.take_back()
+        start = self._snapshot()
+        try:
+            yield
+        finally:
+            if changes := start.changes():
+                self._start = start
+                recorder.add("schedule", None, repr([change[:3] for change in changes]))
+
+    def take_back(self) -> None:
+        if self._start is not None:
+            self._start.restore()
+        self._start = None
+
+    def settle(self) -> None:
+        """Ends the batch."""
+        self._start = None
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Around a probe."""
+        now, start = self._snapshot(), self._start
+        try:
+            yield
+        finally:
+            now.restore()
+            self._start = start
+
+
+def _is_scheduler(value: object) -> bool:
+    """Many are of the user's own class."""
+    held = () if isinstance(value, nn.Module) else getattr(value, "__dict__", {}).values()
+    return any(isinstance(each, torch.optim.Optimizer) for each in held)
+
+
+def _attributes(owner: object) -> list[Any]:
+    return [value for name, value in vars(owner).items() if name not in NOT_STATE]
+
+
 class Recorder:
-    def __init__(self, rows: list[int], metrics: Mapping[str, Any], helpers: Mapping[str, Any]) -> None:
+    def __init__(
+        self, rows: list[int], metrics: Mapping[str, Any], helpers: Mapping[str, Any], is_cut: bool = False
+    ) -> None:
+        self._is_cut = is_cut
+        self._failure: Exception | None = None
+        """Why a metric had no value for this piece."""
         self.record, self._metrics, self._helpers = Record(rows), metrics, helpers
         self._turns = Counter[tuple[str, Any]]()
         self._results: dict[int, tuple[Tensor, MetricValue]] = {}
@@ -83,6 +168,16 @@ class Recorder:
         self.record.effects[effect] = map_leaves(self._kept, value)
         return effect
 
+    def add_loss(self, result: Any) -> None:
+        """`result` is the training step's loss, Output or BatchLoss, or None."""
+        loss = result.loss if isinstance(result, Output) else result
+        if self._is_cut and result is None:
+            self.record.effects[NO_LOSS] = None
+        elif self._is_cut and isinstance(loss, Tensor) and loss.numel() == 1:
+            if self._failure is not None and loss.isnan():
+                raise self._failure
+            self.record.effects[LOSS] = loss.detach().clone()
+
     def is_from_metric(self, value: Any) -> bool:
         return id(value) in self._results
 
@@ -90,18 +185,27 @@ class Recorder:
         return self._results[id(leaf)][1] if id(leaf) in self._results else cloned(leaf)
 
     @contextmanager
-    def recording(self, owners: Mapping[str, nn.Module]) -> Iterator[None]:
-        """Inside, calls of metrics and helpers are recorded. Afterwards so are changes to attributes of `owners`."""
-        snapshot = Snapshot({**owners, **self._helpers}, COPIED_ELEMENTS)
+    def recording(self, owners: Mapping[str, nn.Module], is_only_run: bool = False) -> Iterator[None]:
+        """Inside, calls of metrics and helpers are recorded. Afterwards so are changes to attributes of `owners`.
+
+        If it `is_only_run` of the step for this batch on any rank, attributes and helpers just keep their changes.
+        """
+        helpers = {path: each for path, each in self._helpers.items() if not _is_scheduler(each)}
+        owners, helpers = ({}, {}) if is_only_run else (owners, helpers)
+        snapshot = Snapshot({**owners, **helpers}, COPIED_ELEMENTS)
         try:
             with ExitStack() as stack:
                 for path, metric in self._metrics.items():
                     calls = {name: partial(self._call, path, name, getattr(metric, name)) for name in METHODS}
                     stack.enter_context(replacing(metric, calls))
-                for path, helper in self._helpers.items():
+                for path, helper in helpers.items():
                     calls = {name: partial(self._help, path, name, getattr(helper, name)) for name in _methods(helper)}
                     stack.enter_context(replacing(helper, calls))
                 yield
+        except Exception as error:
+            if self._is_cut and (len(self.record.rows) == 1 or self._failure is not None):
+                _note_cut(error, len(self.record.rows))
+            raise
         finally:
             changes = snapshot.changes(undo=True)
         # A helper that its methods have changed gets those calls again, so that `total / count` in one stays right.
@@ -130,7 +234,7 @@ class Recorder:
 
     def _call(self, path: str, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_metric:  # a collection calls its members, and `forward` calls `update`
-            return method(*args, **kwargs)
+            return self._on_own(name, method, args, kwargs)
         earlier = [(effect.target, call) for effect, call in self.record.effects.items() if effect.kind == "metric"]
         effect = self.add("metric", (path, name), {"args": dict(enumerate(args)), "kwargs": kwargs})
         if name in ("update", "reset"):
@@ -140,11 +244,21 @@ class Recorder:
                 if other == path:
                     call = map_leaves(self._on_piece, call)
                     getattr(self._metrics[path], called)(*call["args"].values(), **call["kwargs"])
-            result = method(*args, **kwargs)
+            result = self._on_own(name, method, args, kwargs)
         for key, value in (fields(result) or {None: result}).items():
             if isinstance(value, Tensor):
                 self._results[id(value)] = value, MetricValue(effect, key)
         return result
+
+    def _on_own(self, name: str, method: Any, args: Any, kwargs: Any) -> Any:
+        """A piece may be too small for a metric. A fault that the whole batch has too is raised in the replay."""
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if name != "compute" or not self._is_cut:
+                raise
+            self._failure = error
+            return torch.tensor(math.nan)
 
     def _on_piece(self, leaf: Any) -> Any:
         if not isinstance(leaf, MetricValue):
@@ -153,7 +267,7 @@ class Recorder:
 
     @contextmanager
     def _trying(self, metric: nn.Module) -> Iterator[None]:
-        """Inside, the metric works on copies of its states."""
+        """Inside, the metric works on copies of its states, and leaves its warnings to the replay."""
         parts = [each for each in metric.modules() if hasattr(type(each), "compute")]
         originals, copies = [dict(vars(part)) for part in parts], dict[int, Any]()
         self._in_metric = True
@@ -163,9 +277,23 @@ class Recorder:
                     if (state := vars(part).get(name)) is not None:
                         copy = list(state) if isinstance(state, list) else cloned(state)
                         vars(part)[name] = copies.setdefault(id(state), copy)  # a collection's members share states
-            yield
+            # Python's own filters would forget which warnings they have shown. torchmetrics warns only on its rank 0.
+            with _SILENCING, replacing(sys.modules["torchmetrics.utilities.prints"].rank_zero_only, {"rank": 1}):
+                yield
         finally:
             self._in_metric = False
             for part, original in zip(parts, originals, strict=True):
                 vars(part).clear()
                 vars(part).update(original)
+
+
+def _note_cut(error: Exception, size: int) -> None:
+    note = (
+        f"The batch is cut into pieces, and the step got one of {size} sample{'s' * (size != 1)}. If it needs more, "
+        "give squeeze() its axis, give the loader drop_last=True if only its last batch is short, or use larger "
+        f"pieces. You can also {UNCUT}."
+    )
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        print(f"abreast: {note}", file=sys.stderr)
