@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +21,9 @@ from abreast.lightning.batches import Batches, Where
 from abreast.lightning.checks import NO_SKIPPING, overrides, reads_argument
 from abreast.lightning.logs import IN_TRAINING_BATCH, Entry, Logs, as_number
 from abreast.lightning.optimizers import Schedulers
-from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, replacing
+from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, Schedule, replacing
 from abreast.lightning.trees import leaves, map_leaves
+from abreast.optim import SAM
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 HISTOGRAM_BINS = 64
@@ -56,6 +57,8 @@ class Call:
     clip: float | None = None
     precision: str = "32-true"
     may_probe: bool = True
+    may_retry: bool = False
+    """Whether a step runs again if memory runs out."""
 
 
 class Session:
@@ -84,8 +87,10 @@ class Session:
         self._gives_batch = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 1)
         self._gives_outputs = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 0)
         self._starts_in_step = starts_in_step(module)
+        self._layers: dict[str, Any] = {}
+        self._schedule = Schedule(module, call.schedulers)
         if run is not None:
-            self.batches = Batches(module, run.world, self._probe, self._tolerance())
+            self.batches = Batches(module, run.world, self._probe, self._tolerance(), self._schedule)
 
     @property
     def world(self) -> World:
@@ -139,6 +144,7 @@ class Session:
             if self.metrics.get(path) is not metric and hasattr(metric, "distributed_available_fn"):
                 self._stack.enter_context(replacing(metric, {"distributed_available_fn": bool}))
         self.metrics, self._helpers = found, attributes.helpers_in(self.module)
+        self._layers = attributes.layers_in(self.module)
 
     # Hooks and steps
 
@@ -195,13 +201,18 @@ class Session:
         return self._run_piece(where, data, rows)[1]
 
     def _run_piece(self, where: Where, data: Any, rows: list[int]) -> tuple[Any, Record]:
-        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self._helpers))
+        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self._helpers, self._is_cut))
+        is_alone = self.run is not None and self.world.size == 1 and not self._is_cut
+        is_only_run = is_alone and not self.call.may_retry and not isinstance(self.optimizer(), SAM)
+        schedule = nullcontext() if is_only_run else self._schedule.following(recorder)
         try:
-            with recorder.recording(self._owners):
+            with schedule, recorder.recording(self._layers, is_only_run):
                 self._data = data = self._transfer(data, where.loader or 0)
                 result = self._train(recorder, data) if where.stage == "train" else self._evaluate(where, data)
         finally:
             self._recorder = self._data = None
+            if self.run is None:
+                self._schedule.take_back()
         if isinstance(result, Output) and result.weight is not None:
             recorder.record.weight = float(result.weight)
         return result, recorder.record
@@ -219,7 +230,7 @@ class Session:
         if self._starts_in_step:
             self.start_training_batch(data)
         result = self._call_step("training_step", data, self._where)
-        loss = _loss_of(result)
+        recorder.add_loss(loss := _loss_of(result))
         loss = loss.loss if isinstance(loss, Output) else loss
         if isinstance(loss, Tensor):
             self.call_hook("on_before_backward", loss)
@@ -278,7 +289,7 @@ class Session:
         return arguments
 
     def _apply(self, change: attributes.Change) -> None:
-        attributes.apply(self._owners | self._helpers, change)
+        attributes.apply(self._layers | self._helpers, change)
         if change.kind == "set" and self._is_cut and any(getattr(leaf, "ndim", 0) for leaf in leaves(change.value)):
             self._carried.add(change.path[1])
 
@@ -324,6 +335,7 @@ class Session:
         else:
             size = batch_size if batch_size is not None else self._samples()
             logged = {"value": value, "size": size.item() if isinstance(size, Tensor) else size}
+            logged["size of"] = "batch" if batch_size is None else "its own"
             if not (self._recorder and self._recorder.is_from_metric(value)):
                 logged["value"] = as_number(name, value)
         if self._recorder:

@@ -88,6 +88,7 @@ class LightningTrainer(Trainer):
             precision=options.precision_name(given.get("precision", "fp32")),
             # A probe runs on some ranks only, which sharded weights do not allow.
             may_probe=not (isinstance(strategy, (FSDP, XLASPMD)) or strategy in ("fsdp", "xla", "xla-spmd")),
+            may_retry=given.get("micro_batch_size") == "auto",
         )
         self._has_trained = False
         self._build(None)
