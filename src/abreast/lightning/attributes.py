@@ -44,12 +44,12 @@ class Change(NamedTuple):
 class Snapshot:
     """Some modules' attributes as they are now, to find what code then changes and to take that back."""
 
-    def __init__(self, owners: Mapping[str, object], elements: float = math.inf) -> None:
+    def __init__(self, owners: Mapping[str, Any], elements: float = math.inf) -> None:
         """Tensors and arrays of so many `elements` in all are copied, so that a write in place is found too."""
         self._owners, self._left = owners, elements
         self._containers: dict[int, tuple[Path, Any, Any]] = {}
         self._arrays: list[tuple[Path, Any, Any, Any]] = []
-        self._layers = {name: (owner, _buffers(owner)) for name, owner in owners.items() if _may_cache(type(owner))}
+        self._layers = {name: (owner, _buffers(owner)) for name, owner in owners.items() if _may_cache(owner.__class__)}
         for name, owner in owners.items():
             self._note((name,), owner if isinstance(owner, dict) else vars(owner))
 

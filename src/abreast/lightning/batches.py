@@ -24,7 +24,8 @@ LEAST_PROBES, MOST_PROBES = 3, 48
 PROBED_PIECES = 3
 """How many of its pieces of a batch a rank keeps for them."""
 MOST_ROWS, MOST_GROWTH = 65, 16
-"""To see where a value such as `x[:8]` ends, one probe repeats a piece's samples, within both of these limits."""
+"""To see where a value such as `x[:8]` ends, one probe repeats a piece's samples. It exceeds these limits only for a
+slice that it has seen the step take."""
 PER_SAMPLE = "Keep a value for each sample and reduce those at the epoch's end, or use a torchmetrics metric"
 
 
@@ -128,7 +129,7 @@ class Batches:
         latest = cache(partial(Joined, records, findings.verdicts, self._layers))
         if len(records) > 1 and self._tolerance is not None:
             probe = Probe(self._module, self._world.device, partial(self._run_piece, where), self._tolerance)
-            for trial in self._trials(findings, records, samples, latest):
+            for trial in self._trials(findings, records, samples, latest, partial(self._lengthened, probe, where)):
                 with self._schedule.preserved():
                     own = probe(where.stage == "train", *trial) if trial else None
                 for found in self._gather(own):
@@ -148,13 +149,18 @@ class Batches:
         return joined.effects
 
     def _trials(
-        self, findings: _Findings, records: list[Record], samples: list[Sample], joined: Callable[[], Joined]
+        self,
+        findings: _Findings,
+        records: list[Record],
+        samples: list[Sample],
+        joined: Callable[[], Joined],
+        lengthened: Callable[[Any, int, int], Trial],
     ) -> Iterator[Trial | None]:
         """What this rank probes, for as long as the `joined` records need it. All ranks get equally many."""
         sizes, ranks = [len(record.rows) for record in records], self._world.size
         slots = joined().slots | ({LOSS} if all(LOSS in record.effects for record in records) else set())
         is_new = findings.want("new", slots, LEAST_PROBES)
-        is_long = findings.want("long", joined().with_rows, 1 if sum(sizes) > 2 else 0)
+        is_long = findings.want(f"long {sum(sizes).bit_length()}", joined().with_rows, 1 if sum(sizes) > 2 else 0)
         if not (findings.want_more(joined()) | is_new | is_long):
             return
         turns, everyone = min(PROBED_PIECES, -(-len(records) // ranks)), None
@@ -166,7 +172,7 @@ class Batches:
                 break
             yield _on_its_own(*samples[turn]) if turn < len(samples) else None
         if is_long:
-            yield _lengthened(*samples[0], sum(sizes)) if samples and samples[0][1] > 1 else None
+            yield lengthened(*samples[0], sum(sizes)) if samples and samples[0][1] > 1 else None
         # Each piece may be uniform while the pieces differ. Then it takes two of them to show the rule.
         for turn in range(turns):
             if not findings.want_more(joined()):
@@ -177,6 +183,14 @@ class Batches:
             yield (*pair, list(range(pair[1])), everyone[first][1]) if pair else None
         if findings.want_more(joined()):  # only a sample that is in both parts tells a count of 1 from a constant
             yield (*samples[0], [*range(samples[0][1])] * 2, samples[0][1]) if samples else None
+
+    def _lengthened(self, probe: Probe, where: Where, data: Any, size: int, batch_size: int) -> Trial:
+        """The first sample stands only once, so that the first rows differ from any others."""
+        length = max(size, min(batch_size, MOST_ROWS, size * MOST_GROWTH))
+        if length < batch_size:
+            with self._schedule.preserved():
+                length = max(length, probe.longest_slice(where.stage == "train", data, size, batch_size) + 1)
+        return data, size, [0, *(1 + row % (size - 1) for row in range(length - 1))], 1
 
     def _report_training(self, joined: Joined, findings: _Findings) -> None:
         joined.effects.pop(NO_LOSS, None)
@@ -207,6 +221,12 @@ class Batches:
                 f"The batch is cut into pieces, and their values for {_describe(effect)} in {step} cannot be joined. "
                 "So that layer keeps the attributes of one piece, which is harmless for a cache or a value that is "
                 f"used within the step. If you need the whole batch's value, {UNCUT}."
+            )
+        for effect in joined.capped - {*joined.of_one_piece}:
+            self._world.warn(
+                f"The batch is cut into pieces, and {step} seems to put the first few rows of each in "
+                f"{_describe(effect)}, so it gets those of every piece. Keep all rows, and slice them where they are "
+                f"used, or {UNCUT}."
             )
         for effect, values in joined.effects.items():
             name = _describe(effect, joined.inexact.get(effect, ()))
@@ -261,12 +281,6 @@ def _on_its_own(data: Any, size: int) -> Trial:
     # A piece of one or two samples is too small for unequal parts, so its last sample is taken twice.
     rows = list(range(size)) if size > 2 else [*range(size), size - 1]
     return data, size, rows, max(1, len(rows) // 3)
-
-
-def _lengthened(data: Any, size: int, batch_size: int) -> Trial:
-    """The first sample stands only once, so that the first rows differ from any others."""
-    length = max(size, min(batch_size, MOST_ROWS, size * MOST_GROWTH))
-    return data, size, [0, *(1 + row % (size - 1) for row in range(length - 1))], 1
 
 
 def _pair(samples: list[Sample], first: int) -> Sample | None:

@@ -279,6 +279,8 @@ class Joined:
         """Those whose numbers differ between the pieces, and are reduced to one."""
         self.with_rows: set[Slot] = set()
         """Those in which the module keeps at most a row for each sample, perhaps only for the first few."""
+        self.capped: set[Effect] = set()
+        """The effects that seem to keep each piece's first few rows, where no probe has told."""
         self.partial: set[Effect] = set()
         """The effects that only some pieces have."""
         self.losses: set[Effect] = set()
@@ -303,18 +305,19 @@ class Joined:
                 share = sum(len(each.rows) for each in records), sum(len(each.rows) for each in pieces.records)
                 values = [values[0] | {"size": values[0]["size"] * share[0] / share[1]}, *values[1:]]
             self.effects[effect] = values
-        self._leave_caches(records)
+        self.of_one_piece = self._leave_caches(records)
+        """An attribute of each layer that keeps those of one piece."""
 
-    def _leave_caches(self, records: list[Record]) -> None:
+    def _leave_caches(self, records: list[Record]) -> list[Effect]:
         """A layer's attributes belong together. If one of them has no joined value, all are those of one piece."""
         own = [effect for effect in self.effects if effect.kind == "set" and effect.target[0] in self._layers]
         failed = {each.target[0]: each for each in own if len(self.effects[each]) > 1 or each in self.inexact}
-        self.of_one_piece = list(failed.values())
         for effect in (each for each in own if each.target[0] in failed):
             source = next(record for record in records if failed[effect.target[0]] in record.effects)
             self.inexact.pop(effect, None)
             del self.effects[effect]
             self.effects |= {effect: [source.effects[effect]]} if effect in source.effects else {}
+        return list(failed.values())
 
     def _join(self, slot: Slot, values: list[Any], before: Any, pieces: _Pieces) -> Any:
         first, wrong = values[0], self._verdicts.get(slot)
@@ -323,13 +326,17 @@ class Joined:
         if pieces.effect.kind in KEPT and (counts := _lengths(values)):
             if any(counts) and all(n <= len(record.rows) for n, record in zip(counts, pieces.records, strict=True)):
                 self.with_rows.add(slot)
+                sizes = [len(record.rows) for record in pieces.records]
+                is_capped = sum(size > max(counts) for size in sizes) > 1
+                if wrong is None and is_capped and counts == [min(size, max(counts)) for size in sizes]:
+                    self.capped |= {pieces.effect} if isinstance(first, ARRAYS) else set()
             ends = [each for each in wrong or () if isinstance(each, int)]
             is_sorted = pieces.in_order(sum(len(record.rows) for record in pieces.records)) is None
             is_head = len(ends) == 1 and HEAD not in (wrong or ()) and max(counts) <= ends[0] and is_sorted
             if is_head and (head := _head(values, ends[0], pieces)) is not NotImplemented:
                 return head
         if _are_sequences(values):
-            lengths, sizes = [len(value) for value in values], pieces.weights("mean")
+            lengths, sizes = [len(value) for value in values], [len(record.rows) for record in pieces.records]
             could_be_rows = lengths == sizes and "rows" not in (wrong or ())
             self.open |= {slot} if wrong is None and any(lengths) else set()
             if len(set(lengths)) > 1 or "items" in (wrong or ()) or (could_be_rows and lengths[0] > 1):
@@ -391,8 +398,12 @@ class Joined:
             first = ("same", "mean by weight", "mean")  # the step may give a fixed batch_size
         elif _shape(before) and {_shape(value) for value in values} == {_shape(before)}:
             first = ("added",)  # such as a confusion matrix
-        elif all(type(value) is int for value in values) and values == pieces.weights("mean"):
-            first = ("added", "sum")  # each piece gives its number of samples
+        elif all(type(value) is int for value in values):  # each piece may add or give its number of samples
+            earlier = before if type(before) is int else 0
+            if [value - earlier for value in values] == pieces.weights("mean"):
+                first = ("added", "sum")
+            elif values == pieces.weights("mean") and values[0] != earlier + 1:
+                first = ("sum",)
         if pieces.effect.kind == "set" and pieces.effect.target[0] in self._layers and not first:
             first = ("same",) if _lengths(values) not in (None, pieces.weights("mean")) else ()  # a cache
         return list(dict.fromkeys((*first, *RULES)))
