@@ -222,3 +222,19 @@ def test_a_count_of_batches_that_cannot_be_probed_may_reach_a_pieces_size(fit):
 
     with pytest.warns(AbreastWarning, match="does not show how to join"):
         assert fit(4, False, epochs=3, training_step=training_step, count=0)[0].count == 6
+
+
+def test_an_rnn_whose_weights_are_swapped_trains_on_a_cut_batch(modules):
+    class Recurrent(modules.Plain):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(4, 4)
+
+        def forward(self, x):
+            weights = {name: 2 * each for name, each in self.rnn.named_parameters()}
+            return self.net(torch.func.functional_call(self.rnn, weights, x[None])[0][0])
+
+    found = [Recurrent(), Recurrent()]
+    for module, size in zip(found, (None, 3), strict=True):
+        abreast.from_lightning(module, micro_batch_size=size, progress=False).fit(modules.loader(16))
+    torch.testing.assert_close(found[0].state_dict(), found[1].state_dict(), rtol=0, atol=1e-9)

@@ -8,10 +8,12 @@ import math
 import operator
 import sys
 import sysconfig
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
+from torch.utils.hooks import RemovableHandle
 
 from abreast.lightning.checks import is_lightning
 from abreast.lightning.trees import ARRAYS, ATOMS, cloned, fields, for_sending, is_plain, leaves, received
@@ -28,6 +31,9 @@ Path = tuple[Any, ...]
 """The name of a submodule or a helper, its attribute, and then keys and indices."""
 CONTAINERS = (dict, list, deque, set)
 NOT_STATE = {*vars(nn.Module()), "_trainer", "_hparams_initial", "_example_input_array", "_defaults", "_reductions"}
+NOT_STATE |= {"_flat_weights", "_flat_weight_refs"}  # an RNN notes its weights again when a strategy swaps them
+NOT_COPIED = (nn.Parameter, nn.Module, weakref.ref, FunctionType, RemovableHandle)
+"""A copy of these would be no use, so an attribute that is set to hold one is left alone."""
 INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 LONGEST_NESTING_LIST = 64
 """A longer list holds results, and is not searched for lists and dicts that a step adds to."""
@@ -151,7 +157,7 @@ def _is_state(path: Path, key: Any, value: Any) -> bool:
     """An attribute that holds some other object, such as a tokenizer that is made on first use, is left alone."""
     if len(path) == 1 and (key in NOT_STATE or not (isinstance(value, CONTAINERS) or is_plain(value))):
         return False
-    return not any(isinstance(leaf, (nn.Parameter, nn.Module)) for leaf in leaves(value))  # a copy would be no use
+    return not any(isinstance(leaf, NOT_COPIED) for leaf in leaves(value))
 
 
 def _collection_change(path: Path, live: Any, before: Any) -> Change:

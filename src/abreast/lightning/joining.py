@@ -327,9 +327,9 @@ class Joined:
             if any(counts) and all(n <= len(record.rows) for n, record in zip(counts, pieces.records, strict=True)):
                 self.with_rows.add(slot)
                 sizes = [len(record.rows) for record in pieces.records]
-                is_capped = sum(size > max(counts) for size in sizes) > 1
+                is_capped = sum(size > max(counts) for size in sizes) > 1 and isinstance(first, ARRAYS)
                 if wrong is None and is_capped and counts == [min(size, max(counts)) for size in sizes]:
-                    self.capped |= {pieces.effect} if isinstance(first, ARRAYS) else set()
+                    self.capped |= set() if all(same(first, value) for value in values) else {pieces.effect}
             ends = [each for each in wrong or () if isinstance(each, int)]
             is_sorted = pieces.in_order(sum(len(record.rows) for record in pieces.records)) is None
             is_head = len(ends) == 1 and HEAD not in (wrong or ()) and max(counts) <= ends[0] and is_sorted
@@ -405,5 +405,5 @@ class Joined:
             elif values == pieces.weights("mean") and values[0] != earlier + 1:
                 first = ("sum",)
         if pieces.effect.kind == "set" and pieces.effect.target[0] in self._layers and not first:
-            first = ("same",) if _lengths(values) not in (None, pieces.weights("mean")) else ()  # a cache
+            first = ("same",) if _lengths(values) else ()  # a cache
         return list(dict.fromkeys((*first, *RULES)))
