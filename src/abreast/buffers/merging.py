@@ -177,10 +177,10 @@ class Writes(Merge):
         mean = torch.where(statistic, (self.weighted + rest) / counted.samples, self.weighted / self.samples)
         return torch.where(clash | statistic, mean.to(self.start.dtype), self.value)
 
-    def _counts_samples(self, by_all: Tensor, counted: Counted) -> Tensor | bool:
+    def _counts_samples(self, by_all: Tensor, counted: Counted) -> Tensor:
         """Equal pieces that each add their number of samples agree, but a plain loop would add the batch's."""
         if counted.pieces == 1 or self.start.is_complex():
-            return False
+            return by_all.new_zeros(len(self.sizes))
         added = self._sums((self.value.to(self.sum_dtype) - self.start.to(self.sum_dtype)).masked_fill(~by_all, 0))
         return (added > 1) & (added * counted.pieces == counted.samples)
 
