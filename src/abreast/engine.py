@@ -44,10 +44,9 @@ from abreast.update.batch_loss import StepRecords
 from abreast.update.bitwise import Bitwise
 from abreast.update.deferred import DeferredSteps
 from abreast.update.discarded import zero_loss
-from abreast.update.evaluation import OnBatch
 from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
-from abreast.update.receiver import as_caller
+from abreast.update.receiver import OnBatch, as_caller
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
 from abreast.update.watch import outside
@@ -734,7 +733,6 @@ class Engine:
         Returns:
             The results for every sample, concatenated in the data's order, on the CPU. None with `on_batch`.
         """
-        evaluation.check_on_batch(on_batch)
         with as_caller(on_batch) as deliver, self._rng():
             return evaluation.predict(self._runner, data, fn, seed, deliver)
 

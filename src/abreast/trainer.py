@@ -61,10 +61,10 @@ from abreast.strategies.on_disk import read_optimizers, read_weights
 from abreast.tasks import Step
 from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
-from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, OnBatch, check_loaders, check_on_batch
+from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, check_loaders
 from abreast.update.no_data import NoData
 from abreast.update.planning import choose_plan, timeout_of
-from abreast.update.receiver import as_caller
+from abreast.update.receiver import OnBatch, as_caller
 
 if TYPE_CHECKING:
     from abreast.lr_finder import RangeTest
@@ -295,7 +295,6 @@ class Trainer:
             raise SetupError(NEEDS_FUNCTION)
         if seed is not None:
             check_count("seed", seed, least=0)
-        check_on_batch(on_batch)
         with as_caller(on_batch) as deliver:
             return self._infer(Call("predict", data, fn, seed=seed, streams=on_batch is not None), deliver)
 

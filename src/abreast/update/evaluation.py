@@ -29,6 +29,7 @@ from abreast.tasks import Step
 from abreast.update.batch_loss import StepRecords, WholeBatch
 from abreast.update.gather import has_predictions
 from abreast.update.outputs import Part, gather, joined
+from abreast.update.receiver import OnBatch
 from abreast.update.reporting import join_steps
 from abreast.update.runner import ModelRunner
 
@@ -37,7 +38,6 @@ Keep = Callable[[str, Any, tuple[int, Place], int, bool], T]
 """Turns a result into what is kept of it. It gets the step's name, the result, its batch's index with its place, its
 number of samples, and whether to take predictions from it: with a BatchLoss either the step or its function gives them.
 """
-OnBatch = Callable[[Any], object]
 NEEDS_STEP = "`evaluate` needs a step that returns the loss. Pass `step` or `eval_step`."
 NEEDS_FUNCTION = "`predict` needs a function: predict(data, lambda model, batch: model(batch[0]))."
 NEEDS_GRADIENTS = (
@@ -53,11 +53,6 @@ NO_VALUES = (
 def check_loaders(loaders: Mapping[Any, Any]) -> None:
     if strangers := [name for name in loaders if not isinstance(name, str) or not name]:
         raise SetupError(f"Validation loaders are named by text, not by {strangers[0]!r}.")
-
-
-def check_on_batch(on_batch: object) -> None:
-    if on_batch is not None and not callable(on_batch):
-        raise TypeError(f"`on_batch` must be a function that takes a batch's results, not {on_batch!r}.")
 
 
 def evaluate(
@@ -113,7 +108,6 @@ def _evaluate(
 
 
 def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | None, on_batch: OnBatch | None) -> Any:
-    check_on_batch(on_batch)
     chosen, group = function or runner.state.config.eval_steps.get(_first_step(runner.state)), runner.mesh.data
     if chosen is None:
         raise SetupError(NEEDS_FUNCTION)

@@ -10,13 +10,17 @@ import torch
 
 from abreast.rng import preserved, save_generators
 
+OnBatch = Callable[[Any], object]
+
 
 @contextmanager
-def as_caller(on_batch: Callable[[Any], object] | None) -> Iterator[Callable[[Any], None] | None]:
+def as_caller(on_batch: OnBatch | None) -> Iterator[OnBatch | None]:
     """Yields a function that calls `on_batch` with the grad mode and the host's generators that the caller has now."""
     if on_batch is None:
         yield None
         return
+    if not callable(on_batch):
+        raise TypeError(f"`on_batch` must be a function that takes a batch's results, not {on_batch!r}.")
     grad, restore = torch.is_grad_enabled(), save_generators()
 
     def call(results: Any) -> None:
