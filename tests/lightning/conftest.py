@@ -1,5 +1,6 @@
 import functools
 import importlib
+import warnings
 
 import pytest
 
@@ -17,9 +18,15 @@ def oracle(modules):
 
 @pytest.fixture(autouse=True)
 def float64():
-    import torch
+    from abreast.verify.float64 import float64_by_default
 
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(before)
+    with float64_by_default():
+        yield
+
+
+@pytest.fixture
+def no_warnings(modules):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        modules.strictly()
+        yield

@@ -7,7 +7,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import abreast
-from tests.lightning.modules import Plain, in_float64, lightning_trainer, loader, strictly
+from abreast.verify.float64 import float64_by_default
+from tests.lightning.modules import Plain, lightning_trainer, loader, strictly
 
 
 class Seeing(Plain):
@@ -135,14 +136,14 @@ def data():
 
 
 def by_lightning(name):
-    with in_float64():
+    with float64_by_default():
         module = EXACT[name]()
         (trainer := lightning_trainer(module, max_epochs=2)).fit(module, *data())
     return module.state_dict(), trainer.rows, module.seen
 
 
 def by_abreast(name, **options):
-    with in_float64():
+    with float64_by_default():
         strictly()
         module = EXACT[name]()
         history = abreast.from_lightning(module, progress=False, **options).fit(*data(), epochs=2)

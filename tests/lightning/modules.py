@@ -1,6 +1,5 @@
 """LightningModules as people write them, and Lightning's own Trainer as the oracle. It takes seconds to import."""
 
-import contextlib
 import logging
 import warnings
 from collections import defaultdict
@@ -15,18 +14,9 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
+from abreast.verify.float64 import float64_by_default
 
 EPOCHS = 3
-
-
-@contextlib.contextmanager
-def in_float64():
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def loader(count, batch_size=8, seed=0):
@@ -406,7 +396,7 @@ def lightning_trainer(module, **options):
 
 def by_lightning(name, **options):
     """The module after Lightning has trained it, and its logged values after each epoch."""
-    with in_float64(), warnings.catch_warnings():
+    with float64_by_default(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = SHAPES[name]()
         trainer = lightning_trainer(module, **{"max_epochs": EPOCHS} | options)
@@ -421,7 +411,7 @@ def strictly():
 
 
 def by_abreast(name, **options):
-    with in_float64(), warnings.catch_warnings():
+    with float64_by_default(), warnings.catch_warnings():
         strictly()
         module = SHAPES[name]()
         history = abreast.from_lightning(module, progress=False, **options).fit(*data_for(module), epochs=EPOCHS)

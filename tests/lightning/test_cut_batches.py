@@ -13,7 +13,7 @@ from torch import nn
 import abreast
 from abreast.errors import AbreastWarning, SetupError
 
-pytestmark = pytest.mark.backend
+pytestmark = [pytest.mark.backend, pytest.mark.usefixtures("no_warnings")]
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +24,6 @@ def cut(modules):
 @pytest.fixture(scope="module")
 def expected(cut):
     return functools.cache(cut.by_lightning)
-
-
-@pytest.fixture(autouse=True)
-def no_warnings(modules):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        modules.strictly()
-        yield
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,16 +14,8 @@ from abreast.callbacks import Callback, Checkpoint, EarlyStopping
 from abreast.errors import AbreastWarning
 from tests.support.training import Records
 
-pytestmark = pytest.mark.backend
+pytestmark = [pytest.mark.backend, pytest.mark.usefixtures("no_warnings")]
 SHAPES = ["Classifier", "Collector", "Tagger", "Hooked", "TwoDomains", "Closure"]
-
-
-@pytest.fixture(autouse=True)
-def no_warnings(modules):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        modules.strictly()
-        yield
 
 
 def assert_same_weights(module, expected):
