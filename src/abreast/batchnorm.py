@@ -80,7 +80,11 @@ class _Synced(BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         world = current()
-        if world is None or world.size == 1 or not (self.training or self.running_mean is None):
+        if world is None or not (self.training or self.running_mean is None):
+            return BatchNorm.forward(self, input)
+        if world.member.tape is not None:
+            world.member.tape.normalised = True
+        if world.size == 1:
             return BatchNorm.forward(self, input)
         self._check_input_dim(input)
         x = input.to(torch.promote_types(input.dtype, torch.float32))

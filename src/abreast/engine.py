@@ -390,8 +390,8 @@ class Engine:
             # If the step used collectives, every rank must run their backward, whatever its loss. The anchor is a
             # zero that depends on them all.
             anchor, communicated = None, tape is not None and tape.used
-            if communicated:
-                checks.check_collectives(work.batch, self.state, self._mesh)
+            if tape is not None:
+                checks.check_collectives(tape, work.batch, self.state, self._mesh)
                 anchor = tape.anchor()
             # A weight that is never read may be 0, and the piece's gradient NaN.
             masking = NOTHING
@@ -811,8 +811,11 @@ class Engine:
 
 @contextmanager
 def _own_call(world: World) -> Iterator[None]:
-    """A call from the user's own loop leaves the generators as they were, and is watched for a stall."""
-    with comm.watching(world, lingers=True), preserved(world.device):
+    """A call from the user's own loop leaves the generators as they were, and is watched for a stall.
+
+    In a step, `abreast.world()` must be the Engine's also on one process, or its collectives would go unnoticed.
+    """
+    with comm.using(world), comm.watching(world, lingers=True), preserved(world.device):
         yield
 
 

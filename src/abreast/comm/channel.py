@@ -101,10 +101,12 @@ class Tape:
     A rank without data (`present=False`) joins those collectives but contributes nothing to them.
     """
 
-    __slots__ = ("_member", "_outer", "present", "used", "zeros")
+    __slots__ = ("_member", "_outer", "normalised", "present", "used", "zeros")
 
     def __init__(self, member: Member, present: bool) -> None:
         self._member, self.present, self.used = member, present, False
+        self.normalised = False
+        """Whether a synchronised BatchNorm took batch statistics. On one rank it needs no collective for that."""
         self.zeros: list[Tensor] = []
 
     def __enter__(self) -> Tape:

@@ -10,6 +10,7 @@ from torch import nn
 from abreast import comm, registry
 from abreast._torch import BatchNorm, Dropout, local_tensor
 from abreast.comm import World
+from abreast.comm.channel import Tape
 from abreast.data.pieces import Batch
 from abreast.errors import DriftError, SetupError
 from abreast.optim.gradients import as_real, is_dtensor, parameters_of, widened
@@ -61,15 +62,29 @@ def explain_backward_error(error: RuntimeError) -> None:
         ) from error
 
 
-def check_collectives(batch: Batch, state: TrainState, mesh: Mesh) -> None:
-    """For a step that has called a collective."""
-    if state.config.bitwise:
+def check_collectives(tape: Tape, batch: Batch, state: TrainState, mesh: Mesh) -> None:
+    """After a call of a training step."""
+    if state.config.bitwise and tape.used:
         raise SetupError(
             "bitwise=True cannot hold, because the step gathers or reduces over the processes. Return "
             "abreast.BatchLoss(fn, *values), whose function sees the whole batch, in place of the collective; or leave "
             "`bitwise` out."
         )
-    if batch.count > mesh.data.size:
+    warn_of_rounds(tape, batch, mesh)
+
+
+def warn_of_rounds(tape: Tape, batch: Batch, mesh: Mesh) -> None:
+    """After a call of any step. What it shares with the other ranks is the whole batch only if there is one round."""
+    if batch.count <= mesh.data.size:
+        return
+    if tape.normalised:
+        mesh.world.warn(
+            "The model has sync_batchnorm, but a batch takes several rounds, so a layer's statistics are those of one "
+            "round's pieces and the result depends on the process count. Leave micro_batch_size out to get the whole "
+            "batch's. If memory, dropout or augmentation needs it, use plain BatchNorm, whose statistics are those of "
+            "one piece on any number of processes."
+        )
+    elif tape.used:
         mesh.world.warn(
             "The step gathers or reduces over the processes, but a batch takes several rounds, so each call sees "
             "only its own round's pieces and the result depends on the process count. Return abreast.BatchLoss(fn, "

@@ -27,6 +27,7 @@ from abreast.state import TrainState
 from abreast.stats import Means, SortedMeans, weight_of, with_metrics
 from abreast.tasks import Step
 from abreast.update.batch_loss import StepRecords, WholeBatch
+from abreast.update.checks import warn_of_rounds
 from abreast.update.gather import has_predictions
 from abreast.update.outputs import Part, gather, joined
 from abreast.update.receiver import OnBatch
@@ -223,8 +224,9 @@ def _attempt(
             for turn, (name, function) in enumerate(steps.items()):
                 if runner.lazy:
                     runner.materialise(function, piece, position)
-                with runner.piece_context(), comm.taking_part(runner.world, not piece.filler):
+                with runner.piece_context(), comm.taking_part(runner.world, not piece.filler) as tape:
                     result = runner.forward(function, piece.load(), position, (EVALUATION, batch.index, turn))
+                warn_of_rounds(tape, batch, runner.mesh)
                 predicts = True
                 if isinstance(getattr(result, "loss", result), BatchLoss) and (output := as_output(result)):
                     result, predicts = output, has_predictions(output)

@@ -66,10 +66,12 @@ class CutLayers:
             states.append(torch.get_device_module(self._device).get_rng_state(self._device))
         return [state.numpy().tobytes() for state in states]
 
-    def fault(self, ranks: Sequence[set[str]]) -> str | None:
-        """A warning, from what all ranks have used."""
+    def fault(self, ranks: Sequence[set[str]], draws: bool, remedy: str) -> str | None:
+        """A warning, from what all ranks have used, and whether the step `draws` random numbers in any way."""
+        # sync_batchnorm and a micro_batch_size do not go together, so it is offered only where nothing needs the size.
+        only_mixes = not (draws or self._random or self._quantising)
         kinds = (
-            (self._mixing, "mixes the samples of a piece", ", or use abreast.sync_batchnorm"),
+            (self._mixing, "mixes the samples of a piece", ", or use abreast.sync_batchnorm" * only_mixes),
             (self._random, "draws random numbers", ""),
             (self._quantising, "quantises each piece by that piece's range", ""),
         )
@@ -77,13 +79,13 @@ class CutLayers:
             if used := [name for name in names if any(name in each for each in ranks)]:
                 return (
                     f"The layer {used[0]!r} {does}, and batches are cut into one piece per process, so the result "
-                    f"depends on the process count. Set micro_batch_size to a number{other_remedy}."
+                    f"depends on the process count. {remedy}{other_remedy}."
                 )
         for names, does, other_remedy in kinds if self._assumed else ():
             if names:
                 return (
                     f"The layer {next(iter(names))!r} {does} if the step runs it, which it has not done yet. "
                     "Batches are cut into one piece per process, so the result would then depend on the process "
-                    f"count. Set micro_batch_size to a number{other_remedy}. If the layer never runs, remove it."
+                    f"count. {remedy}{other_remedy}. If the layer never runs, remove it."
                 )
         return None

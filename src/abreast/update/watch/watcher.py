@@ -67,6 +67,7 @@ class Watcher:
         self._layers: CutLayers | None = None
         self._pointers = Pointers(runner.state.module, config)
         self._loses_numbers = runner.world.size > 1 or config.run_dir is not None
+        self._has_gathered = False
         self._warned: set[tuple[str, str]] = set()
 
     @contextmanager
@@ -141,7 +142,8 @@ class Watcher:
             self._layers.assume_all_used()
         if trained:
             report.weights.append({key: norm for key, norm in self._norms(trained).items() if norm != norms.get(key)})
-        if losses and self._reads and not self._gathers():
+        self._has_gathered |= (gathers := self._gathers())
+        if losses and self._reads and not gathers:
             # The Engine explains a weight that is no number, and a graph that the step has already run backward.
             with suppress(RuntimeError, TypeError, ValueError):
                 given = result.weight if isinstance(result, Output) else None
@@ -162,6 +164,15 @@ class Watcher:
         """Whether the step has called a collective of its own, and so may have normalised over all ranks."""
         tape = self._world.member.tape
         return tape is not None and tape.used and not checks.has_sync_batchnorm(self._state.module)
+
+    def _remedy_of_fixed_pieces(self) -> str:
+        """Pieces of a fixed size take several rounds on few processes, which some steps cannot have."""
+        remedy = "Set micro_batch_size to a number"
+        if checks.has_sync_batchnorm(self._state.module):
+            return f"{remedy}, and use plain BatchNorm, since sync_batchnorm sees only one round of pieces"
+        if self._has_gathered:
+            return f"{remedy}, and use abreast.BatchLoss, since the step's gather sees only one round of pieces"
+        return remedy
 
     def _draws_matter(self) -> bool:
         """Whether draws from the global generators would make the result depend on the process count."""
@@ -191,7 +202,8 @@ class Watcher:
         reports: Sequence[Report] = group.all_gather_object(report) if group.size > 1 and self._reads else [report]
         if not self._world.is_main:
             return
-        layer = self._layers.fault([each.layers for each in reports]) if self._layers else None
+        draws, remedy = any(each.draws for each in reports), self._remedy_of_fixed_pieces()
+        layer = self._layers.fault([each.layers for each in reports], draws, remedy) if self._layers else None
         self._warn("layer", layer)
         losses = [loss for _, loss in sorted((x for each in reports for x in each.losses.items()), key=lambda x: x[0])]
         judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
@@ -223,11 +235,11 @@ class Watcher:
                 "saved, so the result depends on the process count and on interruptions. Draw from the global "
                 "generators, or seed it in the step from `position().step` and `position().piece`.",
             )
-        if any(each.draws for each in reports) and not (layer and checks.has_dropout(self._state.module)):
+        if draws and not (layer and checks.has_dropout(self._state.module)):
             self._warn(
                 "draws",
                 "The step draws random numbers, and batches are cut into one piece per process, so the result depends "
-                "on the process count. Set micro_batch_size to a number.",
+                f"on the process count. {remedy}.",
             )
         if written := self._written(reports):
             self._warn(
