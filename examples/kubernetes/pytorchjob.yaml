@@ -1,5 +1,5 @@
 # Two pods of four GPUs, for Kubeflow's training operator: kubectl apply -f pytorchjob.yaml
-# The image needs train.py from this folder, scikit-learn and abreast[s3].
+# The image needs train.py from this folder, abreast, scikit-learn and s3fs.
 # The secret holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
