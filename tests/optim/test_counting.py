@@ -50,6 +50,12 @@ class ByBoth(Own):
         self.set(0.1 * val_loss / (1 + epoch))
 
 
+class ByEpochsDone(Own):
+    def step(self, epochs_done, val_loss=None):
+        if val_loss is not None:
+            self.set(0.1 * val_loss / (1 + epochs_done))
+
+
 class WarmUp(Own):
     def step(self, epoch=None, metrics=None):
         assert epoch is None
@@ -94,6 +100,7 @@ def bare(scheduler):
         (ByStep, bare, {"after_step": ByStep.step}),
         (ByStep, PerEpoch, {"after_epoch": lambda scheduler, epochs, loss: scheduler.step(epochs)}),
         (ByBoth, OnMetric, {"after_epoch": ByBoth.step}),
+        (ByEpochsDone, OnMetric, {"after_epoch": ByEpochsDone.step}),
         (WarmUp, OnMetric, {"after_epoch": lambda scheduler, epochs, loss: scheduler.step(metrics=loss)}),
     ],
 )
@@ -141,6 +148,11 @@ class Needy(Own):
         self.set(0.1 * epoch / batches)
 
 
+class VagueWithMetric(Own):
+    def step(self, ep, metric=None):
+        self.set(0.1 * metric / (1 + ep))
+
+
 class Vague(Own):
     def step(self, interval):
         self.set(0.1 / (1 + interval))
@@ -154,6 +166,7 @@ class Vague(Own):
         (lambda optimizer: PerEpoch(ByBoth(optimizer)), "needs a metric"),
         (Needy, "needs `batches`"),
         (Vague, "whether `interval` is the epoch or the step"),
+        (lambda optimizer: OnMetric(VagueWithMetric(optimizer)), "whether `ep` is the epoch or the step"),
     ],
 )
 def test_a_scheduler_that_would_not_get_what_it_needs_is_refused(make, text):

@@ -8,11 +8,14 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
+
 COUNTS = "_abreast_counts"
 """The scheduler's attribute. It belongs to the scheduler as torch's `last_epoch` does, and goes wherever that goes."""
 _METRIC = re.compile("metric|loss|score|error|monitor|(?<![a-z])(val|acc(?!um))")
 _STEP = re.compile("step|iter|update|^(it|t)$")
 _COUNT = re.compile(f"epoch|{_STEP.pattern}")
+_ONLY_COUNT = re.compile(r"(\w+_)?(epoch|step|iter|iteration|update)s?(_?(idx|index|id|count|num|number|no))?")
 
 
 class Counts(NamedTuple):
@@ -50,27 +53,48 @@ class StepSignature(NamedTuple):
         return self.counter is not None and self.takes_epoch == bool(_STEP.search(self.counter.lower()))
 
 
-def signature_of(scheduler: Any, with_metric: bool = False) -> StepSignature:
-    """`with_metric` says that it follows a metric, so that a parameter whose name tells nothing is for that."""
-    step = scheduler.step
-    return _of_method(step.__func__, with_metric) if inspect.ismethod(step) else _read(step, with_metric)
+def signature_of(scheduler: Any, column: str | None = None) -> StepSignature:
+    """`column` is the one that it follows in OnMetric, where a parameter whose name tells nothing is for its value."""
+    step, is_function = scheduler.step, isinstance(scheduler, (LambdaLR, MultiplicativeLR))
+    if inspect.ismethod(step):
+        return _of_method(step.__func__, column, is_function)
+    return _read(step, column, is_function)
 
 
 @functools.lru_cache(maxsize=256)
-def _of_method(function: Callable[..., Any], with_metric: bool) -> StepSignature:
-    return _read(functools.partial(function, None), with_metric)
+def _of_method(function: Callable[..., Any], column: str | None, is_function: bool) -> StepSignature:
+    return _read(functools.partial(function, None), column, is_function)
 
 
-def _read(step: Callable[..., Any], with_metric: bool) -> StepSignature:
+def _read(step: Callable[..., Any], column: str | None, is_function: bool) -> StepSignature:
     parameters = [each for each in inspect.signature(step).parameters.values() if each.kind is not each.VAR_KEYWORD]
     names = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
     needed = (each for each in parameters if each.default is each.empty and each.kind is not each.VAR_POSITIONAL)
     required = tuple(each.name for each in needed)
     metrics = [each.name for each in parameters if _METRIC.search(each.name.lower())]
-    if with_metric:
+    if column is not None:
+        optional = {each.name for each in parameters if each.name in metrics and each.default is None}
         metrics += [name for name in names if not _COUNT.search(name.lower())]
+        if (
+            names
+            and required in ((), names[:1])
+            and (is_function or _is_for(names[0].lower(), column, metrics, optional))
+        ):
+            metrics.insert(0, names[0])
     metric = next(iter(metrics), None)
     return StepSignature(names, required, next((name for name in required if name != metric), None), metric)
+
+
+def _is_for(first: str, column: str, metrics: list[str], optional: set[str]) -> bool:
+    """Released programs rely on `step(value)`, so the first parameter gets the value unless that is plainly wrong.
+
+    `metrics` are the parameters that might take it, and `optional` are those named for a metric that default to None.
+    """
+    if column in ("epoch", "step") or _METRIC.search(first):
+        return True
+    if _ONLY_COUNT.fullmatch(first):  # the user's own column may be a count too, such as "progress"
+        return not metrics and not _METRIC.search(column.lower())
+    return not (optional & {"metric", "metrics"} or (optional and _COUNT.search(first)))
 
 
 def call_step(scheduler: Any, signature: StepSignature, count: int, *metric: float) -> None:

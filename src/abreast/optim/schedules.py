@@ -53,7 +53,7 @@ def bare(schedule: Any) -> Any:
 
 
 def _signature(schedule: Any) -> StepSignature:
-    return signature_of(bare(schedule), isinstance(schedule, OnMetric))
+    return signature_of(bare(schedule), schedule.metric if isinstance(schedule, OnMetric) else None)
 
 
 def check_schedule(schedule: Any) -> None:
@@ -75,6 +75,11 @@ def check_schedule(schedule: Any) -> None:
         raise SetupError(
             f"{takes} does not say whether `{signature.counter}` is the epoch or the step. For the epoch, pass "
             "abreast.optim.PerEpoch(scheduler). For the number of optimizer steps, name the parameter `step`."
+        )
+    if follows_metric and signature.is_ambiguous:
+        raise SetupError(
+            f"{takes} does not say whether `{signature.counter}` is the epoch or the step. Name the parameter `epoch` "
+            "or `step`."
         )
     if isinstance(schedule, PerEpoch) and signature.counter and not getattr(inner, "t_in_epochs", True):
         raise SetupError(
