@@ -34,7 +34,6 @@ class World:
         local_size: The number of ranks on this node. By default, `size`.
         node_rank: This node's index.
         timeout: Seconds after which a collective raises CollectiveError.
-        channel: Internal. A group passes one that shares its parent's state.
     """
 
     def __init__(
@@ -46,13 +45,13 @@ class World:
         local_size: int | None = None,
         node_rank: int = 0,
         timeout: float = 1800.0,
-        channel: Channel | None = None,
+        _channel: Channel | None = None,  # a group's, which shares its parent's state
     ) -> None:
         self.rank, self.size, self.is_main = transport.rank, transport.size, transport.rank == 0
         self.local_rank = self.rank if local_rank is None else local_rank
         self.local_size = self.size if local_size is None else local_size
         self.node_rank, self.device = node_rank, torch.device(device)
-        self.channel = channel or Channel(
+        self.channel = _channel or Channel(
             transport, Member(self.rank, timeout, self.local_rank == 0), "world", range(self.size)
         )
         self.transport, self.member = transport, self.channel.member
@@ -361,7 +360,7 @@ class World:
             local_rank=self.local_rank,
             local_size=self.local_size,
             node_rank=self.node_rank,
-            channel=Channel(transport, self.member, name, [channel.ranks[rank] for rank in mine]),
+            _channel=Channel(transport, self.member, name, [channel.ranks[rank] for rank in mine]),
         )
         group.single_node = self.single_node
         return group
