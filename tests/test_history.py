@@ -1,9 +1,10 @@
 import math
 import pickle
+import sys
 
 import pytest
 
-from abreast.history import History, headline, matrices, panels, require, without_matrices
+from abreast.history import History, headline, matrices, panels, without_matrices
 
 ROWS = [
     {"epoch": 0, "step": 2, "val_loss": 0.9},
@@ -46,9 +47,11 @@ def test_plots_training_and_validation_together_and_names_as_text(tmp_path):
         History().plot()
 
 
-def test_a_missing_package_names_the_extra():
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'abreast\[plot\]'"):
-        require("a_package_that_is_not_there", "plot", "History.plot()")
+@pytest.mark.parametrize(("method", "package"), [("plot", "matplotlib"), ("to_pandas", "pandas")])
+def test_a_missing_package_is_named(method, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ModuleNotFoundError, match=f"pip install {package}$"):
+        getattr(History(ROWS), method)()
 
 
 def test_a_logged_loss_term_is_not_taken_for_a_loader():

@@ -49,16 +49,16 @@ class History(list[dict[str, Any]]):
         return [row.get(key, math.nan) for row in self]
 
     def to_pandas(self) -> DataFrame:
-        """Converts the history to a table. Needs `pip install 'abreast[plot]'`.
+        """Converts the history to a table. Needs pandas.
 
         Returns:
             A pandas DataFrame with the same rows and columns.
         """
-        require("pandas", "plot", "History.to_pandas()")
+        require("pandas", "pandas", "History.to_pandas()")
         return import_module("pandas").DataFrame(list(self))
 
     def plot(self, *names: str, path: str | PathLike[str] | None = None) -> Figure:
-        """Plots columns against the step, one panel per name. Needs `pip install 'abreast[plot]'`.
+        """Plots columns against the step, one panel per name. Needs matplotlib.
 
         Args:
             *names: Columns, or metrics such as "loss" for their training and validation columns together.
@@ -68,7 +68,7 @@ class History(list[dict[str, Any]]):
         Returns:
             The matplotlib figure.
         """
-        require("matplotlib", "plot", "History.plot()")
+        require("matplotlib", "matplotlib", "History.plot()")
         chosen = self._select_panels(names)
         pyplot = import_module("matplotlib.pyplot")
         ncols = min(len(chosen), 3)
@@ -100,10 +100,10 @@ class History(list[dict[str, Any]]):
         return chosen
 
 
-def require(package: str, extra: str, user: str) -> None:
-    """Raises an error that names the extra to install if `package` is missing."""
-    if find_spec(package) is None:
-        raise ModuleNotFoundError(f"{user} needs {package}. Install it: pip install 'abreast[{extra}]'", name=package)
+def require(module: str, package: str, user: str) -> None:
+    """Raises an error if `module` is missing. It names the `package`, since abreast's extras are on no index."""
+    if find_spec(module) is None:
+        raise ModuleNotFoundError(f"{user} needs {module}. Install it: pip install {package}", name=module)
 
 
 def finish_figure(figure: Figure, path: str | PathLike[str] | None) -> Figure:

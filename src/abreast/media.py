@@ -32,7 +32,7 @@ def text_fields(name: str, text: str) -> dict[str, Any]:
 def image_fields(name: str, image: object) -> dict[str, Any]:
     """The picture is a PNG file in base64, so that a record can still be written as JSON."""
     name = _checked_name(name, "log_image")
-    require("PIL", "images", "run.log_image()")
+    require("PIL", "pillow", "run.log_image()")
     from PIL import Image
 
     try:

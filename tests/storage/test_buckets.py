@@ -213,11 +213,11 @@ def untrained(run_dir, **options):
 
 @pytest.mark.parametrize(("protocol", "module"), [("s3", "s3fs"), ("gs", "gcsfs"), ("az", "adlfs")])
 @pytest.mark.parametrize("kind", [str, Path])
-def test_a_missing_driver_is_named_with_its_extra(tmp_path, monkeypatch, protocol, module, kind):
+def test_a_missing_driver_is_named_with_its_package(tmp_path, monkeypatch, protocol, module, kind):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
-    assert f"pip install 'abreast[{remote.EXTRAS[protocol]}]'" in untrained(kind(f"{protocol}://bucket/run"))
+    assert f"pip install {module}" in untrained(kind(f"{protocol}://bucket/run"))
     assert os.listdir() == []
 
 

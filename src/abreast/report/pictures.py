@@ -24,7 +24,7 @@ class Unusable(Exception):
 def embed(folder: Location, file: str | None, room: int) -> tuple[str, int, int, bool]:
     """A data URL of at most `room` bytes before base64, the picture's width and height, and whether it was reduced."""
     if find_spec("PIL") is None:
-        raise Unusable("Pictures need Pillow. Install abreast's extra `images`, and make the report again.")
+        raise Unusable("Pictures need Pillow. Run `pip install pillow`, and make the report again.")
     from PIL import Image
 
     data, kind = _read(folder, file), "png"

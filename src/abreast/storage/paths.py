@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from abreast.errors import SetupError
-from abreast.storage.remote import EXTRAS, RemotePath, is_impatient, without_retries
+from abreast.storage.remote import DRIVERS, RemotePath, is_impatient, without_retries
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ def as_location(given: str | os.PathLike[str] | RemotePath) -> Location:
     import fsspec
 
     protocol, chain, slashes, rest = url[1].lower(), url[2], url[3], url[4]
-    known = fsspec.available_protocols() if slashes else EXTRAS
+    known = fsspec.available_protocols() if slashes else DRIVERS
     if slashes != "//" and protocol not in known:  # pathlib turns "s3://a" into "s3:/a"
         return Path(given)
     if not slashes:

@@ -27,7 +27,7 @@ ANSWER_SECONDS, SECONDS_PER_BYTE = 30.0, 1e-5
 """How long one call may take. Drivers wait many minutes for a server that hangs."""
 SAY_AFTER = 10.0
 MOST_CONNECTIONS = 4  # each takes tens of MB, and a sweep may go through many URLs
-EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs"}
 _FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError, PermissionError, NotImplementedError, AbreastError)
 _MIB = 1 << 20
 
@@ -98,8 +98,8 @@ def _connect(url: str) -> _Connection:
     try:
         return _Connection(*fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True))
     except ImportError as error:
-        extra = EXTRAS.get(url.partition("://")[0])
-        remedy = f"Install it: pip install 'abreast[{extra}]'" if extra else str(error)
+        driver = DRIVERS.get(url.partition("://")[0])
+        remedy = f"Install it: pip install {driver}" if driver else str(error)
         raise Missing(f"its driver is missing. {remedy}") from error
     except Exception as error:  # an unknown protocol, or settings that the driver lacks
         raise OSError(str(error)) from error

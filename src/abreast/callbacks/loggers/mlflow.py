@@ -21,7 +21,7 @@ MAX_WAITING = 64  # images and texts, which wait in memory for a slow server
 
 
 class MLflowLogger(Logger):
-    """Logs scalars, images, texts and hyperparameters to MLflow. Needs the extra `mlflow`.
+    """Logs scalars, images, texts and hyperparameters to MLflow. Needs the package `mlflow`.
 
     A resumed fit continues the same MLflow run.
 

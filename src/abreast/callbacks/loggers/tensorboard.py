@@ -19,7 +19,7 @@ from abreast.storage.paths import names
 
 
 class TensorBoardLogger(FileLogger):
-    """Writes scalars, histograms, images, texts and hyperparameters for TensorBoard. Needs the extra `tensorboard`.
+    """Writes scalars, histograms, images, texts and hyperparameters for TensorBoard. Needs the package `tensorboard`.
 
     Args:
         path: The folder. Defaults to `run_dir/tensorboard`.

@@ -21,7 +21,7 @@ STATE = "wandb-run.json"
 
 
 class WandbLogger(Logger):
-    """Logs scalars, histograms, images, texts and hyperparameters to Weights & Biases. Needs the extra `wandb`.
+    """Logs scalars, histograms, images, texts and hyperparameters to Weights & Biases. Needs the package `wandb`.
 
     The run is offline unless `mode` or WANDB_MODE says otherwise. A resumed fit keeps the run's id, so `wandb sync`
     joins its parts.
