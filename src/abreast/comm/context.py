@@ -11,7 +11,8 @@ from abreast.comm.world import World
 
 
 class _Current(threading.local):
-    world: World | None = None
+    def __init__(self) -> None:
+        self.world: World | None = None  # torch 2.9's compiler would take a class attribute for the value
 
 
 _thread = _Current()
