@@ -98,7 +98,25 @@ def under_two_names():
     return steps_with(functools.partial(store, outbox=box), lambda *_: box["fakes"]), "box['fakes']"
 
 
-@pytest.mark.parametrize("case", [in_global, in_attribute, in_closure, in_place, under_two_names])
+def in_list(take=lambda made: made[-1]):
+    made = []
+    return steps_with(lambda _, fakes: made.append(fakes), lambda *_: take(made)), "made[1]"
+
+
+def in_stack():
+    return in_list(list.pop)[0], "made[0]"
+
+
+def in_queue():
+    """Each piece takes what the same piece has added."""
+    return in_list(lambda made: made.pop(0))[0]
+
+
+def only_a_list_of_records():
+    return in_list(lambda made: torch.ones(len(made[-1]), 2, dtype=torch.float64))[0]
+
+
+@pytest.mark.parametrize("case", [in_global, in_attribute, in_closure, in_place, under_two_names, in_list, in_stack])
 def test_a_tensor_that_each_piece_overwrites_for_a_later_step_gets_a_warning(case):
     steps, name = case()
     (text,) = said_by(steps)
@@ -159,7 +177,16 @@ def only_a_record():
 @pytest.mark.parametrize("size", [7, 8])
 @pytest.mark.parametrize(
     "case",
-    [lambda: cached(int.__eq__), lambda: cached(int.__ge__), growing, own_rows, same_for_all_pieces, only_a_record],
+    [
+        lambda: cached(int.__eq__),
+        lambda: cached(int.__ge__),
+        growing,
+        own_rows,
+        same_for_all_pieces,
+        only_a_record,
+        in_queue,
+        only_a_list_of_records,
+    ],
 )
 def test_a_cache_or_a_record_gets_no_warning(case, size):
     assert said_by(case(), batches(size)) == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import threading
 import weakref
 from collections import Counter
@@ -24,6 +25,7 @@ OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "ber
 ADDING_UP = {"add_", "__iadd__", "resize_", "resize_as_"}
 """A total that is only added to does not reach the loss."""
 TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
+LIST_ITEM = re.compile(r"\[\d+\]")
 
 Value = tuple[tuple[int, ...], Sample]
 Find = Callable[[], Mapping[str, Any]]
@@ -114,6 +116,8 @@ class _Writes:
     overwritten: set[str] = field(default_factory=set)
     reshaped: set[str] = field(default_factory=set)
     """Those to which the pieces gave different shapes, as they also do to a table that is cached for one length."""
+    appended: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+    """By id, the tensors that the pieces of the latest batch have added to lists, each with its piece's number."""
 
     def note(self, name: str, old: Value | None, new: Value) -> None:
         start = old[1] if old and old[0] == new[0] else (0.0,) * len(new[1])
@@ -152,7 +156,7 @@ class CarriedState:
     def batch(self, task: Hashable, find: Find) -> Iterator[None]:
         """Around one task's calls on a batch."""
         self._own = own = self.writes.setdefault(task, _Writes(find))
-        own.find, self._taken = find, {}
+        own.find, own.appended, self._taken = find, {}, {}
         for writes in [each for peer in self._peers for each in peer.writes.values()]:
             found = writes.find() if writes.overwritten or writes.reshaped else {}
             for name in found.keys() & (writes.overwritten | writes.reshaped):
@@ -166,12 +170,15 @@ class CarriedState:
             self._last_pieces = {}
 
     @contextmanager
-    def call(self, before: Mapping[str, Any], find: Find, losses: list[Tensor]) -> Iterator[None]:
+    def call(self, piece: int, before: Mapping[str, Any], find: Find, losses: list[Tensor]) -> Iterator[None]:
         """Around one call, which appends its loss to `losses`. `find` gives the holdings, which were `before`."""
         held = {name: value for name, value in before.items() if is_readable(value) and not value.is_inference()}
         versions = {name: _torch.version(tensor) for name, tensor in held.items()}
         last = {name: self._last_pieces[id(each)][1] for name, each in held.items() if id(each) in self._last_pieces}
-        stored = {name: tensor for name, tensor in held.items() if name in self._written or name in last}
+        makers = self._makers(piece, held)
+        mine = {name for name, maker in makers.items() if maker == piece}  # taking these from a queue is right
+        last = {name: sure for name, sure in (last | dict.fromkeys(makers, True)).items() if name not in mine}
+        stored = {name: held[name] for name in held if (name in self._written and name not in mine) or name in last}
         old = {name: writes[-1][0] for name, writes in self._own.in_batch.items()}
         old |= {name: _value(tensor) for name, tensor in stored.items() if name not in old}
         # Compiled code would be compiled again for a traced tensor. There, only what the graph has saved shows a read.
@@ -203,6 +210,9 @@ class CarriedState:
             new = _value(after[name])
             self._own.note(name, old.get(name, new if after[name] is held.get(name) else None), new)
         self._written |= written
+        known = set(map(id, held.values()))
+        added = [after[name] for name in written - held.keys() if LIST_ITEM.search(name)]
+        self._own.appended |= {id(each): (each, piece) for each in added if id(each) not in known}
         for name in read.keys() & after.keys():
             (shape, values), (new_shape, new_values) = read[name], _value(after[name])
             self._resized[name] += shape != new_shape  # a cache may grow now and then
@@ -210,6 +220,14 @@ class CarriedState:
                 self.carried.append(name)
             elif name not in written and after[name].is_floating_point():  # indices may well be a rank's own
                 self.caches[name] = read[name]
+
+    def _makers(self, piece: int, held: Mapping[str, Tensor]) -> dict[str, int]:
+        """By name, the piece in which another task added a tensor to a list, if it added one in this piece too."""
+        makers: dict[int, int] = {}
+        for writes in [each for peer in self._peers for each in peer.writes.values() if each is not self._own]:
+            if any(maker == piece for _, maker in writes.appended.values()):
+                makers |= {key: maker for key, (_, maker) in writes.appended.items()}
+        return {name: makers[id(tensor)] for name, tensor in held.items() if id(tensor) in makers}
 
 
 class Counters:

@@ -130,7 +130,7 @@ class Watcher:
         with (
             self._draws.call(everything),
             self._counters.call(position),
-            self._carried.call(before, lambda: self._holdings(step), losses),
+            self._carried.call(position.piece, before, lambda: self._holdings(step), losses),
             self._layers.call() if self._layers else nullcontext(),
         ):
             result = step(model, data)
