@@ -41,14 +41,14 @@ class Echo(nn.Module):
 def step(model, batch):
     symbols, targets = batch
     logits = model(symbols).transpose(1, 2)
-    return abreast.Output(F.cross_entropy(logits, targets), preds=logits, target=targets)
+    return abreast.Output(F.cross_entropy(logits, targets), weight=targets.numel(), preds=logits, target=targets)
 
 
 model = Echo()
 optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
 metrics = {"accuracy": abreast.metrics.Accuracy()}
 trainer = abreast.Trainer(model, optimizer, step, devices=["cpu", "cpu"], metrics=metrics)
-accuracy = trainer.fit(windows(320), windows(160), epochs=2)[-1]["val_accuracy"]
+accuracy = trainer.fit(windows(323), windows(163), epochs=2)[-1]["val_accuracy"]
 
 forgetful = 1 - DELAY / WINDOW * (1 - 1 / SYMBOLS)
 print(f"Held-out accuracy: {accuracy:.1%} (a model that forgets between batches reaches {forgetful:.1%} at best)")

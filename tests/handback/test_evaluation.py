@@ -129,7 +129,7 @@ def test_the_recurrent_recipe_starts_anew_in_fit_evaluate_and_predict(monkeypatc
     source = (Path(__file__).parents[2] / "examples/recurrent.py").read_text(encoding="utf-8")
     monkeypatch.setitem(sys.modules, "__main__", recipe := types.ModuleType("__main__"))
     exec(source.partition("trainer = ")[0], vars(recipe))
-    model, train, val = recipe.model.double(), recipe.windows(16), recipe.windows(24)
+    model, train, val = recipe.model.double(), recipe.windows(16), recipe.windows(27)
     trainer = trainer_for(model, recipe.step, micro_batch_size=3)
     validated = trainer.fit(train, val, epochs=2)[-1]["val_loss"]
     symbols, targets = (torch.cat(parts, 1) for parts in zip(*val, strict=True))
