@@ -288,7 +288,7 @@ class Engine:
 
     def _clip_and_step(self, work: Work, stats: StepStats) -> None:
         task = work.task
-        self._start_average()  # a later task's lazy layers get their weights only in its forward pass
+        self._start_average()  # a lazy layer may have got its weights only in this forward pass
         if self._strategy.reuses_gradients and (work.on_gradients or task.may_keep_gradients):
             _copy_gradients(work.parameters)
         norm = None if self._deferred else (stats.replay or stats).grad_norm
@@ -566,9 +566,7 @@ class Engine:
         function = self._buffers.watched(function)
         work = Work(task, function, parameters, batch, number, self.state.epoch, turn, vote, on_gradients)
         work.feeds_metrics, work.read_weights = feeds_metrics, self._runtime.reads_are_free
-        if self._runner.lazy:
-            piece = next(iter(batch.pieces))
-            self._runner.materialise(function, piece, work.position(piece))
+        if self._runner.lazy and self._runner.build_for_training(work):
             self._find_tensors()
         self._start_average()
         return work
@@ -789,7 +787,7 @@ class Engine:
             self._catch_up()
         self.state.load_state_dict(state_dict, self._strategy.shard)
         self._data.close()
-        self._runner.lazy = False
+        self._runner.follow_loaded_state()
         self._start_from_state()
 
     def close(self) -> None:

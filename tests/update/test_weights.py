@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
+from abreast.errors import SetupError
 from abreast.strategies import DDP
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd, plain_loop
 from tests.support.training import Records, each_layout, few_layouts, fit
@@ -223,6 +224,24 @@ def test_lazy_modules_start_from_the_same_weights_on_any_number_of_processes():
     plain_loop(expected, make_sgd(expected), make_loader(), 2)
     assert_same_weights(trained((1, None), 0.1), expected)
     assert_same_weights(trained((3, 2), 0.1), expected)
+
+
+def test_lazy_modules_that_only_a_later_step_runs_do_too_also_after_a_resume(tmp_path):
+    def trained(devices, *stops, names="ab", **options):
+        steps = {name: lambda model, batch, name=name: loss_of(model[name], batch) for name in names}
+        for stop in stops:
+            model = nn.ModuleDict({name: nn.LazyLinear(3, dtype=torch.float64) for name in "ab"})
+            optimizers = (
+                {"a": make_sgd(model["a"]), "b": make_sgd(model["b"])} if names == "ab" else {"a": make_sgd(model)}
+            )
+            trainer = abreast.Trainer(model, optimizers, steps, devices=devices, seed=0, progress=False, **options)
+            trainer.fit(make_loader(), steps=stop, resume=stop != stops[0])
+        return model
+
+    expected = trained(1, 4, every={"b": 3})
+    assert_same_weights(trained(2, 2, 4, every={"b": 3}, run_dir=tmp_path), expected)
+    with pytest.raises(SetupError, match=r"'b.weight' has no shape.*Call its layer once"):
+        trained(2, 1, names="a")
 
 
 def test_a_parameter_that_only_the_optimizer_holds_is_trained():

@@ -223,7 +223,7 @@ def _attempt(
             position.in_batch(batch.size, batch.index, loader)
             for turn, (name, function) in enumerate(steps.items()):
                 if runner.lazy:
-                    runner.materialise(function, piece, position)
+                    runner.build_for_evaluation(function, piece, position)
                 with runner.piece_context(), comm.taking_part(runner.world, not piece.filler) as tape:
                     result = runner.forward(function, piece.load(), position, (EVALUATION, batch.index, turn))
                 warn_of_rounds(tape, batch, runner.mesh)

@@ -51,7 +51,9 @@ class ModelRunner:
     def __init__(self, state: TrainState, strategy: Strategy, world: World) -> None:
         self.state, self.world, self.formats = state, world, state.config.formats
         self.timer = Timer(world.device)
-        self.lazy = any(map(is_lazy, (*state.module.parameters(), *state.module.buffers())))
+        self.lazy = bool(_count_lazy(state))
+        self._built: set[str | None] = set()
+        """The tasks that have had their call to build lazy modules. None stands for evaluation."""
         self.mesh = Mesh(world, strategy.model_parallel_size)
         self.strategy = copy.copy(strategy)  # the user's object only holds the options
         self._borrowed, self._first_step = BorrowedModules(state.module, state.optimizers.values()), state.step
@@ -213,15 +215,40 @@ class ModelRunner:
         before, after = _torch.gradient_hooks(parameter)
         return bool(before) or any(getattr(hook, "__self__", None) is not self.strategy for hook in after)
 
-    def materialise(self, step: Step, piece: Piece, position: Position) -> None:
+    def build_for_training(self, work: Work) -> bool:
+        """Builds the lazy modules that a task's step runs, before its first batch. Returns whether it tried to."""
+        if tries := work.task.name not in self._built:
+            piece = next(iter(work.batch.pieces))
+            self._build(work.task.name, work.function, piece, work.position(piece))
+        unbuilt = {id(each) for each in work.parameters if is_lazy(each) and each.requires_grad}
+        if unbuilt and self.mesh.data.size > 1:
+            name = next(name for name, each in self.state.named_parameters().items() if id(each) in unbuilt)
+            raise SetupError(
+                f"The lazy parameter {name!r} has no shape, because the step did not use it on the first batch, in "
+                "eval mode. The processes need its shape to exchange gradients. Call its layer once before training."
+            )
+        return tries
+
+    def build_for_evaluation(self, step: Step, piece: Piece, position: Position) -> None:
+        if not self._built:
+            self._build(None, step, piece, position)
+
+    def follow_loaded_state(self) -> None:
+        """A task that has run before the checkpoint must not get another call to build its modules."""
+        self.lazy = bool(_count_lazy(self.state))
+        self._built = {task.name for task in self.state.tasks if task.every <= self.state.step}
+
+    def _build(self, task: str | None, step: Step, piece: Piece, position: Position) -> None:
         """Gives lazy modules their shapes, and the same first weights on any number of ranks."""
-        self.lazy = False
+        seed_path = (BUILDING, _count_lazy(self.state)) if self._built else (BUILDING,)
+        self._built.add(task)
         try:
             with self.state.model.evaluating(), torch.no_grad(), comm.taking_part(self.world, not piece.filler):
                 first = position._replace(piece=0).in_batch_of(position)
-                self.forward(lambda model, data: _with_loss(step(model, data)), piece.load(), first, (BUILDING,))
+                self.forward(lambda model, data: _with_loss(step(model, data)), piece.load(), first, seed_path)
         finally:
             here.position = None
+        self.lazy = bool(_count_lazy(self.state))
         if self.world.size > 1:
             broadcast_tensors(self.state, self.world)
 
@@ -265,6 +292,10 @@ class ModelRunner:
 def _with_loss(result: object) -> object:
     """The function of a BatchLoss may use lazy modules too."""
     return uncut(result) if isinstance(getattr(result, "loss", result), BatchLoss) else result
+
+
+def _count_lazy(state: TrainState) -> int:
+    return sum(map(is_lazy, (*state.module.parameters(), *state.module.buffers())))
 
 
 def _shapes(state: TrainState) -> dict[str, torch.Size]:
