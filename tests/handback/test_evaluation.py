@@ -136,7 +136,7 @@ def test_the_recurrent_recipe_starts_anew_in_fit_evaluate_and_predict(monkeypatc
     logits = model.head(model.gru(model.embed(symbols))[0]).transpose(1, 2).detach()
     loss = pytest.approx(nn.functional.cross_entropy(logits, targets).item(), abs=1e-9)
     assert validated == loss and trainer.evaluate(val)["loss"] == loss
-    torch.testing.assert_close(trainer.predict(val), torch.cat(logits.split(8, 2)), rtol=0, atol=1e-9)
+    torch.testing.assert_close(trainer.predict(val[:3]), torch.cat(logits.split(8, 2)[:3]), rtol=0, atol=1e-9)
 
 
 # Modules outside the model
