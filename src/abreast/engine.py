@@ -27,14 +27,14 @@ from abreast.optim.averaging import EMA
 from abreast.optim.clipping import clip_gradients
 from abreast.optim.closure import step_with_closure
 from abreast.optim.gradients import gradients_of, multiply, parameters_of, scaled
-from abreast.optim.schedules import after_epoch, after_row, after_step, before_epoch, warn_if_never_stepped
+from abreast.optim.schedules import after_row, after_step, warn_if_never_stepped
 from abreast.output import BatchLoss, Output, checked_loss, here
 from abreast.patterns import Patterns
 from abreast.precision import Precision
 from abreast.rng import preserved
 from abreast.runtime import Number
 from abreast.state import TrainState
-from abreast.stats import Means, Result, SortedMeans, StepStats, weight_of, with_metrics
+from abreast.stats import Result, SortedMeans, StepStats, weight_of
 from abreast.strategies.base import PieceLoss, Strategy
 from abreast.strategies.guard import guarded_reduce
 from abreast.strategies.ordered import OrderedDDP
@@ -44,6 +44,7 @@ from abreast.update.batch_loss import StepRecords
 from abreast.update.bitwise import Bitwise
 from abreast.update.deferred import DeferredSteps
 from abreast.update.discarded import zero_loss
+from abreast.update.epochs import Epochs
 from abreast.update.gradient_cache import GradientCache
 from abreast.update.planning import choose_plan, join_existing
 from abreast.update.receiver import OnBatch, as_caller
@@ -130,12 +131,11 @@ class Engine:
         self._watcher = Watcher(runner)
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
+        self._epochs = Epochs(runner, self._data, self._metrics)
         self._log_names: dict[str, list[str]] = {}
         self._records = StepRecords()
         self._layouts: dict[str, dict[str, Any]] = {}
         self._cache: GradientCache | None = None
-        self._outside_modules: outside.OutsideModules | None = None
-        self._layer_modes: checks.LayerModes | None = None
         self._bitwise = Bitwise(state, world) if state.config.bitwise else None
         self._start_from_state()
 
@@ -534,11 +534,9 @@ class Engine:
 
     def _take(self, given: Any) -> tuple[Batch, int]:
         """The batch of an update, as pieces, and how many batches the run had finished before it."""
-        if not isinstance(given, Batch):  # otherwise `batches` has done this
-            if first := self._outside_modules is None:
-                self._start_training()
-            if first or not self._epoch_has_begun():
-                self._start_epoch()
+        # For one of its batches, `batches` has done this.
+        if not isinstance(given, Batch) and (self._epochs.start_training() or not self._epochs.has_begun):
+            self._start_epoch()
         return self._data.take(given)
 
     def _step_named(self, name: str) -> Step:
@@ -616,8 +614,7 @@ class Engine:
 
         When they run out, the epoch ends. After a `break`, the next call goes on from there.
         """
-        if self._outside_modules is None:
-            self._start_training()
+        self._epochs.start_training()
         self.length(data)
         self._start_epoch()
         epoch = self.epoch
@@ -641,32 +638,22 @@ class Engine:
         """
         self._data.finish_current()
         self._catch_up()
-        if self._epoch_has_begun():
+        if self._epochs.has_begun:
             with self._rng():
                 self._end_epoch()
 
-    def _epoch_has_begun(self) -> bool:
-        return bool(self.batch or self.state.means.sums)  # the user's own batches are not counted in `batch`
-
-    def _start_training(self) -> None:
-        self.state.start_training(self.world.warn)
-        checks.check_before_training(self.state, self._mesh)
-        self._outside_modules = outside.OutsideModules(self.state, self.world)
-        self._layer_modes = checks.LayerModes(self.module, self._mesh.data)
-
     def _start_epoch(self) -> None:
-        """It is also called where an epoch goes on."""
         self._find_tensors()
-        for schedule in self.state.schedules.values():
-            before_epoch(schedule)
+        self._epochs.start()
+
+    def _end_epoch(self) -> None:
+        self._catch_up()
+        self._epochs.end(has_run_steps=bool(self._log_names))
 
     def epoch_values(self) -> dict[str, float]:
         """Returns the training loss, logs and metrics of this epoch so far; at its start, those of the one before."""
         self._catch_up()
-        if not self._epoch_has_begun():
-            return dict(self.state.last_epoch)
-        metrics = self._metrics.compute(self._mesh.data) if self._metrics else {}
-        return with_metrics(self.state.means, self.state.config.steps, metrics)
+        return self._epochs.values()
 
     def observe(self, values: Mapping[str, float]) -> None:
         """Steps each `OnMetric` scheduler whose metric is a key of `values`, with that value."""
@@ -674,26 +661,9 @@ class Engine:
         for schedule in self.state.schedules.values():
             after_row(schedule, values)
 
-    def _end_epoch(self) -> None:
-        state = self.state
-        state.last_epoch = self.epoch_values()
-        if self._strategy.replicated:
-            checks.check_replicas_agree(state, self._mesh.data, self._runtime)
-        if self._layer_modes:
-            self._layer_modes.warn_if_ranks_differ()
-        if self._outside_modules:
-            self._outside_modules.compare_ranks()
-        if not state.means.sums and self._log_names:
-            self.world.warn("Every step of an epoch was skipped. Does the step return its loss, with a weight above 0?")
-        for name, schedule in state.schedules.items():
-            after_epoch(schedule, stepped=bool(state.means.sums.keys() & {"loss", f"{name}/loss"}))
-        self._data.next_epoch()
-        self.reset_values()
-
     def reset_values(self) -> None:
         """Starts the sums behind `epoch_values` afresh."""
-        self.state.means, self.state.metric_states = Means(), None
-        self._metrics.reset()
+        self._epochs.reset_values()
 
     def _catch_up(self) -> None:
         if self._deferred:
@@ -793,8 +763,8 @@ class Engine:
     def close(self) -> None:
         """Ends the loader's workers and leaves an ordinary model: unsharded, uncompiled and without gradients."""
         self._data.close()
-        if self._outside_modules and not self._watcher.has_warned("outside"):
-            self._outside_modules.warn_if_changed()
+        if not self._watcher.has_warned("outside"):
+            self._epochs.warn_of_outside_modules()
         try:
             self._catch_up()
             self._buffers.close()
