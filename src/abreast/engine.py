@@ -51,6 +51,7 @@ from abreast.update.receiver import OnBatch, as_caller
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
 from abreast.update.watch import outside
+from abreast.update.watch.resumed import LostState
 from abreast.update.watch.watcher import Watcher
 from abreast.update.work import OnGradients, Vote, Work
 
@@ -129,6 +130,7 @@ class Engine:
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
         self._watcher = Watcher(runner)
+        self._lost_state: LostState | None = None
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
         self._epochs = Epochs(runner, self._data, self._metrics)
@@ -273,7 +275,8 @@ class Engine:
 
     def _update(self, work: Work) -> StepStats:
         """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
-        with self._watcher.watching(work) if self._watcher.left and work.batch.count > 1 else NOTHING:
+        watcher = self._watcher if work.batch.count > 1 else self._lost_state
+        with watcher.watching(work) if watcher and watcher.left else NOTHING:
             stats = self._forward_backward(work)
         try:
             if work.task.sam and stats.usable:
@@ -594,6 +597,8 @@ class Engine:
 
     def length(self, data: Data) -> int | None:
         """Makes the loader `data` the training data. Returns its number of batches per epoch, or None if unknown."""
+        if self.state.resumed and self.step and not self._own_loop:  # an own loop saves what else it needs
+            self._lost_state = LostState(self._runner)
         with self._rng():
             if self._data.open(data):
                 self.reset_values()

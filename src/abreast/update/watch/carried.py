@@ -255,6 +255,10 @@ class Counters:
         """A number that is computed from `position().step` stands still within a batch, and is not among these."""
         if not 1 < len({step for step, _ in self._calls}) < len(set(self._calls)):
             return []
+        return self.steady()
+
+    def steady(self) -> list[str]:
+        """Those that every call has moved by the same amount or factor."""
         return [
             name
             for name, moves in (self._moves or {}).items()
