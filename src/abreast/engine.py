@@ -67,6 +67,12 @@ class Engine:
         eval_step, every, average, backward, max_skips, compile, execution, timeout: As for `Trainer`.
         activation_checkpointing, bitwise, eval_metrics: As for `Trainer`.
 
+    Attributes:
+        world: This rank's `World`.
+        model: The model as it was given.
+        module: The model as one `nn.Module`, even if it was given as a dict.
+        optimizers: The optimizers by name. A lone one is named "".
+
     Example:
         engine = abreast.Engine(model, optimizer, step)
         for epoch in range(10):
