@@ -55,7 +55,7 @@ class Checkpoint(Callback):
             raise SetupError(f"mode={mode!r} has no use with best={best!r}. Name a metric as best, or leave mode out.")
         if not isinstance(frozen, bool):
             raise TypeError(f"`frozen` is True or False, not {frozen!r}.")
-        self.best, self._frozen = best, frozen
+        self._frozen, self.follows_loss = frozen, best is True  # the latter is for the Lightning adapter
         self._by_default = every is None and epochs is None and minutes is None
         self._every, self._epochs, self._minutes, self._keep = every, epochs, minutes, keep
         self._monitor = Monitor(None if best is True else best, mode) if best else None

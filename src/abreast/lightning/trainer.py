@@ -101,7 +101,7 @@ class LightningTrainer(Trainer):
             *([BeforeUpdate(self._hooks)] if call and BeforeUpdate.is_needed(module, call) else []),
         ]
         checkpoints = [each for each in given["callbacks"] if isinstance(each, Checkpoint)]
-        follows_loss = given.get("run_dir") is not None and all(each.best is True for each in checkpoints[-1:])
+        follows_loss = given.get("run_dir") is not None and all(each.follows_loss for each in checkpoints[-1:])
         is_logged = given.get("run_dir") is not None or any(isinstance(each, Logger) for each in given["callbacks"])
         if schedulers and is_logged and not any(isinstance(each, Hyperparameters) for each in given["callbacks"]):
             logged = [
