@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import abreast
 from abreast.callbacks import Callback, Checkpoint, EarlyStopping
 from abreast.errors import WorkerError
+from abreast.optim import OnMetric
 from tests.checkpoint.runs import assert_same_run, rich_run, step, trainer_for
 from tests.emergency.faults import Faults, die, logged, quietly, saved_steps, saved_weights
 from tests.launcher.jobs import first_time, make_trainer, plain_weights
@@ -69,6 +70,25 @@ def test_any_rank_may_die_at_any_moment(tmp_path):
     best = (saved_weights(folder, "best") for folder in (run_dir, tmp_path / "unbroken"))
     assert_same_weights(*best)
     assert not (run_dir / ".emergency").exists()
+
+
+@pytest.mark.parametrize("follower", ["scheduler", "early stopping"])
+def test_steps_are_repeated_if_the_run_follows_a_training_metric(tmp_path, follower):
+    def run(*callbacks, **options):
+        optimizer = make_sgd(model := make_model())
+        if follower == "scheduler":
+            by_accuracy = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda accuracy: 1 / (1 + accuracy))
+            options["scheduler"] = OnMetric(by_accuracy, "accuracy")
+        else:
+            callbacks += (EarlyStopping("accuracy", mode="max"),)
+        options |= {"metrics": {"accuracy": abreast.metrics.Accuracy()}, "callbacks": callbacks, "progress": False}
+        history, _ = quietly(abreast.Trainer(model, optimizer, step, **options).fit, make_loader(), epochs=3)
+        return model, history["accuracy"]
+
+    faults = Faults(tmp_path, [("on_step_start", 8, 1)])
+    (model, accuracy), expected = run(faults, devices=TWO, restarts=1, run_dir=tmp_path / "run"), run(devices=1)
+    assert faults.struck() == 1 and accuracy == expected[1]
+    assert_same_weights(model, expected[0])
 
 
 def test_without_a_run_dir_the_error_names_a_folder_that_resumes(tmp_path, temporary, monkeypatch):

@@ -30,6 +30,10 @@ class EarlyStopping(Callback):
         patience: How many values in a row may bring no gain.
         min_delta: The least change that counts as a gain.
         restore_best: Whether `fit` ends with the best weights.
+
+    Attributes:
+        best: The metric's best value so far, or None.
+        best_step: The step at which it was reached.
     """
 
     lightweight = True
@@ -59,6 +63,11 @@ class EarlyStopping(Callback):
     def best_step(self) -> int | None:
         """The step at which it was reached."""
         return self._state["best_step"]
+
+    @property
+    def followed_column(self) -> str | None:
+        """Internal: an emergency checkpoint must not make this column inexact."""
+        return (self._state["watching"] or [None])[0]
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)

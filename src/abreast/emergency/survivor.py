@@ -22,6 +22,7 @@ from abreast.launcher.process_group import DEFAULT_TIMEOUT
 from abreast.launcher.trials import is_pruning
 from abreast.launcher.unwinding import Stage, interruptible, tell_caller
 from abreast.metrics.collection import MetricCollection
+from abreast.optim.schedules import OnMetric
 
 PENDING_SECONDS = 60.0
 """How long another rank waits for rank 0's periodic checkpoint of the same step, before it writes one itself."""
@@ -133,6 +134,8 @@ class Survivor:
                 if before.merit[:2] != merit[:2] or len(offers) <= before.offers:
                     return
                 snapshot, merit = read(folder.checkpoints / step_name(state.step)), before.merit
+            if has_metrics and len(offers) < world.size and self._checkpoints and (column := self._deciding_metric()):
+                raise CheckpointError(f"the run follows {column!r}, which would lack the samples of a failed rank")
             saved = snapshot["state"]["engine"]
             saved["update"]["metrics"] = MetricCollection(state.config.metrics).merged(election.shares(offers))
             saved["emergency"]["warnings"]["metrics"] = (
@@ -141,6 +144,14 @@ class Survivor:
             keep = self._checkpoints.keep if self._checkpoints else 1
             write_alone(folder, snapshot, keep=keep, score=None, ties=state.model.ties())
             election.record(merit, len(offers))
+
+    def _deciding_metric(self) -> str | None:
+        """A training metric that a scheduler or early stopping follows. To repeat steps is better than to stray."""
+        state = self._state
+        columns = [each.metric for each in state.schedules.values() if isinstance(each, OnMetric)]
+        columns += [getattr(each, "followed_column", None) for each in state.config.callbacks]
+        families = tuple(f"{name}/" for name in state.config.metrics or ())
+        return next((column for column in columns if f"{column}/".startswith(families)), None)
 
     def _wait_for_periodic(self, folder: RunFolder) -> None:
         """Two ranks must not commit under one name at once."""
