@@ -255,18 +255,3 @@ def test_a_model_that_a_callback_leaves_in_eval_mode_is_named(event):
     with pytest.warns(AbreastWarning, match=f"{event} left the Sequential in eval mode"):
         make_trainer(callbacks=[Samples()]).fit(make_loader(8), epochs=2)
     make_trainer(callbacks=[Samples(), Repairs()]).fit(make_loader(8), epochs=2)
-
-
-@pytest.mark.parametrize("beaten", [False, True])
-def test_a_best_checkpoint_that_only_a_pause_made_is_named(beaten, tmp_path):
-    class Distance(Callback):
-        def on_logs(self, run):
-            run.logs["own_loss"] = abs(run.step - (4 if beaten else 3))
-
-    def fit(steps):
-        trainer = make_trainer(callbacks=[Distance(), Checkpoint(best="own_loss"), records], run_dir=tmp_path)
-        return trainer.fit(make_loader(16), steps=steps, resume=True)
-
-    records = Records()
-    assert fit(3)["step"] == [2, 3] and fit(6)["step"] == [2, 4, 6]
-    assert ["checkpoints/best is of step 3" in message for message in records.events("best")] == [True] * (not beaten)

@@ -190,12 +190,13 @@ class Loop:
             resumed, emergency = self._resume()
             self.state.modes_restored = resumed is not None and self.state.step > 0
             if emergency is None and (row := self.state.due_row):
-                emergency = {"row": None if row == "last" else row, "stop": None, "warnings": {}, "best": None}
+                emergency = {"row": row, "stop": None, "warnings": {}, "best": None}
             call.goal.check_countable(self.state)
             choice = choose_data(self.engine, call.data, call.new_data, call.goal, call.unsaved)
             self.length = None if choice.refusal else self.engine.length(call.data)
             with self._keeping_position():
                 cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
+                cut_short |= self.state.batch > 0 and not self.state.has_row  # it ended before its last row
                 done = self._reached() and (not cut_short or call.goal.is_passed(self.state)) and not call.unsaved
                 if done or choice.refusal:
                     run.status = "finished"
@@ -207,7 +208,7 @@ class Loop:
                         self._catch_up(emergency)
                     elif call.unsaved:
                         flags.save = True
-                        self.rows.offer_again()
+                        self.rows.offer_again(self._reached())
                         self._save_if_due("step")
                     while not (flags.stop or flags.signal or self._reached()):
                         self._epoch()
@@ -224,7 +225,7 @@ class Loop:
     def _start(self, resumed: str | None, emergency: Mapping[str, Any], choice: Choice) -> None:
         call, state, world = self.call, self.state, self.world
         self.rows = Rows(self.run, self.flags, self.records, self.hooks, self.fire, call)
-        lacks_row = choice.cut_epoch and not self.rows.has_row() and not emergency.get("row")
+        lacks_row = choice.cut_epoch and not state.has_row and not emergency.get("row")
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
         at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
@@ -265,6 +266,7 @@ class Loop:
             if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
                 self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
             self.checkpoints.open(self._moment(), weights_to_save(state), state.model.ties(), saved=not call.unsaved)
+            self.checkpoints.review_best(state.history, state.provisional)
         if self.listening:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
@@ -275,8 +277,9 @@ class Loop:
     def _epoch(self) -> None:
         run, state, flags, every = self.run, self.state, self.flags, self.call.validate_every
         if state.provisional:
-            state.history.pop()
-            state.provisional = False
+            if self.checkpoints:
+                self.checkpoints.drop_pause(state.history[:-1])
+            self.rows.drop_provisional()
         self._mark(whole=True)
         if state.batch == 0:
             self.fire("on_epoch_start")
@@ -344,8 +347,8 @@ class Loop:
         run, flags, state = self.run, self.flags, self.state
         run.status = "interrupted" if flags.signal else "finished" if self._reached() else "stopped"
         self._mark(whole=True)
-        if state.batch and not self.rows.has_row() and not flags.signal and not self.rows.add_provisional():
-            state.due_row, run.status = "last", "interrupted"
+        if state.batch and not state.has_row and not flags.signal and not self.rows.add_provisional():
+            run.status = "interrupted"
         if run.status == "finished" and not state.epoch:  # the data's length may have been unknown
             warn_of_no_epoch(state.schedules, self.world.warn)
         if flags.signal:
@@ -355,7 +358,7 @@ class Loop:
             run.emit("event", name="stop", message=reason)
         self._save_if_due("signal" if flags.signal else "fit")
         if self.checkpoints and not flags.signal:
-            self.checkpoints.report_best_with_no_row(state.step, [row["step"] for row in state.history])
+            self.checkpoints.warn_of_lost_best()
         with self.call.ending():
             self.fire("on_fit_end")
         if self.listening:
@@ -462,7 +465,7 @@ class Loop:
             self.run.emit("event", name="emergency", message=text)
             self.world.warn(text)
         self.due_row, state.due_row = emergency["row"], None
-        self.rows.offer_again()
+        self.rows.offer_again(self._reached())
         if self.checkpoints:
             self.checkpoints.follow_emergency(emergency["best"], self.rows.new)
         if emergency["stop"] is not None:

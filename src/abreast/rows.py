@@ -48,18 +48,15 @@ class Rows:
         self.has_all_columns = True
         """Whether a name that this row lacks is wrong. An epoch may have had no validation."""
 
-    def has_row(self) -> bool:
-        return bool(self._state.history) and self._state.history[-1]["step"] == self._state.step
-
-    def offer_again(self) -> None:
-        """This step's row, if it counts, has yet to be saved as the best."""
-        self.new = self._state.history[-1] if self.has_row() and not self._state.provisional else {}
+    def offer_again(self, is_last: bool) -> None:
+        """This step's row has yet to be saved as the best. That of a pause counts only if the run ends with it."""
+        self.new = self._state.history[-1] if self._state.has_row and (is_last or not self._state.provisional) else {}
         self.has_all_columns = False  # the history does not keep the scores that were None
 
     def add(self, kind: Row) -> bool:
         """Adds the row of a step or an epoch, with its events. Returns False if a signal cut its validation short."""
         run, validates = self._run, self._validates(kind)
-        if self.has_row():  # a loader with no length ended on a step that was just validated
+        if self._state.has_row:  # a loader with no length ended on a step that was just validated
             if validates:
                 self._fire("on_validation_start")
             run.logs = self._state.history[-1]
@@ -96,6 +93,11 @@ class Rows:
         if validates:
             self._fire("on_validation_end")
         return True
+
+    def drop_provisional(self) -> None:
+        history = self._state.history
+        history.pop()
+        self._state.provisional, self._run.logs = False, history[-1] if history else {}
 
     def add_for_old_data(self) -> None:
         """Keeps the training values of an epoch that new data has cut short."""

@@ -174,6 +174,11 @@ class TrainState:
         """The epoch that a validation, a row of the history or a record made now belongs to."""
         return self.epoch - self.closing_epoch
 
+    @property
+    def has_row(self) -> bool:
+        """Whether the history has a row for this step."""
+        return bool(self.history) and self.history[-1]["step"] == self.step
+
     def named_parameters(self) -> dict[str, Tensor]:
         """The model's parameters, and those that only an optimizer holds."""
         named = self.model.parameters()

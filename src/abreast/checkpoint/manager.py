@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from abreast.checkpoint.encoding import is_sharded
 from abreast.checkpoint.folder import RunFolder, earlier_run
 from abreast.checkpoint.layout import weight_bytes
 from abreast.checkpoint.manifest import Damaged, step_name, verify, verify_sizes
+from abreast.checkpoint.pauses import Review, Rows, keep_best, review_best
 from abreast.checkpoint.resuming import newest, newest_steps
 from abreast.checkpoint.store import BEST, ONLY_THE_COPY
 from abreast.checkpoint.together import together
@@ -51,8 +52,7 @@ class CheckpointManager:
         """The periods of the checkpoints that nobody has to ask for."""
         self.keep: int | None = None
         self._best: float | None = None
-        self._earlier_best: tuple[float, int] | None = None
-        """The value and the step of the best checkpoint that this fit found."""
+        self._review = Review("unchanged")
         self._metric: str | None = None
         self._mode = "min"
         self._writer: Writer | None = None
@@ -95,14 +95,13 @@ class CheckpointManager:
         """Unless `saved`, a checkpoint of this step is an earlier one than the state."""
         folder, world = self._folder, self._world
 
-        def look() -> tuple[tuple[float, int] | None, list[int]]:
+        def look() -> tuple[float | None, list[int]]:
             folder.check_room(weight_bytes(weights))
             return self._best_on_disk(), list(folder.steps())
 
         with self._naming_the_folder():
             self._writer = Writer(folder, world, keep=self.keep, holds=self.on_whole is not None)
-            self._earlier_best, whole = together(world, look, here=world.is_main)[0]
-            self._best = self._earlier_best[0] if self._earlier_best else None
+            self._best, whole = together(world, look, here=world.is_main)[0]
             steps = {} if world.single_node else newest_steps(folder, world)
         self._ties, self._whole_best, self._saved = ties, self._best, moment if saved and moment[0] in whole else None
         self._newest_whole = max(whole, default=None)
@@ -120,7 +119,7 @@ class CheckpointManager:
     def follow_emergency(self, best: Mapping[str, Any] | None, row: Mapping[str, Any]) -> None:
         """After a resume from an emergency checkpoint: `best` is what it had, and `row` that of its step, if any."""
         self._saved = None
-        if best is None or (best["metric"], best["mode"]) != (self._metric, self._mode):
+        if best is None or not self._is_followed(best):
             return
         if self._is_best(best) and best != self._score(row):
             self._world.warn(
@@ -128,28 +127,50 @@ class CheckpointManager:
                 f"{best['value']:.6g}. That folder is now the best of what was saved and what is to come."
             )
 
-    def report_best_with_no_row(self, step: int, steps_with_rows: Collection[int]) -> None:
-        """The row of a pause in mid-epoch is dropped, but the checkpoint that it replaced as the best is gone."""
-        if self._earlier_best is None:
-            return
-        value, at = self._earlier_best
-        if value == self._best and at < step and at not in steps_with_rows:
-            message = (
-                f"checkpoints/best is of step {at}, where an earlier call ended in mid-epoch with a {self._metric} of "
-                f"{value:.6g}. An unbroken run has no row there, and would have kept another step. To avoid that, "
-                "pause at the end of an epoch or at a multiple of `validate_every`."
-            )
-            self._emit("event", name="best", message=message)
+    def review_best(self, rows: Rows, provisional: bool) -> None:
+        """After `open`: takes back a best that a pause has left, if its row is not among the history's `rows`."""
 
-    def _best_on_disk(self) -> tuple[float, int] | None:
-        """The score to beat, and its step. Only what is on the disk counts."""
+        def review() -> tuple[Review, float | None]:
+            with self._naming_the_folder():
+                found = review_best(self._folder, rows, provisional)
+                return found, self._best_on_disk() if found.outcome in ("restored", "removed") else self._best
+
+        self._collect(wait=True)
+        self._review, self._best = together(self._world, review, here=self._world.is_main)[0]
+        if lost := self._lost_best():  # a row that beats this one is the best, though the pause's may be better
+            self._best = lost[0]
+        self._whole_best = self._best
+        if self._review.outcome == "restored" and self.on_whole:
+            self.on_whole(for_users(self._folder.checkpoints / BEST))
+
+    def drop_pause(self, rows: Rows) -> None:
+        """The run goes on from a pause, and its history is now `rows`."""
+        if self._review.outcome == "provisional":
+            self.review_best(rows, provisional=False)
+
+    def _lost_best(self) -> tuple[float, int] | None:
+        score, step = self._review.lost or ({}, 0)
+        return (score["value"], step) if self._is_followed(score) else None
+
+    def warn_of_lost_best(self) -> None:
+        if (lost := self._lost_best()) and lost[0] == self._best:
+            self._world.warn(
+                "checkpoints/best is from where an earlier call ended in mid-epoch. An unbroken run would have kept "
+                f"step {lost[1]}, whose {self._metric} was {lost[0]:.6g}, but that checkpoint is gone. To get its "
+                f"weights, train again in a new run_dir with steps={lost[1]}."
+            )
+
+    def _is_followed(self, score: Mapping[str, Any]) -> bool:
+        return bool(score) and (score.get("metric"), score.get("mode")) == (self._metric, self._mode)
+
+    def _best_on_disk(self) -> float | None:
+        """The score to beat. Only what is on the disk counts."""
         path = self._folder.checkpoints / BEST
         if self._metric is not None and BEST in self._folder.whole():
             try:
                 manifest = (verify_sizes if self._folder.bucket else verify)(path)
-                score = manifest.get("score") or {}
-                if (score.get("metric"), score.get("mode")) == (self._metric, self._mode):
-                    return score["value"], manifest["step"]
+                if self._is_followed(score := manifest.get("score") or {}):
+                    return score["value"]
             except Damaged as error:
                 self._world.warn(f"{error} It is now called {self._folder.set_aside(path).name}.")
         return None
@@ -178,12 +199,14 @@ class CheckpointManager:
             self._collect(wait=last or not self._folder.bucket)  # a write that failed changes both answers below
             names = [step_name(moment[0])] if asked or (last and self._saved != moment) else []
             self._saved = moment if names else self._saved
-            if score is not None and self._is_best(score):
-                names, self._best = [*names, BEST], score["value"]
+            names += [BEST] if self._is_best(score) else []
             if names:
+                snapshot = self._snapshot()
+                if score is not None and BEST in names:
+                    self._replacing_best(score["value"], snapshot["state"]["provisional"])
                 if self._folder.bucket:
                     self._emit(SAVING)
-                writer.start(self._snapshot(), names, last=last, score=score, ties=self._ties)
+                writer.start(snapshot, names, last=last, score=score, ties=self._ties)
         elif not self._rehearsed:  # state that cannot be stored should show after one step, not after hours
             writer.rehearse(self._snapshot())
         elif self.on_whole:
@@ -191,6 +214,15 @@ class CheckpointManager:
         self._rehearsed = True
         if last:
             self._collect(wait=True, final=True)
+
+    def _replacing_best(self, value: float, at_pause: bool) -> None:
+        if not at_pause:
+            self._best = value
+            return
+        self._review = Review("provisional")
+        if self._world.is_main:
+            with suppress(OSError):  # the save matters more, and a run that goes on warns if it misses the copy
+                keep_best(self._folder)
 
     def check_metric(self, row: Mapping[str, Any]) -> None:
         """Raises if the first `row` that could have the column for `best` lacks it."""

@@ -147,18 +147,33 @@ class Store:
             self.remove(replaced)
 
     def _link(self, source: Path, name: str) -> None:
-        """Commits a checkpoint under a second name, with hard links where the file system has them."""
+        """Commits a checkpoint under a second name."""
         copy = cast(Path, self.scratch())
         try:
-            for file, size in paths.sizes(source).items():
-                (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(source / file, copy / file)
-                except OSError:
-                    paths.copy(source / file, copy / file, size)
+            self.duplicate(source, copy)
             self._rename(copy, name)
         finally:
             self.remove(copy)
+
+    def duplicate(self, source: Location, target: Location) -> None:
+        """Copies a checkpoint to a new folder, with the manifest last, and by hard links where there are any."""
+        if self.bucket:
+            self._copy(source, target)
+            return
+        for file, size in sorted(paths.sizes(source).items(), key=lambda item: item[0] == MANIFEST):
+            copy = cast(Path, target / file)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(cast(Path, source / file), copy)
+            except OSError:
+                paths.copy(source / file, copy, size)
+
+    def restore(self, source: Location, name: str) -> None:
+        """Puts a copy of `source` in the place of `name`. In a bucket, a crash may leave that place empty."""
+        if self.bucket:
+            self._copy(source, self.checkpoints / name)
+        else:
+            self._link(cast(Path, source), name)
 
     def _copy(self, source: Location, target: Location, *, whole: bool = True) -> None:
         """Replaces `target`, with the manifest last. If the source must be `whole` and is not, nothing changes."""
