@@ -68,7 +68,7 @@ class RangeTest:
         return f"<RangeTest: {len(self.rates)} rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}, {advice}>"
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Plots the loss against the learning rate, and marks the suggestion. Needs `pip install 'abreast[plot]'`.
+        """Plots the loss against the learning rate, and marks the suggestion. Needs matplotlib.
 
         Args:
             path: A file to save the figure to.
@@ -76,7 +76,7 @@ class RangeTest:
         Returns:
             The matplotlib figure.
         """
-        require("matplotlib", "plot", "RangeTest.plot()")
+        require("matplotlib", "matplotlib", "RangeTest.plot()")
         from matplotlib import pyplot
 
         figure = pyplot.figure(figsize=(6.4, 4), layout="constrained")

@@ -155,7 +155,7 @@ class Run:
         self._records.add(kind, **values)
 
     def log_image(self, name: str, image: object) -> None:
-        """Sends the loggers a picture for the present step. Only rank 0's is sent. Needs the extra `images`.
+        """Sends the loggers a picture for the present step. Only rank 0's is sent. Needs Pillow.
 
         A `uint8` value of 0 is black, and 255 is white. With any other dtype, 0 is black and 1 is white if all values
         lie between them. Otherwise the least value is black, and the greatest is white.
