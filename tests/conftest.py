@@ -97,6 +97,18 @@ def no_process_group_is_left():
             os.environ.pop(name, None)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def nothing_compiled_is_left():
+    """Once a process has compiled something, `fit` notices less of what a step does, which no other file may see."""
+    import torch
+
+    from abreast import _torch
+
+    yield
+    if _torch.has_compiled():
+        torch.compiler.reset()
+
+
 @pytest.fixture
 def temporary():
     """A folder to be a job's TMPDIR. Loader workers put sockets there, whose paths `tmp_path` would make too long."""

@@ -22,9 +22,7 @@ KEPT = {}
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_compiled():
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
+def nothing_is_kept():
     KEPT.clear()
 
 

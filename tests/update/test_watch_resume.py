@@ -1,6 +1,5 @@
 """What a step keeps for itself is lost in a resume, which gets a warning also where no batch is cut."""
 
-import sys
 import types
 import warnings
 
@@ -10,12 +9,6 @@ import torch
 import abreast
 from abreast.errors import AbreastWarning
 from tests.reference import assert_same_weights, loss_of, make_loader, make_model, make_sgd
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_compiled():
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
 
 
 def trained(make_step, *stops, folder=None, data=make_loader, **options):
