@@ -13,7 +13,7 @@ from abreast.errors import SetupError
 from abreast.launcher.process_group import find_hardware
 from abreast.output import BUILDING
 from abreast.rng import preserved, seed_all, seed_device
-from abreast.state import TrainState
+from abreast.state import TrainState, takeover
 from abreast.update.bitwise import using_threads
 
 
@@ -35,7 +35,13 @@ class UserObjects(NamedTuple):
                     f"The model is built by a function, so the {name} must be too. Pass `lambda {source}: ...`."
                 )
 
-    def built(self, state: TrainState) -> UserObjects:
+    def attach_to(self, state: TrainState) -> UserObjects:
+        """Builds those that are functions, and gives them what the state has taken over from other processes."""
+        state.attach(*(built := self._built(state)))
+        takeover.take_pending(state)
+        return built
+
+    def _built(self, state: TrainState) -> UserObjects:
         model, optimizer, scheduler = self
         if _is_builder(model):
             # An initialisation such as `orthogonal_` rounds differently on another number of threads.

@@ -33,7 +33,7 @@ from abreast.patterns import Patterns
 from abreast.precision import Precision
 from abreast.rng import preserved
 from abreast.runtime import Number
-from abreast.state import TrainState
+from abreast.state import TrainState, loading, saving
 from abreast.stats import Result, SortedMeans, StepStats, weight_of
 from abreast.strategies.base import PieceLoss, Strategy
 from abreast.strategies.guard import guarded_reduce
@@ -758,7 +758,7 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """Returns all that the rest of the run depends on. It loads under any strategy and process count."""
         self.synchronize()
-        saved = self.state.state_dict(user=False)
+        saved = saving.state_dict(self.state, user=False)
         saved = {key: saved[key] for key in saved if not key.startswith(("transient", "history", "provisional"))}
         return tree.map_tensors(self._strategy.full, saved)
 
@@ -766,7 +766,7 @@ class Engine:
         """Goes on from `state_dict`, as that method returned it. One of another run raises `CheckpointError`."""
         with suppress(NonFiniteError):  # going back is the remedy for that
             self._catch_up()
-        self.state.load_state_dict(state_dict, self._strategy.shard)
+        loading.load_state_dict(self.state, state_dict, self._strategy.shard)
         self._data.close()
         self._runner.follow_loaded_state()
         self._start_from_state()

@@ -39,7 +39,7 @@ from abreast.resume import resume
 from abreast.rng import preserved, seed_all
 from abreast.rows import Row, Rows
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
-from abreast.state import TrainState
+from abreast.state import TrainState, saving
 from abreast.strategies import Strategy
 from abreast.tasks import Step
 from abreast.update.no_data import NoData
@@ -391,7 +391,7 @@ class Loop:
     def _state_dict(self) -> dict[str, Any]:
         self.records.flush()
         self.engine.synchronize()
-        return without_base(self.state, self.state.state_dict(copy_history=False))
+        return without_base(self.state, saving.state_dict(self.state, copy_history=False))
 
     def _save_if_due(self, after: Literal["step", "epoch", "fit", "signal"]) -> None:
         """Called wherever the state is consistent."""

@@ -31,7 +31,7 @@ from abreast.launcher import Plan, run_workers
 from abreast.optim.gradients import check_number
 from abreast.placement import CPU
 from abreast.rng import preserved
-from abreast.state import TrainState
+from abreast.state import TrainState, saving, takeover
 from abreast.strategies import Strategy
 from abreast.update.planning import timeout_of
 from abreast.verify.copies import Originals
@@ -134,7 +134,7 @@ def find_lr(
         "data": data,
         "strategy": strategy,
         "options": replace(config, **LEFT_OUT),
-        "trained so far": to_device(state.state_dict(model=build, user=False), CPU),
+        "trained so far": to_device(saving.state_dict(state, model=build, user=False), CPU),
         "rates": rates,
     }
     device = CPU if world is None else world.device
@@ -201,9 +201,9 @@ def _in_worker(parts: dict[str, Any]) -> list[float]:
 def _sweep(parts: Mapping[str, Any], world: World) -> list[float]:
     """Returns the loss at each rate, as far as it comes. All ranks see the same results, so they stop together."""
     state = TrainState(parts["options"])
-    state.take_over(parts["trained so far"])
+    takeover.take_over(state, parts["trained so far"])
     with comm.taking_turns(world):  # threads share the generators from which a model is built
-        state.attach(*UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state))
+        UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).attach_to(state)
     state.schedules = {}
     state.batch, state.data_fingerprint, state.stream_position, state.metric_states = 0, None, {}, None
     state.needed_afterwards = state.needed_after_failure = False

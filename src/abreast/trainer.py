@@ -53,7 +53,7 @@ from abreast.patterns import Patterns
 from abreast.placement import CPU
 from abreast.precision import Precision
 from abreast.run import Deliver
-from abreast.state import TrainState
+from abreast.state import TrainState, saving, takeover
 from abreast.storage.paths import Location, as_location
 from abreast.storage.remote import without_retries
 from abreast.strategies import FSDP, Strategy
@@ -422,8 +422,7 @@ class Trainer:
 
     def _objects(self) -> UserObjects:
         if not self._state.attached:
-            self._built = self._given.built(self._state)
-            self._state.attach(*self._built)
+            self._built = self._given.attach_to(self._state)
         return self._built
 
     def _in_memory(self, optimizers: bool = True) -> UserObjects:
@@ -444,9 +443,8 @@ class Trainer:
         if in_memory or not self._state.may_stay_on_disk:
             return self._objects(), self._state
         state = TrainState(replace(self._config, average=copy.copy(self._config.average)))
-        state.take_over(self._state.state_dict(user=False))
-        state.attach(*(built := self._given.built(state)))
-        return built, state
+        takeover.take_over(state, saving.state_dict(self._state, user=False))
+        return self._given.attach_to(state), state
 
     def _open_run(self, folder: RunFolder | None, resume: bool, stack: ExitStack, loggers: list[LoggerGroup]) -> None:
         run_dir, claim = self._config.run_dir, None
@@ -489,7 +487,7 @@ class Trainer:
             "fn": call.fn,
             "strategy": strategy,
             "options": config,
-            "trained so far": to_device(state.state_dict(model=build, user=False), CPU),
+            "trained so far": to_device(saving.state_dict(state, model=build, user=False), CPU),
             "call": call,
             "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
             "may stay on disk": state.may_stay_on_disk and call.stage == "fit",
@@ -509,7 +507,7 @@ class Trainer:
             )
         finally:
             if call.outcome.state:  # rank 0 was a thread, and trained the caller's own objects
-                state.take_over(call.outcome.state)
+                takeover.take_over(state, call.outcome.state)
         call.outcome = results[0][0]
         if error := handback.receive(state, call, plan, [reply for _, reply in results]):
             raise error
@@ -523,10 +521,10 @@ def _or_no_data(data: Data | None) -> Data:
 def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Reply]:
     world, call, state = comm.current(), parts["call"], TrainState(parts["options"])
     assert world is not None
-    state.take_over(parts["trained so far"])
+    takeover.take_over(state, parts["trained so far"])
     with comm.taking_turns(world):  # threads share the generators from which a model is built
         given = UserObjects(parts["model"], parts["optimizer"], parts["scheduler"])
-        state.attach(*given.built(state))
+        given.attach_to(state)
     answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
     state.may_stay_on_disk, state.needed_after_failure = parts["may stay on disk"], False
@@ -536,7 +534,7 @@ def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Repl
     except BaseException as error:
         if not (isinstance(error, Exception) and sender.trained and parts["strategy"].replicated):
             # Rank 0 may be a thread that trains the caller's own model. The caller's count of steps must then follow.
-            call.outcome.state = state.state_dict(model=False, user=False) if state.needed_afterwards else None
+            call.outcome.state = saving.state_dict(state, model=False, user=False) if state.needed_afterwards else None
             raise
         sender.note(error)
     return call.outcome if answers else None, sender.reply()

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from abreast import state
 from abreast.cli import main
+from abreast.state import loading
 from abreast.strategies import Strategy
 from tests.support.accelerator import ACCELERATOR, ACCELERATORS
 from tests.support.backends import require
@@ -38,7 +38,7 @@ def test_every_precision_passes_on_two_processes(capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", ["a resume loses the optimizer's state", "a piece's gradient is lost"])
 def test_a_planted_fault_fails_in_every_precision(fault, capsys, monkeypatch):
     if "resume" in fault:
-        monkeypatch.setattr(state, "load_optimizer", lambda *_: None)
+        monkeypatch.setattr(loading, "load_optimizer", lambda *_: None)
     else:
         backward = Strategy.backward
         monkeypatch.setattr(

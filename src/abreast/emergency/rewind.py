@@ -21,7 +21,7 @@ from abreast.comm import World
 from abreast.emergency.fingerprints import Fingerprints, is_dense
 from abreast.errors import CheckpointError
 from abreast.optim.schedules import after_step
-from abreast.state import TrainState
+from abreast.state import TrainState, loading, saving
 from abreast.update.undo import Hyperparameters
 
 OPENING_A_STEP = frozenset({"on_step_start", "on_gradients"})
@@ -233,8 +233,8 @@ class Rewind:
             for name, saved in states.items():
                 self._owners[kind][name].load_state_dict(saved)
         if self._hooks:
-            state.load_modes(mark.saved)
-            state.load_frozen(mark.saved)
+            loading.load_modes(state, mark.saved)
+            loading.load_frozen(state, mark.saved)
 
     def _restore_hyperparameters(self, mark: _Mark) -> None:
         """With no reads, the schedulers had yet to follow the steps that were queued at the mark."""
@@ -250,7 +250,7 @@ class Rewind:
         if event == "on_step_end" and (self._ending_has_state or self._writes[event]):
             raise CheckpointError("the failure came in on_step_end, which may change what a checkpoint holds")
         if (mark := self._current()) is None:
-            return self._state.state_dict()
+            return saving.state_dict(self._state)
         if mark.problem:
             raise CheckpointError(mark.problem)
         if mark.fingerprints and (lost := mark.fingerprints.written() - mark.copies.keys()):
@@ -260,7 +260,7 @@ class Rewind:
         live = Hyperparameters(self._state)
         try:
             self._restore_hyperparameters(mark)
-            saved = self._state.state_dict()
+            saved = saving.state_dict(self._state)
             saved["schedulers"] = copy.deepcopy(saved["schedulers"])
             for optimizer in saved["optimizers"].values():
                 if "param_groups" in optimizer["state"]:

@@ -32,7 +32,7 @@ from abreast.loop import Call
 from abreast.optim.schedules import bare
 from abreast.placement import CPU, overwrite, swap_in
 from abreast.rng import set_generator_state
-from abreast.state import TrainState
+from abreast.state import TrainState, takeover
 
 MOST_NAMES = 6
 WARNINGS = {
@@ -143,17 +143,17 @@ def _take(state: TrainState, roots: Mapping[str, Any], saved: dict[str, Any], ed
         owners = [*state.stateful_callbacks().values(), *(state.config.stateful or {}).values()] if saved else []
         owners += map(bare, state.schedules.values()) if saved and state.attached else []
         undo.keep_values(undo.arrays_of(owner for owner in owners if not is_abreasts(owner)))
-        if saved and state.attached and state.loads_in_its_own_way():
+        if saved and state.attached and takeover.loads_in_its_own_way(state):
             undo.keep_values(undo.model_tensors)
         for callback in filter(is_abreasts, owners):
             undo.note(callback, "attributes")
         last: list[Callable[[], None]] = []
         try:
-            with state.keeping_progress_on_error():
+            with takeover.keeping_progress_on_error(state):
                 for target, edit, value in edits:  # `load_state_dict` may need what a callback's `setup` has made
                     if saved and edit.part == "attributes" and attributes(target).get(edit.key) is None:
                         _apply(target, edit, value, undo)
-                state.load_users_state(saved)
+                takeover.load_users_state(state, saved)
                 for target, edit, value in edits:
                     if edit.part in HASHED:
                         last.append(partial(_overwrite, target, edit, value))
@@ -162,7 +162,7 @@ def _take(state: TrainState, roots: Mapping[str, Any], saved: dict[str, Any], ed
                     else:
                         _apply(target, edit, value, undo)
                 if saved:
-                    state.take_over(saved, users=False)
+                    takeover.take_over(state, saved, users=False)
         except BaseException:
             undo.restore()
             raise
@@ -176,7 +176,9 @@ def _take_writes(state: TrainState, replies: Sequence[Reply], edits: list[tuple[
     for prefix, name in sorted(apart & reply.saved):
         reply.left_behind.setdefault("unmerged", []).append((f"model.{prefix}{name}", (), None, None))
     attributes = {edit.key: value for _, edit, value in edits if edit.part == "fixed"}
-    state.take_writes(attributes | {place: write for place, write in reply.writes.items() if place not in apart})
+    takeover.take_writes(
+        state, attributes | {place: write for place, write in reply.writes.items() if place not in apart}
+    )
 
 
 def _apply(target: Any, edit: Edit, value: Any, undo: Undo) -> None:

@@ -46,7 +46,9 @@ from abreast.optim.schedules import bare
 from abreast.placement import CPU
 from abreast.rng import generator_state
 from abreast.run import Run
-from abreast.state import Place, TrainState, Write
+from abreast.state import TrainState, saving
+from abreast.state.live import Place
+from abreast.state.takeover import Write
 
 STATES = ("model", "optimizers", "schedulers")
 """The roots that a builder function makes anew in each process."""
@@ -183,12 +185,12 @@ class Sender:
     def _add_state(self) -> None:
         reply, state = self._reply, self._state
         if self._in_place and not self._builds:  # the user's objects are the caller's own
-            self._call.outcome.state = to_device(state.state_dict(model=False, user=False), CPU)
+            self._call.outcome.state = to_device(saving.state_dict(state, model=False, user=False), CPU)
             return
         ties = {key: state.on_disk[first] for key, first in state.model.ties().items() if first in state.on_disk}
         reply.on_disk = state.on_disk | ties
         try:
-            saved = to_device(state.state_dict(user=not self._in_place), CPU)
+            saved = to_device(saving.state_dict(state, user=not self._in_place), CPU)
             reply.weights = saved.pop("weights")
             extras = {key: value for key, value in reply.weights.items() if not isinstance(value, Tensor)}
             reply.weights.update(dict.fromkeys(extras))  # a layer's extra state is any object

@@ -13,7 +13,9 @@ from torch.nn.parameter import is_lazy
 from abreast import _torch
 from abreast.buffers.slots import Slot, checksum, is_saved
 from abreast.model import Model
-from abreast.state import Place, TrainState, Write
+from abreast.state import TrainState
+from abreast.state.live import Place
+from abreast.state.takeover import Write
 
 WHOLE = 1 << 12
 """Of a parameter with more elements, only so many are compared. Reading all weights would slow every call down."""

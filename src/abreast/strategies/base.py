@@ -19,7 +19,7 @@ from abreast.errors import SetupError
 from abreast.optim.gradients import gradients_of, is_dtensor
 from abreast.placement import CPU, overwrite, place
 from abreast.runtime import Number, Runtime
-from abreast.state import TrainState
+from abreast.state import TrainState, loading, saving
 from abreast.strategies.mesh import Mesh
 from abreast.strategies.needs import Needs
 from abreast.tasks import Step
@@ -175,10 +175,10 @@ def refuse_meta(state: TrainState) -> None:
 def broadcast_state(state: TrainState, world: World) -> None:
     """Gives every rank the weights, optimizers, schedulers and seed of rank 0."""
     if world.size > 1 and not state.same_on_all_ranks:
-        saved = to_device(state.training_state(), CPU) if world.is_main else {}
+        saved = to_device(saving.training_state(state), CPU) if world.is_main else {}
         state.seed, saved = world.broadcast_object((state.seed, saved))
         if not world.is_main:
-            state.load_training_state(saved)
+            loading.load_training_state(state, saved)
         broadcast_tensors(state, world)  # after the modes, since a layer's `train` may edit its weights
 
 

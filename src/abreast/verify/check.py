@@ -17,7 +17,7 @@ from abreast.errors import SetupError, check_count
 from abreast.launcher import Plan, plan_for, run_workers
 from abreast.launcher.serialization import serialize, with_carrier
 from abreast.placement import CPU
-from abreast.state import TrainState
+from abreast.state import TrainState, saving, takeover
 from abreast.strategies import FSDP, resolve
 from abreast.strategies.needs import Needs
 from abreast.update.planning import timeout_of
@@ -64,7 +64,7 @@ def verify(
     real = Setup(None if config.auto_size else state.micro_batch_size)
     for_workers: dict[str, Any] = {}
     if unbuilt and unbuilt.built_in_workers:  # as in `fit`, since a constructor may set something outside the model
-        for_workers = {**unbuilt._asdict(), "trained so far": to_device(state.state_dict(user=False), CPU)}
+        for_workers = {**unbuilt._asdict(), "trained so far": to_device(saving.state_dict(state, user=False), CPU)}
 
     def parts_in(width: int) -> dict[str, Any]:
         options = dataclasses.replace(config, **LEFT_OUT, seed=state.seed, precision="fp64" if width == 8 else "fp32")
@@ -148,8 +148,8 @@ def _built(parts: dict[str, Any]) -> dict[str, Any]:
     if (trained := parts.pop("trained so far", None)) is None:
         return parts
     state = TrainState(parts["options"])
-    state.take_over(trained)
-    state.attach(*(built := UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).built(state)))
+    takeover.take_over(state, trained)
+    built = UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).attach_to(state)
     return {**parts, **built._asdict()}
 
 
