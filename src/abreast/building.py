@@ -1,4 +1,4 @@
-"""Models, optimizers and schedulers that are given as functions, to be built where they are needed."""
+"""The user's model, optimizer and scheduler, and building a rank's TrainState from them where it is needed."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from abreast import comm
+from abreast.comm import World
+from abreast.config import Config
+from abreast.data.transfer import to_device
 from abreast.errors import SetupError
 from abreast.launcher.process_group import find_hardware
 from abreast.output import BUILDING
+from abreast.placement import CPU
 from abreast.rng import preserved, seed_all, seed_device
-from abreast.state import TrainState, takeover
+from abreast.state import TrainState, saving, takeover
 from abreast.update.bitwise import using_threads
 
 
@@ -49,6 +54,33 @@ class UserObjects(NamedTuple):
                 model = model()
         optimizer = optimizer(model) if _is_builder(optimizer) else optimizer
         return UserObjects(model, optimizer, scheduler(optimizer) if _is_builder(scheduler) else scheduler)
+
+
+def parts_to_send(given: UserObjects, state: TrainState, config: Config, others: Mapping[str, Any]) -> dict[str, Any]:
+    """What `state_from` needs, and `others`.
+
+    The user's objects come first and by name, so that one which cannot be sent is named in the error.
+    """
+    return {
+        **given._asdict(),
+        "step": config.steps,
+        "metrics": config.metrics,
+        "eval_metrics": config.eval_metrics,
+        "callbacks": config.callbacks,
+        "stateful": config.stateful,
+        **others,
+        "options": config,
+        "trained so far": to_device(saving.state_dict(state, model=given.built_in_workers, user=False), CPU),
+    }
+
+
+def state_from(parts: Mapping[str, Any], world: World) -> tuple[TrainState, UserObjects]:
+    """This rank's state, and the objects as the user gave them."""
+    state, given = TrainState(parts["options"]), UserObjects(parts["model"], parts["optimizer"], parts["scheduler"])
+    takeover.take_over(state, parts["trained so far"])
+    with comm.taking_turns(world):  # threads share the generators from which a model is built
+        given.attach_to(state)
+    return state, given
 
 
 def _is_builder(value: object) -> bool:

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 
 from abreast import comm, tree
-from abreast.building import UserObjects
+from abreast.building import UserObjects, parts_to_send, state_from
 from abreast.comm import World
 from abreast.data.checks import check_data, is_one_shot, is_open_loader, reads_stream
 from abreast.data.pieces import Batch
 from abreast.data.references import reachable
-from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, unwrap
 from abreast.engine import Engine
 from abreast.errors import AbreastWarning, DataError, NonFiniteError, SetupError, check_count
@@ -31,7 +30,7 @@ from abreast.launcher import Plan, run_workers
 from abreast.optim.gradients import check_number
 from abreast.placement import CPU
 from abreast.rng import preserved
-from abreast.state import TrainState, saving, takeover
+from abreast.state import TrainState
 from abreast.strategies import Strategy
 from abreast.update.planning import timeout_of
 from abreast.verify.copies import Originals
@@ -115,7 +114,7 @@ def find_lr(
     world: World | None,
 ) -> RangeTest:
     """The calling process's part. It is a rank itself if it has a `world`."""
-    config, build = state.config, given.built_in_workers
+    config = state.config
     if given.optimizer is None or not config.steps:
         raise SetupError("`find_lr` needs an optimizer and a step: Trainer(model, optimizer, step).")
     if len(config.steps) > 1:
@@ -126,17 +125,8 @@ def find_lr(
     check_data(data)
     if is_one_shot(source := unwrap(data)[0]):
         raise _used_up(source)
-    # The user's objects come first and by name, so that one which cannot be sent is named in the error.
-    parts = {
-        **given._asdict(),
-        "step": config.steps,
-        "stateful": config.stateful,
-        "data": data,
-        "strategy": strategy,
-        "options": replace(config, **LEFT_OUT),
-        "trained so far": to_device(saving.state_dict(state, model=build, user=False), CPU),
-        "rates": rates,
-    }
+    others = {"data": data, "strategy": strategy, "rates": rates}
+    parts = parts_to_send(given, state, replace(config, **LEFT_OUT), others)
     device = CPU if world is None else world.device
     with preserved(device), nullcontext(parts) if plan.workers == "processes" else _copied(parts, device) as copies:
         if world is None:
@@ -200,10 +190,7 @@ def _in_worker(parts: dict[str, Any]) -> list[float]:
 
 def _sweep(parts: Mapping[str, Any], world: World) -> list[float]:
     """Returns the loss at each rate, as far as it comes. All ranks see the same results, so they stop together."""
-    state = TrainState(parts["options"])
-    takeover.take_over(state, parts["trained so far"])
-    with comm.taking_turns(world):  # threads share the generators from which a model is built
-        UserObjects(parts["model"], parts["optimizer"], parts["scheduler"]).attach_to(state)
+    state, _ = state_from(parts, world)
     state.schedules = {}
     state.batch, state.data_fingerprint, state.stream_position, state.metric_states = 0, None, {}, None
     state.needed_afterwards = state.needed_after_failure = False

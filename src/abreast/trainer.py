@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from abreast import comm, handback
-from abreast.building import UserObjects
+from abreast.building import UserObjects, parts_to_send, state_from
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checks import split_callbacks
 from abreast.callbacks.logger_group import LoggerGroup
@@ -26,7 +26,6 @@ from abreast.comm import World
 from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
 from abreast.data.tokens import Tokens
-from abreast.data.transfer import to_device
 from abreast.data.wrappers import Data, QuickResume
 from abreast.emergency import Destination
 from abreast.errors import AbreastWarning, SetupError, check_count
@@ -50,7 +49,6 @@ from abreast.loop import Call, Outcome, run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.patterns import Patterns
-from abreast.placement import CPU
 from abreast.precision import Precision
 from abreast.run import Deliver
 from abreast.state import TrainState, saving, takeover
@@ -474,20 +472,8 @@ class Trainer:
                 self._objects()
                 run_call(call, state, strategy, world, deliver)
             return call.outcome
-        # The user's objects come first and by name, so that one which cannot be sent is named in the error.
-        parts = {
-            **self._given._asdict(),
-            "step": config.steps,
-            "metrics": config.metrics,
-            "eval_metrics": config.eval_metrics,
-            "callbacks": config.callbacks,
-            "stateful": config.stateful,
-            "data": call.data,
-            "validation data": call.val,
-            "fn": call.fn,
-            "strategy": strategy,
-            "options": config,
-            "trained so far": to_device(saving.state_dict(state, model=build, user=False), CPU),
+        others = {"data": call.data, "validation data": call.val, "fn": call.fn, "strategy": strategy}
+        parts = parts_to_send(self._given, state, config, others) | {
             "call": call,
             "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
             "may stay on disk": state.may_stay_on_disk and call.stage == "fit",
@@ -519,12 +505,9 @@ def _or_no_data(data: Data | None) -> Data:
 
 
 def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Reply]:
-    world, call, state = comm.current(), parts["call"], TrainState(parts["options"])
+    world, call = comm.current(), parts["call"]
     assert world is not None
-    takeover.take_over(state, parts["trained so far"])
-    with comm.taking_turns(world):  # threads share the generators from which a model is built
-        given = UserObjects(parts["model"], parts["optimizer"], parts["scheduler"])
-        given.attach_to(state)
+    state, given = state_from(parts, world)
     answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
     state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
     state.may_stay_on_disk, state.needed_after_failure = parts["may stay on disk"], False
