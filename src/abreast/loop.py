@@ -93,6 +93,11 @@ class Call:
     ending: Callable[[], AbstractContextManager[None]] = nullcontext
     """Goes around the callbacks that follow training. A worker keeps their error until it has handed back."""
 
+    @property
+    def has_epochs(self) -> bool:
+        """A fit with no data is one epoch that never ends."""
+        return not isinstance(self.data, NoData)
+
 
 def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, deliver: Deliver | None) -> None:
     """Runs the call on this rank, and fills in its outcome. Only `fit` changes the state."""
@@ -140,7 +145,7 @@ class Loop:
             mains = call.destination.folder if call.destination else RunFolder(run_dir)
             folder = RunFolder(run_dir, mains.bucket, mains.generation)  # each node may have its own path
             self.checkpoints = CheckpointManager(folder, self.world, self._state_dict, self.records.add)
-        self.run = Run(engine, list(call.val), self.flags, self.records, self.checkpoints)
+        self.run = Run(engine, list(call.val), call.has_epochs, self.flags, self.records, self.checkpoints)
         callbacks = cast(list[Callback], self.state.config.callbacks)
         self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
         strict = {event: [each for each in hooks if not _is_lightweight(each)] for event, hooks in self.hooks.items()}
@@ -183,7 +188,7 @@ class Loop:
 
     def fit(self) -> None:
         call, flags, run = self.call, self.flags, self.run
-        if isinstance(call.data, NoData):
+        if not call.has_epochs:
             check_needs_no_epochs(self.engine, call.validate_every, call.validate_every_epochs)
         with catching_signals() as signals:
             flags.received_signal = lambda: signals.received
@@ -246,7 +251,7 @@ class Loop:
             resumed=resumed is not None,
             run_dir=state.config.run_dir and str(state.config.run_dir),
             undelivered=emergency.get("records", ()),
-            **({} if self.run.has_epochs else {"has_epochs": False}),
+            **({} if call.has_epochs else {"has_epochs": False}),
             **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
         )
         state.closing_epoch = False
@@ -378,7 +383,7 @@ class Loop:
         self.due_row = None
         if self.rewind:
             self.rewind.forget()
-        if isinstance(self.call.data, NoData):  # its epoch never ends, so a row has the mean since the row before
+        if not self.call.has_epochs:  # a row then has the mean since the row before
             self.engine.reset_values()
         self.flags.exchange()
         return True

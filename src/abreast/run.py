@@ -20,7 +20,6 @@ from abreast.media import close_figure, image_fields, text_fields
 from abreast.state import TrainState
 from abreast.stats import Result
 from abreast.storage.paths import for_users
-from abreast.update.no_data import trains_without_data
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 SECONDS_BETWEEN_DELIVERIES = 0.2
@@ -53,6 +52,7 @@ class Run:
         self,
         engine: Engine,
         validation_names: Sequence[str],
+        has_epochs: bool,
         flags: SyncFlags,
         records: RecordBuffer,
         checkpoints: CheckpointManager | None,
@@ -60,7 +60,7 @@ class Run:
         self.engine, self.model, self.world = engine, engine.model, engine.world
         run_dir = engine.state.config.run_dir
         self.run_dir, self.history = None if run_dir is None else for_users(run_dir), engine.state.history
-        self.validation_names = tuple(validation_names)
+        self.validation_names, self._has_epochs = tuple(validation_names), has_epochs
         self.logs: dict[str, Any] = self.history[-1] if self.history else {}
         self.result: Result | None = None
         self.status, self.is_set_up = "running", False
@@ -83,8 +83,8 @@ class Run:
 
     @property
     def has_epochs(self) -> bool:
-        """From `on_fit_start` on, it is False in a fit with no data."""
-        return not trains_without_data(self.engine.state)
+        """It is False in a fit with no data."""
+        return self._has_epochs
 
     @property
     def tokens(self) -> float | None:

@@ -367,7 +367,7 @@ class Trainer:
             check_count("validate_every", call.validate_every)
         check_count("trial_batches", call.trial_batches, least=0)
         check_count("validate_every_epochs", call.validate_every_epochs)
-        validates_by_steps = call.validate_every and not isinstance(call.data, NoData)  # else it only adds rows
+        validates_by_steps = call.validate_every and call.has_epochs  # else it only adds rows
         if not call.val and (validates_by_steps or call.trial_batches or call.validate_every_epochs > 1):
             raise SetupError(
                 "`validate_every`, `validate_every_epochs` and `trial_batches` need validation data: "

@@ -12,7 +12,6 @@ from abreast.data.pieces import Batch, DataRank, Load, MicroBatchSize, Span, mak
 from abreast.data.tokens import Tokens
 from abreast.data.wrappers import Batches
 from abreast.errors import SetupError
-from abreast.state import TrainState
 from abreast.update.runner import ModelRunner
 
 FINGERPRINT = {"number of batches": "unlimited (it had no data)"}
@@ -33,11 +32,6 @@ class _Nones:
 
 def _one(batch: None) -> int:
     return 1
-
-
-def trains_without_data(state: TrainState) -> bool:
-    """Whether the run's present training data is a `NoData`."""
-    return FINGERPRINT.items() <= (state.data_fingerprint or {}).items()
 
 
 class NoDataFeed(Feed):
