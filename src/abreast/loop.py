@@ -118,10 +118,10 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
             call.listening, mains = world.broadcast_object((call.listening, call.destination))
             call.destination = call.destination and call.destination.shared_with(mains)
         loop = Loop(call, engine, deliver if world.is_main else None)
+        stack.enter_context(loop.flags.without_exchange())  # for the last hooks, and the last records
         stack.callback(loop.close)
-        loop.fire("setup", call.stage)
-        if loop.flags.pruning:
-            raise loop.flags.pruning
+        with loop.flags.without_exchange():
+            loop.fire("setup", call.stage)
         loop.run.is_set_up = True
         if call.stage == "fit":
             loop.fit()
@@ -181,8 +181,6 @@ class Loop:
                 stack.callback(self.checkpoints.close, at_once=ends_at_once(sys.exc_info()[1]))
             with self.call.ending() if self.run.status != "running" and not sys.exc_info()[1] else nullcontext():
                 self.fire("teardown", self.call.stage)
-        if self.flags.pruning and not sys.exc_info()[1]:  # it came after the last exchange
-            raise self.flags.pruning
 
     # Training
 

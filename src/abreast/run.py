@@ -6,7 +6,8 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from abreast.base_model import note_base
@@ -193,7 +194,11 @@ class Run:
 
 
 class SyncFlags:
-    """This rank's requests to stop and to save, and what all ranks have agreed on."""
+    """This rank's requests to stop and to save, and what all ranks have agreed on.
+
+    A hook may also ask to stop by raising an exception that is no fault, such as Optuna's TrialPruned. All ranks then
+    raise it together.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -202,28 +207,34 @@ class SyncFlags:
         self.stop_reason = ""
         self.stop = self.save = False
         self.signal = 0
-        self.pruning: Exception | None = None
+        self._stop_error: Exception | None = None
 
     def calling(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Calls a hook or the loggers. Optuna's TrialPruned is kept until all ranks can raise it together."""
+        """Calls a hook or the loggers."""
         try:
             function(*arguments)
         except Exception as error:
             if self._world.size == 1 or not is_pruning(error):
                 raise
-            self.pruning = self.pruning or error
+            self._stop_error = self._stop_error or error
+
+    @contextmanager
+    def without_exchange(self) -> Iterator[None]:
+        """Around hooks that no exchange follows. A rank then raises its request to stop by itself."""
+        yield
+        if self._stop_error:
+            raise self._stop_error
 
     def local(self) -> tuple[bool, ...]:
-        received = self.received_signal()
-        return self.stop_asked, self.save_asked, bool(self.pruning), *(received == number for number in SIGNALS)
+        stop, received = self.stop_asked or self._stop_error is not None, self.received_signal()
+        return stop, self.save_asked, *(received == number for number in SIGNALS)
 
     def accept(self, flags: Sequence[bool]) -> None:
-        """Takes, for each flag of `local`, whether any rank set it."""
+        """Collective: takes, for each flag of `local`, whether any rank set it."""
         if any(flags):
-            stop, save, pruned, *signals = flags
-            if pruned:
-                first = next(filter(None, self._world.all_gather_object(self.pruning)))
-                raise self.pruning or first
+            stop, save, *signals = flags
+            if stop and (first := next(filter(None, self._world.all_gather_object(self._stop_error)), None)):
+                raise self._stop_error or first
             self.stop |= stop
             self.save |= save
             self.save_asked &= not save
