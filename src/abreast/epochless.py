@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
+from abreast.call import Call
 from abreast.callbacks.base import Callback
 from abreast.callbacks.stopping import EarlyStopping
 from abreast.engine import Engine
@@ -13,16 +14,16 @@ from abreast.optim.schedules import OnMetric, follows_steps
 NO_EPOCHS = "A fit with no data has no epochs"
 
 
-def check_needs_no_epochs(engine: Engine, validate_every: int | None, validate_every_epochs: int) -> None:
+def check_needs_no_epochs(engine: Engine, call: Call) -> None:
     schedules, callbacks = engine.state.schedules.values(), engine.state.config.callbacks
-    if validate_every_epochs != 1:
+    if call.validate_every_epochs != 1:
         raise SetupError(f"{NO_EPOCHS}, so `validate_every_epochs` has no use. Give `validate_every`, in steps.")
     if not all(isinstance(schedule, OnMetric) or follows_steps(schedule) for schedule in schedules):
         raise SetupError(
             f"{NO_EPOCHS}, so a scheduler that counts them would never step. Pass it without PerEpoch, so that it "
             "steps after each optimizer step. One of timm's needs t_in_epochs=False."
         )
-    for follower in () if validate_every else (*schedules, *callbacks):
+    for follower in () if call.validate_every else (*schedules, *callbacks):
         if isinstance(follower, (OnMetric, EarlyStopping)):
             raise SetupError(
                 f"{NO_EPOCHS}, so {type(follower).__name__} would never get a value. Pass validate_every=N, which "

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any, Literal, cast
@@ -16,19 +15,19 @@ from torch import nn
 
 from abreast import comm
 from abreast.base_model import weights_to_save, without_base
+from abreast.call import Call
 from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, Moment
 from abreast.collector import collecting_after
 from abreast.comm import World
-from abreast.data.wrappers import Data
-from abreast.emergency import Destination, Survivor
+from abreast.emergency import Survivor
 from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.epochless import check_needs_no_epochs
 from abreast.errors import CheckpointError
-from abreast.goal import Goal, TokenCheck
+from abreast.goal import TokenCheck
 from abreast.launcher import attempt, catching_signals, watching_guards
 from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import rates_of, warn_of_no_epoch
@@ -41,62 +40,12 @@ from abreast.rows import Row, Rows
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState, saving
 from abreast.strategies import Strategy
-from abreast.tasks import Step
-from abreast.update.no_data import NoData
 
 EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
 STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
 MEASURING = {"on_step_end", "on_logs", "on_validation_end", "on_epoch_end"}
 """The events in which a callback calls `model.eval()` to measure the model, rather than to train it so."""
 WHERE_THE_MODEL_IS = ("on_disk", "shard_folder", "home")
-
-
-@dataclass
-class Outcome:
-    value: Any = None
-    """What `evaluate` or `predict` returns."""
-    signal: int = 0
-    failed_save: CheckpointError | None = None
-    """Raised in the caller once it has the weights, so that a full disk loses nothing."""
-    state: dict[str, Any] | None = None
-    """The `state_dict` that a worker hands back."""
-
-
-@dataclass
-class Call:
-    """The arguments of `fit`, `evaluate` or `predict`, and what came of it."""
-
-    stage: Literal["fit", "evaluate", "predict"]
-    data: Data
-    fn: Step | None = None
-    val: Mapping[str, Data] = field(default_factory=dict)
-    goal: Goal = field(default_factory=Goal)
-    resume: bool = False
-    validate_every: int | None = None
-    trial_batches: int = 0
-    new_data: bool | str = False
-    validate_every_epochs: int = 1
-    streams: bool = False
-    """Whether `predict` delivers each batch's results to the caller."""
-    seed: int | None = None
-    """That of `predict`."""
-    plan: str = ""
-    """The start-up line."""
-    listening: bool = False
-    """Whether a logger or the progress display wants records."""
-    destination: Destination | None = None
-    """Where `fit` saves after a failure."""
-    unsaved: bool = False
-    """Whether the state is ahead of the checkpoints, since the call before could not write its last one."""
-    outcome: Outcome = field(default_factory=Outcome)
-    after_first_step: Callable[[], None] | None = None
-    ending: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Goes around the callbacks that follow training. A worker keeps their error until it has handed back."""
-
-    @property
-    def has_epochs(self) -> bool:
-        """A fit with no data is one epoch that never ends."""
-        return not isinstance(self.data, NoData)
 
 
 def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, deliver: Deliver | None) -> None:
@@ -187,7 +136,7 @@ class Loop:
     def fit(self) -> None:
         call, flags, run = self.call, self.flags, self.run
         if not call.has_epochs:
-            check_needs_no_epochs(self.engine, call.validate_every, call.validate_every_epochs)
+            check_needs_no_epochs(self.engine, call)
         with catching_signals() as signals:
             flags.received_signal = lambda: signals.received
             resumed, emergency = self._resume()

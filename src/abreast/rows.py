@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from time import perf_counter
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from abreast.data.wrappers import Data
+from abreast.call import Call
 from abreast.emergency.interruption import Interruption
 from abreast.errors import OWN_SCORE, SetupError
 from abreast.history import set_apart
@@ -17,14 +17,6 @@ from abreast.stats import MAX_LOGS
 
 POSITION = ("epoch", "step")
 Row = Literal["validation", "epoch"]
-
-
-class Validation(Protocol):
-    """The arguments of `fit` that say what is validated, and when."""
-
-    val: Mapping[str, Data]
-    validate_every: int | None
-    validate_every_epochs: int
 
 
 class Rows:
@@ -37,10 +29,10 @@ class Rows:
         records: RecordBuffer,
         hooks: Mapping[str, Collection[Any]],
         fire: Callable[[str], None],
-        validation: Validation,
+        call: Call,
     ) -> None:
         self._run, self._engine, self._state = run, run.engine, run.engine.state
-        self._flags, self._records, self._fire, self._validation = flags, records, fire, validation
+        self._flags, self._records, self._fire, self._call = flags, records, fire, call
         self._interruption = Interruption(run.engine, flags, hooks["on_validation_start"])
         self._has_scores = any(run.world.all_gather_object(bool(hooks["on_logs"])))
         self.new: Mapping[str, Any] = {}
@@ -85,7 +77,7 @@ class Rows:
         paused does not change its result.
         """
         finished = self._run.status == "finished"
-        validates = finished and bool(self._validation.val)
+        validates = finished and bool(self._call.val)
         if not self._measure(validates, counted=finished):
             return False
         self._state.provisional = True
@@ -109,9 +101,9 @@ class Rows:
     def _validates(self, kind: Row) -> bool:
         if kind == "validation":  # with no training data, `validate_every` needs no loader
             return True
-        plan, state = self._validation, self._state
-        by_steps = plan.validate_every is not None and state.step % plan.validate_every == 0  # left to the epoch's end
-        return bool(plan.val) and (by_steps or state.epoch % plan.validate_every_epochs == 0)
+        call, state = self._call, self._state
+        by_steps = call.validate_every is not None and state.step % call.validate_every == 0  # left to the epoch's end
+        return bool(call.val) and (by_steps or state.epoch % call.validate_every_epochs == 0)
 
     def _measure(self, validates: bool, counted: bool) -> bool:
         """Appends the row, unless a signal cuts its validation short. One that is `counted` may become the best."""
@@ -127,7 +119,7 @@ class Rows:
             row = self._run.world.on_main(_checked_row, self._run.logs, row)
         self._state.history.append(_present(row) if None in row.values() else row)
         self._run.logs, self.new = row, row if counted else {}
-        self.has_all_columns = validates or not self._validation.val
+        self.has_all_columns = validates or not self._call.val
         return True
 
     def _validate(self) -> list[dict[str, float]] | None:
@@ -139,7 +131,7 @@ class Rows:
         self._records.flush()
         began, columns = perf_counter(), []
         with self._interruption.evaluating():
-            columns = [self._engine.evaluate({name: loader}) for name, loader in self._validation.val.items()]
+            columns = [self._engine.evaluate({name: loader}) for name, loader in self._call.val.items()]
         self._engine.timer.seconds["validation"] += perf_counter() - began
         return None if self._interruption.happened else columns
 

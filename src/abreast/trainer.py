@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from abreast import comm, handback
 from abreast.building import UserObjects, parts_to_send, state_from
+from abreast.call import Call, Outcome, check_fit, check_validation
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checks import split_callbacks
 from abreast.callbacks.logger_group import LoggerGroup
@@ -45,7 +46,7 @@ from abreast.launcher import (
 )
 from abreast.launcher.failures import add_note
 from abreast.launcher.signals import ends_at_once
-from abreast.loop import Call, Outcome, run_call
+from abreast.loop import run_call
 from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.patterns import Patterns
@@ -59,7 +60,7 @@ from abreast.strategies.on_disk import read_optimizers, read_weights
 from abreast.tasks import Step
 from abreast.unbuilt import find_first_values, keep_files
 from abreast.update.checks import check_strategy
-from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP, check_loaders
+from abreast.update.evaluation import NEEDS_FUNCTION, NEEDS_STEP
 from abreast.update.no_data import NoData
 from abreast.update.planning import choose_plan, timeout_of
 from abreast.update.receiver import OnBatch, as_caller
@@ -225,7 +226,7 @@ class Trainer:
         call = Call("fit", _or_no_data(train), None, loaders, goal, resume, validate_every, trial_batches)
         call.new_data, call.validate_every_epochs = new_data, validate_every_epochs
         with self._watching():
-            self._check_fit(call)
+            check_fit(call, self._state, self._given.optimizer is not None)
         plan, strategy = self._plan()
         world = self._join(plan)
         is_main = plan.is_main if world is None else world.is_main
@@ -362,46 +363,8 @@ class Trainer:
         elif plan.is_main:
             write(as_location(path))
 
-    def _check_fit(self, call: Call) -> None:
-        if call.validate_every is not None:
-            check_count("validate_every", call.validate_every)
-        check_count("trial_batches", call.trial_batches, least=0)
-        check_count("validate_every_epochs", call.validate_every_epochs)
-        validates_by_steps = call.validate_every and call.has_epochs  # else it only adds rows
-        if not call.val and (validates_by_steps or call.trial_batches or call.validate_every_epochs > 1):
-            raise SetupError(
-                "`validate_every`, `validate_every_epochs` and `trial_batches` need validation data: "
-                "fit(train, val, ...)."
-            )
-        if (epochs := call.goal.epochs) and epochs < call.validate_every_epochs and not call.validate_every:
-            text = f"validate_every_epochs is above epochs={epochs}, so no epoch of this fit is validated. Lower it."
-            warnings.warn(text, AbreastWarning, stacklevel=3)
-        self._check_loaders(call.val)
-        # A resume, or a total of steps or tokens, may leave fewer epochs to run than were asked for.
-        goal, done = call.goal, self._state.epoch
-        left = None if call.resume or goal.steps or goal.tokens or not goal.epochs else max(goal.epochs - done, 1)
-        check_data(call.data, left)
-        for data in call.val.values():
-            check_data(data, 2 if call.validate_every or call.trial_batches else left, training=False)
-        if self._given.optimizer is None or not self._config.steps:
-            raise SetupError("`fit` needs an optimizer and a step: Trainer(model, optimizer, step).")
-        if not isinstance(call.resume, bool):
-            raise TypeError(
-                f"`resume` is True or False, not {call.resume!r}. The folder to resume is the Trainer's run_dir."
-            )
-        if not isinstance(call.new_data, (bool, str)) or call.new_data == "":
-            raise TypeError(f"`new_data` is True, False or a name, not {call.new_data!r}. The data itself is `train`.")
-        if call.new_data and not call.resume:
-            raise SetupError("`new_data` says how to resume a run, so it needs resume=True. Add that, or leave it out.")
-        if call.resume and self._config.run_dir is None:
-            raise SetupError("resume=True needs the folder of the run. Give the Trainer a run_dir.")
-
-    def _check_loaders(self, loaders: Mapping[str, Data]) -> None:
-        check_loaders(loaders)
-        self._config.eval_steps_are_by_loader(loaders, self._state.optimizers if self._state.attached else ())
-
     def _infer(self, call: Call, deliver: Deliver | None = None) -> Any:
-        self._check_loaders(call.val)
+        check_validation(call, self._state)
         with self._watching():
             for data in call.val.values() or [call.data]:
                 check_data(data, 1, training=False)

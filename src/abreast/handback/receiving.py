@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
+from abreast.call import Call
 from abreast.collector import collector_paused
 from abreast.data import samplers
 from abreast.errors import AbreastWarning, SetupError
@@ -28,7 +29,6 @@ from abreast.handback.sending import Edit, Reply, data_of
 from abreast.handback.undo import Undo
 from abreast.launcher import Plan
 from abreast.launcher.failures import Failure, cause_among
-from abreast.loop import Call
 from abreast.optim.schedules import bare
 from abreast.placement import CPU, overwrite, swap_in
 from abreast.rng import set_generator_state

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from abreast.call import Call
 from abreast.checkpoint.stored import TensorShards
 from abreast.collector import collector_paused
 from abreast.comm import World
@@ -40,7 +41,6 @@ from abreast.hugging_face import is_from
 from abreast.launcher import Plan, attempt
 from abreast.launcher.failures import Failure
 from abreast.launcher.serialization.diagnosis import serialization_error
-from abreast.loop import Call
 from abreast.optim.gradients import is_dtensor
 from abreast.optim.schedules import bare
 from abreast.placement import CPU
