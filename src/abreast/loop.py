@@ -9,42 +9,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal, cast
-
-from torch import nn
+from typing import Any, Literal
 
 from abreast import comm
 from abreast.base_model import weights_to_save, without_base
 from abreast.call import Call
-from abreast.callbacks.base import Callback
 from abreast.callbacks.summary import summary_of
 from abreast.checkpoint.folder import RunFolder
 from abreast.checkpoint.manager import CheckpointManager, Moment
 from abreast.collector import collecting_after
 from abreast.comm import World
 from abreast.emergency import Survivor
-from abreast.emergency.rewind import Rewind
 from abreast.engine import Engine
 from abreast.epochless import check_needs_no_epochs
 from abreast.errors import CheckpointError
 from abreast.goal import TokenCheck
+from abreast.hooks import Hooks
 from abreast.launcher import attempt, catching_signals, watching_guards
 from abreast.launcher.signals import ends_at_once
 from abreast.optim.schedules import rates_of, warn_of_no_epoch
-from abreast.output import CALLBACKS
 from abreast.phases import Choice, choose_data
 from abreast.placement import uncast_afterwards
 from abreast.resume import resume
-from abreast.rng import preserved, seed_all
+from abreast.rng import preserved
 from abreast.rows import Row, Rows
 from abreast.run import Deliver, RecordBuffer, Run, SyncFlags
 from abreast.state import TrainState, saving
 from abreast.strategies import Strategy
 
-EVENTS = [name for name, value in vars(Callback).items() if callable(value)]  # an event's place is part of its seed
-STEP_EVENTS = {"on_step_start", "on_gradients", "on_step_end"}
-MEASURING = {"on_step_end", "on_logs", "on_validation_end", "on_epoch_end"}
-"""The events in which a callback calls `model.eval()` to measure the model, rather than to train it so."""
 WHERE_THE_MODEL_IS = ("on_disk", "shard_folder", "home")
 
 
@@ -70,7 +62,7 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
         stack.enter_context(loop.flags.without_exchange())  # for the last hooks, and the last records
         stack.callback(loop.close)
         with loop.flags.without_exchange():
-            loop.fire("setup", call.stage)
+            loop.hooks.fire("setup", call.stage)
         loop.run.is_set_up = True
         if call.stage == "fit":
             loop.fit()
@@ -95,33 +87,11 @@ class Loop:
             folder = RunFolder(run_dir, mains.bucket, mains.generation)  # each node may have its own path
             self.checkpoints = CheckpointManager(folder, self.world, self._state_dict, self.records.add)
         self.run = Run(engine, list(call.val), call.has_epochs, self.flags, self.records, self.checkpoints)
-        callbacks = cast(list[Callback], self.state.config.callbacks)
-        self.hooks = {event: [each for each in callbacks if _overrides(each, event)] for event in EVENTS}
-        strict = {event: [each for each in hooks if not _is_lightweight(each)] for event, hooks in self.hooks.items()}
-        self.strict_hooks = {event: hooks for event, hooks in strict.items() if hooks}
+        self.hooks = Hooks(self.run, self.flags)
         self.due_row: Row | None = None
         """The row that this step has yet to add."""
         self.in_update = False
-        self.left_in_eval: dict[nn.Module, str] = {}
-        """The models that such an event has put in eval mode since the last step."""
         self.survivor: Survivor | None = None
-        self.rewind: Rewind | None = None
-
-    def fire(self, event: str, *arguments: Any) -> None:
-        rewind = None
-        if event in self.strict_hooks:  # else their random numbers would follow this rank's last piece
-            seed_all(self.state.seed, CALLBACKS, self.state.step, EVENTS.index(event), device=self.world.device)
-            rewind = self.rewind
-        if rewind:
-            rewind.entering(event)
-        measures = event in MEASURING and event in self.strict_hooks
-        training = [root for root in self.state.model.roots if root.training] if measures else ()
-        for callback in self.hooks[event]:
-            self.flags.calling(getattr(callback, event), self.run, *arguments)
-        if measures:
-            self.left_in_eval |= {root: event for root in training if not root.training}
-        if rewind:
-            rewind.leaving()
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -129,7 +99,7 @@ class Loop:
             if self.checkpoints:
                 stack.callback(self.checkpoints.close, at_once=ends_at_once(sys.exc_info()[1]))
             with self.call.ending() if self.run.status != "running" and not sys.exc_info()[1] else nullcontext():
-                self.fire("teardown", self.call.stage)
+                self.hooks.fire("teardown", self.call.stage)
 
     # Training
 
@@ -176,14 +146,14 @@ class Loop:
 
     def _start(self, resumed: str | None, emergency: Mapping[str, Any], choice: Choice) -> None:
         call, state, world = self.call, self.state, self.world
-        self.rows = Rows(self.run, self.flags, self.records, self.hooks, self.fire, call)
+        self.rows = Rows(self.run, self.flags, self.records, self.hooks, call)
         lacks_row = choice.cut_epoch and not state.has_row and not emergency.get("row")
         # Requests to stop or save are exchanged after each step, so that they fall on the same step at any size.
         # If all callbacks are lightweight, they travel with the next gradient instead.
-        at_once = world.size == 1 or any(world.all_gather_object(bool(self.strict_hooks.keys() & STEP_EVENTS)))
+        at_once = world.size == 1 or self.hooks.are_strict_in_steps()
         self.vote = None if at_once else self.flags.local
         self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
-        self.on_gradients = partial(self.fire, "on_gradients") if self.hooks["on_gradients"] else None
+        self.on_gradients = partial(self.hooks.fire, "on_gradients") if self.hooks.of["on_gradients"] else None
         state.closing_epoch = emergency.get("row") == "epoch"  # so that the log drops that row, if it has it
         self.run.emit(
             "start",
@@ -213,10 +183,10 @@ class Loop:
         self.records.flush()
         if state.step == 0:
             state.model.call_train_overrides()  # now, so that the modes which callbacks set have the last word
-        self.fire("on_fit_start")
+        self.hooks.fire("on_fit_start")
         if self.checkpoints:
-            if any(world.all_gather_object(bool(self.hooks["on_checkpoint"]))):
-                self.checkpoints.on_whole = partial(self.fire, "on_checkpoint")
+            if self.hooks.on_any_rank("on_checkpoint"):
+                self.checkpoints.on_whole = partial(self.hooks.fire, "on_checkpoint")
             self.checkpoints.open(self._moment(), weights_to_save(state), state.model.ties(), saved=not call.unsaved)
             self.checkpoints.review_best(state.history, state.provisional)
         if self.listening:
@@ -234,7 +204,7 @@ class Loop:
             self.rows.drop_provisional()
         self._mark(whole=True)
         if state.batch == 0:
-            self.fire("on_epoch_start")
+            self.hooks.fire("on_epoch_start")
         for batch in self.engine.batches(self.call.data):
             if state.batch == self.length:  # the data is longer than it claimed
                 self.length = None
@@ -242,10 +212,9 @@ class Loop:
                     return
             self.in_update = True
             run.keeps_outputs = False
-            self.fire("on_step_start")
+            self.hooks.fire("on_step_start")
             keep, run.keeps_outputs = run.keeps_outputs, None
-            if self.left_in_eval:
-                self._warn_of_eval_mode()
+            self.hooks.warn_of_eval_mode()
             rates = rates_of(state.optimizers) if self.records.active else {}
             result = self.engine.update(batch, vote=self.vote, on_gradients=self.on_gradients, keep_outputs=keep)
             run.result = result
@@ -256,7 +225,7 @@ class Loop:
                 self.due_row = "validation"
             if self.records.active:
                 self.records.add_step(result, rates)
-            self.fire("on_step_end")
+            self.hooks.fire("on_step_end")
             if self.call.after_first_step and state.step == self.first_step + 1:
                 self.call.after_first_step()
             if result.votes:
@@ -269,16 +238,6 @@ class Loop:
             self._mark(whole=False)
         self.due_row = "epoch"
         self._close_epoch()
-
-    def _warn_of_eval_mode(self) -> None:
-        left, self.left_in_eval = self.left_in_eval, {}
-        for root, event in left.items():
-            if not root.training and any(parameter.requires_grad for parameter in root.parameters()):
-                self.world.warn(
-                    f"A callback's {event} left the {type(root).__name__} in eval mode, and it now trains so on each "
-                    "rank that did that. Call train() again at the end of that event, or use run.engine.predict, which "
-                    "restores the modes. To train in eval mode, set it in on_epoch_start or on_step_start."
-                )
 
     def _close_step(self) -> bool:
         """Validates and saves if that is due. Returns whether the epoch goes on."""
@@ -312,7 +271,7 @@ class Loop:
         if self.checkpoints and not flags.signal:
             self.checkpoints.warn_of_lost_best()
         with self.call.ending():
-            self.fire("on_fit_end")
+            self.hooks.fire("on_fit_end")
         if self.listening:
             summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
             run.emit("summary", steps=state.step - self.first_step, **summary)
@@ -328,8 +287,8 @@ class Loop:
             self.state.due_row = kind
             return False
         self.due_row = None
-        if self.rewind:
-            self.rewind.forget()
+        if self.hooks.rewind:
+            self.hooks.rewind.forget()
         if not self.call.has_epochs:  # a row then has the mean since the row before
             self.engine.reset_values()
         self.flags.exchange()
@@ -389,19 +348,19 @@ class Loop:
             yield
             return
         self.survivor = Survivor(
-            self.engine, self.call.destination, self.checkpoints, self.strict_hooks, self._unfinished
+            self.engine, self.call.destination, self.checkpoints, self.hooks.strict, self._unfinished
         )
-        self.rewind = self.survivor.rewind
+        self.hooks.rewind = self.survivor.rewind
         try:
             with self.survivor.saving_on_failure():
                 yield
         finally:
-            self.survivor = self.rewind = None
+            self.survivor = self.hooks.rewind = None
 
     def _mark(self, whole: bool) -> None:
         """Called where a resume could start: before a step, or if `whole` before other hooks or a validation."""
-        if self.rewind:
-            self.rewind.mark(whole)
+        if self.hooks.rewind:
+            self.hooks.rewind.mark(whole)
 
     def _unfinished(self) -> dict[str, Any]:
         """What an emergency checkpoint says beside the state. `_catch_up` reads it."""
@@ -426,12 +385,3 @@ class Loop:
             self._close_epoch()
         elif self._close_step() and flags.stop:  # the epoch's last step is followed by its row
             self._epoch()
-
-
-def _overrides(callback: Callback, event: str) -> bool:
-    return event in vars(callback) or getattr(type(callback), event) is not getattr(Callback, event)
-
-
-def _is_lightweight(callback: Callback) -> bool:
-    """It is not inherited, since a subclass may do anything."""
-    return vars(type(callback)).get("lightweight") is True

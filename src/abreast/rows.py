@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from time import perf_counter
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from abreast.call import Call
 from abreast.emergency.interruption import Interruption
 from abreast.errors import OWN_SCORE, SetupError
 from abreast.history import set_apart
+from abreast.hooks import Hooks
 from abreast.optim.schedules import OnMetric
 from abreast.run import RecordBuffer, Run, SyncFlags
 from abreast.stats import MAX_LOGS
@@ -20,21 +21,13 @@ Row = Literal["validation", "epoch"]
 
 
 class Rows:
-    """For one fit, on all ranks. `fire` calls the `hooks` of an event."""
+    """For one fit, on all ranks."""
 
-    def __init__(
-        self,
-        run: Run,
-        flags: SyncFlags,
-        records: RecordBuffer,
-        hooks: Mapping[str, Collection[Any]],
-        fire: Callable[[str], None],
-        call: Call,
-    ) -> None:
+    def __init__(self, run: Run, flags: SyncFlags, records: RecordBuffer, hooks: Hooks, call: Call) -> None:
         self._run, self._engine, self._state = run, run.engine, run.engine.state
-        self._flags, self._records, self._fire, self._call = flags, records, fire, call
-        self._interruption = Interruption(run.engine, flags, hooks["on_validation_start"])
-        self._has_scores = any(run.world.all_gather_object(bool(hooks["on_logs"])))
+        self._flags, self._records, self._fire, self._call = flags, records, hooks.fire, call
+        self._interruption = Interruption(run.engine, flags, hooks.of["on_validation_start"])
+        self._has_scores = hooks.on_any_rank("on_logs")
         self.new: Mapping[str, Any] = {}
         """The newest row, until the checkpoint manager has seen it."""
         self.has_all_columns = True
