@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from abreast import comm, handback
-from abreast.building import UserObjects, parts_to_send, state_from
+from abreast import comm
+from abreast.building import UserObjects
 from abreast.call import Call, Outcome, check_fit, check_validation
 from abreast.callbacks.base import Callback, Logger
 from abreast.callbacks.checks import split_callbacks
@@ -28,6 +28,7 @@ from abreast.config import Backward, Clipping, Config, Execution
 from abreast.data.feed import check_data
 from abreast.data.tokens import Tokens
 from abreast.data.wrappers import Data, QuickResume
+from abreast.dispatch import run_in_workers
 from abreast.emergency import Destination
 from abreast.errors import AbreastWarning, SetupError, check_count
 from abreast.exporting import NOT_RESUMED, check_destination, export
@@ -41,13 +42,10 @@ from abreast.launcher import (
     failing_together,
     join,
     leave_interrupted,
-    run_workers,
-    to_caller,
 )
 from abreast.launcher.failures import add_note
 from abreast.launcher.signals import ends_at_once
 from abreast.loop import run_call
-from abreast.optim import fused
 from abreast.optim.averaging import EMA
 from abreast.patterns import Patterns
 from abreast.precision import Precision
@@ -429,58 +427,14 @@ class Trainer:
         return comm.watching(comm.alone(timeout=timeout_of(self._config)))
 
     def _run(self, call: Call, plan: Plan, strategy: Strategy, world: World | None, deliver: Deliver | None) -> Outcome:
-        config, state, build = self._config, self._state, self._given.built_in_workers
-        if world is not None:
+        if world is None:
+            run_in_workers(call, self._given, self._state, plan, strategy, deliver)
+        else:
             with comm.watching(world):
                 self._objects()
-                run_call(call, state, strategy, world, deliver)
-            return call.outcome
-        others = {"data": call.data, "validation data": call.val, "fn": call.fn, "strategy": strategy}
-        parts = parts_to_send(self._given, state, config, others) | {
-            "call": call,
-            "same on all ranks": plan.workers == "processes" and plan.cluster is None and not build,
-            "may stay on disk": state.may_stay_on_disk and call.stage == "fit",
-            "plan": plan,
-            "notes": handback.request_notes(call),
-        }
-        try:
-            results = run_workers(
-                plan,
-                _run_in_worker,
-                parts,
-                timeout=timeout_of(config),
-                on_message=deliver,
-                restarts=config.restarts if call.stage == "fit" else 0,
-                keep_shared=("data", "validation data"),
-                uses_compiler=build or any(type(each) not in fused.KINDS for each in state.optimizers.values()),
-            )
-        finally:
-            if call.outcome.state:  # rank 0 was a thread, and trained the caller's own objects
-                takeover.take_over(state, call.outcome.state)
-        call.outcome = results[0][0]
-        if error := handback.receive(state, call, plan, [reply for _, reply in results]):
-            raise error
+                run_call(call, self._state, strategy, world, deliver)
         return call.outcome
 
 
 def _or_no_data(data: Data | None) -> Data:
     return NoData() if data is None else data
-
-
-def _run_in_worker(parts: dict[str, Any]) -> tuple[Outcome | None, handback.Reply]:
-    world, call = comm.current(), parts["call"]
-    assert world is not None
-    state, given = state_from(parts, world)
-    answers = parts["plan"].answers_caller(world.local_rank, world.local_size)
-    state.same_on_all_ranks, state.needed_afterwards = parts["same on all ranks"], call.stage == "fit" and answers
-    state.may_stay_on_disk, state.needed_after_failure = parts["may stay on disk"], False
-    sender = handback.Sender(state, call, world, parts["plan"], given.built_in_workers, parts["notes"])
-    try:
-        run_call(call, state, parts["strategy"], world, to_caller)
-    except BaseException as error:
-        if not (isinstance(error, Exception) and sender.trained and parts["strategy"].replicated):
-            # Rank 0 may be a thread that trains the caller's own model. The caller's count of steps must then follow.
-            call.outcome.state = saving.state_dict(state, model=False, user=False) if state.needed_afterwards else None
-            raise
-        sender.note(error)
-    return call.outcome if answers else None, sender.reply()
