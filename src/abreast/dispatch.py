@@ -7,11 +7,7 @@ from typing import Any
 from abreast import comm, handback
 from abreast.building import UserObjects, parts_to_send, state_from
 from abreast.call import Call, Outcome
-from abreast.launcher import (
-    Plan,
-    run_workers,
-    to_caller,
-)
+from abreast.launcher import Plan, run_workers, to_caller
 from abreast.loop import run_call
 from abreast.optim import fused
 from abreast.run import Deliver

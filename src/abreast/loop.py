@@ -76,7 +76,6 @@ def run_call(call: Call, state: TrainState, strategy: Strategy, world: World, de
 class Loop:
     def __init__(self, call: Call, engine: Engine, deliver: Deliver | None) -> None:
         self.call, self.engine, self.state, self.world = call, engine, engine.state, engine.world
-        self.listening = call.listening
         self.flags, self.token_check = SyncFlags(self.world), TokenCheck(call.goal, engine)
         deliver = deliver and partial(self.flags.calling, deliver)
         self.records = RecordBuffer(self.state, call.listening, deliver, wants_tokens=call.goal.tokens is not None)
@@ -118,9 +117,7 @@ class Loop:
             self.length = None if choice.refusal else self.engine.length(call.data)
             with self._keeping_position():
                 cut_short = emergency is not None or (resumed is not None and attempt() > 0)  # as in on_fit_end
-                cut_short |= self.state.batch > 0 and not self.state.has_row  # it ended before its last row
-                done = self._reached() and (not cut_short or call.goal.is_passed(self.state)) and not call.unsaved
-                if done or choice.refusal:
+                if self._has_nothing_to_do(cut_short) or choice.refusal:
                     run.status = "finished"
                     self.world.warn(choice.refusal or call.goal.describe_reached(self.state))
                     return
@@ -144,6 +141,12 @@ class Loop:
     def _reached(self) -> bool:
         return self.call.goal.is_reached(self.engine, self.length)
 
+    def _has_nothing_to_do(self, cut_short: bool) -> bool:
+        """A run at its goal may still lack its last row, its last hooks or its last checkpoint."""
+        call, state = self.call, self.state
+        unfinished = cut_short or (state.batch > 0 and not state.has_row)
+        return self._reached() and (not unfinished or call.goal.is_passed(state)) and not call.unsaved
+
     def _start(self, resumed: str | None, emergency: Mapping[str, Any], choice: Choice) -> None:
         call, state, world = self.call, self.state, self.world
         self.rows = Rows(self.run, self.flags, self.records, self.hooks, call)
@@ -154,24 +157,7 @@ class Loop:
         self.vote = None if at_once else self.flags.local
         self.steps_per_exchange = 1 if at_once or state.config.execution == "eager" else 64
         self.on_gradients = partial(self.hooks.fire, "on_gradients") if self.hooks.of["on_gradients"] else None
-        state.closing_epoch = emergency.get("row") == "epoch"  # so that the log drops that row, if it has it
-        self.run.emit(
-            "start",
-            plan=call.plan,
-            devices=world.size,
-            epochs=call.goal.epochs,
-            steps=call.goal.steps,
-            tokens=call.goal.tokens,
-            batches=self.length,
-            batch=state.batch,
-            seed=state.seed,
-            resumed=resumed is not None,
-            run_dir=state.config.run_dir and str(state.config.run_dir),
-            undelivered=emergency.get("records", ()),
-            **({} if call.has_epochs else {"has_epochs": False}),
-            **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
-        )
-        state.closing_epoch = False
+        self._emit_start(resumed is not None, emergency, lacks_row)
         if not state.epoch and 0 < (call.goal.steps or 0) < (self.length or 0):
             warn_of_no_epoch(state.schedules, world.warn)
         if resumed is not None:
@@ -189,12 +175,33 @@ class Loop:
                 self.checkpoints.on_whole = partial(self.hooks.fire, "on_checkpoint")
             self.checkpoints.open(self._moment(), weights_to_save(state), state.model.ties(), saved=not call.unsaved)
             self.checkpoints.review_best(state.history, state.provisional)
-        if self.listening:
+        if call.listening:
             self.engine.timer.use_events()
         self.began, self.first_step = perf_counter(), state.step
         self.flags.exchange()
         if call.trial_batches and not self.flags.stop:
             self.engine.evaluate(call.val, batches=call.trial_batches)
+
+    def _emit_start(self, resumed: bool, emergency: Mapping[str, Any], lacks_row: bool) -> None:
+        call, state = self.call, self.state
+        state.closing_epoch = emergency.get("row") == "epoch"  # so that the log drops that row, if it has it
+        self.run.emit(
+            "start",
+            plan=call.plan,
+            devices=self.world.size,
+            epochs=call.goal.epochs,
+            steps=call.goal.steps,
+            tokens=call.goal.tokens,
+            batches=self.length,
+            batch=state.batch,
+            seed=state.seed,
+            resumed=resumed,
+            run_dir=state.config.run_dir and str(state.config.run_dir),
+            undelivered=emergency.get("records", ()),
+            **({} if call.has_epochs else {"has_epochs": False}),
+            **({"validates": True} if emergency.get("row") == "validation" or lacks_row else {}),
+        )
+        state.closing_epoch = False
 
     def _epoch(self) -> None:
         run, state, flags, every = self.run, self.state, self.flags, self.call.validate_every
@@ -272,7 +279,7 @@ class Loop:
             self.checkpoints.warn_of_lost_best()
         with self.call.ending():
             self.hooks.fire("on_fit_end")
-        if self.listening:
+        if self.call.listening:
             summary = summary_of(self.engine.timer, perf_counter() - self.began, self.world)
             run.emit("summary", steps=state.step - self.first_step, **summary)
         elif self.survivor and not self.checkpoints:  # nothing else would show a death after the last step

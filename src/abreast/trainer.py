@@ -34,15 +34,7 @@ from abreast.errors import AbreastWarning, SetupError, check_count
 from abreast.exporting import NOT_RESUMED, check_destination, export
 from abreast.goal import Goal
 from abreast.history import History
-from abreast.launcher import (
-    Devices,
-    Plan,
-    attempt,
-    catching_signals,
-    failing_together,
-    join,
-    leave_interrupted,
-)
+from abreast.launcher import Devices, Plan, attempt, catching_signals, failing_together, join, leave_interrupted
 from abreast.launcher.failures import add_note
 from abreast.launcher.signals import ends_at_once
 from abreast.loop import run_call
