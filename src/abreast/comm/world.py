@@ -28,12 +28,21 @@ class World:
     modify its input, and returns its result on the input's device.
 
     Args:
-        transport: Moves the data, and gives `rank` and `size`. `is_main` is true on rank 0.
+        transport: Moves the data, and gives `rank` and `size`.
         device: This rank's device.
         local_rank: This rank's index on its node. By default, `rank`.
         local_size: The number of ranks on this node. By default, `size`.
         node_rank: This node's index.
         timeout: Seconds after which a collective raises CollectiveError.
+
+    Attributes:
+        rank: This rank's index, from 0.
+        size: The number of ranks.
+        is_main: Whether this is rank 0.
+        device: This rank's `torch.device`.
+        local_rank: This rank's index on its node.
+        local_size: The number of ranks on this node.
+        node_rank: This node's index.
     """
 
     def __init__(
