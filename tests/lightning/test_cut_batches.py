@@ -230,3 +230,65 @@ def test_an_rnn_whose_weights_are_swapped_trains_on_a_cut_batch(modules):
     for module, size in zip(found, (None, 3), strict=True):
         abreast.from_lightning(module, micro_batch_size=size, progress=False).fit(modules.loader(16))
     torch.testing.assert_close(found[0].state_dict(), found[1].state_dict(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("keep", [lambda x: x[:4], lambda x: (2 * x[:6, 0]).detach().tolist()])
+def test_first_rows_that_fill_a_piece_and_cannot_be_probed_are_announced(fit, keep):
+    with pytest.warns(AbreastWarning, match=r"first few rows of each in self\.first"):
+        fit(4, False, validation_step=lambda self, batch: setattr(self, "first", keep(batch[0])))
+
+
+def test_all_rows_that_cannot_be_probed_are_kept_beside_a_slice(fit, modules):
+    def validation_step(self, batch):
+        self(batch[0][:4])
+        self.rows = batch[0][:8]
+
+    assert fit(4, False, validation_step=validation_step)[0].rows.equal(modules.loader(16, seed=1).dataset[8:][0])
+
+
+def test_a_count_on_which_the_pieces_agree_is_named_if_it_cannot_be_probed(fit, cut):
+    def training_step(self, batch):
+        self.log_dict({"numbers": float(batch[0].numel()), "beta": self.beta, "at": float(self.global_step)})
+        self.total(float(len(batch[0])))
+        self.mean(loss := self.loss(batch))
+        return loss
+
+    def setup(self, stage):
+        self.beta, self.total, self.mean = 5.0, cut.torchmetrics.SumMetric(), cut.torchmetrics.MeanMetric()
+
+    module, history = fit(4, training_step=training_step, setup=setup, epochs=2)
+    assert (history[-1]["numbers"], module.total.compute()) == (32, 32)
+    with pytest.warns(AbreastWarning, match=r"sums as 'numbers', the input of self\.total, since") as caught:
+        fit(4, False, training_step=training_step, setup=setup, epochs=2)
+    assert len(caught) == 1
+
+
+SIZES, COUNTS, CACHE, FEATURES = [], {"steps": 0}, {}, []
+
+
+def test_changes_outside_the_module_are_named_once(modules, tmp_path):
+    class Leaking(modules.Plain):
+        def training_step(self, batch, batch_idx):
+            SIZES.append(len(batch[0]))
+            COUNTS["steps"] += 1
+            self.trainer.datamodule.calls.append("step")
+            (tmp_path / f"{batch_idx}.txt").write_text(str(batch[1]))
+            return self.loss(batch)
+
+    SIZES.append(0), COUNTS.update(steps=1)
+    names = r"COUNTS\['steps'\], SIZES, datamodule\.calls, the file .*0\.txt, outside"
+    with pytest.warns(AbreastWarning, match=f"training_step changes {names}") as caught:
+        abreast.from_lightning(Leaking(), micro_batch_size=4, progress=False).fit(modules.Data())
+    assert len(caught) == 1
+
+
+def test_a_cache_a_scratch_list_and_a_file_for_each_sample_are_not_named(fit, tmp_path):
+    def training_step(self, batch):
+        FEATURES.clear()
+        FEATURES.append(CACHE.setdefault(len(batch[0]), torch.ones(len(batch[0]), 1)) * batch[0])
+        for row in batch[0]:
+            (tmp_path / f"{row[0]}.txt").write_text(str(row))
+        return self.loss((FEATURES[0], batch[1]))
+
+    fit(training_step=training_step)
+    assert len(list(tmp_path.iterdir())) == 16

@@ -121,6 +121,53 @@ def test_a_run_that_pauses_in_mid_epoch_goes_on_exactly(modules, oracle):
     assert_same_run((module, trainer.fit(epochs=modules.EPOCHS)), oracle("Collector"))
 
 
+def test_a_run_that_goes_on_takes_back_the_end_of_its_cut_epoch(modules):
+    class Counting(modules.Plain):
+        epochs = 0
+
+        def on_train_epoch_end(self):
+            self.epochs += 1
+
+    trainer = abreast.from_lightning(module := Counting(), progress=False)
+    assert [trainer.fit(modules.loader(24), steps=steps) and module.epochs for steps in (1, 2, 3, 4)] == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("ours, theirs", [({}, {}), ({"validate_every": 2}, {"val_check_interval": 2})])
+def test_steps_that_end_in_mid_epoch_end_the_epoch(modules, ours, theirs):
+    module, expected = modules.Stopping(None), modules.Stopping(None)
+    (lightning := modules.lightning_trainer(expected, max_steps=6, **theirs)).fit(expected, modules.Data())
+    trainer = abreast.from_lightning(module, micro_batch_size=3, progress=False)
+    row = trainer.fit(modules.Data(), steps=6, **ours)[-1]
+    assert_same_weights(module, expected)
+    assert (module.calls, module.losses) == (expected.calls, [])
+    assert trainer.callback_metrics == pytest.approx(lightning.rows[-1], abs=1e-9)
+    assert row["mean_of_batches"] == pytest.approx(lightning.rows[-1]["mean_of_batches"], abs=1e-9)
+
+
+@pytest.mark.parametrize("size, sanity", [(None, 0), (None, 2), (3, 0)])
+def test_a_lazy_layer_differs_only_in_its_first_weights_which_is_announced(modules, size, sanity):
+    class Lazy(modules.Collector):
+        def __init__(self):
+            super().__init__()
+            self.net[0], self.validated = torch.nn.LazyLinear(8), 0
+
+        def validation_step(self, batch, batch_idx):
+            self.validated += len(batch[0])
+            super().validation_step(batch, batch_idx)
+
+        def on_after_backward(self):
+            self.first = getattr(self, "first", None) or copy.deepcopy(dict(self.state_dict()))
+
+    trainer = abreast.from_lightning(module := Lazy(), micro_batch_size=size, progress=False)
+    with pytest.warns(AbreastWarning, match="lazy layers draw their first weights"):
+        history = trainer.fit(modules.Data(), trial_batches=sanity)
+    (expected := Lazy()).load_state_dict(module.first)
+    theirs = modules.lightning_trainer(expected, max_epochs=1, num_sanity_val_steps=sanity)
+    theirs.fit(expected, modules.Data())
+    assert_same_run((module, history), (expected, theirs.rows))
+    assert (module.validated, module.net[0].in_features) == (expected.validated, 4)
+
+
 @pytest.mark.parametrize(
     "ours, theirs",
     [

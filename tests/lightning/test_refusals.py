@@ -188,6 +188,48 @@ def test_code_that_cannot_be_reached_is_not_refused(modules):
         abreast.from_lightning(Careful(uploads=True))
 
 
+SOURCELESS = """
+class Cell(Plain):
+    def on_train_epoch_end(self):
+        writer = self.logger.experiment
+        if self.current_epoch % 5 == 4:
+            self.trainer.save_checkpoint("a.ckpt")
+        with torch.no_grad():
+            writer.add_graph(self)
+        self.finish()
+
+    def finish(self):
+        self.trainer.limit_val_batches = 0
+
+    def on_train_start(self):
+        if hasattr(self.logger, "watch"):
+            self.logger.watch(self)
+
+    def on_train_end(self):
+        if self.trainer.world_size == 1:
+            return
+        self.trainer.strategy.teardown()
+
+    def on_fit_end(self):
+        try:
+            self.trainer.profiler.describe()
+        except AttributeError:
+            pass
+"""
+
+
+@backend
+def test_a_module_with_no_source_is_refused_for_its_unguarded_uses(modules):
+    exec(SOURCELESS, names := {"Plain": modules.Plain, "torch": torch, "__name__": "__main__"})
+    with pytest.raises(SetupError) as caught:
+        abreast.from_lightning(names["Cell"]())
+    assert [line.split(". ")[0] for line in str(caught.value).split("\n- ")[1:]] == [
+        "self.trainer.save_checkpoint in Cell.on_train_epoch_end",
+        "self.logger.experiment.add_graph in Cell.on_train_epoch_end",
+        "An assignment to self.trainer.limit_val_batches in Cell.finish",
+    ]
+
+
 @backend
 @pytest.mark.parametrize("result, place", [(torch.ones(()), "result"), ({"index": 0}, r"result\['index'\]")])
 def test_a_prediction_for_a_whole_batch_is_named(modules, result, place):

@@ -242,13 +242,23 @@ def helpers_in(module: nn.Module) -> dict[str, Any]:
     for name, value in vars(module).items():
         entries = fields(value) if name not in NOT_STATE and isinstance(value, (dict, list, tuple)) else None
         for key, each in (entries or {None: value}).items():
-            if name not in NOT_STATE and _is_helper(each.__class__) and hasattr(each, "__dict__"):
+            if name not in NOT_STATE and is_helper(each):
                 found[name if key is None else f"{name}[{key!r}]"] = each
     return found
 
 
+def is_helper(value: object) -> bool:
+    return _is_helper_class(value.__class__) and hasattr(value, "__dict__")
+
+
+def is_scheduler(value: object) -> bool:
+    """Many are of the user's own class."""
+    held = () if isinstance(value, nn.Module) else getattr(value, "__dict__", {}).values()
+    return any(isinstance(each, Optimizer) for each in held)
+
+
 @functools.lru_cache(maxsize=256)
-def _is_helper(kind: Any) -> bool:
+def _is_helper_class(kind: Any) -> bool:
     if issubclass(kind, (nn.Module, Dataset, Optimizer, LRScheduler, Enum)) or hasattr(kind, "train_dataloader"):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
@@ -300,6 +310,19 @@ class ChangedAttributes:
         """Leaves the module as this call found it."""
         self._start.restore()
         self._start = Snapshot(_stateful(self._module))
+
+
+@contextmanager
+def noting_earlier(module: nn.Module, earlier: dict[Path, Any], device: torch.device) -> Iterator[None]:
+    """Fills `earlier` with the values from before of the attributes that change inside, as `load` takes them."""
+    changes = ChangedAttributes(module, {})
+    yield
+    now = cloned(changes.state_dict())
+    changes.take_back()
+    owners = _owners(module)
+    found = {(owner, name): getattr(owners[owner], name) for owner, name in now if hasattr(owners[owner], name)}
+    earlier.update(cloned(for_sending(found) | changes.state_dict()))  # the class may have given the earlier value
+    load(module, now, device)
 
 
 def _owners(module: nn.Module) -> dict[str, Any]:

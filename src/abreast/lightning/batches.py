@@ -9,15 +9,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from abreast import World
 from abreast.errors import SetupError
 from abreast.lightning.attributes import layers_in, lightning_modules
-from abreast.lightning.joining import KEPT, RANDOM, TELLING, Joined, Slot, Unjoinable, Verdicts, concatenated
+from abreast.lightning.joining import KEPT, RANDOM, REPORTED, TELLING, Joined, Slot, Unjoinable, Verdicts, concatenated
 from abreast.lightning.probes import Probe
 from abreast.lightning.recording import LOSS, NO_LOSS, SCHEDULE, UNCUT, Effect, Record, Schedule
-from abreast.lightning.trees import for_sending, received
+from abreast.lightning.trees import fields, for_sending, received
 
 LEAST_PROBES, MOST_PROBES = 3, 48
 """For each value, in a call of the Trainer. A wrong rule may fit one batch by chance, or fit only the first."""
@@ -26,6 +24,7 @@ PROBED_PIECES = 3
 MOST_ROWS, MOST_GROWTH = 65, 16
 """To see where a value such as `x[:8]` ends, one probe repeats a piece's samples. It exceeds these limits only for a
 slice that it has seen the step take."""
+CUT = "The batch is cut into pieces"
 PER_SAMPLE = "Keep a value for each sample and reduce those at the epoch's end, or use a torchmetrics metric"
 
 
@@ -72,12 +71,7 @@ class Batches:
     """One rank's records of the present batch."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        world: World,
-        run_piece: RunPiece,
-        tolerance: float | None,
-        schedule: Schedule | None = None,
+        self, module: Any, world: World, run_piece: RunPiece, tolerance: float | None, schedule: Schedule
     ) -> None:
         """With no `tolerance` the step is never probed."""
         self._module, self._world, self._run_piece, self._tolerance = module, world, run_piece, tolerance
@@ -86,8 +80,9 @@ class Batches:
         """By the piece's number. A piece runs again under SAM, L-BFGS or a BatchLoss, or when memory ran out."""
         self._samples: list[Sample] = []
         self._findings: dict[tuple[str, int | None], _Findings] = defaultdict(_Findings)
-        self._schedule = schedule or Schedule(module, None)
+        self._schedule = schedule
         self._layers = layers_in(module).keys() - lightning_modules(module).keys()
+        self._has_named_outside = False
 
     def add(self, number: int, record: Record, data: Any) -> None:
         self._runs[number].append(record)
@@ -126,7 +121,7 @@ class Batches:
 
     def _join(self, where: Where, records: list[Record], samples: list[Sample]) -> dict[Effect, list[Any]]:
         findings, probed = self._findings[where[:2]], False
-        latest = cache(partial(Joined, records, findings.verdicts, self._layers))
+        latest = cache(partial(Joined, records, findings.verdicts, self._layers, partial(self._constants, where)))
         if len(records) > 1 and self._tolerance is not None:
             probe = Probe(self._module, self._world.device, partial(self._run_piece, where), self._tolerance)
             for trial in self._trials(findings, records, samples, latest, partial(self._lengthened, probe, where)):
@@ -143,10 +138,17 @@ class Batches:
         # A count that was 0 in this probe may well show its rule in the next.
         guessed = {slot: effect for slot, effect in joined.guessed.items() if not (probed and slot in joined.open)}
         step = f"{'training' if where.stage == 'train' else where.stage}_step"
+        self._report_outside(records, step)
         self._report_training(joined, findings)
         self._report(joined, findings, set(guessed.values()), step)
         self._report_guesses(joined, findings, guessed, step)
         return joined.effects
+
+    def _constants(self, where: Where) -> set[float]:
+        module = self._module
+        settings = (*vars(module).values(), *(fields(module.hparams) or {}).values())
+        places = (module.current_epoch, module.global_step, where.batch)
+        return {*places, *(place + 1 for place in places), *(each for each in settings if type(each) in (int, float))}
 
     def _trials(
         self,
@@ -192,23 +194,36 @@ class Batches:
                 length = max(length, probe.longest_slice(where.stage == "train", data, size, batch_size) + 1)
         return data, size, [0, *(1 + row % (size - 1) for row in range(length - 1))], 1
 
+    def _report_outside(self, records: list[Record], step: str) -> None:
+        """What only one piece changes is harmless, such as a file for each sample."""
+        pieces = Counter(name for record in records for name in record.outside)
+        names = {name for record in records for name, adds in record.outside.items() if adds or pieces[name] > 1}
+        if names and not self._has_named_outside:
+            self._has_named_outside = True
+            self._world.warn(
+                f"{step} changes {', '.join(sorted(names)[:5])}, outside the module. That happens for each piece of a "
+                "batch, in the piece's process, and again whenever the step is repeated or probed. Keep the values in "
+                "an attribute of the module, which holds them after the call too. Write a file in on_train_batch_end "
+                "or at the epoch's end, under `if self.trainer.is_global_zero`."
+            )
+
     def _report_training(self, joined: Joined, findings: _Findings) -> None:
         joined.effects.pop(NO_LOSS, None)
         if len(joined.effects.pop(SCHEDULE, ())) > 1 or SCHEDULE in (*joined.partial, *joined.inexact):
             raise SetupError(
-                "The batch is cut into pieces, and the step changes the optimizer's settings or a scheduler in a way "
+                f"{CUT}, and the step changes the optimizer's settings or a scheduler in a way "
                 "that depends on its piece. Do that in on_before_optimizer_step or on_train_batch_end, which run once "
                 f"for the whole batch, or {UNCUT}."
             )
         if NO_LOSS in joined.partial:
             self._world.warn(
-                "The batch is cut into pieces, and training_step returns None for only some of them. So only their "
+                f"{CUT}, and training_step returns None for only some of them. So only their "
                 f"samples are left out, while Lightning skips the whole batch. To skip it, {UNCUT}. To leave out a "
                 "piece on purpose, return abreast.Output(None)."
             )
         if "mean" in findings.verdicts.get(LOSS, ()):
             self._world.warn(
-                "The batch is cut into pieces, and the loss of training_step is not a mean over its samples. So the "
+                f"{CUT}, and the loss of training_step is not a mean over its samples. So the "
                 "gradient and the logged loss differ from the whole batch's. If the loss mixes samples, as a "
                 "contrastive or Dice loss does, return an abreast.BatchLoss. If it is a mean over something else, such "
                 "as tokens, return abreast.Output(loss, weight=their number). If it is a sum, return the mean. "
@@ -218,13 +233,13 @@ class Batches:
     def _report(self, joined: Joined, findings: _Findings, guessed: set[Effect], step: str) -> None:
         for effect in joined.of_one_piece:
             self._world.warn(
-                f"The batch is cut into pieces, and their values for {_describe(effect)} in {step} cannot be joined. "
+                f"{CUT}, and their values for {_describe(effect)} in {step} cannot be joined. "
                 "So that layer keeps the attributes of one piece, which is harmless for a cache or a value that is "
                 f"used within the step. If you need the whole batch's value, {UNCUT}."
             )
         for effect in joined.capped - {*joined.of_one_piece}:
             self._world.warn(
-                f"The batch is cut into pieces, and {step} seems to put the first few rows of each in "
+                f"{CUT}, and {step} seems to put the first few rows of each in "
                 f"{_describe(effect)}, so it gets those of every piece. Keep all rows, and slice them where they are "
                 f"used, or {UNCUT}."
             )
@@ -232,48 +247,49 @@ class Batches:
             name = _describe(effect, joined.inexact.get(effect, ()))
             if len(values) > 1 and effect.kind not in ("metric", "helper", "append"):
                 raise SetupError(
-                    f"The batch is cut into pieces, and their values for {name} in {step} cannot be joined, since they "
+                    f"{CUT}, and their values for {name} in {step} cannot be joined, since they "
                     "differ in shape or structure. Give them the samples on their first axis, and one padded length."
                 )
             if len(values) > 1 and effect.kind == "append":
                 self._world.warn(
-                    f"The batch is cut into pieces, and what {step} appends to {name} differs in shape or kind between "
+                    f"{CUT}, and what {step} appends to {name} differs in shape or kind between "
                     "them. So the list gets an entry for each piece, in order, and not one for each batch. Keep "
                     "tensors that have the samples on their first axis and one padded length, or a list of samples."
                 )
             if effect in joined.inexact and effect.kind in KEPT:
                 raise SetupError(
-                    f"The batch is cut into pieces, and what {step} puts in {name} is not a mean, a sum, an extreme or "
+                    f"{CUT}, and what {step} puts in {name} is not a mean, a sum, an extreme or "
                     f"a row for each sample, so the pieces' values do not give the batch's. {PER_SAMPLE}. If it is a "
                     "training loss that mixes samples, as a Dice loss does, return an abreast.BatchLoss and read the "
                     f'history\'s "loss". You can also {UNCUT}.'
                 )
             if effect in joined.inexact and not (effect in joined.losses and "mean" in findings.verdicts.get(LOSS, ())):
                 self._world.warn(
-                    f"The batch is cut into pieces, and {name} in {step} is not a mean, a sum or an extreme over its "
+                    f"{CUT}, and {name} in {step} is not a mean, a sum or an extreme over its "
                     "samples, so it differs from the whole batch's value. If it is a mean over something else, such "
                     "as target tokens, give self.log their number as batch_size. Otherwise use a torchmetrics metric, "
                     f"or {UNCUT}."
                 )
             elif effect in guessed and effect.kind in KEPT:
                 self._world.warn(
-                    f"The batch is cut into pieces, and {step} does not show how to join what it puts in {name}. A "
+                    f"{CUT}, and {step} does not show how to join what it puts in {name}. A "
                     "number on which the pieces agree is kept, even if it is a count. Any other is taken for a mean "
                     f"over the samples, or if it is an integer for a count. {PER_SAMPLE}."
                 )
 
     def _report_guesses(self, joined: Joined, findings: _Findings, guessed: dict[Slot, Effect], step: str) -> None:
         """The training loss is left out, since the Trainer takes it for a mean in any case."""
-        logs = {slot: each for slot, each in guessed.items() if each.kind == "log" and each not in joined.losses}
-        if names := sorted({effect.target.name for effect in logs.values()} - findings.named):
+        logs = {slot: each for slot, each in guessed.items() if each.kind in REPORTED and each not in joined.losses}
+        described = {repr(each.target.name) if each.kind == "log" else _describe(each) for each in logs.values()}
+        if names := sorted(described - findings.named):
             findings.named.update(names)
             verdicts = [findings.verdicts[slot] for slot in logs if slot in findings.verdicts]
             reason = "the values are random" if any(RANDOM in each for each in verdicts) else "the probes do not tell"
             self._world.warn(
-                f"The batch is cut into pieces, and {step} does not show whether it logs means or sums as "
-                f"{', '.join(map(repr, names))}, since {reason if verdicts else findings.obstacle}. Each is taken for "
+                f"{CUT}, and {step} does not show whether it logs means or sums as "
+                f"{', '.join(names)}, since {reason if verdicts else findings.obstacle}. Each is taken for "
                 "a mean over the samples, or for what its reduce_fx names, and is right if it is that. For any other "
-                f"value use a torchmetrics metric, or {UNCUT}."
+                f"value, such as a count, give a torchmetrics metric a value for each sample, or {UNCUT}."
             )
 
 
@@ -295,7 +311,9 @@ def _describe(effect: Effect, slot: Slot = ()) -> str:
         return f"self.log({effect.target.name!r})"
     if effect.kind in ("metric", "helper"):
         return f"the input of self.{effect.target[0]}"
-    if effect.kind in ("argument", "logger"):
+    if effect.kind == "logger":
+        return f"the logger's {effect.target[1]!r}"
+    if effect.kind == "argument":
         return f"the {effect.target}"
     owner, name, *keys = effect.target
     if inside := slot[3:] if effect.kind == "append" else slot[2:]:

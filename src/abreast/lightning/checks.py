@@ -5,11 +5,11 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from abreast.errors import SetupError
-from abreast.lightning.reading import Reader
+from abreast.lightning.reading import LIBRARIES, Reader, codes_in, names_of, variables_of
 
 PACKAGES = ("lightning.pytorch.core.", "pytorch_lightning.core.", "lightning.fabric.", "lightning_fabric.", "torch.")
 SET_MODES = "Set the layers' modes in on_validation_start or on_test_start"
@@ -32,6 +32,7 @@ REFUSED_HOOKS = {
         ("training", "on_train_epoch_end"), ("validation", "on_validation_epoch_end"), ("test", "on_test_epoch_end"),
     )},
 }  # fmt: skip
+LIGHTNINGS_ENTRIES = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks")
 NO_SKIPPING = (
     "The rest of an epoch cannot be skipped. Shorten the loader, or set self.trainer.should_stop = True to end the run."
 )
@@ -49,7 +50,7 @@ def is_lightning(value: object, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith(packages) for base in type(value).__mro__)
 
 
-def _own_classes(owner: object) -> list[type]:
+def own_classes(owner: object) -> list[type]:
     return [base for base in type(owner).__mro__[:-1] if not base.__module__.startswith(PACKAGES)]
 
 
@@ -59,21 +60,14 @@ def overrides(owner: object, hook: str) -> bool:
         return False
     for holder in (owner, *type(owner).__mro__):
         if hook in vars(holder):
-            return callable(getattr(owner, hook)) and (holder is owner or holder in _own_classes(owner))
+            return callable(getattr(owner, hook)) and (holder is owner or holder in own_classes(owner))
     return False
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
 
 
 def _methods(owner: object) -> Iterator[tuple[str, FunctionType]]:
     """The user's methods and properties, but for those that a subclass replaces without calling them."""
     replaced: set[str] = set()
-    for base in _own_classes(owner):
+    for base in own_classes(owner):
         for name, member in vars(base).items():
             is_static = isinstance(member, staticmethod)
             function = member.fget if isinstance(member, property) else member.__func__ if is_static else member
@@ -83,16 +77,21 @@ def _methods(owner: object) -> Iterator[tuple[str, FunctionType]]:
                     replaced.add(name)
 
 
-def _names(function: FunctionType) -> set[str]:
-    return {name for code in _codes(inspect.unwrap(function).__code__) for name in code.co_names}
+def _names(function: FunctionType) -> frozenset[str]:
+    return names_of(inspect.unwrap(function).__code__)
 
 
-def names_in(*owners: object) -> set[str]:
-    """The attributes that the objects' methods name, and the functions which those call by a global name."""
-    methods = [function for owner in owners if owner is not None for _, function in _methods(owner)]
-    called = [inspect.unwrap(each).__globals__.get(name) for each in methods for name in _names(each)]
-    functions = [*methods, *(each for each in called if isinstance(each, FunctionType) and _has_code(each))]
-    return {name for function in functions for name in _names(function)}
+def functions_of(owner: object) -> list[FunctionType]:
+    """The object's methods, and the functions which those call by a name of their own."""
+    methods = [inspect.unwrap(function) for _, function in _methods(owner)]
+    called = [each for method in methods for each in variables_of(method).values() if isinstance(each, FunctionType)]
+    own = [each for each in called if _has_code(each) and str(each.__module__).partition(".")[0] not in LIBRARIES]
+    return list(dict.fromkeys([*methods, *map(inspect.unwrap, own)]))
+
+
+def names_in(owner: object) -> set[str]:
+    """The attributes and globals that those functions name."""
+    return {name for function in functions_of(owner) for name in _names(function)}
 
 
 def _has_code(function: FunctionType) -> bool:
@@ -135,7 +134,7 @@ def check(owner: Any, stand_ins: Mapping[str, type]) -> None:
 
 def _in_code(owner: Any, stand_ins: Mapping[str, type]) -> Iterator[str]:
     methods = list(_methods(owner))
-    hooks = {name for base in type(owner).__mro__ if base not in _own_classes(owner) for name in vars(base)}
+    hooks = {name for base in type(owner).__mro__ if base not in own_classes(owner) for name in vars(base)}
     # Any other method is read where it is called, since that call may be guarded.
     called = {name for where, each in methods for name in _names(each) if not where.endswith(f".{name}")} - hooks
     first = [(where, each) for where, each in methods if where.rpartition(".")[2] not in called]
@@ -146,10 +145,8 @@ def _in_code(owner: Any, stand_ins: Mapping[str, type]) -> Iterator[str]:
         if where.endswith(".on_train_batch_start") and -1 in results.get(where, ()):
             yield f"`return -1` in {where}. {NO_SKIPPING}"
         if where.endswith(("on_save_checkpoint", "on_load_checkpoint")):
-            constants = [each for code in _codes(inspect.unwrap(function).__code__) for each in code.co_consts]
-            for key in (
-                key for key in ("state_dict", "optimizer_states", "lr_schedulers", "callbacks") if key in constants
-            ):
+            constants = [each for code in codes_in(inspect.unwrap(function).__code__) for each in code.co_consts]
+            for key in filter(constants.__contains__, LIGHTNINGS_ENTRIES):
                 yield f"checkpoint[{key!r}] in {where}. That hook gets a dict for entries of your own only."
 
 

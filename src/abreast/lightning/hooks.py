@@ -13,7 +13,7 @@ import torch
 from abreast import Run
 from abreast.callbacks import Callback
 from abreast.errors import SetupError
-from abreast.lightning.attributes import ChangedAttributes
+from abreast.lightning.attributes import ChangedAttributes, load, noting_earlier
 from abreast.lightning.checks import overrides
 from abreast.lightning.logs import Logs
 from abreast.lightning.session import PLACEHOLDER, Call, Session, starts_in_step
@@ -150,11 +150,15 @@ class _Rank:
         self._attributes = ChangedAttributes(run.model, saved["attributes"])
         self._due: dict[str, int] = dict(saved["due"])
         """What is left of the present batch and epoch, by name, with the batch's or the epoch's index."""
+        self._paused: dict[str, Any] = saved.get("paused", {})
+        """The logs and attributes from before an `on_train_epoch_end` in mid-epoch, for a run that goes on."""
+        self._has_stopped = False
+        """Whether `should_stop` has ended the epoch."""
         self._arguments: dict[str, Any] = {}
         self._before_last_validation: dict[str, Any] | None = None
         self._training_started = False
         self._row_at_stop: dict[str, float] | None = None
-        """What was measured where the module stopped the run, at a step for which the Trainer had no row."""
+        """What was measured where the run ended in mid-epoch, and has yet to join the Trainer's row."""
 
     def close(self) -> dict[str, Any]:
         """Returns the state, and takes it off the module. The calling process then puts it on its own."""
@@ -164,13 +168,14 @@ class _Rank:
         return state
 
     def _state(self) -> dict[str, Any]:
-        attributes = self._attributes.state_dict()
-        return {"logs": self.session.logs.state_dict(), "attributes": attributes, "due": dict(self._due), "own": {}}
+        state = {"logs": self.session.logs.state_dict(), "attributes": self._attributes.state_dict()}
+        return state | {"due": dict(self._due), "paused": self._paused, "own": {}}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.session.logs.load_state_dict(state["logs"])
         self._attributes.load_state_dict(state["attributes"], self.run.world.device)
         self._due, self.session.stage = dict(state["due"]), "train"
+        self._paused = state.get("paused", {})
         self.session.batches.discard()
 
     def state_dict(self) -> dict[str, Any]:
@@ -188,6 +193,7 @@ class _Rank:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._load(state)
+        self.session.may_build = False
         if state["own"]:
             self.session.call_hook("on_load_checkpoint", dict(state["own"]))
 
@@ -205,6 +211,10 @@ class _Rank:
         session.epoch, session.step, session.batch = run.epoch, run.step, run.engine.batch
         for each in self.call.hyperparameters:
             each.on_fit_start(run)
+        if paused := self._paused:
+            session.logs.load_state_dict(paused["logs"])
+            load(self.module, paused["attributes"], run.world.device)
+            self._paused = {}
         if run.step:
             # A run that goes on calls these hooks again, as Lightning does, but keeps the lists and sums that it had.
             state = cloned(self._state())
@@ -354,18 +364,37 @@ class _Rank:
         if run.engine.batch == 0:
             self.end_epoch()
         elif stops:
-            due = {name: index for name, index in self._due.items() if name == "epoch"}
-            self.end_epoch()
-            self._due |= due  # the rest of the epoch gets its own end, if the run goes on
+            self._has_stopped = True
+            self._end_epoch_early()
         else:
             session.logs.compute(True, session.metrics)
         for name in self.call.loaders:
             if row.pop(f"{name}_{PLACEHOLDER}", None) is not None:
                 row.pop(f"{name}_loss", None)
-        row.update({f"{k} (logged)" if k in OUR_COLUMNS else k: value for k, value in session.logs.row.items()})
-        session.logs.row = {}
+        row.update(self._take_row())
         if self._before_last_validation is not None:
             self._load(self._before_last_validation)
+
+    def _take_row(self) -> dict[str, float]:
+        row, self.session.logs.row = self.session.logs.row, {}
+        return {f"{name} (logged)" if name in OUR_COLUMNS else name: value for name, value in row.items()}
+
+    def _end_epoch_early(self) -> None:
+        due = {name: index for name, index in self._due.items() if name == "epoch"}
+        self.end_epoch()
+        self._due |= due  # the rest of the epoch gets its own end, if the run goes on
+
+    def _pause(self) -> None:
+        """Lightning ends the epoch wherever the run ends. This follows the last checkpoint, so a resume lacks it."""
+        run, logs = self.run, self.session.logs
+        self._step_schedulers("step", plateau=True)
+        paused = {"logs": logs.state_dict(), "attributes": {}}
+        with noting_earlier(self.module, paused["attributes"], run.world.device):
+            self._end_epoch_early()
+        self._paused, self._row_at_stop = paused, self._take_row()
+        last = run.history[-1] if run.history else {}
+        if new := {name: value for name, value in self._row_at_stop.items() if name not in last}:
+            run.emit("logged", values=new)
 
     def end_epoch(self) -> None:
         session = self.session
@@ -381,10 +410,15 @@ class _Rank:
         session.logs.reset(True, session.metrics)
 
     def end_fit(self) -> None:
-        self.session.epoch = _epochs_begun(self.run)
-        if self._row_at_stop and self.run.history and self.run.history[-1]["step"] == self.run.step:
-            self.run.history[-1].update(self._row_at_stop)  # the row of a stop gets no `on_logs`
-        if self.run.status != "interrupted":
+        run, every = self.run, self.call.validate_every
+        # After a callback's stop, the hook may expect a validation, which Lightning would make first.
+        is_complete = run.status == "finished" or (run.status == "stopped" and every and run.step % every == 0)
+        if is_complete and run.engine.batch and not self._has_stopped:
+            self._pause()
+        self.session.epoch = _epochs_begun(run)
+        if self._row_at_stop and run.history and run.history[-1]["step"] == run.step:
+            run.history[-1].update(self._row_at_stop)  # the row of a stop gets no `on_logs`
+        if run.status != "interrupted":
             self._hook("on_train_end")
             self._hook("on_fit_end")
 

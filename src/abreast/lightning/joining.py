@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ TELLING = "telling"
 HEAD = "head"
 """The rule for a value such as `x[:4]`. The number of rows at which a probe saw it end stands among the verdicts."""
 KEPT = ("set", "append", "helper")
+REPORTED = ("log", "metric", "logger")
 Slot = tuple[Any, ...]
 """The place of a value: an effect's kind and target, and then the keys that lead to it."""
 Verdicts = dict[Slot, set[Any]]
@@ -92,6 +93,10 @@ def _is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
     return isinstance(value, (Tensor, numbers.Real, np.bool_))
+
+
+def _scalar(value: Any) -> float | None:
+    return float(value) if _is_number(value) and not _shape(value) else None
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -266,9 +271,14 @@ def concatenated(batches: list[Any]) -> Any:
 class Joined:
     """The effects of a whole batch, as far as the `verdicts` tell how to join them."""
 
-    def __init__(self, records: list[Record], verdicts: Mapping[Slot, set[Any]], layers: Container[str]) -> None:
-        """`layers` names the submodules that are no LightningModules, whose attributes may be caches."""
-        self._verdicts, self._layers = verdicts, layers
+    def __init__(
+        self, records: list[Record], verdicts: Verdicts, layers: Container[str], constants: Callable[[], set[float]]
+    ) -> None:
+        """`layers` names the submodules that are no LightningModules, whose attributes may be caches.
+
+        `constants` gives numbers that a step may log and that do not depend on its samples, such as the epoch.
+        """
+        self._verdicts, self._layers, self._constants = verdicts, layers, constants
         self.effects: dict[Effect, list[Any]] = {}
         """Each has one value, or the pieces' own if they are `Unjoinable`."""
         self.slots: set[Slot] = set()
@@ -284,7 +294,7 @@ class Joined:
         self.partial: set[Effect] = set()
         """The effects that only some pieces have."""
         self.losses: set[Effect] = set()
-        """The calls of `self.log` that got the training loss."""
+        """The calls of `self.log` or a metric that got the training loss."""
         self.guessed: dict[Slot, Effect] = {}
         """The slots with a number whose rule is not certain."""
         self.inexact: dict[Effect, Slot] = {}
@@ -294,9 +304,9 @@ class Joined:
             self.partial |= {effect} if len(values) < len(records) else set()
             if effect == LOSS:
                 continue
-            if effect.kind == "log" and all(LOSS in record.effects for record in pieces.records):
+            if effect.kind in REPORTED and all(LOSS in record.effects for record in pieces.records):
                 pairs = zip(values, pieces.records, strict=True)
-                if all(value.get("value") == record.effects[LOSS].item() for value, record in pairs):
+                if all(_scalar(next(leaves(value), None)) == record.effects[LOSS].item() for value, record in pairs):
                     self.losses.add(effect)
             with suppress(Unjoinable):
                 if len(values) > 1:
@@ -328,8 +338,10 @@ class Joined:
                 self.with_rows.add(slot)
                 sizes = [len(record.rows) for record in pieces.records]
                 is_capped = sum(size > max(counts) for size in sizes) > 1 and isinstance(first, ARRAYS)
-                if wrong is None and is_capped and counts == [min(size, max(counts)) for size in sizes]:
-                    self.capped |= set() if all(same(first, value) for value in values) else {pieces.effect}
+                is_capped = is_capped and counts == [min(size, max(counts)) for size in sizes]
+                is_capped = is_capped or any(pieces.effect in record.sliced for record in pieces.records)
+                if wrong is None and is_capped and not all(same(first, value) for value in values):
+                    self.capped.add(pieces.effect)
             ends = [each for each in wrong or () if isinstance(each, int)]
             is_sorted = pieces.in_order(sum(len(record.rows) for record in pieces.records)) is None
             is_head = len(ends) == 1 and HEAD not in (wrong or ()) and max(counts) <= ends[0] and is_sorted
@@ -383,10 +395,22 @@ class Joined:
             is_certain = wrong is not None and all(_close(chosen, other, 1e-6) for other in others)
             if not is_certain and RANDOM not in (wrong or ()):
                 self.open.add(slot)
-            is_plain_log = effect.kind == "log" and (slot[-1] == "size" or (rule == "same" and values != sizes))
-            if not is_certain and rule not in CONCATENATIONS and not is_plain_log:
+            if not is_certain and rule not in CONCATENATIONS and not self._is_harmless(slot, values, pieces):
                 self.guessed[slot] = effect
         return chosen
+
+    def _is_harmless(self, slot: Slot, values: list[Any], pieces: _Pieces) -> bool:
+        """Whether it is a weight of `self.log`, or a reported constant. Equal pieces may agree on a count too."""
+        if pieces.effect.kind not in REPORTED:
+            return False
+        if slot[-1] == "size" or isinstance(values[0], bool):
+            return True
+        sizes, number = [len(record.rows) for record in pieces.records], _scalar(values[0]) or 0.0
+        is_summed = pieces.effect.kind == "log" and pieces.effect.target.reduce == "sum"
+        if is_summed or not all(same(values[0], value) for value in values):
+            return False
+        is_count = number == sizes[0] or (number > 1 and number.is_integer() and number not in self._constants())
+        return not (is_count and len(set(sizes)) == 1)
 
     def _preferred(self, slot: Slot, values: list[Any], before: Any, pieces: _Pieces) -> list[str]:
         first: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.lightning.attributes import same
 from abreast.lightning.joining import RANDOM, Verdicts, judge
-from abreast.lightning.recording import Record, replacing
+from abreast.lightning.recording import Record, Slices, replacing
 from abreast.lightning.trees import cloned, take_rows
 
 MOST_BYTES = 256 << 20
@@ -55,12 +55,12 @@ class Probe:
 
     def longest_slice(self, training: bool, data: Any, size: int, limit: int) -> int:
         """The largest `k` below the `limit` with which the step takes `x[:k]` of this piece, or 0."""
-        slices, rows = _Slices(size), list(range(size))
+        slices, rows = Slices(size, limit), list(range(size))
         with suppress(Exception), _leaving_no_trace(self._module, self._device, training), torch.no_grad():
             piece = take_rows(data, size, rows)
             with slices:
                 self._run(piece, rows)
-        return max((stop for stop in slices.stops if stop < limit), default=0)
+        return max(slices.stops, default=0)
 
     def _judge(
         self, training: bool, data: Any, size: int, rows: list[int], cut: int, gradients: bool, mode: Any = nullcontext
@@ -77,19 +77,6 @@ class Probe:
 
 class _TooLarge(Exception):
     pass
-
-
-class _Slices(TorchFunctionMode):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size, self.stops = size, set[int]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and args[0].shape[:1] == (self.size,):
-            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-            if isinstance(index, slice) and isinstance(index.stop, int):
-                self.stops.add(index.stop)
-        return func(*args, **(kwargs or {}))
 
 
 class _NoNoise(TorchFunctionMode):

@@ -12,11 +12,13 @@ import inspect
 import linecache
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from abreast.lightning.sourceless import outline
 
 Values = frozenset[Any]
 Scope = dict[str, Values]
@@ -177,7 +179,8 @@ class Reader:
         with suppress(ValueError, TypeError):
             return _constant(ast.literal_eval(node))
         if isinstance(node, ast.Name):
-            return scope[node.id] if node.id in scope else _global(self._calls[-1][0].function, node.id)
+            function = self._calls[-1][0].function
+            return scope[node.id] if node.id in scope else _outside(variables_of(function).get(node.id))
         if isinstance(node, ast.Attribute):
             return _union(self._attribute(each, node.attr) for each in self._value(node.value, scope))
         if isinstance(node, ast.Call):
@@ -323,11 +326,26 @@ def _catches(node: Any) -> bool:
     return not names.isdisjoint(("AttributeError", "Exception", "BaseException"))
 
 
-def _global(function: FunctionType, name: str) -> Values:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    with suppress(ValueError):  # an empty cell
-        return _outside(cells[name].cell_contents if name in cells else function.__globals__.get(name))
-    return UNKNOWN
+def variables_of(function: FunctionType) -> dict[str, Any]:
+    """The globals and closure variables that it names."""
+    found = {name: function.__globals__[name] for name in names_of(function.__code__) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            found[name] = cell.cell_contents
+    return found
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from codes_in(inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def names_of(code: CodeType) -> frozenset[str]:
+    """Those of the attributes and globals that it uses."""
+    return frozenset(name for each in codes_in(code) for name in each.co_names)
 
 
 def _outside(value: Any) -> Values:
@@ -340,13 +358,13 @@ def _outside(value: Any) -> Values:
 
 
 def _defined(function: FunctionType, where: str, first: Values | None) -> Any:
-    """The function with its source, or `...` if it has none."""
+    """The function with its source or its outline, or `...` if it is not written in Python."""
     function = inspect.unwrap(function)
     if (code := getattr(function, "__code__", None)) is None:
         return ...
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     nodes = _functions_in(source).get((code.co_name, code.co_firstlineno), [])
-    return Function(nodes[0], function, where, () if first is None else (first,)) if len(nodes) == 1 else ...
+    return Function(nodes[0] if len(nodes) == 1 else outline(code), function, where, () if first is None else (first,))
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from abreast import Output
-from abreast.lightning.attributes import NOT_STATE, Snapshot
-from abreast.lightning.trees import cloned, fields, is_plain, map_leaves
+from abreast.lightning.attributes import NOT_STATE, Snapshot, is_scheduler
+from abreast.lightning.trees import cloned, fields, is_plain, leaves, map_leaves
 
 COPIED_ELEMENTS = 1 << 22
 """Of the tensors in plain attributes, so many elements are copied for each piece to find a write in place."""
@@ -60,6 +61,10 @@ class Record:
     """The earlier values of the attributes that it set."""
     weight: float | None = None
     """`Output.weight`, if the step gave one."""
+    outside: dict[str, bool] = field(default_factory=dict)
+    """The names of what it changed outside the module, and whether one repeat of the piece would do harm."""
+    sliced: set[Effect] = field(default_factory=set)
+    """The effects that were seen to hold a piece's first rows, as `x[:4]` does."""
 
 
 @contextmanager
@@ -103,7 +108,7 @@ class Schedule:
             each = left.pop()
             if isinstance(each, (list, tuple, dict)) and len(each) <= 16:
                 left += each.values() if isinstance(each, dict) else each
-            elif id(each) not in found and _is_scheduler(each):
+            elif id(each) not in found and is_scheduler(each):
                 found[id(each)] = each
                 left += _attributes(each)  # as in a SequentialLR
         return Snapshot({str(place): each for place, each in enumerate(found.values())})
@@ -140,21 +145,43 @@ class Schedule:
             self._start = start
 
 
-def _is_scheduler(value: object) -> bool:
-    """Many are of the user's own class."""
-    held = () if isinstance(value, nn.Module) else getattr(value, "__dict__", {}).values()
-    return any(isinstance(each, torch.optim.Optimizer) for each in held)
-
-
 def _attributes(owner: object) -> list[Any]:
     return [value for name, value in vars(owner).items() if name not in NOT_STATE]
 
 
+class Slices(TorchFunctionMode):
+    """Notes where a step takes `x[:k]` of a piece of `size`, for `k` below the `limit`, and what it makes of that."""
+
+    def __init__(self, size: int, limit: int) -> None:
+        super().__init__()
+        self._size, self._limit, self.stops = size, limit, set[int]()
+        self._made: dict[int, Any] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.__getitem__ and args[0].shape[:1] == (self._size,):
+            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            if (
+                isinstance(index, slice)
+                and not index.start
+                and type(index.stop) is int
+                and 0 < index.stop < self._limit
+            ):
+                self.stops.add(index.stop)
+                self._made[id(result)] = result
+        has_rows = self._made and (isinstance(result, list) or getattr(result, "ndim", 0))
+        if has_rows and any(id(each) in self._made and len(each) == len(result) for each in leaves(args)):
+            self._made[id(result)] = result
+        return result
+
+    def are_in(self, value: Any) -> bool:
+        return id(value) in self._made or any(map(self.are_in, (fields(value) or {}).values()))
+
+
 class Recorder:
-    def __init__(
-        self, rows: list[int], metrics: Mapping[str, Any], helpers: Mapping[str, Any], is_cut: bool = False
-    ) -> None:
+    def __init__(self, rows: list[int], metrics: Mapping[str, Any], helpers: Mapping[str, Any], is_cut: bool) -> None:
         self._is_cut = is_cut
+        self.slices: Slices | None = None
         self._failure: Exception | None = None
         """Why a metric had no value for this piece."""
         self.record, self._metrics, self._helpers = Record(rows), metrics, helpers
@@ -166,6 +193,8 @@ class Recorder:
         effect = Effect(kind, target, self._turns[kind, target])
         self._turns[kind, target] += 1
         self.record.effects[effect] = map_leaves(self._kept, value)
+        if self.slices is not None and self.slices.are_in(value):
+            self.record.sliced.add(effect)
         return effect
 
     def add_loss(self, result: Any) -> None:
@@ -190,7 +219,7 @@ class Recorder:
 
         If it `is_only_run` of the step for this batch on any rank, attributes and helpers just keep their changes.
         """
-        helpers = {path: each for path, each in self._helpers.items() if not _is_scheduler(each)}
+        helpers = {path: each for path, each in self._helpers.items() if not is_scheduler(each)}
         owners, helpers = ({}, {}) if is_only_run else (owners, helpers)
         snapshot = Snapshot({**owners, **helpers}, COPIED_ELEMENTS)
         try:
@@ -201,7 +230,8 @@ class Recorder:
                 for path, helper in helpers.items():
                     calls = {name: partial(self._help, path, name, getattr(helper, name)) for name in _methods(helper)}
                     stack.enter_context(replacing(helper, calls))
-                yield
+                with self.slices or nullcontext():
+                    yield
         except Exception as error:
             if self._is_cut and (len(self.record.rows) == 1 or self._failure is not None):
                 _note_cut(error, len(self.record.rows))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from abreast import BatchLoss, Output, Run, World, position, world
 from abreast.callbacks import Hyperparameters
@@ -21,7 +22,8 @@ from abreast.lightning.batches import Batches, Where
 from abreast.lightning.checks import NO_SKIPPING, overrides, reads_argument
 from abreast.lightning.logs import IN_TRAINING_BATCH, Entry, Logs, as_number
 from abreast.lightning.optimizers import Schedulers
-from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, Schedule, replacing
+from abreast.lightning.outside import Outside
+from abreast.lightning.recording import Effect, MetricValue, Record, Recorder, Schedule, Slices, replacing
 from abreast.lightning.trees import leaves, map_leaves
 from abreast.optim import SAM
 
@@ -89,8 +91,12 @@ class Session:
         self._starts_in_step = starts_in_step(module)
         self._layers: dict[str, Any] = {}
         self._schedule = Schedule(module, call.schedulers)
+        self._lazy = {name: layer for name, layer in module.named_modules() if _has_lazy(layer)}
+        self.may_build = bool(self._lazy)
+        """Whether the next call of the step may be the Trainer's extra one, which gives lazy layers their shapes."""
         if run is not None:
             self.batches = Batches(module, run.world, self._probe, self._tolerance(), self._schedule)
+            self._outside = Outside(module, call.objects.get("datamodule"))
 
     @property
     def world(self) -> World:
@@ -158,6 +164,7 @@ class Session:
     def run_step(self, data: Any) -> Any:
         """What the Trainer calls for each piece."""
         at, stage = position(), self.call.stage
+        builds, self.may_build = self.may_build and not torch.is_grad_enabled(), False
         if at.training:
             where = Where("train", None, at.batch)
             self.epoch, self.step, self.batch, self.batch_size = at.epoch, at.step, at.batch, at.batch_size
@@ -173,9 +180,14 @@ class Session:
             self.finish_batch()  # evaluation has no event after a batch, and all ranks get here at the next one's start
             self.batches.where = where
         untouched = map_leaves(lambda leaf: leaf, data)  # the step may pop its labels
-        self._is_real, self._is_cut = not at.filler, at.size != at.batch_size
+        self._is_real, self._is_cut = not (at.filler or builds), at.size != at.batch_size
+        is_watched = self.run is not None and self._is_real and (self._is_cut or self.world.size > 1)
+        outside: dict[str, bool] = {}
+        # Where no probe can tell `x[:4]` from all rows, the slice is looked for in the first batch.
+        slices = Slices(at.size, at.batch_size) if is_watched and not (self.call.may_probe or at.batch) else None
         try:
-            result, record = self._run_piece(where, data, at.rows)
+            with self._outside.watching(outside) if is_watched else nullcontext():
+                result, record = self._run_piece(where, data, at.rows, slices)
         except RuntimeError as error:
             if not (self._carried and self._is_cut and "size" in str(error) and "memory" not in str(error)):
                 raise
@@ -184,7 +196,8 @@ class Session:
                 "batch before. Keep state that is carried between batches in a buffer, and take the piece's rows from "
                 f"abreast.position() (see docs/state.md). The error was: {error}"
             ) from error
-        if self.run is not None and not at.filler:
+        if self.run is not None and self._is_real:
+            record.outside = outside
             self.batches.add(at.piece, record, untouched)
         if at.training:
             return _loss_of(result)
@@ -200,19 +213,28 @@ class Session:
         self._is_real = False
         return self._run_piece(where, data, rows)[1]
 
-    def _run_piece(self, where: Where, data: Any, rows: list[int]) -> tuple[Any, Record]:
+    def _run_piece(self, where: Where, data: Any, rows: list[int], slices: Slices | None = None) -> tuple[Any, Record]:
         self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self._helpers, self._is_cut))
-        is_alone = self.run is not None and self.world.size == 1 and not self._is_cut
+        recorder.slices = slices
+        is_alone = self.run is not None and self.world.size == 1 and self._is_real and not self._is_cut
         is_only_run = is_alone and not self.call.may_retry and not isinstance(self.optimizer(), SAM)
         schedule = nullcontext() if is_only_run else self._schedule.following(recorder)
+        lazy = {name for name, layer in self._lazy.items() if _has_lazy(layer)}  # the sizes that they note must stay
+        layers = {name: layer for name, layer in self._layers.items() if name not in lazy} if lazy else self._layers
         try:
-            with schedule, recorder.recording(self._layers, is_only_run):
+            with schedule, recorder.recording(layers, is_only_run):
                 self._data = data = self._transfer(data, where.loader or 0)
                 result = self._train(recorder, data) if where.stage == "train" else self._evaluate(where, data)
         finally:
             self._recorder = self._data = None
             if self.run is None:
                 self._schedule.take_back()
+        if self.run is not None and not all(_has_lazy(self._lazy[name]) for name in lazy):
+            self.world.warn(
+                "The module's lazy layers draw their first weights from abreast's seed, so those are not the ones that "
+                "they would get under Lightning. For the same weights in both, give the layers their sizes, or call "
+                "the module on one batch before you pass it to either."
+            )
         if isinstance(result, Output) and result.weight is not None:
             recorder.record.weight = float(result.weight)
         return result, recorder.record
@@ -441,6 +463,10 @@ def starts_in_step(module: Any) -> bool:
     """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
     hook = module.on_train_batch_start
     return overrides(module, "on_train_batch_start") and reads_argument(hook, 0)
+
+
+def _has_lazy(layer: torch.nn.Module) -> bool:
+    return any(map(is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
 
 
 def _histogram(values: Tensor) -> dict[str, Any]:

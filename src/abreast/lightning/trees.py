@@ -1,4 +1,9 @@
-"""Nested batches, outputs and attributes."""
+"""Nested batches, outputs and attributes.
+
+The adapter uses only abreast's public names, so it cannot use tree.py. It also needs each entry's key, and must enter
+deques, every mapping and every dataclass. torch's pytree is private and enters only registered classes, and Lightning's
+`apply_to_collection` gives no keys and refuses frozen dataclasses.
+"""
 
 from __future__ import annotations
 
