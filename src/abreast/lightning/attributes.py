@@ -227,27 +227,31 @@ def metrics_in(module: nn.Module) -> dict[str, Any]:
         return {}
     kinds = (library.Metric, library.MetricCollection)
     found = dict(module.named_modules())
-    for name, value in vars(module).items():
-        if name not in NOT_STATE and isinstance(value, (dict, list, tuple)):
-            entries = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, each in entries:
-                if isinstance(each, kinds):
-                    found |= {f"{name}[{key!r}]{path}": inner for path, inner in each.named_modules()}
+    for name, value in _held(module):
+        if isinstance(value, kinds):
+            found |= {name + path: inner for path, inner in value.named_modules()}
     return {path: each for path, each in found.items() if isinstance(each, kinds)}
 
 
 def helpers_in(module: nn.Module) -> dict[str, Any]:
     """The objects of the user's own classes that the module holds, such as an AverageMeter."""
-    found = {}
-    for name, value in vars(module).items():
-        entries = fields(value) if name not in NOT_STATE and isinstance(value, (dict, list, tuple)) else None
-        for key, each in (entries or {None: value}).items():
-            if name not in NOT_STATE and is_helper(each):
-                found[name if key is None else f"{name}[{key!r}]"] = each
-    return found
+    return {name: value for name, value in _held(module) if is_helper(value)}
 
 
-def is_helper(value: object) -> bool:
+def _held(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Its plain attributes, with each entry of a list or dict in place of that."""
+    for name, value in plain_attributes(module).items():
+        if isinstance(value, (dict, list, tuple)) and value:
+            yield from ((f"{name}[{key!r}]", each) for key, each in (fields(value) or {}).items())
+        else:
+            yield name, value
+
+
+def plain_attributes(owner: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if name not in NOT_STATE}
+
+
+def is_helper(value: Any) -> bool:
     return _is_helper_class(value.__class__) and hasattr(value, "__dict__")
 
 

@@ -56,9 +56,7 @@ def own_classes(owner: object) -> list[type]:
 
 def overrides(owner: object, hook: str) -> bool:
     """Whether the user has written this hook, or has set it on the object."""
-    if owner is None:
-        return False
-    for holder in (owner, *type(owner).__mro__):
+    for holder in () if owner is None else (owner, *type(owner).__mro__):
         if hook in vars(holder):
             return callable(getattr(owner, hook)) and (holder is owner or holder in own_classes(owner))
     return False

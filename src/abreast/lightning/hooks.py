@@ -16,7 +16,7 @@ from abreast.errors import SetupError
 from abreast.lightning.attributes import ChangedAttributes, load, noting_earlier
 from abreast.lightning.checks import overrides
 from abreast.lightning.logs import Logs
-from abreast.lightning.session import PLACEHOLDER, Call, Session, starts_in_step
+from abreast.lightning.session import PLACEHOLDER, Call, Session
 from abreast.lightning.trees import cloned, is_plain
 from abreast.optim import SAM
 
@@ -67,27 +67,28 @@ class LightningHooks(Callback):
             self.calls, self.epoch, self.step = self.calls + 1, _epochs_begun(run), run.step
 
     def on_fit_start(self, run: Run) -> None:
-        self._rank().start_fit()
+        self.running.start_fit()
 
     def on_epoch_start(self, run: Run) -> None:
-        self._rank().start_epoch()
+        self.running.start_epoch()
 
     def on_step_end(self, run: Run) -> None:
-        self._rank().end_batch()
+        self.running.end_batch()
 
     def on_validation_start(self, run: Run) -> None:
-        self._rank().start_validation()
+        self.running.start_validation()
 
     def on_logs(self, run: Run) -> None:
-        self._rank().fill_row()
+        self.running.fill_row()
 
     def on_epoch_end(self, run: Run) -> None:
-        self._rank().end_epoch()
+        self.running.end_epoch()
 
     def on_fit_end(self, run: Run) -> None:
-        self._rank().end_fit()
+        self.running.end_fit()
 
-    def _rank(self) -> _Rank:
+    @property
+    def running(self) -> _Rank:
         assert self.rank is not None
         return self.rank
 
@@ -105,12 +106,10 @@ class BeforeUpdate(Callback):
         return plateau or any(overrides(module, hook) for hook in ("on_train_batch_start", *GRADIENT_HOOKS))
 
     def on_step_start(self, run: Run) -> None:
-        assert self.hooks.rank is not None
-        self.hooks.rank.start_batch()
+        self.hooks.running.start_batch()
 
     def on_gradients(self, run: Run, optimizer: str) -> None:
-        assert self.hooks.rank is not None
-        self.hooks.rank.see_gradients()
+        self.hooks.running.see_gradients()
 
 
 class MissingLoss(Callback):
@@ -251,7 +250,7 @@ class _Rank:
     def start_batch(self) -> None:
         self._step_schedulers("step", plateau=True)
         self.session.batch = self.run.engine.batch
-        if overrides(self.module, "on_train_batch_start") and not starts_in_step(self.module):
+        if overrides(self.module, "on_train_batch_start") and not self.session.starts_in_step:
             with self._attributes.watching_layers():
                 self.session.start_training_batch(None)
 
@@ -388,7 +387,7 @@ class _Rank:
         """Lightning ends the epoch wherever the run ends. This follows the last checkpoint, so a resume lacks it."""
         run, logs = self.run, self.session.logs
         self._step_schedulers("step", plateau=True)
-        paused = {"logs": logs.state_dict(), "attributes": {}}
+        paused: dict[str, Any] = {"logs": logs.state_dict(), "attributes": {}}
         with noting_earlier(self.module, paused["attributes"], run.world.device):
             self._end_epoch_early()
         self._paused, self._row_at_stop = paused, self._take_row()

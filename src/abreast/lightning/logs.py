@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -136,6 +135,6 @@ class Logs:
         return {"latest": dict(self.latest), "row": dict(self.row), "sums": sums, "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.latest, self.row = copy.copy(state["latest"]), copy.copy(state["row"])
+        self.latest, self.row = dict(state["latest"]), dict(state["row"])
         self._sums = {Entry(*entry): tuple(value) for entry, value in state["sums"]}
         self._metrics = {Entry(*entry): path for entry, path in state["metrics"]}

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from abreast.lightning.reading import variables_of
 
 DEEPEST, LARGEST_DICT = 2, 64
 """How far into a variable counters are looked for. A larger dict holds data."""
+FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 WRITERS = ("open", "save", "write_", "to_csv")
 _opened: ContextVar[dict[str, bool] | None] = ContextVar("opened", default=None)
 
@@ -28,19 +30,23 @@ class Outside:
     """The globals, closure variables, class attributes, attributes of the data module and files that its code names."""
 
     def __init__(self, module: Any, datamodule: Any) -> None:
-        self._module, self._datamodule = module, datamodule
-        self._functions, self._names = functions_of(module), names_in(module)
-        if any(name.startswith(WRITERS) for name in self._names):
+        names, holders = names_in(module), {base.__name__: base for base in own_classes(module)}
+        holders |= {} if datamodule is None else {"datamodule": datamodule}
+        self._module = module
+        self._functions = [each for each in functions_of(module) if any(map(_may_count, variables_of(each).values()))]
+        self._attributes = [
+            (f"{label}.{name}", vars(holder), name)
+            for label, holder in holders.items()
+            for name in names.intersection(vars(holder))
+            if _may_count(vars(holder)[name])
+        ]
+        if any(name.startswith(WRITERS) for name in names):
             _follow_opening()
 
     def _variables(self) -> dict[str, Any]:
         found = {name: value for function in self._functions for name, value in variables_of(function).items()}
-        holders = {base.__name__: base for base in own_classes(self._module)}
-        holders |= {} if self._datamodule is None else {"datamodule": self._datamodule}
-        for label, holder in holders.items():
-            found |= {f"{label}.{name}": vars(holder)[name] for name in self._names.intersection(vars(holder))}
-        files = {f"self.{name}": each for name, each in vars(self._module).items() if isinstance(each, io.IOBase)}
-        return found | files
+        found |= {label: holder.get(name) for label, holder, name in self._attributes}
+        return found | {f"self.{name}": each for name, each in vars(self._module).items() if type(each) in FILES}
 
     def _counts(self) -> dict[str, Any]:
         return dict(pair for name, value in self._variables().items() for pair in _counts(name, value))
@@ -58,13 +64,17 @@ class Outside:
                 changed[name] = False
 
 
+def _may_count(value: Any) -> bool:
+    return not isinstance(value, (ModuleType, FunctionType, type))
+
+
 def _counts(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The numbers, lengths of lists and positions in files that this value holds."""
     if type(value) in (int, float) or (type(value) is Tensor and not value.ndim and value.is_cpu):
         yield name, value.item() if isinstance(value, Tensor) else value
     elif isinstance(value, (list, deque)):
         yield name, len(value)
-    elif isinstance(value, io.IOBase):
+    elif type(value) in FILES:
         with suppress(OSError, ValueError):  # it is a terminal, or closed
             yield name, value.tell() if value.writable() else 0
     elif depth < DEEPEST and isinstance(value, dict) and len(value) <= LARGEST_DICT:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from abreast import Output
-from abreast.lightning.attributes import NOT_STATE, Snapshot, is_scheduler
+from abreast.lightning.attributes import Snapshot, is_scheduler, plain_attributes
 from abreast.lightning.trees import cloned, fields, is_plain, leaves, map_leaves
 
 COPIED_ELEMENTS = 1 << 22
@@ -103,14 +103,14 @@ class Schedule:
         if self._schedulers is None:
             return Snapshot({})
         found = {id(group): group for group in self._schedulers.optimizer.param_groups}
-        left = [config.scheduler for config in self._schedulers.configs] + _attributes(self._module)
+        left = [*(config.scheduler for config in self._schedulers.configs), *plain_attributes(self._module).values()]
         while left:
             each = left.pop()
             if isinstance(each, (list, tuple, dict)) and len(each) <= 16:
                 left += each.values() if isinstance(each, dict) else each
             elif id(each) not in found and is_scheduler(each):
                 found[id(each)] = each
-                left += _attributes(each)  # as in a SequentialLR
+                left += plain_attributes(each).values()  # as in a SequentialLR
         return Snapshot({str(place): each for place, each in enumerate(found.values())})
 
     @contextmanager
@@ -145,10 +145,6 @@ class Schedule:
             self._start = start
 
 
-def _attributes(owner: object) -> list[Any]:
-    return [value for name, value in vars(owner).items() if name not in NOT_STATE]
-
-
 class Slices(TorchFunctionMode):
     """Notes where a step takes `x[:k]` of a piece of `size`, for `k` below the `limit`, and what it makes of that."""
 
@@ -169,8 +165,12 @@ class Slices(TorchFunctionMode):
             ):
                 self.stops.add(index.stop)
                 self._made[id(result)] = result
-        has_rows = self._made and (isinstance(result, list) or getattr(result, "ndim", 0))
-        if has_rows and any(id(each) in self._made and len(each) == len(result) for each in leaves(args)):
+        has_rows = isinstance(result, list) or getattr(result, "ndim", 0) > 0
+        if (
+            has_rows
+            and self._made
+            and any(id(each) in self._made and len(each) == len(result) for each in leaves(args))
+        ):
             self._made[id(result)] = result
         return result
 

@@ -81,20 +81,20 @@ class Session:
         self._where, self._data = Where("train", None, 0), None
         self._is_real = self._is_cut = False
         self._stack = ExitStack()
-        self._owners = attributes.lightning_modules(module)
         self.metrics: dict[str, Any] = {}
         self._helpers: dict[str, Any] = {}
         self._carried: set[str] = set()
         """The attributes in which a step has stored a tensor of a cut batch."""
-        self._gives_batch = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 1)
-        self._gives_outputs = overrides(module, "on_train_batch_end") and reads_argument(module.on_train_batch_end, 0)
-        self._starts_in_step = starts_in_step(module)
+        self._gives_outputs, self._gives_batch = (_reads(module, "on_train_batch_end", place) for place in (0, 1))
+        self.starts_in_step = _reads(module, "on_train_batch_start", 0)
+        """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
         self._layers: dict[str, Any] = {}
         self._schedule = Schedule(module, call.schedulers)
         self._lazy = {name: layer for name, layer in module.named_modules() if _has_lazy(layer)}
         self.may_build = bool(self._lazy)
         """Whether the next call of the step may be the Trainer's extra one, which gives lazy layers their shapes."""
         if run is not None:
+            self._may_probe = call.may_probe and run.world.device.type != "xla"
             self.batches = Batches(module, run.world, self._probe, self._tolerance(), self._schedule)
             self._outside = Outside(module, call.objects.get("datamodule"))
 
@@ -112,7 +112,7 @@ class Session:
     def _tolerance(self) -> float | None:
         """How far a probed value may be from what a rule makes of its parts."""
         dtypes = {parameter.dtype for parameter in self.module.parameters()}
-        if not self.call.may_probe:
+        if not self._may_probe:
             return None
         on_cpu = self.world.device.type == "cpu"  # a GPU may convolve in TF32
         is_half = "16" in self.call.precision or dtypes & {torch.float16, torch.bfloat16}
@@ -124,7 +124,7 @@ class Session:
         trainer = stand_ins.Trainer(self)
         served = {"log": self.log, "print": self.print, "all_gather": self.all_gather}
         served |= {"optimizers": self.optimizer, "clip_gradients": self.clip_gradients}
-        for owner in self._owners.values():
+        for owner in attributes.lightning_modules(self.module).values():
             methods = {name: _Method(method) for name, method in served.items() if not overrides(owner, name)}
             self._stack.enter_context(replacing(owner, {"_trainer": trainer, **methods, **self.cast_dtype()}))
         if (datamodule := self.call.objects.get("datamodule")) is not None:
@@ -184,7 +184,7 @@ class Session:
         is_watched = self.run is not None and self._is_real and (self._is_cut or self.world.size > 1)
         outside: dict[str, bool] = {}
         # Where no probe can tell `x[:4]` from all rows, the slice is looked for in the first batch.
-        slices = Slices(at.size, at.batch_size) if is_watched and not (self.call.may_probe or at.batch) else None
+        slices = Slices(at.size, at.batch_size) if is_watched and not (self._may_probe or at.batch) else None
         try:
             with self._outside.watching(outside) if is_watched else nullcontext():
                 result, record = self._run_piece(where, data, at.rows, slices)
@@ -249,7 +249,7 @@ class Session:
         return data
 
     def _train(self, recorder: Recorder, data: Any) -> Any:
-        if self._starts_in_step:
+        if self.starts_in_step:
             self.start_training_batch(data)
         result = self._call_step("training_step", data, self._where)
         recorder.add_loss(loss := _loss_of(result))
@@ -404,10 +404,7 @@ class Session:
             values.on_fit_start(self.run)
 
     def print(self, *values: Any, **options: Any) -> None:
-        if self._recorder is None:
-            if self.rank == 0:
-                print(*values, **options)
-        elif self._is_real and 0 in self._recorder.record.rows:
+        if (self._is_real and 0 in self._recorder.record.rows) if self._recorder else self.rank == 0:
             print(*values, **options)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
@@ -459,10 +456,8 @@ class _Method:
         return self
 
 
-def starts_in_step(module: Any) -> bool:
-    """No rank has the whole batch before the step, so an `on_train_batch_start` that needs it gets each piece."""
-    hook = module.on_train_batch_start
-    return overrides(module, "on_train_batch_start") and reads_argument(hook, 0)
+def _reads(module: Any, hook: str, place: int) -> bool:
+    return overrides(module, hook) and reads_argument(getattr(module, hook), place)
 
 
 def _has_lazy(layer: torch.nn.Module) -> bool:

@@ -20,7 +20,7 @@ from abreast.lightning.hooks import BeforeUpdate, LightningHooks, MissingLoss
 from abreast.lightning.optimizers import configure
 from abreast.lightning.session import PLACEHOLDER, TRANSFER_HOOKS, Call, Session
 from abreast.lightning.stand_ins import STAND_INS, Finished
-from abreast.strategies import FSDP, XLASPMD
+from abreast.strategies import FSDP
 
 SANITY_BATCHES = 2
 LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
@@ -87,7 +87,7 @@ class LightningTrainer(Trainer):
             clip=clip if isinstance(clip, (int, float)) else None,
             precision=options.precision_name(given.get("precision", "fp32")),
             # A probe runs on some ranks only, which sharded weights do not allow.
-            may_probe=not (isinstance(strategy, (FSDP, XLASPMD)) or strategy in ("fsdp", "xla", "xla-spmd")),
+            may_probe=not (isinstance(strategy, FSDP) or strategy == "fsdp"),
             may_retry=given.get("micro_batch_size") == "auto",
         )
         self._has_trained = False
@@ -96,10 +96,9 @@ class LightningTrainer(Trainer):
     def _build(self, call: Call | None) -> None:
         """The layers and the optimizer exist only after `setup`, so the Trainer is made anew until it has trained."""
         given, module, schedulers = dict(self._options), self._module, call and call.schedulers
-        callbacks = [
-            self._hooks,
-            *([BeforeUpdate(self._hooks)] if call and BeforeUpdate.is_needed(module, call) else []),
-        ]
+        callbacks: list[Any] = [self._hooks]
+        if call and BeforeUpdate.is_needed(module, call):
+            callbacks.append(BeforeUpdate(self._hooks))
         checkpoints = [each for each in given["callbacks"] if isinstance(each, Checkpoint)]
         follows_loss = given.get("run_dir") is not None and all(each.follows_loss for each in checkpoints[-1:])
         is_logged = given.get("run_dir") is not None or any(isinstance(each, Logger) for each in given["callbacks"])
@@ -150,8 +149,7 @@ class LightningTrainer(Trainer):
             The `History`, with a column for each name that the module has logged.
         """
         with self._training(data, given) as (train, val):
-            history = super().fit(train, val or None, **given)
-        return history
+            return super().fit(train, val or None, **given)
 
     def validate(self, *data: Any, **given: Any) -> list[dict[str, float]]:
         """Runs `validation_step` and its hooks.
@@ -221,7 +219,7 @@ class LightningTrainer(Trainer):
         Returns:
             A `Verdict`.
         """
-        return self._try(super().verify, data, given, {"steps": given.get("steps", 3)})
+        return self._try(super().verify, data, given, steps=3)
 
     def find_lr(self, *data: Any, **given: Any) -> RangeTest:  # type: ignore[override]
         """Tries rising learning rates on copies, as `Trainer.find_lr` does. The hooks and the schedulers do not run.
@@ -233,9 +231,10 @@ class LightningTrainer(Trainer):
         Returns:
             A `RangeTest`.
         """
-        return self._try(super().find_lr, data, given, {"steps": given.get("steps", 100)})
+        return self._try(super().find_lr, data, given, steps=100)
 
-    def _try(self, method: Callable[..., Any], data: Any, given: dict[str, Any], totals: dict[str, Any]) -> Any:
+    def _try(self, method: Callable[..., Any], data: Any, given: dict[str, Any], steps: int) -> Any:
+        totals = {"steps": given.get("steps", steps)}
         totals |= {name: given.pop(name) for name in ("datamodule", "train_dataloaders") if name in given}
         with self._training(data or [given.pop("data", None)], totals, trial=True) as (train, _):
             return method(train, **given)
