@@ -234,7 +234,7 @@ def _warn(reply: Reply, roots: Mapping[str, Any], in_place: bool) -> None:
         if names:
             more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
             text = WARNINGS[reason].format(", ".join(names[:MOST_NAMES]) + more)
-            warnings.warn(text, AbreastWarning, stacklevel=5)
+            warnings.warn(text, AbreastWarning, stacklevel=6)
 
 
 def _came_back(roots: Mapping[str, Any], path: Path, key: Any, number: Any) -> bool:
