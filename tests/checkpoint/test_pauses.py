@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from abreast.callbacks import Callback, Checkpoint, EarlyStopping
 from abreast.checkpoint.reading import read
-from abreast.errors import AbreastWarning
+from abreast.errors import AbreastWarning, CheckpointError
 from abreast.optim import OnMetric
 from tests.checkpoint.runs import At, stop, trainer_for
 from tests.reference import assert_same_weights, make_loader, make_model, make_sgd, plain_loop
@@ -84,6 +84,21 @@ def test_a_signal_in_the_last_step_leaves_the_last_row_to_the_next_call(every, t
         fit(tmp_path, 3, At(3, lambda _: os.kill(os.getpid(), signal.SIGTERM)), every=every)
     assert fit(tmp_path, 3)["step"] == [2, 3]
     assert_best_is_of(3, tmp_path)
+
+
+def test_a_pause_whose_save_failed_is_the_best_once_it_is_saved(url):  # noqa: F811
+    def refuse(what, path):
+        if "step-00000003" in path:
+            raise PermissionError("the bucket is read-only")
+
+    trainer = trainer_for(url, Score(), Checkpoint(best="own_loss"))
+    Watched.before = refuse
+    with pytest.raises(CheckpointError, match="read-only"):
+        trainer.fit(make_loader(16), steps=3)
+    Watched.before = None
+    for steps, best in ((3, 3), (4, 2)):
+        trainer.fit(make_loader(16), steps=steps)
+        assert_best_is_of(best, url)
 
 
 def test_wherever_a_job_is_killed_around_a_pause_the_next_one_keeps_the_right_best(url):  # noqa: F811
