@@ -100,6 +100,7 @@ def what_xla_cannot_do_is_refused(bench):
         ("one core or on all 3", bench.model(), {"devices": 2}),
         ("names xla:3", bench.model(), {"devices": ["xla:3"]}),
         ('micro_batch_size="auto"', bench.model(), {"micro_batch_size": "auto"}),
+        ("Tokens gives almost every piece", bench.model(), {"micro_batch_size": abreast.data.Tokens(8, [1, 2])}),
         ("Leave `compile` out", bench.model(), {"compile": True}),
         ("sparse=False", nn.Embedding(3, 2, sparse=True), {}),
         ("lazy layer '0'", nn.Sequential(nn.LazyLinear(3)), {}),
