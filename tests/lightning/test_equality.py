@@ -149,7 +149,10 @@ def test_a_lazy_layer_differs_only_in_its_first_weights_which_is_announced(modul
     class Lazy(modules.Collector):
         def __init__(self):
             super().__init__()
-            self.net[0], self.validated = torch.nn.LazyLinear(8), 0
+            self.net[0], self.head, self.validated = torch.nn.LazyLinear(8), torch.nn.LazyLinear(1), 0
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx)["loss"] + self.head(batch[0]).square().mean()
 
         def validation_step(self, batch, batch_idx):
             self.validated += len(batch[0])

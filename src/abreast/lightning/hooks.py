@@ -192,7 +192,7 @@ class _Rank:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._load(state)
-        self.session.may_build = False
+        self.session.is_first_call = False  # the run began before its checkpoint
         if state["own"]:
             self.session.call_hook("on_load_checkpoint", dict(state["own"]))
 

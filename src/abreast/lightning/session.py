@@ -91,8 +91,9 @@ class Session:
         self._layers: dict[str, Any] = {}
         self._schedule = Schedule(module, call.schedulers)
         self._lazy = {name: layer for name, layer in module.named_modules() if _has_lazy(layer)}
-        self.may_build = bool(self._lazy)
-        """Whether the next call of the step may be the Trainer's extra one, which gives lazy layers their shapes."""
+        """To give these their shapes, the Trainer calls the step once more: in eval mode before the first training
+        batch, and before an evaluation that comes earlier."""
+        self.is_first_call = True
         if run is not None:
             self._may_probe = call.may_probe and run.world.device.type != "xla"
             self.batches = Batches(module, run.world, self._probe, self._tolerance(), self._schedule)
@@ -164,7 +165,8 @@ class Session:
     def run_step(self, data: Any) -> Any:
         """What the Trainer calls for each piece."""
         at, stage = position(), self.call.stage
-        builds, self.may_build = self.may_build and not torch.is_grad_enabled(), False
+        is_extra = not (self.module.training or torch.is_grad_enabled()) if at.training else self.is_first_call
+        builds, self.is_first_call = is_extra and bool(self._lazy), False
         if at.training:
             where = Where("train", None, at.batch)
             self.epoch, self.step, self.batch, self.batch_size = at.epoch, at.step, at.batch, at.batch_size
