@@ -149,7 +149,7 @@ class Survivor:
         """A training metric that a scheduler or early stopping follows. To repeat steps is better than to stray."""
         state = self._state
         columns = [each.metric for each in state.schedules.values() if isinstance(each, OnMetric)]
-        columns += [getattr(each, "followed_column", None) for each in state.config.callbacks]
+        columns += [column for each in state.config.callbacks if (column := getattr(each, "followed_column", None))]
         families = tuple(f"{name}/" for name in state.config.metrics or ())
         return next((column for column in columns if f"{column}/".startswith(families)), None)
 
