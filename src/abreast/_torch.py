@@ -47,7 +47,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
         ],
         "torch.utils._python_dispatch": ["TorchDispatchMode"],  # replacing random numbers in `verify`
         "torch.utils.data.dataloader": [
-            "_MultiProcessingDataLoaderIter._shutdown_workers",
+            *("_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter._shutdown_workers"),
             *("DataLoader._get_iterator", "_MultiProcessingDataLoaderIter._reset"),  # a loader that a thread reads
         ],
         "torch.distributed": [
@@ -326,28 +326,52 @@ def shut_down_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def is_loader_iterator(value: Any) -> bool:
+    """The classes of a DataLoader's iterators have no public name."""
+    return isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter)
+
+
+def has_workers(value: Any) -> bool:
+    """Whether this is the iterator of a DataLoader with workers."""
+    return isinstance(value, torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+
+
+def restart(iterator: Any, loader: Any, running: Iterable[Any], message: object) -> None:
+    """Begins the next pass of persistent workers. Those of the iterators in `running` unpickle `message` first.
+
+    Nothing public reaches them between two passes. The message travels as a seed that only DataPipes use.
+    """
+    for each in running:
+        each._shared_seed = message
+    iterator._reset(loader)
+
+
 @contextlib.contextmanager
-def starting_with(loader: Any, start: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+def starting_with(
+    loader: Any, start: Callable[[Callable[[], Any]], Any], persist: Callable[[Any, Callable[[], Any]], Any]
+) -> Iterator[None]:
     """Inside, a pass over this DataLoader is `start(begin)`, where `begin()` gives the loader's own iterator.
 
+    With persistent workers that is `persist(kept, make)`, where `kept` is the last one and `make()` gives a new one.
     A subclass calls `super().__iter__()`, and no public name lies between that and the iterator.
     """
     own = vars(loader)
     persists = bool(loader.persistent_workers and loader.num_workers)
     kept = own.get("_iterator") if persists else None
 
-    def begin() -> Any:
-        nonlocal kept
-        if persists and kept is not None:
-            kept._reset(loader)
-            return kept
+    def make() -> Any:
         hook = own.pop("_get_iterator", None)  # spawned workers may be sent the loader
         try:
-            made = loader._get_iterator()
+            return loader._get_iterator()
         finally:
             own.update({"_get_iterator": hook} if hook else {})
-        kept = made if persists else None
-        return made
+
+    def begin() -> Any:
+        nonlocal kept
+        if not persists:
+            return make()
+        kept = persist(kept, make)
+        return kept
 
     if "_get_iterator" in own:  # an outer pass has it already
         yield

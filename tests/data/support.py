@@ -37,6 +37,25 @@ def read(feed, epoch=0, start=0, micro=None):
     return [real_pieces(batch) for batch in feed.batches(epoch, start=start, micro_batch_size=lambda: micro)]
 
 
+def assert_resumes_anywhere(make_data, epochs, places=None):
+    """Resumes new data at every (epoch, batch), or at these `places`. Returns the unbroken batches."""
+    unbroken, saved = [], {}
+    with open_feed(make_data()) as feed:
+        for epoch in range(epochs):
+            for batch in feed.batches(epoch, micro_batch_size=lambda: None):
+                unbroken.append(real_pieces(batch))
+                saved[epoch, batch.index + 1] = len(unbroken), feed.state_dict()
+            saved[epoch + 1, 0] = len(unbroken), feed.state_dict()
+    for epoch, start in places or list(saved)[:-1]:
+        done, state = saved[epoch, start]
+        with open_feed(make_data()) as feed:
+            feed.load_state_dict(state)
+            feed.note_resume()
+            rest = [batch for e in range(epoch, epochs) for batch in read(feed, e, start * (e == epoch))]
+        assert rest == unbroken[done:], (epoch, start)
+    return unbroken
+
+
 def on_threads(ranks, function):
     """`function(world)` on each rank. A rank's own error is raised in preference to those that it caused."""
     if ranks == 1:

@@ -12,7 +12,17 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 import abreast
 from abreast.data import Batches, Sharded, Tokens, Zip
 from abreast.errors import AbreastWarning, DataError
-from tests.data.support import Counting, Noisy, ids_of, open_feed, pieces_of, read, real_pieces
+from tests.data.support import (
+    Counting,
+    Noisy,
+    assert_resumes_anywhere,
+    ids_of,
+    open_feed,
+    pieces_of,
+    plain,
+    read,
+    real_pieces,
+)
 from tests.reference import assert_same_weights, loss_of, make_data, make_loader, make_model, make_sgd, plain_loop
 from tests.support import accelerator
 
@@ -211,19 +221,45 @@ def mixed(until):
 @pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
 @pytest.mark.parametrize("until", ["longest", "shortest"])
 def test_a_resume_at_any_step_gives_the_unbroken_batches(until):
-    unbroken, saved = [], []
-    with open_feed(mixed(until)) as feed:
-        for epoch in range(3):
-            for batch in feed.batches(epoch, micro_batch_size=lambda: None):
-                unbroken.append(real_pieces(batch))
-                saved.append((epoch, batch.index + 1, len(unbroken), feed.state_dict()))
-            saved.append((epoch + 1, 0, len(unbroken), feed.state_dict()))
-    assert len(unbroken) == (21 if until == "longest" else 7)
-    for epoch, start, done, state in saved[:-1]:
-        with open_feed(mixed(until)) as feed:
-            feed.load_state_dict(state)
-            rest = [batch for e in range(epoch, 3) for batch in read(feed, e, start * (e == epoch))]
-        assert rest == unbroken[done:], (epoch, start)
+    assert len(assert_resumes_anywhere(partial(mixed, until), 3)) == (21 if until == "longest" else 7)
+
+
+class CountingPasses(Restarting):
+    """Its values tell the pass. A loaded state makes the next pass the rest of that one."""
+
+    passes, resumes = 0, False
+
+    def __iter__(self):
+        if not self.resumes:
+            self.passes, self.at = self.passes + 1, 0
+        self.resumes = False
+        while self.at < self.size:
+            self.at += 1
+            yield 100 * self.passes + self.at
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.at, self.passes, self.resumes = state["at"], state["passes"], True
+
+
+class RotatingAtItsEnd(Rotating):
+    def __iter__(self):
+        yield from ((k + self.passes) % 5 for k in range(5))
+        self.passes += 1
+
+
+def of_one_batch():
+    streams = [DataLoader(kind(13), 2) for kind in (Restarting, Continuing, CountingPasses)]
+    return Zip([[torch.arange(2)], *streams, DataLoader(range(5), 5, sampler=RotatingAtItsEnd())], "shortest")
+
+
+@pytest.mark.filterwarnings("error::abreast.errors.AbreastWarning")
+def test_epochs_of_one_batch_resume_exactly():
+    unbroken = assert_resumes_anywhere(of_one_batch, 4)
+    data = of_one_batch()
+    assert unbroken == [{0: plain(batch)} for _ in range(4) for batch in data]
 
 
 def test_a_run_resumes_on_another_count_with_the_same_bits_and_refuses_other_data(tmp_path):

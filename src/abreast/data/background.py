@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from abreast import _torch
 from abreast.data.checks import is_loader, length_of, reads_stream
+from abreast.data.persistent import Renewal
 from abreast.data.references import reachable
 from abreast.rng import preserved
 from abreast.tree import attributes
@@ -42,9 +44,12 @@ class Turns:
     overlaps = False
     """Whether that thread has needed more than one load for a batch, and may now run beside the stream's other code."""
 
-    def __init__(self, stream: Any, seed: Callable[..., None], device: torch.device | None, first: int) -> None:
+    def __init__(
+        self, stream: Any, seed: Callable[..., None], device: torch.device | None, first: int, renewal: Renewal
+    ) -> None:
         """`first` is the number of the batch that comes next."""
         self._loaders, self._seed, self._device = _loaders_in(stream), seed, device
+        self._renewal, self._passes = renewal, Counter[int]()
         self._changed, self._hooks, self._numbers = threading.Condition(), ExitStack(), count()
         self._free = {threading.main_thread().ident}
         """The threads that do not have to wait."""
@@ -80,7 +85,8 @@ class Turns:
         with self._changed:
             self._free.add(threading.get_ident())
             for loader in () if self._hooked else self._loaders:
-                self._hooks.enter_context(_torch.starting_with(loader, partial(self._start, loader)))
+                hooks = partial(self._start, loader), partial(self._persist, loader)
+                self._hooks.enter_context(_torch.starting_with(loader, *hooks))
             self._waiting, self._hooked, self._visits = True, True, self._visits + 1
             self._changed.notify_all()
         try:
@@ -113,6 +119,11 @@ class Turns:
             return self._in_turn(partial(next, inner), (self._first + index, number), begun_at + index, ends)
 
         return _Passing(inner, take)
+
+    def _persist(self, loader: DataLoader[Any], kept: Any, make: Callable[[], Any]) -> Any:
+        earlier, place = self._passes[id(loader)], self._loaders.index(loader)
+        self._passes[id(loader)] += 1
+        return self._renewal.begin(loader, kept, make, place, earlier)
 
     def _in_turn(self, load: Callable[[], Any], path: tuple[int, int], due: int, ends: bool = False) -> Any:
         """Loads under the seed of `path` once the pass's item `due` is asked for, or earlier if an item needs it.

@@ -136,6 +136,11 @@ def is_open_loader(data: Any) -> bool:
     )
 
 
+def batches_ahead(loader: DataLoader[Any]) -> int:
+    """How many batches its workers load before they are asked for."""
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
 def length_of(data: Any) -> int | None:
     if is_combined_loader(data):  # it has a length only while it is being read
         return None

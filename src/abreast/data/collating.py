@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from abreast.data import sorting
 from abreast.data.collated import alike, flat_size
 from abreast.data.lengths import Measured
 from abreast.data.pieces import AnyCut, DataRank, SortedCut, Span, all_spans, deal, follows_ranks
@@ -61,12 +62,14 @@ class Collated(NamedTuple):
 
 
 class Watched(NamedTuple):
-    """The random numbers that would change this run's result."""
+    """What in the loading would change this run's result."""
 
     shared_out: bool = False
     """Whether the ranks load different samples of a batch."""
     restarted: bool = False
     """Whether the data's own generators are not where a plain loop would have them, whatever the cut."""
+    ordered: bool = False
+    """Whether the order of a batch's samples shows in the result."""
 
 
 class Collator:
@@ -75,7 +78,7 @@ class Collator:
     def __init__(self, function: Callable[[Any], Any], dataset: Any, watched: Watched) -> None:
         """`dataset` is None if its samples were read already."""
         self._function, self._dataset, self._watched = function, dataset, watched
-        self._loads = 0
+        self._loads = self._tried = 0
         self._counting: list[tuple[int, int]] | None = None
         """Which axes of which of a piece's parts have been seen to count its samples."""
 
@@ -107,6 +110,28 @@ class Collator:
 
     def pieces(self, read: Read, seed: Seed, size: int, micro: AnyCut, rank: DataRank) -> list[Collated]:
         """This rank's pieces of a batch of `size` samples. For a `SortedCut`, `read` has them in its order."""
+        loaded = self._pieces(read, seed, size, micro, rank)
+        if self._watched.ordered and self._tried < sorting.BATCHES and not rank.rank and deal(size, micro, rank)[0] > 1:
+            self._tried += 1
+            if self._function is not default_collate and self._sorts(read, seed, size, micro):
+                self._tried, text = sorting.BATCHES, sorting.SORTS.format("The collate function")
+                loaded[0] = loaded[0]._replace(warnings=(*loaded[0].warnings, text))
+        return loaded
+
+    def _sorts(self, read: Read, seed: Seed, size: int, micro: AnyCut) -> bool:
+        def collate(function: Callable[[Any], Any], some: list[Any]) -> Any:
+            seed(WHOLE_BATCH)
+            return function(some)
+
+        rows = micro.order if isinstance(micro, SortedCut) else range(size)
+        places = sorted(range(size), key=rows.__getitem__)[: sorting.SAMPLES]
+        with suppress(Exception), PrivateGenerators(self._function, self._dataset).preserved():
+            seed(WHOLE_BATCH)
+            samples = [sample for k in places for sample in read(k, k + 1)]
+            return sorting.sorts(partial(collate, copy.copy(self._function)), samples)  # it may count its calls
+        return False
+
+    def _pieces(self, read: Read, seed: Seed, size: int, micro: AnyCut, rank: DataRank) -> list[Collated]:
         count, spans, _ = deal(size, micro, rank)
         cut = micro if isinstance(micro, SortedCut) else None
         load = partial(self._piece if cut is None else partial(self._sorted_piece, cut), read, size, count)

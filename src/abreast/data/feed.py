@@ -21,6 +21,7 @@ from abreast.data.fingerprint import (
     digest_values,
     loader_fingerprint,
 )
+from abreast.data.graphs import was_stream, without_prefetcher
 from abreast.data.hugging_face import is_hugging_face, shuffle_buffer_size
 from abreast.data.indexed import IndexedSource
 from abreast.data.one_process import knows_world_size
@@ -42,6 +43,7 @@ from abreast.errors import DataError
 from abreast.rng import EVALUATION, ORDER, RANK, derive
 
 __all__ = ["Batch", "Feed", "Piece", "check_data", "check_same_data"]
+AS_STREAM = "read as a stream"
 
 
 class Feed:
@@ -52,13 +54,24 @@ class Feed:
     """
 
     def __init__(
-        self, data: Any, world: World, *, seed: int, training: bool, move: Callable[[Any], Any] | None = None
+        self,
+        data: Any,
+        world: World,
+        *,
+        seed: int,
+        training: bool,
+        move: Callable[[Any], Any] | None = None,
+        as_stream: bool = False,
     ) -> None:
-        quick, (data, sharded, declared) = resumes_quickly(data), unwrap(data)
+        """`as_stream`: whether torch-geometric's loaders are iterated over, and not read by their options."""
+        self._reopen = partial(Feed, data, world, seed=seed, training=training, move=move, as_stream=True)
+        quick, (data, sharded, declared) = resumes_quickly(data), unwrap(data, keep_prefetcher=True)
         if sharded and checks.is_factory(data):
             made = data(world)
-            data, _, inner = unwrap(made)
+            data, _, inner = unwrap(made, keep_prefetcher=True)
             declared, quick = declared or inner, quick or resumes_quickly(made)
+        self._as_stream, self._was_stream = as_stream, was_stream(data)
+        data = data if as_stream else without_prefetcher(data)
         if quick:
             checks.check_quick_resume(data)
         if training and not sharded and declared is None:
@@ -88,7 +101,9 @@ class Feed:
             move=None if self._prefetcher else move,
             quick_resume=quick,
         )
-        make_source = partial(_make_source, data, collated=declared is not None, distributed=distributed)
+        make_source = partial(
+            _make_source, data, collated=declared is not None, distributed=distributed, as_stream=as_stream
+        )
         how, begun = "Sharded" if sharded else "by a DistributedSampler", None
         if not (sharded or zipped) and distributed is None and _is_stream(data) and _has_ranks(world):
             # A stream that asks for its rank as it is read is told that it is alone. One that was told earlier may
@@ -260,7 +275,24 @@ class Feed:
                 "rank its own part: Sharded(lambda world: batches[world.rank :: world.size])."
             )
 
+    def as_saved(self, saved: dict[str, Any], first_release: bool) -> tuple[Feed, dict[str, Any]]:
+        """Collective. The feed that goes on with a run of the fingerprint `saved`, and that fingerprint in its terms.
+
+        The first release read torch-geometric's loaders as streams, which are shuffled under other seeds. A run that
+        it began keeps to that.
+        """
+        if not (self._was_stream and (first_release or AS_STREAM in saved)):
+            return self, saved
+        feed, marked = self._reopen(), {**saved, AS_STREAM: True}
+        fits = feed.fingerprint() == marked
+        (self if fits else feed).close()
+        feed.may_change = self.may_change
+        return (feed, marked) if fits else (self, saved)
+
     def fingerprint(self) -> dict[str, Any]:
+        return {**self._fingerprint(), AS_STREAM: True} if self._as_stream else self._fingerprint()
+
+    def _fingerprint(self) -> dict[str, Any]:
         if self._declared_sharded:
             return {}
         if not isinstance(self._source, ZipSource):
@@ -310,6 +342,12 @@ class Feed:
     def note_resume(self) -> None:
         """Says, before the first pass, that the run goes on from a checkpoint."""
         self._source.config.resumed = True
+
+    def note_ordered(self, ordered: bool) -> None:
+        """Says, before a pass, whether the order of a batch's samples shows in its result."""
+        if ordered != self._source.config.ordered:
+            self.close()  # persistent workers would not learn of it
+            self._source.config.ordered = ordered
 
     def check_ranks_agree(self) -> None:
         if self._world.size > 1 and not self._declared_sharded:
@@ -393,7 +431,10 @@ def _measure(world: World, declared: Batches | None) -> Callable[[Any], tuple[in
 
 
 def _fingerprint(source: Source, length: int | None) -> dict[str, Any]:
-    if not is_loader(source.data):
+    # A subclass that skips DataLoader's `__init__` may still set these.
+    if not isinstance(source.data, DataLoader) or not all(
+        hasattr(source.data, name) for name in ("dataset", "sampler", "batch_sampler")
+    ):
         return {"number of batches": length}
     with source.view:
         return loader_fingerprint(source.data)
@@ -423,17 +464,19 @@ def _zip_source(zipped: Zip, config: SourceConfig) -> ZipSource:
     return ZipSource(zipped, config, sources)
 
 
-def _make_source(data: Any, config: SourceConfig, *, collated: bool, distributed: Any) -> Source:
+def _make_source(
+    data: Any, config: SourceConfig, *, collated: bool, distributed: Any, as_stream: bool = False
+) -> Source:
     """`collated`: the user counts and cuts the batches. `distributed`: the loader's DistributedSampler, if any."""
     world = config.world
     if type(data) is list or type(data) is tuple:
         return ListSource(data, config)
-    if not checks.is_open_loader(data):
+    if as_stream or not checks.is_open_loader(data):
         if distributed is not None and len(set(world.all_gather_object(distributed.rank))) < world.size:
             raise DataError(
                 "Several ranks have a DistributedSampler of one rank. Remove it: abreast shares out batches."
             )
-        stream = Stream(data, config.seed, world.device, quick_resume=config.quick_resume)
+        stream = Stream.of_batches(data, config)
         if draws_indices(data) and not collated:
             return SubclassSource(data, config, stream)
         return StreamSource(data, config, stream, by_sample=False)

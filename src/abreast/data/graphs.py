@@ -29,5 +29,11 @@ def without_prefetcher(data: Any) -> Any:
     return data.loader if (kind.__module__, kind.__name__) == _PREFETCHER else data
 
 
+def was_stream(data: Any) -> bool:
+    """Whether this is one of the library's loaders that the first release read as a stream."""
+    methods = (getattr(type(data), name, None) for name in ("__iter__", "_get_iterator"))
+    return without_prefetcher(data) is not data or any(getattr(each, "__module__", "") in FINISHING for each in methods)
+
+
 def induces_subgraphs(loader: Any) -> bool:
     return any(kind.__module__ in _INDUCING for kind in type(loader).__mro__)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from abreast.comm import shares_process
-from abreast.data.checks import length_of
+from abreast.data.checks import batches_ahead, length_of
 from abreast.data.collating import Collated, Collator, Seed
 from abreast.data.fingerprint import digest_contents, digest_indices, digest_values
 from abreast.data.graphs import LOSES_EDGES, finisher_of, induces_subgraphs
@@ -153,8 +153,7 @@ class IndexedSource(Source):
     def _sample(self, epoch: int) -> Iterator[Any]:
         sampler, seed, device = self._sampler, self.config.sampler_seed, self.config.world.device
         if self.length() is not None:
-            per_epoch = self.config.batches_per_epoch
-            replay_earlier_epochs(sampler, seed, epoch, device, per_epoch() if per_epoch else None)
+            replay_earlier_epochs(sampler, seed, epoch, device, self.config.taken_per_epoch(), batches_ahead(self.data))
         items = iterate_seeded(sampler, seed, epoch, device)
         if self.data.batch_sampler is None:
             return items

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,14 @@ _STANDARD_PACKAGES = ("torch", "torchdata", "builtins", "numpy")
 _started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # samplers iterated in this process
 _passes_made: dict[int, int] = {}
 _LAP = 1 << 32
+
+
+class Taken(NamedTuple):
+    """What an epoch of a `Zip` takes from one loader, which may be part of a pass or several passes."""
+
+    batches: int
+    ended: bool
+    """Whether the loader is then asked for one more, and has none."""
 
 
 def pass_number(epoch: int, lap: int) -> int:
@@ -103,10 +111,19 @@ def iterate_seeded(sampler: Any, seed: int, epoch: int, device: torch.device) ->
             seed_all(seed, ORDER, epoch, index, device=device)
 
 
-def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.device, batches: int | None) -> None:
-    """After a resume, iterates a custom sampler through the earlier epochs: it may count passes or shuffle in place.
+def replay_earlier_epochs(
+    sampler: Any, seed: int, epoch: int, device: torch.device, taken: Taken | None, ahead: int
+) -> None:
+    for number, draws in missed_passes(sampler, epoch, taken, ahead):
+        with closing(iterate_seeded(sampler, seed, number, device)) as items:
+            deque(islice(items, draws), maxlen=0)
 
-    In a `Zip`, each of them took `batches` from it.
+
+def missed_passes(sampler: Any, epoch: int, taken: Taken | None, ahead: int) -> Iterator[tuple[int, int | None]]:
+    """After a resume, the earlier passes that a custom sampler must make: it may count them or shuffle in place.
+
+    Each comes with how often the sampler is drawn from, or None for to its end. `taken` is what an epoch of a `Zip`
+    takes from the loader, whose workers draw `ahead` batches more.
     """
     samplers = samplers_in(sampler)
     custom = next(
@@ -117,10 +134,31 @@ def replay_earlier_epochs(sampler: Any, seed: int, epoch: int, device: torch.dev
     with suppress(TypeError):  # it has __slots__
         _started[id(custom)] = custom
     length = len(sampler) or 1
+    batches, ended = taken or (length, True)
     for earlier in range(_passes_made.pop(id(custom), 0), epoch % _LAP):
-        for lap, left in enumerate(range(batches or length, 0, -length)):
-            with closing(iterate_seeded(sampler, seed, pass_number(earlier, lap), device)) as items:
-                deque(islice(items, left if left < length else None), maxlen=0)
+        for lap, left in enumerate(range(batches, 0, -length)):
+            yield pass_number(earlier, lap), None if left + ended > length else left + ahead
+
+
+def stand_in_for(sampler: Any, lists: Any) -> Any:
+    """An object that yields what `lists()` does. In all else it is the sampler, which the loader may use."""
+
+    class StandIn:
+        def __getattribute__(self, name: str) -> Any:
+            return getattr(sampler, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(sampler, name, value)
+
+        def __len__(self) -> int:
+            return len(sampler)
+
+        def __iter__(self) -> Iterator[Any]:
+            return lists()
+
+    if hasattr(type(sampler), "set_epoch"):  # it is looked for on the class
+        StandIn.set_epoch = type(sampler).set_epoch  # type: ignore[attr-defined]
+    return StandIn()
 
 
 def _samplers_of(data: Any) -> list[Any]:

@@ -33,6 +33,7 @@ from abreast.data.pieces import (
     filler_for,
     make_batch,
 )
+from abreast.data.samplers import Taken
 from abreast.data.workers import WorkerPool
 
 UNCOUNTED = (
@@ -62,17 +63,19 @@ class SourceConfig:
     """Only moves a piece, for one that is a copy already."""
     resumed: bool = False
     """Whether the run goes on from a checkpoint, which holds nothing of the data's own generators."""
+    ordered: bool = False
+    """Whether the order of a batch's samples shows in the result, as it does in `predict`."""
     hide_ranks: bool = False
     """Whether a stream is read as if this process were the only one."""
     quick_resume: bool = False
     """Whether a stream goes on from its state even though that lacks its shuffle buffer."""
     expected_cut: Callable[[int, int], GivenCut] | None = None
     """In a `Zip`: from a batch's index and size, the cut that it is likely to get."""
-    batches_per_epoch: Callable[[], int | None] | None = None
-    """In a `Zip`: how many batches an epoch takes, which may be part of a pass or several passes."""
+    taken_per_epoch: Callable[[], Taken | None] = lambda: None
+    """In a `Zip`: what an epoch takes from this loader."""
 
     def watched(self, restarted: bool = False) -> Watched:
-        return Watched(self.data_rank.world_size > 1, restarted or self.resumed)
+        return Watched(self.data_rank.world_size > 1, restarted or self.resumed, self.ordered)
 
 
 class Source:
@@ -112,6 +115,10 @@ class Source:
         return self.length() or 0
 
     def state(self) -> Any:
+        return None
+
+    def unread_state(self) -> Any:
+        """The `state` before the first pass, if a pass may depend on the earlier ones. Else None."""
         return None
 
     def first_digest(self) -> str | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import pickle
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from abreast.data.background import RACES, Turns, loading_threads
-from abreast.data.checks import is_one_shot
+from abreast.data.checks import is_loader, is_one_shot
 from abreast.data.collating import Collated, Collator
 from abreast.data.fingerprint import digest_values
 from abreast.data.hugging_face import is_hugging_face, load_only_after_sharding, shallow_copy, shuffle_buffer_size
+from abreast.data.persistent import Renewal, warning_on_resume
 from abreast.data.pieces import Batch, DataRank, MicroBatchSize, Pass, Span, Undecided, assign_spans, deal
 from abreast.data.progress import progress_of, record_progress
 from abreast.data.randomness import PrivateGenerators, drawn_since, private_generator_warning
@@ -43,12 +45,19 @@ class Stream(NamedTuple):
     batch_size: int | None = None
     drop_last: bool = False
     quick_resume: bool = False
+    epoch_seed: int | None = None
+    """For `set_epoch`. It is None outside training, which does not call that."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], config: SourceConfig) -> Stream:
         device = None if loader.num_workers else config.world.device
         options = loader.collate_fn, loader.batch_size, loader.drop_last, config.quick_resume
-        return cls(loader.dataset, config.seed, device, *options)
+        return cls(loader.dataset, config.seed, device, *options, config.sampler_seed if config.training else None)
+
+    @classmethod
+    def of_batches(cls, data: Any, config: SourceConfig) -> Stream:
+        epoch_seed = config.sampler_seed if config.training else None
+        return cls(data, config.seed, config.world.device, quick_resume=config.quick_resume, epoch_seed=epoch_seed)
 
     def collate(
         self, collator: Collator, samples: list[Any], path: tuple[int, ...], cut: tuple[Any, DataRank] | None
@@ -98,7 +107,8 @@ class StreamReader:
             dataset.load_state_dict(copy.deepcopy(state["stream"]))
             if get_worker_info() is not None and shuffle_buffer_size(dataset):
                 load_only_after_sharding(dataset)
-        self.turns = Turns(dataset if begun is None else None, self._seed, stream.device, self.count)
+        renewal = Renewal(stream.seed, epoch, stream.epoch_seed)
+        self.turns = Turns(dataset if begun is None else None, self._seed, stream.device, self.count, renewal)
         self._dataset, self._earlier = dataset, None if is_hugging_face(dataset) else threading.enumerate()
         self._seed()
         self._iterator: Any = self.turns.open(dataset) if begun is None else begun
@@ -170,8 +180,16 @@ def _is_stateful(value: object) -> bool:
 
 def _unsaved_generators(dataset: Any) -> PrivateGenerators:
     """Those that a resume leaves behind. A replay brings them back within an epoch, but not past earlier ones."""
-    looked_after = _is_stateful(dataset) or epoch_takers(dataset) or isinstance(dataset, DataLoader)
-    return PrivateGenerators(None if looked_after else dataset)
+    if _is_stateful(dataset) or epoch_takers(dataset):
+        return PrivateGenerators()
+    if is_loader(dataset):  # those of its samplers are seeded
+        return PrivateGenerators(dataset.dataset, dataset.collate_fn)
+    return PrivateGenerators(None if isinstance(dataset, DataLoader) else dataset)
+
+
+def _outlives_pass(dataset: Any) -> bool:
+    """Whether it has a state that the next pass may begin from."""
+    return _is_stateful(dataset) and not is_hugging_face(dataset)
 
 
 def _holds_iterator(dataset: Any) -> bool:
@@ -205,6 +223,16 @@ class StreamSource(Source):
     def state(self) -> Any:
         with self.view:
             return None if self._reader is None else self._reader.state()
+
+    def unread_state(self) -> Any:
+        if not _outlives_pass(self._stream.dataset):
+            return None
+        return {"count": 0, "ended": False, "stream": self._own_state(), "iterator": None, "unread": True}
+
+    def _own_state(self) -> Any:
+        with self.view, suppress(Exception):  # a stream that has not been read may have none yet
+            return copy.deepcopy(self._stream.dataset.state_dict())
+        return None
 
     def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
         dataset = self._stream.dataset
@@ -263,7 +291,16 @@ class StreamSource(Source):
     def _read(self, epoch: int, start: int, saved: Any) -> Iterator[tuple[StreamReader, list[Any]]]:
         dataset, open_at = self._stream.dataset, partial(StreamReader, self._stream, epoch, 0)
         begun, goes_on, self.begun, self.goes_on = self.begun, self.goes_on, None, False
-        generators = _unsaved_generators(dataset if self.config.resumed and epoch and not self._passes else None)
+        if (
+            saved is not None
+            and "unread" in saved
+            and digest_values(saved["stream"]) == digest_values(self._own_state())
+        ):
+            saved = None  # a stream that is given a state takes its next pass for the rest of one
+        lacks_past = self.config.resumed and epoch and not self._passes
+        if lacks_past and not _is_stateful(dataset) and (text := warning_on_resume(dataset)):
+            self.config.world.warn(text)
+        generators = _unsaved_generators(dataset if lacks_past else None)
         states, self._passes = generators.states(), self._passes + 1
         with self._seeded(epoch), ExitStack() as stack:
             between_epochs = saved is not None and self.saved_batch == 0
@@ -304,15 +341,19 @@ class _Position(NamedTuple):
     batches: int
     next_worker: int
     states: Sequence[Any]
+    """Each worker's. Until a persistent one has given a batch, it is that of an earlier "pass", with that number."""
 
 
 class _StreamFetcher(IterableDataset[Any]):
     """Runs in each loader worker: reads the stream from `position` on, and collates this rank's pieces."""
 
-    def __init__(self, stream: Stream, config: SourceConfig, by_sample: bool, micro: int | None, position: _Position):
+    def __init__(
+        self, stream: Stream, config: SourceConfig, by_sample: bool, micro: int | None, position: _Position, ahead: int
+    ):
+        """`ahead`: how many batches a worker reads before they are asked for."""
         self.dataset, self.micro, self.position = stream.dataset, micro, position
         self.epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # reaches persistent workers
-        self._stream, self._by_sample = stream, by_sample
+        self._stream, self._by_sample, self._ahead = stream, by_sample, ahead
         self._rank, self._training, self._sampler_seed = config.data_rank, config.training, config.sampler_seed
         self._collator = stream.collator(config)
         self.restarted = False
@@ -321,13 +362,20 @@ class _StreamFetcher(IterableDataset[Any]):
     def __iter__(self) -> Iterator[_WorkerBatch | None]:
         info: Any = get_worker_info()
         epoch, worker = int(self.epoch), info.id
+        (_, next_worker, states), self.position = self.position, _Position(0, 0, [None] * info.num_workers)
+        state = states[worker]
+        if state is not None and "pass" in state:  # do what the worker did that this one replaces
+            set_epoch(self.dataset, state["pass"], self._sampler_seed)
+            with closing(StreamReader(self._stream, state["pass"], worker, state)) as earlier:
+                deque(islice(earlier, self._ahead), maxlen=0)
+            state = None
         if self._training:
             set_epoch(self.dataset, epoch, self._sampler_seed)
-        if worker < self.position.next_worker:
+        if worker < next_worker:
             yield None  # a loader always reads worker 0 first, so the workers that have had their turn skip one
         generators = _unsaved_generators(self.dataset if self.restarted else None)
-        states, self.restarted = generators.states(), False
-        reader = StreamReader(self._stream, epoch, worker, self.position.states[worker])
+        before, self.restarted = generators.states(), False
+        reader = StreamReader(self._stream, epoch, worker, state)
         for samples in reader:
             cut = (self.micro, self._rank) if self._by_sample else None
             if cut and isinstance(self.micro, Undecided):
@@ -335,7 +383,7 @@ class _StreamFetcher(IterableDataset[Any]):
                 pieces = [Collated(pickle.dumps(copy_batch(samples)), 0)]
             else:
                 pieces = self._stream.collate(self._collator, samples, (epoch, worker, reader.count - 1), cut)
-            if generators and reader.count == 1 and (name := generators.moved_since(states)):
+            if generators and reader.count == 1 and (name := generators.moved_since(before)):
                 pieces[0] = pieces[0]._replace(warnings=(private_generator_warning(name),))
             if reader.races:
                 pieces[0] = pieces[0]._replace(warnings=(*pieces[0].warnings, RACES))
@@ -353,6 +401,9 @@ class WorkerStreamSource(Source):
         self.by_sample = by_sample
         self._origin = self._opened_at = self._position = _Position(0, 0, [None] * data.num_workers)
         self._collator = Stream.of(data, config).collator(config)
+        self._carries = data.persistent_workers and _outlives_pass(data.dataset)
+        """Whether the workers' streams begin a pass with the state in which they left the last."""
+        self._epoch = 0
 
     def is_other_stream(self, epoch: int, digest: str | None, replaced: bool) -> bool:
         return _is_other(self, self.data.dataset, epoch, digest, replaced)
@@ -361,17 +412,27 @@ class WorkerStreamSource(Source):
         """The digest of the epoch's first batch, from workers that are then ended."""
         with closing(self):
             self._seek(epoch, self._origin, 1, None)
+        self._position = self._origin
         return self.first_values
 
     def state(self) -> Any:
         return [self._position.next_worker, list(self._position.states)] if any(self._position.states) else None
 
+    def unread_state(self) -> Any:
+        return [0, list(self._origin.states)] if self._carries else None
+
+    def _start_of_pass(self, epoch: int, saved: Any) -> _Position:
+        if not self._carries:
+            return self._origin
+        last, states = (self._epoch, self._position.states) if saved is None else (epoch - 1, saved[1])
+        return _Position(0, 0, [state and {"pass": last, **state} for state in states])
+
     def batches(self, epoch: int, start: int, micro: MicroBatchSize, saved: Any) -> Pass:
         self.first_values = self.saved_digest
         try:
             known = saved is not None and self.saved_batch > 0
-            self._opened_at = _Position(self.saved_batch, *saved) if known else self._origin
-            self._seek(epoch, self._opened_at, start, micro())
+            self._opened_at = _Position(self.saved_batch, *saved) if known else self._start_of_pass(epoch, saved)
+            self._seek(epoch, self._opened_at, start, micro(), follows=saved is None)
             while True:
                 before, loaded = self._position, self._next()
                 if loaded is None:
@@ -410,16 +471,20 @@ class WorkerStreamSource(Source):
 
         return self._from_pieces(at.batches, loaded.size, load, micro)
 
-    def _seek(self, epoch: int, position: _Position, start: int, micro: int | None) -> None:
-        """Starts the workers at `position`, and reads on until batch `start` comes next."""
+    def _seek(self, epoch: int, position: _Position, start: int, micro: int | None, follows: bool = False) -> None:
+        """Starts the workers at `position`, and reads on until batch `start` comes next.
+
+        `follows`: whether that is where persistent workers begin their next pass anyway.
+        """
         kept = self._workers is not None and self.data.persistent_workers
-        if not kept or position is not self._fetcher.position or micro != self._fetcher.micro:
+        if not (kept and follows) or micro != self._fetcher.micro:
             self.close()
-            stream = Stream.of(self.data, self.config)
-            self._fetcher = _StreamFetcher(stream, self.config, self.by_sample, micro, position)
+            stream, ahead = Stream.of(self.data, self.config), self.data.prefetch_factor
+            self._fetcher = _StreamFetcher(stream, self.config, self.by_sample, micro, position, ahead)
             self._fetcher.restarted = self.config.resumed and epoch > 0 and self.data.persistent_workers
             self._workers = WorkerPool(self.data, self._fetcher, hide_ranks=self.config.hide_ranks)
         assert self._workers is not None
+        self._epoch = epoch
         self._fetcher.epoch.fill_(epoch)
         self._position, self._results = position, self._workers.start(derive(self.config.seed, WORKER, epoch))
         while self._position.batches < start and self._next() is not None:

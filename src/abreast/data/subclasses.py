@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice, repeat
 from typing import Any
@@ -21,7 +21,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from abreast.data.checks import is_loader, reads_stream
+from abreast.data import sorting
+from abreast.data.checks import batches_ahead, is_loader, length_of, reads_stream
 from abreast.data.collated import Cutter
 from abreast.data.fingerprint import digest_values
 from abreast.data.mixing import holds_rows_of, shares_rows
@@ -34,7 +35,7 @@ from abreast.data.randomness import (
     private_generator_warning,
 )
 from abreast.data.references import reachable
-from abreast.data.samplers import samplers_in
+from abreast.data.samplers import missed_passes, samplers_in, stand_in_for
 from abreast.data.source import SourceConfig
 from abreast.data.streams import Stream, StreamReader, StreamSource
 from abreast.errors import DataError
@@ -57,51 +58,31 @@ class _Notes:
     """The lists of indices that a loader has drawn in its latest pass."""
 
     def __init__(self, ahead: int) -> None:
-        """`ahead`: how many batches its workers load before they are asked for."""
-        self._ahead, self._latest = ahead, deque[list[Any]](maxlen=ahead + 1)
-        self._drawn, self._ended = 0, False
+        self.ahead, self._latest = ahead, deque[list[Any]](maxlen=ahead + 1)
+        self.drawn, self._ended = 0, False
+        self.rest: Iterator[Any] = iter(())
+        """The lists that it has yet to draw."""
         self.reader: int | None = None
         """The thread that asks for the batches."""
         self.threaded = False
         """Whether another has drawn indices. How far ahead it is then depends on the timing."""
 
     def noting(self, batches: Iterator[Any]) -> Iterator[Any]:
-        self._drawn, self._ended = 0, False
-        for indices in map(next, repeat(batches)):
+        self.drawn, self._ended, self.rest = 0, False, map(next, repeat(batches))
+        for indices in self.rest:
             self.threaded |= threading.get_ident() != self.reader
             self._latest.append(indices.tolist() if hasattr(indices, "tolist") else list(indices))
-            self._drawn += 1
+            self.drawn += 1
             yield indices
         self._ended = True
 
     def indices_of(self, count: int) -> list[Any] | None:
         """Those of the batch that was just yielded, the `count`th. None unless there was one for each list so far."""
-        ahead = self._drawn - count
-        return self._latest[-1 - ahead] if ahead == self._ahead or (self._ended and 0 <= ahead < self._ahead) else None
+        ahead = self.drawn - count
+        return self._latest[-1 - ahead] if ahead == self.ahead or (self._ended and 0 <= ahead < self.ahead) else None
 
 
 _notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()  # persistent workers outlive a source
-
-
-def _stand_in(sampler: Any, lists: Any) -> Any:
-    """An object that yields what `lists()` does. In all else it is the batch sampler, which the loader may use."""
-
-    class StandIn:
-        def __getattribute__(self, name: str) -> Any:
-            return getattr(sampler, name)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            setattr(sampler, name, value)
-
-        def __len__(self) -> int:
-            return len(sampler)
-
-        def __iter__(self) -> Iterator[Any]:
-            return lists()
-
-    if hasattr(type(sampler), "set_epoch"):  # it is looked for on the class
-        StandIn.set_epoch = type(sampler).set_epoch  # type: ignore[attr-defined]
-    return StandIn()
 
 
 @contextmanager
@@ -137,8 +118,9 @@ class SubclassSource(StreamSource):
     def _read(self, epoch: int, start: int, saved: Any) -> Iterator[tuple[StreamReader, list[Any]]]:
         """Adds to each batch its indices, and any reason that is already known why its pieces cannot be loaded."""
         loader, sampler = self.data, self.data.batch_sampler
-        notes = _notes.setdefault(loader, _Notes(loader.num_workers * (loader.prefetch_factor or 0)))
-        stand_in = _stand_in(sampler, lambda: notes.noting(iter(sampler)))
+        notes = _notes.setdefault(loader, _Notes(batches_ahead(loader)))
+        stand_in = stand_in_for(sampler, lambda: notes.noting(iter(sampler)))
+        self._replay_earlier_epochs(epoch, notes, stand_in)
         items, before, changed = super()._read(epoch, start, saved), _numbers_in(loader), None
         while True:
             notes.reader = threading.get_ident()
@@ -153,6 +135,22 @@ class SubclassSource(StreamSource):
             else:
                 indices = notes.indices_of(reader.count)
                 yield reader, [(batch, indices, _IRREGULAR if changed or indices is None else "")]
+
+    def _replay_earlier_epochs(self, epoch: int, notes: _Notes, stand_in: Any) -> None:
+        """The loader itself begins each pass, since its iterator decides under which seed the sampler shuffles."""
+        sampler = self.data.batch_sampler
+        if not self.config.training or length_of(sampler) is None:
+            return
+        for number, draws in missed_passes(sampler, epoch, self.config.taken_per_epoch(), notes.ahead):
+            with (
+                self._seeded(number),
+                _with_batch_sampler(self.data, sampler, stand_in),
+                closing(StreamReader(self._stream, number, 0, None)) as reader,
+            ):
+                notes.reader, notes.rest = threading.get_ident(), iter(())
+                next(reader, None)
+                if not notes.threaded:  # or that thread may be drawing too
+                    deque(islice(notes.rest, None if draws is None else max(0, draws - notes.drawn)), maxlen=0)
 
     def _ready(self, epoch: int, index: int, item: Any, micro: Any) -> Batch:
         batch, indices, why = item
@@ -183,6 +181,8 @@ class SubclassSource(StreamSource):
             if self._obstacle:
                 self._runs_whole(self._obstacle)
                 return self._whole(index, batch, size)
+            if self.config.ordered and index < sorting.BATCHES and not rank.rank and self._sorts(indices):
+                self.config.world.warn(sorting.SORTS.format(f"This {type(self.data).__name__}"))
 
         def fetch(spans: Sequence[Span]) -> list[Load]:
             pieces = [
@@ -227,6 +227,15 @@ class SubclassSource(StreamSource):
             return _MIXES if self._mixes_samples(indices) else ""
         return ""
 
+    def _sorts(self, indices: list[Any]) -> bool:
+        def load(some: list[Any]) -> Any:
+            self._seed()
+            return next(self._batches_for([some]))
+
+        with suppress(Exception), self.view, PrivateGenerators(self.data.dataset, self.data.collate_fn).preserved():
+            return sorting.sorts(load, indices[: sorting.SAMPLES])
+        return False
+
     def _mixes_samples(self, indices: list[Any]) -> bool:
         """Whether what the iterator makes of a batch's first half depends on the second."""
         generators, half = PrivateGenerators(self.data.dataset, self.data.collate_fn), indices[: -(-len(indices) // 2)]
@@ -261,7 +270,7 @@ class SubclassSource(StreamSource):
         """What a copy of the loader yields for these lists of indices, in this process."""
         loader = copy.copy(self.data)
         vars(loader).update(
-            batch_sampler=_stand_in(loader.batch_sampler, partial(_without_end, lists, threading.get_ident())),
+            batch_sampler=stand_in_for(loader.batch_sampler, partial(_without_end, lists, threading.get_ident())),
             generator=torch.Generator(),  # an iterator draws its workers' seed, even if it has none
             num_workers=0,
             persistent_workers=False,

@@ -89,7 +89,7 @@ def resumes_quickly(data: Any) -> bool:
     return isinstance(data, QuickResume)
 
 
-def unwrap(data: Any) -> tuple[Any, bool, Batches | None]:
+def unwrap(data: Any, keep_prefetcher: bool = False) -> tuple[Any, bool, Batches | None]:
     """The data inside the wrappers, whether one of them was `Sharded`, and the outermost `Batches`."""
     sharded, declared = False, None
     while isinstance(data, (Sharded, Batches, QuickResume)):
@@ -98,7 +98,7 @@ def unwrap(data: Any) -> tuple[Any, bool, Batches | None]:
         elif isinstance(data, Batches):
             declared = declared or data
         data = data.data
-    return without_prefetcher(data), sharded, declared
+    return data if keep_prefetcher else without_prefetcher(data), sharded, declared
 
 
 Data = Iterable[Any] | Batches | Sharded

@@ -13,7 +13,7 @@ import torch
 
 from abreast.data.checks import is_loader, length_of
 from abreast.data.pieces import Batch, GivenCut, MicroBatchSize, Pass, Piece, Span, Undecided, all_spans
-from abreast.data.samplers import pass_number, samplers_in
+from abreast.data.samplers import Taken, pass_number, samplers_in
 from abreast.data.source import Source, SourceConfig
 from abreast.data.zipped import Keys, Zip, assemble, empty_member_error, name_of
 from abreast.errors import AbreastWarning, DataError
@@ -55,7 +55,8 @@ class Member:
         """Of its last batch."""
         self.mark: dict[str, Any] | None = None
         """A stream's state before it was last read. Some streams take up a loaded state only when they are read, so
-        a resume reads that batch again. Else the state of a pass that the Zip cut short would leak into the next."""
+        a resume reads that batch again. Else the state of a pass that the Zip cut short would leak into the next.
+        For that reason there is none before the first batch of a pass, except of the very first."""
 
     def begin(self, epoch: int, start: int, cut: Undecided, mark: Mapping[str, Any] | None, again: bool) -> None:
         """Goes to the epoch's batch `start`. `again`: whether the loader starts again when it ends."""
@@ -63,14 +64,20 @@ class Member:
         if mark is not None and mark["epoch"] < epoch:
             self._go_to(mark)
             self.next()
-        self.close()
-        self._epoch, self._lap, self._read, self.step, self.digest = epoch, 0, 0, 0, None
+            for earlier in range(mark["epoch"] + 1, epoch):  # each took one batch, or it would have left a mark
+                self._rewind(earlier)
+                self.next()
+        self._rewind(epoch)
         if mark is not None and mark["epoch"] == epoch:
             self._go_to(mark)
         if self.step < start:  # up to and with the batch before `start`, so that it stands as in the unbroken run
             self._skip = start - 1 - self.step
             if self.next() is None and again:
                 self.again()
+
+    def _rewind(self, epoch: int) -> None:
+        self.close()
+        self._epoch, self._lap, self._read, self.step, self.digest = epoch, 0, 0, 0, None
 
     def _go_to(self, mark: Mapping[str, Any]) -> None:
         self.mark, self._saved, self.digest, self._skip = dict(mark), mark["state"], mark["digest"], 0
@@ -80,6 +87,8 @@ class Member:
         """The next batch of this pass, not yet cut, or None at its end."""
         source = self.source
         if self._pass is None:
+            if self.mark is None:
+                self._set_mark(source.unread_state())
             jump = self._skip if source.reads_ahead else 0  # such a source skips without loading
             source.saved_batch, source.saved_digest = self._read, None
             self._pass = source.batches(
@@ -104,10 +113,13 @@ class Member:
         self._read, self.step, self._skip = self._read + count, self.step + count, self._skip - count
 
     def _take_marked(self) -> Batch | None:
-        if (state := self.source.state()) is not None:
+        self._set_mark(self.source.state())
+        return self._take()
+
+    def _set_mark(self, state: Any) -> None:
+        if state is not None:
             place = {"epoch": self._epoch, "lap": self._lap, "read": self._read, "step": self.step}
             self.mark = {**place, "state": state, "digest": self.digest}
-        return self._take()
 
     def _take(self) -> Batch | None:
         assert self._pass is not None
@@ -174,7 +186,7 @@ class ZipSource(Source):
         self._warned: set[str] = set()
         for k, member in enumerate(self.members):
             member.source.config.expected_cut = partial(self._expected_cut, k)
-            member.source.config.batches_per_epoch = partial(self._batches_per_epoch, k)
+            member.source.config.taken_per_epoch = partial(self._taken_per_epoch, k)
         self._warn_if_paired(generators)
 
     def _warn_if_paired(self, generators: Sequence[list[Any]]) -> None:
@@ -325,8 +337,12 @@ class ZipSource(Source):
         sizes = [max(size, 1) if j == k else member.expected_size(step) for j, member in enumerate(self.members)]
         return GivenCut(tuple(joint_spans(sizes, micro, self.config.data_rank.world_size)[k]), micro is None)
 
-    def _batches_per_epoch(self, k: int) -> int | None:
-        return self._steps[k] if self._steps else self.length()
+    def _taken_per_epoch(self, k: int) -> Taken | None:
+        """After an epoch's last step the loaders are read once more, under "shortest" up to the first that ends."""
+        if not (steps := self._steps):
+            return None if (length := self.length()) is None else Taken(length, True)
+        last = min(steps)
+        return Taken(steps[k], steps[k] == last if self.data.until == "longest" else k == steps.index(last))
 
 
 def _generators_of(loader: Any) -> list[Any]:

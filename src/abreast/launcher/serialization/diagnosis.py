@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from abreast import _torch
 from abreast.errors import SetupError
 from abreast.launcher.serialization import carrier, reducers
 from abreast.launcher.serialization.variables import REMEDY
@@ -26,6 +27,12 @@ def serialization_error(key: str, value: Any, error: Exception) -> SetupError:
     while found := next(((s, v) for s, v in _members(value) if id(v) not in seen and _fails(v, seen)), None):
         path, value = path + found[0], found[1]
         seen.add(id(value))
+        if _torch.is_loader_iterator(value):
+            return SetupError(
+                f"{path} is a DataLoader's running iterator, which cannot be sent to another process. Use a plain "
+                "DataLoader, where persistent_workers=True keeps the workers between epochs, or start the script with "
+                "`abreast run`, where each process makes its own loader."
+            )
     return SetupError(
         f"{path} (of type {type(value).__name__}) cannot be sent to another process: {error}. Create it where it is "
         "used, leave it out in __getstate__, give the Trainer a function that builds the model, or start the script "
