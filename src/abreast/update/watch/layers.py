@@ -70,8 +70,10 @@ class CutLayers:
         """A warning, from what all ranks have used, and whether the step `draws` random numbers in any way."""
         # sync_batchnorm and a micro_batch_size do not go together, so it is offered only where nothing needs the size.
         only_mixes = not (draws or self._random or self._quantising)
+        statistics = ". That gives one result on any number of processes, with each piece's statistics"
+        statistics += ". For the whole batch's, as in a plain loop, use abreast.sync_batchnorm instead" * only_mixes
         kinds = (
-            (self._mixing, "mixes the samples of a piece", ", or use abreast.sync_batchnorm" * only_mixes),
+            (self._mixing, "mixes the samples of a piece", statistics),
             (self._random, "draws random numbers", ""),
             (self._quantising, "quantises each piece by that piece's range", ""),
         )
