@@ -28,6 +28,7 @@ NAMES: dict[str, dict[str, list[str]]] = {
         "torch": [
             *("_foreach_add_", "_foreach_copy_", "_foreach_mul_", "_foreach_norm", "_foreach_sub_"),
             *("_fused_adam_", "_fused_adamw_", "_fused_sgd_"),
+            "overrides._get_current_function_mode",  # leaving a mode while the model runs
             "_disable_dynamo",  # torch.compiler.disable imports the compiler
             "_has_compatible_shallow_copy_type",  # whether a Parameter can move in place
             *("_C._get_cudnn_allow_tf32", "_C._set_cudnn_allow_tf32"),  # settings that workers take over
@@ -266,6 +267,15 @@ def is_custom_node(node: Any) -> bool:
     """Whether an autograd node runs a function that is neither one of torch's operators nor this library's."""
     function = getattr(node, "_forward_cls", None)
     return not function.__module__.startswith("abreast.") if function else type(node).__name__ == "CppFunction"
+
+
+def is_or_wraps_compiled(layer: nn.Module) -> bool:
+    return is_compiled(layer) or "_orig_mod" in own_modules(layer)
+
+
+def innermost_function_mode() -> object:
+    """The TorchFunctionMode that was entered last. Only that one can be left."""
+    return torch.overrides._get_current_function_mode()
 
 
 def has_compiled() -> bool:

@@ -696,7 +696,7 @@ class Engine:
             The loss, logs and metrics by name, with each sample counted once. A loader's name is put in front.
         """
         with self._rng():
-            return evaluation.evaluate(self._runner, data, batches, step)
+            return evaluation.evaluate(self._runner, self._watcher.averages, data, batches, step)
 
     def predict(
         self, data: Data, fn: Step | None = None, *, seed: int | None = None, on_batch: OnBatch | None = None

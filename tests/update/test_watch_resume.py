@@ -41,6 +41,17 @@ def own_generator(seeded=False):
     return step
 
 
+def sobol(keeps_its_place=True):
+    points = torch.quasirandom.SobolEngine(5)
+
+    def step(model, batch):
+        if not keeps_its_place:
+            points.reset().fast_forward(4 * abreast.position().step)
+        return model(points.draw(4, dtype=torch.float64)).square().mean()
+
+    return step
+
+
 def baseline():
     mean = torch.zeros(())
 
@@ -64,6 +75,7 @@ def counter(next_value=lambda calls: calls + 1):
     ("make_step", "data", "name"),
     [
         (own_generator, lambda: None, "generator"),
+        (sobol, lambda: None, "points.num_generated"),
         (baseline, make_loader, "mean"),
         (counter, make_loader, "model.calls"),
     ],
@@ -80,6 +92,7 @@ def test_what_a_resume_has_lost_is_named(make_step, data, name, tmp_path):
     ("make_step", "options"),
     [
         (lambda: own_generator(seeded=True), {}),
+        (lambda: sobol(keeps_its_place=False), {}),
         (own_generator, {"stateful": lambda step: {"generator": step.saver}}),
         (lambda: counter(lambda _: abreast.position().step + 1), {}),
     ],

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils.deterministic
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast import _torch
@@ -28,7 +28,7 @@ def check(state: TrainState, strategy: Strategy, syncs_batchnorm: bool) -> None:
     """Refuses what would give other bits on another number of processes."""
     config, name = state.config, strategy.needs.name
     layers = state.module.modules()
-    compiled = config.compile_options is not None or any(map(_is_compiled, layers))
+    compiled = config.compile_options is not None or any(map(_torch.is_or_wraps_compiled, layers))
     if type(strategy) is not DDP or strategy.needs.replicas != "processes":
         name = type(strategy).__name__ if isinstance(strategy, DDP) and name == "ddp" else name
         cause, remedy = f"the strategy {name!r} cannot add gradients in the order of the pieces", 'Use "ddp"'
@@ -41,10 +41,6 @@ def check(state: TrainState, strategy: Strategy, syncs_batchnorm: bool) -> None:
     else:
         return
     raise SetupError(f"bitwise=True cannot hold, because {cause}. {remedy}, or leave `bitwise` out.")
-
-
-def _is_compiled(layer: nn.Module) -> bool:
-    return _torch.is_compiled(layer) or "_orig_mod" in _torch.own_modules(layer)
 
 
 @contextmanager

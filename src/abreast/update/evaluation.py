@@ -33,6 +33,7 @@ from abreast.update.outputs import Part, gather, joined
 from abreast.update.receiver import OnBatch
 from abreast.update.reporting import join_steps
 from abreast.update.runner import ModelRunner
+from abreast.update.watch.averages import Averages
 
 T = TypeVar("T")
 Keep = Callable[[str, Any, tuple[int, Place], int, bool], T]
@@ -57,23 +58,23 @@ def check_loaders(loaders: Mapping[Any, Any]) -> None:
 
 
 def evaluate(
-    runner: ModelRunner, data: Data | Mapping[str, Data], limit: int | None, step: Step | None
+    runner: ModelRunner, averages: Averages, data: Data | Mapping[str, Data], limit: int | None, step: Step | None
 ) -> dict[str, float]:
     if not isinstance(data, Mapping):
-        return _evaluate(runner, data, limit, step, None)
+        return _evaluate(runner, averages, data, limit, step, None)
     if not data:
         raise DataError("The dict of loaders is empty, so there is nothing to evaluate.")
     check_loaders(data)
     config, values = runner.state.config, dict[str, float]()
     by_loader = step is None and config.eval_steps_are_by_loader(data, runner.state.optimizers)
     for name, loader in data.items():
-        own = _evaluate(runner, loader, limit, config.eval_steps[name] if by_loader else step, name)
+        own = _evaluate(runner, averages, loader, limit, config.eval_steps[name] if by_loader else step, name)
         values |= {f"{name}_{key}": value for key, value in own.items()}
     return values
 
 
 def _evaluate(
-    runner: ModelRunner, data: Data, limit: int | None, step: Step | None, loader: str | None
+    runner: ModelRunner, averages: Averages, data: Data, limit: int | None, step: Step | None, loader: str | None
 ) -> dict[str, float]:
     config, runtime, group = runner.state.config, runner.runtime, runner.mesh.data
     if not (steps := config.eval_steps if step is None else {"": step}):
@@ -96,6 +97,8 @@ def _evaluate(
                 metrics.stage(output, place, size)
         return name, means
 
+    if limit is None:  # a trial before training would warn of a loss that training has a better warning for
+        steps = {name: averages.watched(function, ("evaluation", loader, name)) for name, function in steps.items()}
     with closing(_batches(runner, data, steps, keep, metrics.discard, limit, loader=loader)) as batches:
         for kept in batches:
             metrics.commit()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from abreast import _torch, tree
 from abreast.output import Position
-from abreast.update.watch.holdings import is_metric
+from abreast.update.watch.holdings import is_metric, is_quasi_random
 from abreast.update.watch.samples import Sample, differ, is_readable, sample
 from abreast.update.watch.terms import saved_addresses
 
@@ -231,7 +231,10 @@ class CarriedState:
 
 
 class Counters:
-    """Python numbers on the model's layers that every call moves on, where the plain loop does so once per batch."""
+    """Python numbers that every call moves on, where the plain loop does so once per batch.
+
+    They are those on the model's layers, and the places of quasi-random sequences.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -240,10 +243,10 @@ class Counters:
         """The step and the piece of each."""
 
     @contextmanager
-    def call(self, position: Position) -> Iterator[None]:
-        before = self._numbers()
+    def call(self, position: Position, held: Mapping[str, Any]) -> Iterator[None]:
+        before = self._numbers(held)
         yield
-        after, moves = self._numbers(), self._moves
+        after, moves = self._numbers(held), self._moves
         moved = [name for name in before.keys() & after.keys() if abs(after[name] - before[name]) > 0]
         # A whole number that moves by more than 1, or by the piece's size, may count samples or tokens.
         moved = [n for n in moved if type(after[n]) is float or abs(after[n] - before[n]) == 1 != position.size]
@@ -269,9 +272,12 @@ class Counters:
             )
         ]
 
-    def _numbers(self) -> dict[str, float]:
+    def _numbers(self, held: Mapping[str, Any]) -> dict[str, float]:
+        places = {f"{name}.num_generated": float(x.num_generated) for name, x in held.items() if is_quasi_random(x)}
         layers = [(name, m) for name, m in self._module.named_modules(prefix="model") if not is_metric(m)]
-        return {f"{name}.{key}": x for name, m in layers for key, x in vars(m).items() if type(x) in (int, float)}
+        return places | {
+            f"{name}.{key}": x for name, m in layers for key, x in vars(m).items() if type(x) in (int, float)
+        }
 
 
 def fault(carried: list[str], caches: list[dict[str, Value]]) -> str | None:

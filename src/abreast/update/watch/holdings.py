@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
 from torch.utils.data import Dataset
 
 from abreast import _torch
@@ -32,7 +33,7 @@ def holdings(roots: dict[str, Any]) -> dict[str, Any]:
     while queue and len(seen) < MOST_OBJECTS:
         name, value, depth = queue.popleft()
         kind = type(value)  # isinstance would ask a proxy for its class, which may run the user's code
-        if kind is Tensor or issubclass(kind, GENERATORS):
+        if kind is Tensor or issubclass(kind, GENERATORS) or is_quasi_random(value):
             found[name] = value
         elif id(value) not in seen and depth <= MOST_DEPTH and not is_metric(value):
             seen[id(value)] = value
@@ -47,6 +48,12 @@ def is_metric(value: Any) -> bool:
     """Those of torchmetrics keep their sums in attributes, and see to the merging themselves."""
     metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
     return metric is not None and issubclass(type(value), metric)
+
+
+def is_quasi_random(value: Any) -> bool:
+    """Whether it is a sequence such as Sobol's, of torch or SciPy. `num_generated` is its place."""
+    scipys = getattr(sys.modules.get("scipy.stats.qmc"), "QMCEngine", SobolEngine)
+    return issubclass(type(value), (SobolEngine, scipys))
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -46,7 +46,7 @@ class LostState:
             assert here.position is not None
             with (
                 self._draws.call(before),
-                self._counters[name].call(here.position),
+                self._counters[name].call(here.position, before),
                 self._carried.call(0, before, find, []),
             ):
                 return step(model, data)

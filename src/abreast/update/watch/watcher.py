@@ -17,6 +17,7 @@ from abreast.tasks import Step
 from abreast.update import checks
 from abreast.update.runner import ModelRunner
 from abreast.update.watch import carried, hooks, outside
+from abreast.update.watch.averages import Averages
 from abreast.update.watch.carried import Value
 from abreast.update.watch.holdings import holdings
 from abreast.update.watch.layers import CutLayers
@@ -55,6 +56,7 @@ class Watcher:
     def __init__(self, runner: ModelRunner) -> None:
         self.left = {task.name: BATCHES for task in runner.state.tasks}
         """How many batches of each task are still to be watched. It is empty once the watch is over."""
+        self.averages = Averages(runner)
         self._runner, self._state, self._world = runner, runner.state, runner.world
         self._threads = comm.shares_process(runner.world)
         self._reads = runner.world.device.type != "xla"  # there, each read would cut the graph and compile it anew
@@ -78,6 +80,8 @@ class Watcher:
             yield
             return
         report, seen, chosen = Report(), set[int](), _chosen(batch.pieces)
+        # Only after the first batch is it known whether the step compiles.
+        called = self.averages.watched(step, name) if self.left[name] < BATCHES else None
         ids = set(map(id, work.parameters))
         trained = {key: p for key, p in self._state.named_parameters().items() if id(p) in ids and p.requires_grad}
 
@@ -93,7 +97,7 @@ class Watcher:
             second = len(seen) == 2 or (len(chosen) == 1 and self.left[name] == BATCHES - 1)
             looks = second and self._reads and not self._threads
             modules = outside.OutsideModules(self._state, self._world, alone_too=True) if looks else None
-            result = self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report)
+            result = self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report, called)
             if modules and (changed := list(modules.changed())):
                 self._warn(
                     "outside",
@@ -121,19 +125,26 @@ class Watcher:
             del self.left[name]
 
     def _call(
-        self, step: Step, model: Any, data: Any, position: Position, trained: dict[str, Tensor], report: Report
+        self,
+        step: Step,
+        model: Any,
+        data: Any,
+        position: Position,
+        trained: dict[str, Tensor],
+        report: Report,
+        called: Step | None,
     ) -> Any:
-        """One call of the step."""
+        """One call of the step, or of `called`, which wraps it."""
         before, norms, losses = self._holdings(step), self._norms(trained), list[Tensor]()
         everything = holdings({"model": self._state.module, "step": step}) if self._threads else before
         self._draws = self._draws or Draws(self._world.device, self._draws_matter())
         with (
             self._draws.call(everything),
-            self._counters.call(position),
+            self._counters.call(position, before),
             self._carried.call(position.piece, before, lambda: self._holdings(step), losses),
             self._layers.call() if self._layers else nullcontext(),
         ):
-            result = step(model, data)
+            result = (called or step)(model, data)
             loss = result.loss if isinstance(result, Output) else result
             losses += [loss] if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn else []
         if isinstance(loss, BatchLoss) and self._loses_numbers:
@@ -210,6 +221,7 @@ class Watcher:
         # A Zip that is cut unevenly has its own warning, with the same remedy.
         if not batch.warn_of_means and (fault := judge.fault(losses, batch.size)):
             subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
+            self.averages.explained.append(work.task.step)
             self._warn(fault[0], f"{subject} {fault[1]}", work.task.name)
         self._warn("hook", hooks.fault([each.hooks for each in reports], batch.count > group.size))
         names = [name for each in reports for name in each.carried]

@@ -1,0 +1,216 @@
+"""Reported values that are no means over the samples, so that their average over the pieces depends on the cut.
+
+An evaluation loss and the logs have no autograd graph to read. So this follows torch's calls in the step itself, from
+the batch and the model's outputs, and forgets a value at the first call that might make a mean of it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from abreast import _torch, comm, tree
+from abreast.output import BatchLoss, Output, here
+from abreast.tasks import Step
+from abreast.update.runner import ModelRunner
+
+CALLS = 3
+"""How many calls of each step are watched."""
+
+LOSS = "The evaluation loss"
+ROWS, MEAN = "rows", "mean"
+SUM = "a sum over the samples"
+CURVED = "a function of a mean, as a root or a perplexity is"
+SPREAD = "an extreme, a median or a spread of the samples"
+COUNTED = "a mean over a count of targets, as with ignored targets or class weights, but has no Output.weight"
+WHOLE = "with `metrics=` or in the function of an abreast.BatchLoss, which sees the whole batch."
+REMEDIES = {
+    SUM: "Give the mean over the piece, and multiply the result by the number of samples if you need the total.",
+    CURVED: f"Give the mean itself and apply the function to the result, or compute it {WHOLE}",
+    SPREAD: f"Compute it {WHOLE}",
+    COUNTED: "Return abreast.Output(loss, weight=...) with that count.",
+}
+
+SUMS, MEANS = {"sum", "nansum", "count_nonzero"}, {"mean", "nanmean"}
+SPREADS = {"max", "min", "amax", "amin", "median", "std", "var", "norm", "vector_norm"}
+OVER_AN_AXIS = SUMS | MEANS | SPREADS | {"softmax", "log_softmax", "normalize"}
+CURVES = {"sqrt", "exp", "exp2", "log", "log2", "log10", "reciprocal", "rdiv", "rtruediv"}
+SCALING = {"mul", "rmul", "imul", "div", "truediv", "idiv", "itruediv", "true_divide", "divide", "multiply"}
+ADDING = {"add", "radd", "iadd"}
+KEEPING = {"detach", "clone", "to", "type", "cpu", "float", "double", "long", "int", "item", "neg", "squeeze"}
+
+
+class Averages:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, self._calls = runner, Counter[Hashable]()
+        self.explained: list[Step | None] = []
+        """The training steps whose loss has had a warning already."""
+
+    def watched(self, step: Step, key: Hashable) -> Step:
+        """The step, with a look at its first calls on cut batches. A training loss is judged by its graph instead."""
+        world = self._runner.world
+        if self._calls[key] >= CALLS or not world.is_main or comm.shares_process(world):
+            return step
+
+        def call(model: Any, data: Any) -> Any:
+            at = here.position
+            if self._calls[key] >= CALLS or at is None or at.filler or not 1 < at.size < at.batch_size:
+                return step(model, data)
+            self._calls[key] += 1
+            if self._compiles():
+                return step(model, data)
+            with (forms := Forms(at.size, reads=world.device.type != "xla")).following(data):
+                result = step(model, data)
+            self._judge(result, forms, with_loss=not at.training and step not in self.explained)
+            return result
+
+        return call
+
+    def _compiles(self) -> bool:
+        """Compiled code would be compiled again."""
+        state = self._runner.state
+        return (
+            state.config.compile_options is not None
+            or _torch.has_compiled()
+            or any(map(_torch.is_or_wraps_compiled, state.module.modules()))
+        )
+
+    def _judge(self, result: Any, forms: Forms, with_loss: bool) -> None:
+        output = result if isinstance(result, Output) else Output(result)
+        values = {f"The logged value {name!r}": value for name, value in dict(output.logs or {}).items()}
+        if with_loss and not isinstance(output.loss, BatchLoss):
+            values = {LOSS: output.loss, **values}
+        for subject, value in values.items():
+            form = forms.of(value)
+            if form == COUNTED and (output.weight is not None or subject != LOSS):  # the loss's remedy mends a log too
+                continue
+            if form in REMEDIES:
+                self._runner.world.warn(
+                    f"{subject} is {form}. The batch is cut and the pieces' values are averaged, so it depends on the "
+                    f"process count and on micro_batch_size. {REMEDIES[form]}"
+                )
+
+
+class Forms(TorchFunctionMode):
+    """How each value of one call depends on the piece's samples, where that is sure."""
+
+    def __init__(self, size: int, reads: bool) -> None:
+        super().__init__()
+        self._size, self._reads, self._thread = size, reads, threading.get_ident()
+        self._forms: dict[int, tuple[Any, str]] = {}
+        """By id, with the value, whose id must stay taken."""
+        self._inside: nn.Module | None = None
+        self._paused = False
+
+    def of(self, value: Any) -> str | None:
+        return self._forms.get(id(value), (None, None))[1]
+
+    @contextmanager
+    def following(self, data: Any) -> Iterator[None]:
+        self._start_from(data)
+        # Hooks on the layers themselves would turn off the fast path of torch's transformer.
+        with (
+            register_module_forward_pre_hook(self._enter_layer),
+            register_module_forward_hook(self._leave_layer, always_call=True),
+            self,
+        ):
+            try:
+                yield
+            finally:
+                self._go_on()  # torch calls no hook after a KeyboardInterrupt
+
+    def _start_from(self, values: Any) -> None:
+        with suppress(ValueError):  # nested too deep
+            self._forms |= {id(each): (each, ROWS) for each in tree.tensors(values) if self._has_rows(each)}
+
+    def _has_rows(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and not value.is_nested and value.shape[:1] == (self._size,)
+
+    def _enter_layer(self, layer: nn.Module, arguments: Any) -> None:
+        """The model runs without this mode, which would turn off that fast path too."""
+        if torch.compiler.is_compiling() or self._inside is not None or threading.get_ident() != self._thread:
+            return
+        if next(layer.parameters(), None) is not None:
+            self._inside, self._paused = layer, _torch.innermost_function_mode() is self
+            if self._paused:
+                self.__exit__(None, None, None)
+
+    def _leave_layer(self, layer: nn.Module, arguments: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or layer is not self._inside or threading.get_ident() != self._thread:
+            return
+        self._start_from(output)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if self._paused:
+            self.__enter__()
+        self._inside, self._paused = None, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or self._inside is not None:
+            return result
+        name = getattr(func, "__name__", "").strip("_").removeprefix("linalg_")
+        for each in result if isinstance(result, tuple) else [result]:
+            if (
+                isinstance(each, Tensor) or type(each) is float or (type(each) is int and each > 1)
+            ):  # 0 and 1 are shared
+                if form := self._form(name, args, kwargs or {}, each):
+                    self._forms[id(each)] = each, form
+                elif isinstance(each, Tensor):  # it may have been changed in place
+                    self._forms.pop(id(each), None)
+        return result
+
+    def _form(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
+        forms = [self.of(each) for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if not any(forms) or name.endswith("_like") or name.startswith("new_"):
+            return None
+        if name in KEEPING:
+            return forms[0]
+        if isinstance(result, Tensor) and result.dim():
+            return ROWS if self._keeps_rows(name, forms, args, kwargs, result) else None
+        if forms[0] == ROWS:
+            return self._reduced(name, args, kwargs) if isinstance(result, Tensor) else None
+        if name in ADDING:
+            return next((form for form in forms if form in REMEDIES), MEAN if None not in forms else None)
+        if name in CURVES:
+            return CURVED if forms == [MEAN] or (forms == [CURVED] and name.startswith("log")) else None
+        # A factor may come from the piece's size, and so make a mean of a sum.
+        return forms[0] if name in SCALING and forms in ([MEAN], [CURVED]) else None
+
+    def _keeps_rows(
+        self, name: str, forms: list[str | None], args: Any, kwargs: dict[str, Any], result: Tensor
+    ) -> bool:
+        if set(forms) != {ROWS} or (name in SCALING and len(forms) == 1):
+            return False
+        if name not in OVER_AN_AXIS or len(forms) > 1:
+            return True
+        axes = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else 0))
+        axes = axes if isinstance(axes, (tuple, list)) else [axes]
+        spares_first = all(isinstance(axis, int) and axis % args[0].dim() for axis in axes) if args else False
+        return spares_first and self._has_rows(args[0]) and self._has_rows(result)
+
+    def _reduced(self, name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+        """The form of a scalar that is made from rows."""
+        reduction = kwargs.get("reduction")
+        if kwargs.get("size_average") is not None:  # the old way to say it
+            reduction = "mean" if kwargs["size_average"] else "sum"
+        if name in SUMS or reduction == "sum":
+            return SUM
+        if name in ("cross_entropy", "nll_loss") and self._counts_targets(args[1], kwargs):
+            return COUNTED
+        return MEAN if name in MEANS or reduction in ("mean", "batchmean") else SPREAD if name in SPREADS else None
+
+    def _counts_targets(self, target: Tensor, options: dict[str, Any]) -> bool:
+        if target.is_floating_point():  # probabilities, whose loss is a mean over the samples
+            return False
+        ignored = options.get("ignore_index", -100)
+        return options.get("weight") is not None or (self._reads and bool((target == ignored).any()))
