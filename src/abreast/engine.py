@@ -51,6 +51,7 @@ from abreast.update.receiver import OnBatch, as_caller
 from abreast.update.runner import ModelRunner
 from abreast.update.training_data import TrainingData
 from abreast.update.watch import outside
+from abreast.update.watch.padding import Padding
 from abreast.update.watch.resumed import LostState
 from abreast.update.watch.watcher import Watcher
 from abreast.update.work import OnGradients, Vote, Work
@@ -135,7 +136,7 @@ class Engine:
         self._own_loop = preserve_rng
         self._data = TrainingData(runner, own_loop=preserve_rng)
         self._buffers = runner.buffers
-        self._watcher = Watcher(runner)
+        self._watcher, self._padding = Watcher(runner), Padding(runner)
         self._lost_state: LostState | None = None
         self._parameters: list[Tensor] = list(self.module.parameters())
         self._metrics = MetricCollection(state.config.metrics)
@@ -282,7 +283,10 @@ class Engine:
     def _update(self, work: Work) -> StepStats:
         """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
         watcher = self._watcher if work.batch.count > 1 else self._lost_state
-        with watcher.watching(work) if watcher and watcher.left else NOTHING:
+        with (
+            watcher.watching(work) if watcher and watcher.left else NOTHING,
+            self._padding.watching(work) if self._padding.left else NOTHING,
+        ):
             stats = self._forward_backward(work)
         try:
             if work.task.sam and stats.usable:

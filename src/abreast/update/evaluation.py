@@ -130,7 +130,7 @@ def predict(runner: ModelRunner, data: Data, function: Step | None, seed: int | 
                 )
         return Part(*place, size, to_host(result))
 
-    with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None, seed, fresh=seed is None)) as batches:
+    with closing(_batches(runner, data, {"": chosen}, keep, lambda: None, None, seed, predicting=True)) as batches:
         if on_batch is None:
             return joined(gather([part for kept in batches for part in kept], group), "predict got")
         known: dict[str, Any] = {}
@@ -172,12 +172,12 @@ def _batches(
     discard: Callable[[], object],
     limit: int | None,
     seed: int | None = None,
-    fresh: bool = False,
+    predicting: bool = False,
     loader: str | None = None,
 ) -> Generator[list[T], None, None]:
     """For each batch, what was kept of this rank's pieces. `discard` is called before a batch is run again.
 
-    `seed` stands in for the run's. With `fresh`, the steps' random numbers also depend on how far training has come.
+    `seed` stands in for the run's. Without it, the random numbers of `predicting` depend on how far training has come.
     """
     state, records = runner.state, StepRecords()
     with ExitStack() as stack:
@@ -189,7 +189,8 @@ def _batches(
             if id(data) not in runner.feeds:
                 runner.feeds[id(data)] = data, runner.feed(data, training=False)
             feed = runner.feeds[id(data)][1]
-        if fresh and state.step:
+        feed.note_ordered(predicting)
+        if predicting and seed is None and state.step:
             stack.enter_context(state.seeded(derive(state.seed, EVALUATION, state.step)))
         stack.enter_context(state.evaluating())
         stack.enter_context(torch.no_grad())

@@ -70,9 +70,12 @@ class TrainingData:
         feed = prepared or self._make_feed(data)
         refuse_shards_if_bitwise(feed, self._runner)
         feed.may_change = self._may_change
-        fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
         saved = dict(state.data_fingerprint or {})
-        known = saved.pop(CONTENTS, [contents])[-1 if reopened else 0 :]
+        known = saved.pop(CONTENTS, None)
+        if state.data_fingerprint is not None:
+            feed, saved = feed.as_saved(saved, first_release=known is None)
+        fingerprint, contents, abandoned = feed.fingerprint(), feed.contents(), False
+        known = (known or [contents])[-1 if reopened else 0 :]
         try:
             if state.data_fingerprint is not None:
                 check_same_data(saved, fingerprint)
