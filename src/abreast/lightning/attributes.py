@@ -37,6 +37,8 @@ NOT_COPIED = (nn.Parameter, nn.Module, weakref.ref, FunctionType, RemovableHandl
 INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 LONGEST_NESTING_LIST = 64
 """A longer list holds results, and is not searched for lists and dicts that a step adds to."""
+COPIES = "n_steps"
+"""A MetricTracker's number of copies is saved as this attribute, which it has as a property."""
 
 
 class Change(NamedTuple):
@@ -223,12 +225,20 @@ def layers_in(module: nn.Module) -> dict[str, nn.Module]:
 
 def metrics_in(module: nn.Module) -> dict[str, Any]:
     """The torchmetrics metrics and collections among the submodules, and in the module's own lists and dicts."""
+    return _of_torchmetrics(module, "Metric", "MetricCollection")
+
+
+def _trackers_in(module: nn.Module) -> dict[str, Any]:
+    return _of_torchmetrics(module, "MetricTracker")
+
+
+def _of_torchmetrics(module: nn.Module, *classes: str) -> dict[str, Any]:
     if (library := sys.modules.get("torchmetrics")) is None:
         return {}
-    kinds = (library.Metric, library.MetricCollection)
+    kinds = tuple(getattr(library, name) for name in classes)
     found = dict(module.named_modules())
     for name, value in _held(module):
-        if isinstance(value, kinds):
+        if isinstance(value, (library.Metric, library.MetricCollection, library.MetricTracker)):
             found |= {name + path: inner for path, inner in value.named_modules()}
     return {path: each for path, each in found.items() if isinstance(each, kinds)}
 
@@ -280,7 +290,17 @@ class ChangedAttributes:
     def __init__(self, module: nn.Module, saved: Mapping[Path, Any]) -> None:
         """`saved` is the `state_dict` of the call before."""
         self._module, self._names = module, dict.fromkeys(saved)
-        self._start = Snapshot(_stateful(module))
+        self._begin()
+        self._wait_for_owners(saved)
+
+    def _begin(self) -> None:
+        self._at_start = _stateful(self._module)
+        self._start, self._copies = Snapshot(self._at_start), _copies(self._module)
+
+    def _wait_for_owners(self, saved: Mapping[Path, Any]) -> None:
+        owners = _owners(self._module)
+        self.waiting = {key: value for key, value in saved.items() if key[0] not in owners}
+        """The values of the metrics and helpers that a hook made in an earlier call, and has not made in this one."""
 
     @contextmanager
     def watching_layers(self) -> Iterator[None]:
@@ -295,7 +315,10 @@ class ChangedAttributes:
     def state_dict(self) -> dict[Path, Any]:
         """The values by submodule and attribute."""
         self._names.update(dict.fromkeys(change.path[:2] for change in self._start.changes()))
-        owners, values = _owners(self._module), {}
+        for owner, each in (metrics_in(self._module) | helpers_in(self._module)).items():
+            if each is not self._at_start.get(owner):  # a hook has made it, so there is nothing to compare it with
+                self._names.update({(owner, name): None for name, x in plain_attributes(each).items() if is_plain(x)})
+        owners, values = _owners(self._module), self.waiting | _copies(self._module)
         for owner, name in self._names:
             if owner in owners and name in vars(owners[owner]):
                 value = vars(owners[owner])[name]
@@ -309,23 +332,38 @@ class ChangedAttributes:
         self.take_back()
         self._names.update(dict.fromkeys(saved))
         load(self._module, saved, device)
+        self._wait_for_owners(saved)
 
     def take_back(self) -> None:
         """Leaves the module as this call found it."""
         self._start.restore()
-        self._start = Snapshot(_stateful(self._module))
+        _resize_trackers(self._module, self._copies)
+        self._begin()
+
+
+def _copies(module: nn.Module) -> dict[Path, Any]:
+    return {(path, COPIES): tracker.n_steps for path, tracker in _trackers_in(module).items()}
+
+
+def _resize_trackers(module: nn.Module, saved: Mapping[Path, Any]) -> None:
+    for path, tracker in _trackers_in(module).items():
+        count = saved.get((path, COPIES), tracker.n_steps)
+        for _ in range(tracker.n_steps, count):
+            tracker.increment()
+        for place in range(tracker.n_steps, count, -1):
+            delattr(tracker, str(place))  # `del tracker[place]` would rename the metric that it copies
 
 
 @contextmanager
 def noting_earlier(module: nn.Module, earlier: dict[Path, Any], device: torch.device) -> Iterator[None]:
     """Fills `earlier` with the values from before of the attributes that change inside, as `load` takes them."""
     changes = ChangedAttributes(module, {})
+    owners = _owners(module)
     yield
     now = cloned(changes.state_dict())
     changes.take_back()
-    owners = _owners(module)
-    found = {(owner, name): getattr(owners[owner], name) for owner, name in now if hasattr(owners[owner], name)}
-    earlier.update(cloned(for_sending(found) | changes.state_dict()))  # the class may have given the earlier value
+    found = {(owner, name): getattr(owners[owner], name) for owner, name in now if hasattr(owners.get(owner), name)}
+    earlier.update(cloned(changes.state_dict() | for_sending(found)))  # the class may have given the earlier value
     load(module, now, device)
 
 
@@ -334,9 +372,10 @@ def _owners(module: nn.Module) -> dict[str, Any]:
 
 
 def load(module: nn.Module, saved: Mapping[Path, Any], device: torch.device) -> None:
-    owners = _owners(module)
+    _resize_trackers(module, saved)
+    owners, copies = _owners(module), _copies(module)
     for (owner, name), value in saved.items():
-        if owner in owners:
+        if owner in owners and (owner, name) not in copies:
             holder, value = vars(owners[owner]), cloned(received(value, device))
             if isinstance(value, CONTAINERS) and isinstance(holder.get(name), type(value)):
                 _refill(holder[name], value)  # the caller may hold this list

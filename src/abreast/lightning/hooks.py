@@ -22,6 +22,8 @@ from abreast.optim import SAM
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 OUR_COLUMNS = ("loss", "step", "epoch")
+SIGNS_OF_USE = ("_update_count", "_num_vals_seen", "min_val")
+"""The attributes that show that a metric, a `Running` or a `MinMaxMetric` holds results."""
 
 
 class LightningHooks(Callback):
@@ -151,10 +153,14 @@ class _Rank:
         """What is left of the present batch and epoch, by name, with the batch's or the epoch's index."""
         self._paused: dict[str, Any] = saved.get("paused", {})
         """The logs and attributes from before an `on_train_epoch_end` in mid-epoch, for a run that goes on."""
+        self._remade: dict[str, str] = dict(saved.get("remade", {}))
+        """The metrics that are made anew for each use, with the hook that does so."""
         self._has_stopped = False
         """Whether `should_stop` has ended the epoch."""
         self._arguments: dict[str, Any] = {}
         self._before_last_validation: dict[str, Any] | None = None
+        self._metrics_at_end: set[str] | None = None
+        """Those from before that validation."""
         self._training_started = False
         self._row_at_stop: dict[str, float] | None = None
         """What was measured where the run ended in mid-epoch, and has yet to join the Trainer's row."""
@@ -168,14 +174,15 @@ class _Rank:
 
     def _state(self) -> dict[str, Any]:
         state = {"logs": self.session.logs.state_dict(), "attributes": self._attributes.state_dict()}
-        return state | {"due": dict(self._due), "paused": self._paused, "own": {}}
+        return state | {"due": dict(self._due), "paused": self._paused, "remade": dict(self._remade), "own": {}}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.session.logs.load_state_dict(state["logs"])
         self._attributes.load_state_dict(state["attributes"], self.run.world.device)
         self._due, self.session.stage = dict(state["due"]), "train"
-        self._paused = state.get("paused", {})
+        self._paused, self._remade = state.get("paused", {}), dict(state.get("remade", {}))
         self.session.batches.discard()
+        self.session.find_metrics()
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state()
@@ -201,7 +208,11 @@ class _Rank:
             with self._attributes.watching_layers():
                 self.session.call_hook(name, *arguments)
             if not name.endswith(("batch_end", *GRADIENT_HOOKS)):
+                before = self.session.metrics
                 self.session.find_metrics()
+                for path, metric in self.session.metrics.items():
+                    if before.get(path) is not metric and (path in before or self.call.stage != "fit"):
+                        self._remade[path] = name
 
     # Training
 
@@ -217,15 +228,34 @@ class _Rank:
         if run.step:
             # A run that goes on calls these hooks again, as Lightning does, but keeps the lists and sums that it had.
             state = cloned(self._state())
+            state["attributes"] |= paused.get("attributes", {})  # for the metrics that these hooks make
             self._hook("on_fit_start")
             self._start_training()
             self._load(state)
+            self._report_metrics(paused.get("appended", []))
             session.skips_evaluation = True  # until the first real validation
             return
         self._hook("on_fit_start")
         if self.call.trial_batches:
             session.stage = "sanity"
             self.start_evaluation()
+
+    def _report_metrics(self, appended: list[str]) -> None:
+        """A checkpoint holds no objects, and neither does what comes back from workers."""
+        waiting, self._attributes.waiting = self._attributes.waiting, {}
+        used = {path for (path, name), value in waiting.items() if name in SIGNS_OF_USE and value}
+        spent = {path for path, hook in self._remade.items() if not (self.run.engine.batch and "_train_" in hook)}
+        if lost := used - spent:
+            self.run.world.warn(
+                f"The run goes on without the metric self.{min(lost)} and its results, since the module does not have "
+                "it now. Make each metric in __init__, setup or on_fit_start. For one in each epoch, reset it, or use "
+                "a torchmetrics.MetricTracker to keep them all."
+            )
+        elif extra := self.session.metrics.keys() & appended:
+            self.run.world.warn(
+                f"A hook added the metric self.{min(extra)} when the call before ended in mid-epoch, and it cannot be "
+                "taken back, so there is one more than in an unbroken run. Use a torchmetrics.MetricTracker."
+            )
 
     def _start_training(self) -> None:
         if self.session.stage == "sanity":
@@ -342,7 +372,8 @@ class _Rank:
         self._follow_run()
         if run.status == "finished" and not self._is_stopping():
             # Lightning does not validate where `steps` ends a run in mid-epoch, so this leaves nothing on the module.
-            self._before_last_validation = cloned(self._state())
+            self.session.find_metrics()
+            self._before_last_validation, self._metrics_at_end = cloned(self._state()), set(self.session.metrics)
         self.session.stage, self.session.skips_evaluation = "validation", False
         self.start_evaluation()
 
@@ -388,8 +419,11 @@ class _Rank:
         run, logs = self.run, self.session.logs
         self._step_schedulers("step", plateau=True)
         paused: dict[str, Any] = {"logs": logs.state_dict(), "attributes": {}}
+        known = set(self.session.metrics) if self._metrics_at_end is None else self._metrics_at_end
         with noting_earlier(self.module, paused["attributes"], run.world.device):
             self._end_epoch_early()
+        self.session.find_metrics()
+        paused["appended"] = [path for path in self.session.metrics.keys() - known if path.rstrip("]")[-1].isdigit()]
         self._paused, self._row_at_stop = paused, self._take_row()
         last = run.history[-1] if run.history else {}
         if new := {name: value for name, value in self._row_at_stop.items() if name not in last}:

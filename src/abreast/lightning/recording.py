@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
@@ -24,7 +25,7 @@ from abreast.lightning.trees import cloned, fields, is_plain, leaves, map_leaves
 COPIED_ELEMENTS = 1 << 22
 """Of the tensors in plain attributes, so many elements are copied for each piece to find a write in place."""
 METHODS = ("update", "forward", "compute", "reset")
-UNCUT = "set micro_batch_size to the batch size, so that no batch is cut"
+UNCUT = "set micro_batch_size to the size of the largest batch, validation's included, so that no batch is cut"
 _SILENCING = threading.RLock()
 
 
@@ -79,6 +80,15 @@ def replacing(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
         for name in values:
             own.pop(name, None)
         own.update(before)
+
+
+def _unrecorded_copy(metric: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A copy that a step makes, as a MetricTracker does, must not take a copy of the Recorder with it."""
+    recorded = {name: vars(metric).pop(name) for name in (*METHODS, "__deepcopy__")}
+    try:
+        return deepcopy(metric, memo)
+    finally:
+        vars(metric).update(recorded)
 
 
 def _methods(helper: object) -> list[str]:
@@ -226,7 +236,7 @@ class Recorder:
             with ExitStack() as stack:
                 for path, metric in self._metrics.items():
                     calls = {name: partial(self._call, path, name, getattr(metric, name)) for name in METHODS}
-                    stack.enter_context(replacing(metric, calls))
+                    stack.enter_context(replacing(metric, {**calls, "__deepcopy__": partial(_unrecorded_copy, metric)}))
                 for path, helper in helpers.items():
                     calls = {name: partial(self._help, path, name, getattr(helper, name)) for name in _methods(helper)}
                     stack.enter_context(replacing(helper, calls))

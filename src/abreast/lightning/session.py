@@ -181,6 +181,8 @@ class Session:
         if self.run is not None and self.batches.where != where:
             self.finish_batch()  # evaluation has no event after a batch, and all ranks get here at the next one's start
             self.batches.where = where
+            if at.size != at.batch_size or self.world.size > 1:  # a batch's hook or an uncut step may have made one
+                self.find_metrics()
         untouched = map_leaves(lambda leaf: leaf, data)  # the step may pop its labels
         self._is_real, self._is_cut = not (at.filler or builds), at.size != at.batch_size
         is_watched = self.run is not None and self._is_real and (self._is_cut or self.world.size > 1)
@@ -198,6 +200,13 @@ class Session:
                 "batch before. Keep state that is carried between batches in a buffer, and take the piece's rows from "
                 f"abreast.position() (see docs/state.md). The error was: {error}"
             ) from error
+        if is_watched and (made := attributes.metrics_in(self.module).keys() - self.metrics.keys()):
+            self.find_metrics()
+            self.world.warn(
+                f"A step makes a metric in self.{min(made).split('.')[0]}. That happens for each piece of a batch, in "
+                "the piece's process, so its values differ from Lightning's. Make it in __init__ or setup, and call a "
+                "MetricTracker's `increment` at the epoch's start or in on_train_batch_end."
+            )
         if self.run is not None and self._is_real:
             record.outside = outside
             self.batches.add(at.piece, record, untouched)
