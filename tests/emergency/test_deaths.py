@@ -72,15 +72,17 @@ def test_any_rank_may_die_at_any_moment(tmp_path):
     assert not (run_dir / ".emergency").exists()
 
 
-@pytest.mark.parametrize("follower", ["scheduler", "early stopping"])
+@pytest.mark.parametrize("follower", ["scheduler", "early stopping", "best"])
 def test_steps_are_repeated_if_the_run_follows_a_training_metric(tmp_path, follower):
     def run(*callbacks, **options):
         optimizer = make_sgd(model := make_model())
         if follower == "scheduler":
             by_accuracy = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda accuracy: 1 / (1 + accuracy))
             options["scheduler"] = OnMetric(by_accuracy, "accuracy")
-        else:
+        elif follower == "early stopping":
             callbacks += (EarlyStopping("accuracy", mode="max"),)
+        elif "run_dir" in options:
+            callbacks += (abreast.callbacks.Checkpoint(best="accuracy", mode="max"),)
         options |= {"metrics": {"accuracy": abreast.metrics.Accuracy()}, "callbacks": callbacks, "progress": False}
         history, _ = quietly(abreast.Trainer(model, optimizer, step, **options).fit, make_loader(), epochs=3)
         return model, history["accuracy"]

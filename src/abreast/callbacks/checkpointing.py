@@ -59,6 +59,7 @@ class Checkpoint(Callback):
         self._by_default = every is None and epochs is None and minutes is None
         self._every, self._epochs, self._minutes, self._keep = every, epochs, minutes, keep
         self._monitor = Monitor(None if best is True else best, mode) if best else None
+        self.followed_column = best if isinstance(best, str) else None  # an emergency checkpoint must keep it exact
         self._saved_step: int | None = None
         self._saved_at = math.inf
 

@@ -146,7 +146,7 @@ class Survivor:
             election.record(merit, len(offers))
 
     def _deciding_metric(self) -> str | None:
-        """A training metric that a scheduler or early stopping follows. To repeat steps is better than to stray."""
+        """A training metric that a scheduler, early stopping or `best` follows. Better repeat steps than stray."""
         state = self._state
         columns = [each.metric for each in state.schedules.values() if isinstance(each, OnMetric)]
         columns += [column for each in state.config.callbacks if (column := getattr(each, "followed_column", None))]
