@@ -88,6 +88,11 @@ def test_a_summed_evaluation_loss_gets_a_warning(folder):
     assert_one_on_rank_0(evaluated(summed, None)[1], "The evaluation loss is a sum", "mean over the piece")
 
 
+@together
+def test_a_sum_over_gathered_samples_gets_none(folder):
+    assert evaluated(lambda model, batch: abreast.world().all_gather(model(batch[0])).sum(), None)[1] == []
+
+
 @pytest.mark.parametrize("options", [{"ignore_index": 0}, {"weight": CLASS_WEIGHTS}])
 def test_so_does_a_mean_over_targets_until_it_has_its_weight(options):
     def step(model, batch, weighted=False):

@@ -273,7 +273,9 @@ def test_neither_the_step_nor_a_hook_is_called_more_often_and_later_steps_are_no
     model[0].weight.register_hook(hook)
     said_by(step, model)
     assert [what for what, _ in calls] == ["step", "hook"] * 8
-    assert [caller.endswith(("watcher.py", "hooks.py")) for _, caller in calls] == [True] * 12 + [False] * 4
+    assert [caller.endswith(("watcher.py", "averages.py", "hooks.py")) for _, caller in calls] == [True] * 12 + [
+        False
+    ] * 4
     assert list(model[0].weight._backward_hooks.values()) == [hook]
 
 

@@ -69,7 +69,8 @@ class Averages:
                 return step(model, data)
             with (forms := Forms(at.size, reads=world.device.type != "xla")).following(data):
                 result = step(model, data)
-            self._judge(result, forms, with_loss=not at.training and step not in self.explained)
+            if (tape := world.member.tape) is None or tape.normalised or not tape.used:  # else it may have all rows
+                self._judge(result, forms, with_loss=not at.training and step not in self.explained)
             return result
 
         return call
@@ -85,7 +86,9 @@ class Averages:
 
     def _judge(self, result: Any, forms: Forms, with_loss: bool) -> None:
         output = result if isinstance(result, Output) else Output(result)
-        values = {f"The logged value {name!r}": value for name, value in dict(output.logs or {}).items()}
+        values: dict[str, Any] = {
+            f"The logged value {name!r}": value for name, value in dict(output.logs or {}).items()
+        }
         if with_loss and not isinstance(output.loss, BatchLoss):
             values = {LOSS: output.loss, **values}
         for subject, value in values.items():
