@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -235,6 +236,8 @@ def _scalar(value: object, what: str, runtime: Runtime, read: bool) -> Number:
         if read or (value.is_cpu and runtime.device.type != "cpu"):
             return float(value.item())
         return value.detach().reshape(()).to(runtime.sum_dtype)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
     if isinstance(value, Real):
         return float(value)
     shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -183,7 +183,7 @@ class WholeBatch:
         self._function, self._called[0] = None, True
         if fn is None:
             return None
-        output = checked_result(result, self._output)
+        output = checked_result(result, self._output, position.training)
         weight = sum((share.weight for share in shares[1:]), shares[0].weight)
         return output if output.weight is not None else dataclasses.replace(output, weight=weight)
 

@@ -160,12 +160,12 @@ def _have_rows(size: int, items: list[Any]) -> bool:
     return len(shapes) >= len(items) and all(shape and shape[0] and shape[0] % size == 0 for shape in shapes)
 
 
-def uncut(result: object) -> Output | None:
+def uncut(result: object, training: bool = True) -> Output | None:
     """A step's result as an Output with a tensor for its loss, where the step saw the whole batch."""
     output = as_output(result)
     if output is None or not isinstance(output.loss, BatchLoss):
         return output
-    whole = checked_result(output.loss.fn(*join([output.loss.values])), output)
+    whole = checked_result(output.loss.fn(*join([output.loss.values])), output, training)
     if not has_predictions(whole):
         whole.preds, whole.target, whole.extra = output.preds, output.target, output.extra
     whole.weight = output.weight if whole.weight is None else whole.weight
@@ -177,10 +177,11 @@ def has_predictions(output: Output) -> bool:
     return not (output.preds is None and output.target is None and output.extra is None)
 
 
-def checked_result(result: object, piece: Output) -> Output:
+def checked_result(result: object, piece: Output, training: bool) -> Output:
     """What `fn` returned, as an Output of its own. `piece` is what the step returned around the BatchLoss."""
     whole = dataclasses.replace(result) if isinstance(result, Output) else Output(result)  # type: ignore[arg-type]
-    if not isinstance(whole.loss, Tensor):
+    only_reports = not training and isinstance(result, Output) and whole.loss is None
+    if not (isinstance(whole.loss, Tensor) or only_reports):
         raise TypeError(
             f"The function of a BatchLoss gave a {type(whole.loss).__name__}. It must return the batch's loss as a "
             "tensor, or abreast.Output(loss, logs=...)."

@@ -291,7 +291,7 @@ class ModelRunner:
 
 def _with_loss(result: object) -> object:
     """The function of a BatchLoss may use lazy modules too."""
-    return uncut(result) if isinstance(getattr(result, "loss", result), BatchLoss) else result
+    return uncut(result, training=False) if isinstance(getattr(result, "loss", result), BatchLoss) else result
 
 
 def _count_lazy(state: TrainState) -> int:
