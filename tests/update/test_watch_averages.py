@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -22,10 +23,6 @@ def each(logits, y):
     return F.cross_entropy(logits, y, reduction="none")
 
 
-def squares(logits):
-    return F.mse_loss(logits, torch.zeros_like(logits))
-
-
 WRONG = {
     "reduction": (lambda z, y: F.cross_entropy(z, y, reduction="sum"), "a sum"),
     "layer": (lambda z, y: nn.NLLLoss(reduction="sum")(z.log_softmax(1), y), "a sum"),
@@ -34,6 +31,7 @@ WRONG = {
     "root": (lambda z, y: z.square().mean().sqrt(), "a function of a mean"),
     "perplexity": (lambda z, y: F.cross_entropy(z, y).exp().item(), "a function of a mean"),
     "psnr": (lambda z, y: 10 * torch.log10(1 / z.square().mean()), "a function of a mean"),
+    "power": (lambda z, y: (2.5 * z[:, :2]).square().mean() ** 0.5, "a function of a mean"),
     "largest": (lambda z, y: z.abs().max(), "an extreme"),
 }
 MEANS = {
@@ -46,6 +44,13 @@ MEANS = {
     "mean of sums": lambda z, y: z.square().sum(1).sqrt().mean(),
     "mean of extremes": lambda z, y: z.max(1).values.mean(),
     "accuracy": lambda z, y: 100 * (z.argmax(1) == y).sum().item() / len(y),
+    "loop": lambda z, y: sum(torch.log10(1 / z[i].square().mean()) for i in range(len(z))) / len(z),
+    "iteration": lambda z, y: sum(row.square().mean().sqrt() for row in z) / len(z),
+    "array": lambda z, y: z.mean().numpy(),
+    "vmap": lambda z, y: torch.vmap(lambda labels: F.cross_entropy(z, labels))(torch.stack([y, y])).mean(),
+    "evenly ignored": lambda z, y: F.cross_entropy(torch.stack([z, z], 2), torch.stack([y, y * 0 - 100], 1)),
+    "percent": lambda z, y: (z.argmax(1) == y).double().sum().mul_(100 / len(y)),
+    "percent first": lambda z, y: ((z.argmax(1) == y).double() * (100 / len(y))).sum(),
     "decay": lambda z, y: F.cross_entropy(z, y) + CLASS_WEIGHTS.square().sum(),
     "kl": lambda z, y: F.kl_div(z.log_softmax(1), F.one_hot(y, 3).double(), reduction="batchmean"),
 }
@@ -85,7 +90,7 @@ def summed(model, batch):
 
 @together
 def test_a_summed_evaluation_loss_gets_a_warning(folder):
-    assert_one_on_rank_0(evaluated(summed, None)[1], "The evaluation loss is a sum", "mean over the piece")
+    assert_one_on_rank_0(evaluated(summed, None)[1], "The evaluation loss is a sum", "Divide the sum")
 
 
 @together
@@ -105,6 +110,37 @@ def test_so_does_a_mean_over_targets_until_it_has_its_weight(options):
     assert said == [] and cut == pytest.approx(whole, abs=1e-9)
 
 
+def test_so_does_the_loss_of_a_model_that_is_given_padded_labels():
+    class Scoring(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(super().forward(x).transpose(1, 2), labels)}
+
+    labels = torch.zeros(8, 3, dtype=torch.int64).masked_fill(torch.arange(3) > torch.arange(8)[:, None], -100)
+    said = evaluated(lambda model, batch: model(*batch)["loss"], 4, Scoring(2, 2), [(torch.randn(8, 3, 2), labels)])[1]
+    assert_one(said, "The evaluation loss", "weight=")
+
+
+def test_the_function_of_a_batch_loss_may_give_logs_alone():
+    def step(model, batch):
+        return abreast.BatchLoss(lambda z: abreast.Output(None, logs={"top": z.max()}), model(batch[0]))
+
+    model, data = make_model(), make_loader(8)
+    values, said = evaluated(step, model=model, data=data)
+    assert said == [] and values["top"] == pytest.approx(model(data.dataset.tensors[0]).max().item(), abs=1e-9)
+
+
+def test_the_watch_keeps_no_tensor_alive():
+    alive = []
+
+    def step(model, batch):
+        reference = weakref.ref(model(batch[0]).tanh())
+        alive.append(reference() is not None)
+        return loss_of(model, batch)
+
+    evaluated(step)
+    assert alive == [False] * 8
+
+
 def test_a_step_that_trains_too_gets_only_the_warning_of_training():
     model = make_model()
     trainer = abreast.Trainer(
@@ -121,7 +157,7 @@ def test_a_watched_transformer_keeps_its_fast_path():
     x, padding = torch.randn(8, 3, 4), torch.arange(3) >= torch.tensor([3, 1] * 4)[:, None]
 
     def step(model, batch):
-        return model(batch[0], src_key_padding_mask=batch[1]).abs().mean()
+        return model.forward(batch[0], src_key_padding_mask=batch[1]).abs().mean()
 
     with torch.no_grad():
         expected = step(model, (x, padding)).item()
