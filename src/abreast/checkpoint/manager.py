@@ -201,11 +201,11 @@ class CheckpointManager:
             self._saved = moment if names else self._saved
             names += [BEST] if self._is_best(score) else []
             if names:
+                if self._folder.bucket:
+                    self._emit(SAVING)  # before the snapshot, which delivers the records
                 snapshot = self._snapshot()
                 if score is not None and BEST in names:
                     self._replacing_best(score["value"], snapshot["state"]["provisional"])
-                if self._folder.bucket:
-                    self._emit(SAVING)
                 writer.start(snapshot, names, last=last, score=score, ties=self._ties)
         elif not self._rehearsed:  # state that cannot be stored should show after one step, not after hours
             writer.rehearse(self._snapshot())
