@@ -125,3 +125,14 @@ def test_a_lightning_module_with_its_attributes_logs_and_own_entries(tmp_path):
     assert trainer.history["by_batch"] == pytest.approx(losses.mean(1).tolist(), abs=1e-9)
     by_sample = losses @ torch.tensor([4, 4, 3], dtype=torch.float64) / 11
     assert trainer.history["by_sample"] == pytest.approx(by_sample.tolist(), abs=1e-9)
+
+
+@pytest.mark.backend
+def test_a_paused_lightning_module_with_a_tracker_and_a_metric_that_a_hook_replaces(tmp_path):
+    pytest.importorskip("lightning")
+    trainer, _ = resumed("v2-tracker", features.tracker, tmp_path)
+    optimizer = make_sgd(model := make_model())
+    means = [sum(plain_loop(model, optimizer, EPOCH, loss=loss_of)) / len(EPOCH) for _ in range(3)]
+    assert_same_weights(trainer.model.net, model)
+    assert trainer.model.means.compute_all().tolist() == pytest.approx(means, abs=1e-9)
+    assert trainer.model.ends == pytest.approx(means, abs=1e-9)

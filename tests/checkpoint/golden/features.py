@@ -214,6 +214,39 @@ def lightning(run_dir, *more):
     return trainer
 
 
+def tracker(run_dir, *more):
+    """It is paused in mid-epoch, so its checkpoint must also take back that epoch's `on_train_epoch_end`."""
+    from lightning.pytorch import LightningModule
+    from torchmetrics import MeanMetric, MetricTracker
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.ends, self.remade = make_model(), [], MeanMetric().set_dtype(torch.float64)
+            self.means = MetricTracker(MeanMetric().set_dtype(torch.float64), maximize=False)
+
+        def on_train_epoch_start(self):
+            self.means.increment()
+            self.remade = MeanMetric().set_dtype(torch.float64)
+
+        def training_step(self, rows, index):
+            loss = loss_of(self.net, rows)
+            self.means.update(loss.detach())
+            self.remade.update(loss.detach())
+            return loss
+
+        def on_train_epoch_end(self):
+            self.ends.append(self.remade.compute().item())
+
+        def configure_optimizers(self):
+            return make_sgd(self)
+
+    given = [callbacks.Checkpoint(keep=1, best=False)]
+    trainer = abreast.from_lightning(Module(), run_dir=run_dir, callbacks=given, devices="cpu", seed=0, progress=False)
+    trainer.fit(batches(), steps=STOP if more else END, resume=True)
+    return trainer
+
+
 def store(script):
     name = f"v{VERSION}-{script.__name__.replace('_', '-')}"
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as unbroken:
