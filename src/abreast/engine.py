@@ -284,7 +284,7 @@ class Engine:
         """Computes the batch's gradient and, unless it is unusable, clips it and steps the task's optimizers."""
         watcher = self._watcher if work.batch.count > 1 else self._lost_state
         with (
-            watcher.watching(work) if watcher and watcher.left else NOTHING,
+            watcher.watching(work) if watcher else NOTHING,
             self._padding.watching(work) if self._padding.left else NOTHING,
         ):
             stats = self._forward_backward(work)

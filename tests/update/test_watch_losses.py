@@ -1,5 +1,6 @@
 """Which losses `fit` warns of. The plain loop decides what is right: a warning must mean that the weights differ."""
 
+import itertools
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast import Output
 from abreast.errors import AbreastWarning
+from abreast.update.watch.spot_checks import SpotChecks
 from tests.reference import make_sgd, plain_loop
 
 SUM, WEIGHT, GIVEN, TERMS, MIXED = "a sum over", "weight=...", "Output.weight is", "different counts", "mixes the"
@@ -33,11 +35,11 @@ class Net(nn.Module):
         return self.head(self.body(x).tanh())
 
 
-def make_batches(size=BATCH):
+def make_batches(size=BATCH, count=3):
     """Sequences of 6 tokens, of which a different number have a label."""
     generator = torch.Generator().manual_seed(1)
     batches = []
-    for _ in range(3):
+    for _ in range(count):
         x, y = torch.randn(size, 6, 4, generator=generator).double(), torch.randint(4, (size, 6), generator=generator)
         mask = torch.arange(6) < torch.randint(1, 7, (size, 1), generator=generator)
         batches.append({"x": x, "y": y, "mask": mask, "labels": y.masked_fill(~mask, -100)})
@@ -308,6 +310,59 @@ def test_the_advice_gives_the_plain_loop_and_no_warning(name):
 
     said, distance = outcome(form, 4)
     assert distance < 1e-9 and not said
+
+
+def warnings_of_a_long_fit(form, count=30, size=BATCH, **options):
+    """`form` gets the step's number too."""
+
+    def step(model, batch):
+        at = abreast.position()
+        return form(Terms(model, batch, at.batch_size / at.size), at.step)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AbreastWarning)
+        options = {"devices": 1, "micro_batch_size": 4, "progress": False, **options}
+        abreast.Trainer(model := Net(), make_sgd(model, 0.01), step, **options).fit(make_batches(size, count))
+    return [str(each.message) for each in caught if each.category is AbreastWarning]
+
+
+LATE = {
+    "a weight that grows from 0": (MIXED, lambda t, step: t.each.mean() + max(0, step - 15) / 10 * t.balance()),
+    "a term that is switched on": (TERMS, lambda t, step: t.each.mean() + (t.each[t.mask].mean() if step > 15 else 0)),
+    "targets that are ignored later": (WEIGHT, lambda t, step: t.ce(t.labels if step > 15 else t.y)),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_fault_that_begins_later_gets_one_warning(name):
+    cause, form = LATE[name]
+    (said,) = warnings_of_a_long_fit(form)
+    assert cause in said and "The first batches did not show this" in said
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "dp"])
+def test_a_fault_that_begins_later_is_seen_across_ranks(strategy):
+    cause, form = LATE["a term that is switched on"]
+    (said,) = warnings_of_a_long_fit(form, devices=["cpu"] * 2, micro_batch_size=None, timeout=300, strategy=strategy)
+    assert cause in said
+
+
+def test_a_fault_of_the_first_batches_is_not_named_again():
+    assert len(warnings_of_a_long_fit(lambda t, step: t.ce() + (t.balance() if step > 5 else 0))) == 1
+
+
+def test_one_later_batch_that_looks_wrong_gets_no_warning():
+    assert not warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step == 17 else t.y))
+    assert warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step in (17, 20) else t.y))
+
+
+def test_later_checks_are_few_and_never_far_apart():
+    spot, due = SpotChecks(), []
+    for batch in range(10_000):
+        if spot.is_due():
+            due.append(batch)
+            spot.confirms(None)
+    assert len(due) < 50 and max(b - a for a, b in itertools.pairwise([*due, 10_000])) == 250
 
 
 def test_a_batch_of_one_piece_gets_no_warning():

@@ -25,16 +25,16 @@ class LostState:
         state, self._world = runner.state, runner.world
         self._module = state.module
         watches = not (_may_restore(state) or comm.shares_process(runner.world) or runner.world.device.type == "xla")
-        self.left = {task.name: BATCHES for task in state.tasks if watches and runner.world.is_main}
+        self._left = {task.name: BATCHES for task in state.tasks if watches and runner.world.is_main}
         """How many batches of each task are still to be watched."""
         self._draws, self._carried = Draws(runner.world.device, watch_global=False), CarriedState()
-        self._counters = {name: Counters(state.module) for name in self.left}
+        self._counters = {name: Counters(state.module) for name in self._left}
 
     @contextmanager
     def watching(self, work: Work) -> Iterator[None]:
         """Around the one piece of a batch."""
         name, step = work.task.name, work.function
-        if name not in self.left:
+        if name not in self._left:
             yield
             return
 
@@ -57,14 +57,14 @@ class LostState:
                 yield
         finally:
             work.function = step
-        self.left[name] -= 1
-        if not self.left[name]:
-            del self.left[name]
+        self._left[name] -= 1
+        if not self._left[name]:
+            del self._left[name]
             self._warn([*self._draws.private, *self._carried.carried, *self._counters[name].steady()])
 
     def _warn(self, names: list[str]) -> None:
         if names:
-            self.left = {}
+            self._left = {}
             self._world.warn(
                 f"The run has resumed, but the step carries {min(names)} from one batch to the next, and no checkpoint "
                 "holds it. So the result may differ from that of an uninterrupted run. Keep a tensor or a number in a "

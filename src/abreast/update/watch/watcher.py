@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from abreast import _torch, comm
-from abreast.data.pieces import Piece, Rows
+from abreast.data.pieces import Batch, Piece, Rows
 from abreast.output import BatchLoss, Output, Position, here
 from abreast.tasks import Step
 from abreast.update import checks
@@ -25,11 +26,12 @@ from abreast.update.watch.losses import Loss, LossJudge
 from abreast.update.watch.pointers import Pointers
 from abreast.update.watch.randomness import Draws
 from abreast.update.watch.samples import differ, is_readable
+from abreast.update.watch.spot_checks import SpotChecks
 from abreast.update.watch.terms import terms_of
 from abreast.update.work import Work
 
 BATCHES = 3
-"""How many cut batches of each task are watched."""
+"""How many cut batches of each task are watched in full."""
 MOST_PIECES = 8
 """How many of a rank's pieces are watched in each."""
 
@@ -54,8 +56,9 @@ class Report:
 
 class Watcher:
     def __init__(self, runner: ModelRunner) -> None:
-        self.left = {task.name: BATCHES for task in runner.state.tasks}
-        """How many batches of each task are still to be watched. It is empty once the watch is over."""
+        self._left = {task.name: BATCHES for task in runner.state.tasks}
+        self._spot_checks: dict[tuple[str, int], SpotChecks] = defaultdict(SpotChecks)
+        self._faulty: set[tuple[str, int]] = set()
         self.averages = Averages(runner)
         self._runner, self._state, self._world = runner, runner.state, runner.world
         self._threads = comm.shares_process(runner.world)
@@ -72,16 +75,42 @@ class Watcher:
         self._has_gathered = False
         self._warned: set[tuple[str, str]] = set()
 
-    @contextmanager
-    def watching(self, work: Work) -> Iterator[None]:
+    def watching(self, work: Work) -> AbstractContextManager[None]:
         """Around the pieces of a cut batch, on all ranks. It warns of what makes their result depend on the cut."""
-        name, step, batch = work.task.name, work.function, work.batch
-        if name not in self.left:
+        if work.task.name in self._left:
+            return self._watching_all(work)
+        spot = self._spot_checks[work.task.name, work.turn]
+        return self._watching_loss(work, spot) if self._reads and spot.is_due() else nullcontext()
+
+    @contextmanager
+    def _watching_loss(self, work: Work, spot: SpotChecks) -> Iterator[None]:
+        step, batch, group = work.function, work.batch, self._runner.mesh.data
+        losses, unseen = dict[int, Loss](), _chosen(batch.pieces)
+
+        def watched(model: Any, data: Any) -> Any:
+            position, result = here.position, step(model, data)
+            if position is not None and not position.filler and position.piece in unseen and work.batch is batch:
+                unseen.remove(position.piece)
+                losses.update(self._read_loss(result, position, data))
+            return result
+
+        work.function = watched
+        try:
             yield
-            return
+        finally:
+            work.function = step
+        fault = _fault(LossJudge(), group.all_gather_object(losses) if group.size > 1 else [losses], batch)
+        fault = group.broadcast_object(fault) if group.size > 1 else fault  # it decides when the ranks exchange again
+        is_confirmed = spot.confirms(fault[0] if fault else None)
+        if fault and is_confirmed and self._world.is_main and (work.task.name, work.turn) not in self._faulty:
+            self._warn_of_loss(work, fault, f" The first batches did not show this, but step {work.step + 1} does.")
+
+    @contextmanager
+    def _watching_all(self, work: Work) -> Iterator[None]:
+        name, step, batch = work.task.name, work.function, work.batch
         report, seen, chosen = Report(), set[int](), _chosen(batch.pieces)
         # Only after the first batch is it known whether the step compiles.
-        called = self.averages.watched(step, name) if self.left[name] < BATCHES else None
+        called = self.averages.watched(step, name) if self._left[name] < BATCHES else None
         ids = set(map(id, work.parameters))
         trained = {key: p for key, p in self._state.named_parameters().items() if id(p) in ids and p.requires_grad}
 
@@ -94,7 +123,7 @@ class Watcher:
                 return step(model, data)
             seen.add(position.piece)
             # A cache is filled by the first piece, which may be this rank's only one in its batch.
-            second = len(seen) == 2 or (len(chosen) == 1 and self.left[name] == BATCHES - 1)
+            second = len(seen) == 2 or (len(chosen) == 1 and self._left[name] == BATCHES - 1)
             looks = second and self._reads and not self._threads
             modules = outside.OutsideModules(self._state, self._world, alone_too=True) if looks else None
             result = self._call(step, model, data, position, trained if len(seen) <= 2 else {}, report, called)
@@ -120,9 +149,9 @@ class Watcher:
         finally:
             work.function = step
         self._judge(work, report)
-        self.left[name] -= bool(name) or work.turn == 0
-        if not self.left[name]:
-            del self.left[name]
+        self._left[name] -= bool(name) or work.turn == 0
+        if not self._left[name]:
+            del self._left[name]
 
     def _call(
         self,
@@ -146,25 +175,30 @@ class Watcher:
         ):
             result = (called or step)(model, data)
             loss = result.loss if isinstance(result, Output) else result
-            losses += [loss] if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn else []
+            losses += [loss] if _has_graph(loss) else []
         if isinstance(loss, BatchLoss) and self._loses_numbers:
             self._pointers.note()
         if self._layers and loss is not None and not isinstance(loss, BatchLoss):
             self._layers.assume_all_used()
         if trained:
             report.weights.append({key: norm for key, norm in self._norms(trained).items() if norm != norms.get(key)})
-        self._has_gathered |= (gathers := self._gathers())
-        if losses and self._reads and not gathers:
+        self._has_gathered |= self._gathers()
+        report.losses |= self._read_loss(result, position, data)
+        return result
+
+    def _read_loss(self, result: Any, position: Position, data: Any) -> dict[int, Loss]:
+        """The piece's loss by its number, if it has one that can be judged."""
+        loss, given = (result.loss, result.weight) if isinstance(result, Output) else (result, None)
+        if _has_graph(loss) and self._reads and not self._gathers():
             # The Engine explains a weight that is no number, and a graph that the step has already run backward.
             with suppress(RuntimeError, TypeError, ValueError):
-                given = result.weight if isinstance(result, Output) else None
                 weight = float(
                     position.size if given is None else given.detach() if isinstance(given, Tensor) else given
                 )
                 if weight > 0:
-                    terms = terms_of(losses[0], position.size, data)
-                    report.losses[position.piece] = Loss(position.size, weight, given is not None, terms)
-        return result
+                    terms = terms_of(loss, position.size, data)
+                    return {position.piece: Loss(position.size, weight, given is not None, terms)}
+        return {}
 
     def _holdings(self, step: Step) -> dict[str, Any]:
         # Threads share the step's variables, so each would see the others' writes.
@@ -216,13 +250,9 @@ class Watcher:
         draws, remedy = any(each.draws for each in reports), self._remedy_of_fixed_pieces()
         layer = self._layers.fault([each.layers for each in reports], draws, remedy) if self._layers else None
         self._warn("layer", layer)
-        losses = [loss for _, loss in sorted((x for each in reports for x in each.losses.items()), key=lambda x: x[0])]
         judge = self._judges.setdefault((work.task.name, work.turn), LossJudge())
-        # A Zip that is cut unevenly has its own warning, with the same remedy.
-        if not batch.warn_of_means and (fault := judge.fault(losses, batch.size)):
-            subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
-            self.averages.explained.append(work.task.step)
-            self._warn(fault[0], f"{subject} {fault[1]}", work.task.name)
+        if fault := _fault(judge, [each.losses for each in reports], batch):
+            self._warn_of_loss(work, fault)
         self._warn("hook", hooks.fault([each.hooks for each in reports], batch.count > group.size))
         names = [name for each in reports for name in each.carried]
         self._warn("state", carried.fault(names, [each.caches for each in reports]))
@@ -260,6 +290,12 @@ class Watcher:
                 "piece, and each process keeps its own result. Write to it in a callback's on_step_end.",
             )
 
+    def _warn_of_loss(self, work: Work, fault: tuple[str, str], when: str = "") -> None:
+        subject = f"The loss of {work.task.name!r}" if work.task.name else "The step's loss"
+        self._faulty.add((work.task.name, work.turn))
+        self.averages.explained.append(work.task.step)
+        self._warn(fault[0], f"{subject} {fault[1]}{when}", work.task.name)
+
     def _written(self, reports: Sequence[Report]) -> str | None:
         """A weight that the pieces left with different values. One that each only clamps ends as in the plain loop."""
         named, half = self._state.named_parameters(), self._runner.formats.working
@@ -278,6 +314,17 @@ class Watcher:
         if text is not None and (kind, task) not in self._warned:
             self._warned.add((kind, task))
             self._world.warn(text)
+
+
+def _has_graph(loss: Any) -> TypeGuard[Tensor]:
+    return isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn is not None
+
+
+def _fault(judge: LossJudge, ranks: Sequence[dict[int, Loss]], batch: Batch) -> tuple[str, str] | None:
+    if batch.warn_of_means:  # a Zip that is cut unevenly has its own warning, with the same remedy
+        return None
+    pieces = sorted((each for losses in ranks for each in losses.items()), key=lambda each: each[0])
+    return judge.fault([loss for _, loss in pieces], batch.size)
 
 
 def _chosen(pieces: Sequence[Piece]) -> set[int]:
