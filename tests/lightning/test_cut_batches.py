@@ -131,6 +131,24 @@ def test_a_ratio_that_is_constant_at_first_is_probed_again(fit):
         fit(validation_step=validation_step, data=data)
 
 
+def test_a_number_of_distinct_values_is_not_taken_for_a_maximum(fit):
+    def batch(*pieces):
+        return torch.zeros(12, 1), torch.tensor([label for piece in pieces for label in piece])
+
+    # The first part of each piece has no label that the rest lacks, and the first batches' last pieces have them all.
+    data = [batch([0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 2, 2])] * 4 + [batch([0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 3, 3])]
+
+    def used(self, batch):
+        self.log("used", float(len(batch[1].unique())))
+
+    def highest(self, batch):
+        self.log("highest", float(batch[1].max()))
+
+    with pytest.warns(AbreastWarning, match=r"self.log\('used'\) in validation_step is not a mean"):
+        fit(6, validation_step=used, data=data)
+    assert fit(6, validation_step=highest, data=data)[1]["highest"] == [pytest.approx((4 * 2 + 3) / 5)]
+
+
 def test_a_loss_that_mixes_samples_is_announced_in_place_of_its_logged_value(fit):
     def training_step(self, batch):
         self.log("train_loss", loss := self.loss((batch[0] + batch[0].flip(0), batch[1])))

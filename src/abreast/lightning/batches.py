@@ -24,6 +24,8 @@ PROBED_PIECES = 3
 MOST_ROWS, MOST_GROWTH = 65, 16
 """To see where a value such as `x[:8]` ends, one probe repeats a piece's samples. It exceeds these limits only for a
 slice that it has seen the step take."""
+PAIRS = 8
+"""How many pairs of samples are tried on a whole number that looks like a maximum."""
 CUT = "The batch is cut into pieces"
 PER_SAMPLE = "Keep a value for each sample and reduce those at the epoch's end, or use a torchmetrics metric"
 
@@ -159,13 +161,27 @@ class Batches:
         lengthened: Callable[[Any, int, int], Trial],
     ) -> Iterator[Trial | None]:
         """What this rank probes, for as long as the `joined` records need it. All ranks get equally many."""
-        sizes, ranks = [len(record.rows) for record in records], self._world.size
+        sizes = [len(record.rows) for record in records]
         slots = joined().slots | ({LOSS} if all(LOSS in record.effects for record in records) else set())
         is_new = findings.want("new", slots, LEAST_PROBES)
         is_long = findings.want(f"long {sum(sizes).bit_length()}", joined().with_rows, 1 if sum(sizes) > 2 else 0)
-        if not (findings.want_more(joined()) | is_new | is_long):
-            return
-        turns, everyone = min(PROBED_PIECES, -(-len(records) // ranks)), None
+        if findings.want_more(joined()) | is_new | is_long:
+            yield from self._usual_trials(findings, sizes, samples, joined, lengthened if is_long else None)
+        # A number of distinct classes or codes fits a maximum for as long as one part has them all. Two samples tell.
+        if findings.want("largest", joined().largest, LEAST_PROBES):
+            for other in range(1, min(PAIRS + 1, max(sizes))):
+                yield (*samples[0], [0, 0, other, other], 2) if samples and other < samples[0][1] else None
+
+    def _usual_trials(
+        self,
+        findings: _Findings,
+        sizes: list[int],
+        samples: list[Sample],
+        joined: Callable[[], Joined],
+        lengthened: Callable[[Any, int, int], Trial] | None,
+    ) -> Iterator[Trial | None]:
+        ranks = self._world.size
+        turns, everyone = min(PROBED_PIECES, -(-len(sizes) // ranks)), None
         if max(sizes) == 1:  # one sample cannot tell a mean from an extreme
             everyone = [sample for each in self._gather(samples) for sample in each]
             samples = [_pair(everyone, turn) or everyone[turn % len(everyone)] for turn in range(turns)]
@@ -173,7 +189,7 @@ class Batches:
             if turn and not findings.want_more(joined()):
                 break
             yield _on_its_own(*samples[turn]) if turn < len(samples) else None
-        if is_long:
+        if lengthened:
             yield lengthened(*samples[0], sum(sizes)) if samples and samples[0][1] > 1 else None
         # Each piece may be uniform while the pieces differ. Then it takes two of them to show the rule.
         for turn in range(turns):

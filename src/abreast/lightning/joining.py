@@ -287,6 +287,8 @@ class Joined:
         """The slots about which a probe could tell more."""
         self.differing: set[Slot] = set()
         """Those whose numbers differ between the pieces, and are reduced to one."""
+        self.largest: set[Slot] = set()
+        """Those of them that are reported, are whole numbers, and are taken for a maximum."""
         self.with_rows: set[Slot] = set()
         """Those in which the module keeps at most a row for each sample, perhaps only for the first few."""
         self.capped: set[Effect] = set()
@@ -392,6 +394,8 @@ class Joined:
             others = [] if rule in CONCATENATIONS else others  # a probe has seen the shape
             if rule not in CONCATENATIONS and not all(same(values[0], value) for value in values):
                 self.differing |= set() if RANDOM in (wrong or ()) else {slot}
+                if rule == "max" and effect.kind in REPORTED and (_scalar(chosen) or 0.5).is_integer():
+                    self.largest.add(slot)
             is_certain = wrong is not None and all(_close(chosen, other, 1e-6) for other in others)
             if not is_certain and RANDOM not in (wrong or ()):
                 self.open.add(slot)
