@@ -40,6 +40,11 @@ def test_it_counts_validations_in_the_middle_of_an_epoch():
     assert history["step"] == [2, 4, 5, 6]
 
 
+def test_the_reason_names_min_delta(capsys):
+    trainer_for(None, EarlyStopping(patience=2, min_delta=100), progress=True).fit(make_loader(), epochs=9)
+    assert "loss has not improved by more than 100, 2 times in a row" in "".join(capsys.readouterr())
+
+
 def test_without_validation_it_follows_the_training_loss():
     stopper = EarlyStopping(patience=2, min_delta=100)
     history = trainer_for(None, stopper).fit(make_loader(), epochs=9)

@@ -130,7 +130,8 @@ class EarlyStopping(Callback):
     def _reason(self) -> str:
         state = self._state
         best = "" if self.best is None else f"; its best was {self.best:.6g}, at step {self.best_step}"
-        return f"{state['watching'][0]} has not improved {state['waited']} times in a row{best}"
+        by = f" by more than {self._min_delta:g}," if self._min_delta else ""
+        return f"{state['watching'][0]} has not improved{by} {state['waited']} times in a row{best}"
 
     def on_fit_end(self, run: Run) -> None:
         if run.status != "interrupted" and self._restore(run):
