@@ -352,8 +352,8 @@ def test_a_fault_of_the_first_batches_is_not_named_again():
 
 
 def test_one_later_batch_that_looks_wrong_gets_no_warning():
-    assert not warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step == 17 else t.y))
-    assert warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step in (17, 20) else t.y))
+    assert not warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step == 19 else t.y))
+    assert warnings_of_a_long_fit(lambda t, step: t.ce(t.labels if step in (19, 22) else t.y))
 
 
 def test_later_checks_are_few_and_never_far_apart():

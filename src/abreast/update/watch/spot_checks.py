@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-FIRST, LONGEST_GAP = 7, 250
+FIRST, LONGEST_GAP = 17, 250
 """In cut batches, counted from the end of the first ones."""
 RETRIES = 3
 
