@@ -323,7 +323,7 @@ def test_gradients_are_held_at_most_twice_and_nothing_piles_up(transport):
 
         def count(loss, name, last):
             loss.backward()  # the moment at which most is held
-            if last and abreast.position().step in (10, 50):
+            if last and abreast.position().step in (22, 62):  # shared memory keeps views for each size of exchange
                 gc.collect()
                 tensors = [thing for thing in gc.get_objects() if type(thing) is torch.Tensor]
                 tensors += [parameter.grad for parameter in model.parameters()]
@@ -340,7 +340,7 @@ def test_gradients_are_held_at_most_twice_and_nothing_piles_up(transport):
             optimizer,
             layout=(2, 1),
             data=make_loader(32),
-            steps=51,
+            steps=63,
             backward=count,
             strategy=DDP(transport=transport),
         )
