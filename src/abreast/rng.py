@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import random
 import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.quasirandom import SobolEngine
 
 from abreast.registry import generator_backend
 
@@ -159,6 +161,12 @@ def own_generators_seeded(holders: Iterable[object], seed: int, *path: int) -> I
                 undo.callback(setattr, bits, "state", bits.state)
                 bits.state = type(bits)(value).state
         yield
+
+
+def is_quasi_random(value: Any) -> bool:
+    """Whether it is a sequence such as Sobol's, of torch or SciPy. `num_generated` is its place."""
+    scipys = getattr(sys.modules.get("scipy.stats.qmc"), "QMCEngine", SobolEngine)
+    return issubclass(type(value), (SobolEngine, scipys))
 
 
 def generator_state(generator: Any) -> Any:

@@ -6,6 +6,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from scipy.stats import qmc
+from torch.quasirandom import SobolEngine
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import abreast
@@ -168,12 +170,21 @@ def closure_over(generator):
     return lambda index: generator.random()
 
 
+def points_of(engine):
+    draw = engine.draw if isinstance(engine, SobolEngine) else engine.random
+    return lambda index: draw(1)[0, 0]
+
+
 MODULE_LEVEL = torch.Generator()
 PRIVATE = {
     "numpy": lambda: closure_over(np.random.default_rng(0)),
     "legacy numpy": lambda: closure_over(np.random.RandomState(0)),
     "python": lambda: closure_over(random.Random(0)),
     "global variable": lambda: lambda index: torch.rand((), generator=MODULE_LEVEL),
+    "sobol": lambda: points_of(SobolEngine(2)),
+    "scipy's sobol": lambda: points_of(qmc.Sobol(2, seed=0)),
+    "halton": lambda: points_of(qmc.Halton(2, seed=0)),
+    "latin hypercube": lambda: points_of(qmc.LatinHypercube(2, seed=0)),
 }
 
 
@@ -181,6 +192,14 @@ PRIVATE = {
 def test_a_private_generator_is_reported_on_several_ranks(draw):
     with pytest.warns(AbreastWarning, match="generator of its own"):
         pieces_of(DataLoader(Jittered(draw()), 4), 2, micro=2)
+
+
+@pytest.mark.parametrize("name", ["sobol", "scipy's sobol", "halton", "latin hypercube"])
+def test_noticing_a_sequence_leaves_it_where_it_was(name):
+    watched, expected = PRIVATE[name](), PRIVATE[name]()
+    with pytest.warns(AbreastWarning, match="draw all its points beforehand"):
+        pieces = pieces_of(DataLoader(Jittered(watched), 4), 2, micro=2)
+    assert pieces and float(watched(0)) == [float(expected(0)) for _ in range(13)][-1]
 
 
 def test_a_private_generator_equals_the_plain_loop_on_one_process_and_is_reported_on_a_resume(tmp_path):

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from abreast import _torch, tree
 from abreast.output import Position
-from abreast.update.watch.holdings import is_metric, is_quasi_random
+from abreast.rng import is_quasi_random
+from abreast.update.watch.holdings import is_metric
 from abreast.update.watch.samples import Sample, differ, is_readable, sample
 from abreast.update.watch.terms import saved_addresses
 

@@ -11,11 +11,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.quasirandom import SobolEngine
 from torch.utils.data import Dataset
 
 from abreast import _torch
-from abreast.rng import GENERATORS
+from abreast.rng import GENERATORS, is_quasi_random
 from abreast.tree import SCALAR_TYPES
 
 OPAQUE = (Tensor, Dataset, ModuleType, type)
@@ -48,12 +47,6 @@ def is_metric(value: Any) -> bool:
     """Those of torchmetrics keep their sums in attributes, and see to the merging themselves."""
     metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
     return metric is not None and issubclass(type(value), metric)
-
-
-def is_quasi_random(value: Any) -> bool:
-    """Whether it is a sequence such as Sobol's, of torch or SciPy. `num_generated` is its place."""
-    scipys = getattr(sys.modules.get("scipy.stats.qmc"), "QMCEngine", SobolEngine)
-    return issubclass(type(value), (SobolEngine, scipys))
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
