@@ -63,3 +63,23 @@ class TrackedInStep(Plain):
         self.losses.increment()
         self.losses((loss := self.loss(batch)).detach())
         return loss
+
+
+class LateMeter(Plain):
+    """Its first validation makes a meter for the whole run, and an object that never changes."""
+
+    meter = fixed = None
+
+    def on_validation_epoch_start(self):
+        self.meter, self.fixed = self.meter or Average(), self.fixed or Average()
+
+    def validation_step(self, batch):
+        self.meter.update(self.loss(batch).item(), len(batch[0]))
+
+    def on_validation_epoch_end(self):
+        self.log("so far", self.meter.value)
+
+
+class FreshMeter(LateMeter):
+    def on_validation_epoch_start(self):
+        self.meter, self.fixed = Average(), self.fixed or Average()

@@ -44,6 +44,18 @@ def test_metrics_that_a_hook_appends_are_announced(modules, made, tmp_path, resu
         go_on(modules, made.Appending, tmp_path if resumes else None)
 
 
+@pytest.mark.parametrize("resumes, devices", [(True, 1), (False, 2)])
+def test_so_is_a_meter_that_a_later_hook_makes(modules, made, tmp_path, resumes, devices):
+    with pytest.warns(AbreastWarning, match="without the object self.meter"):
+        go_on(modules, made.LateMeter, tmp_path if resumes else None, devices=devices)
+
+
+def test_but_not_one_that_is_made_for_each_use(modules, made, tmp_path):
+    theirs = modules.lightning_trainer(expected := made.FreshMeter(), max_epochs=3)
+    theirs.fit(expected, modules.loader(16), modules.loader(8, seed=1))
+    assert_same_run(go_on(modules, made.FreshMeter, tmp_path), (expected, theirs.rows[-1:]))
+
+
 def test_an_increment_in_a_step_is_exact_unless_the_batch_is_cut(modules, made):
     data, module, expected = modules.loader(16), made.TrackedInStep(), made.TrackedInStep()
     modules.lightning_trainer(expected, max_epochs=1).fit(expected, data)

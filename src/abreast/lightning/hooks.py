@@ -13,9 +13,10 @@ import torch
 from abreast import Run
 from abreast.callbacks import Callback
 from abreast.errors import SetupError
-from abreast.lightning.attributes import ChangedAttributes, load, noting_earlier
+from abreast.lightning.attributes import ChangedAttributes, Snapshot, load, noting_earlier
 from abreast.lightning.checks import overrides
 from abreast.lightning.logs import Logs
+from abreast.lightning.recording import COPIED_ELEMENTS
 from abreast.lightning.session import PLACEHOLDER, Call, Session
 from abreast.lightning.trees import cloned, is_plain
 from abreast.optim import SAM
@@ -154,7 +155,11 @@ class _Rank:
         self._paused: dict[str, Any] = saved.get("paused", {})
         """The logs and attributes from before an `on_train_epoch_end` in mid-epoch, for a run that goes on."""
         self._remade: dict[str, str] = dict(saved.get("remade", {}))
-        """The metrics that are made anew for each use, with the hook that does so."""
+        """The metrics and helpers that are made anew for each use, with the hook that does so."""
+        self._made: dict[str, Snapshot] = {}
+        """The helpers that hooks have made, as they were then."""
+        self._used: list[str] = list(saved.get("used", ()))
+        """Those that had changed since, when the state that the run goes on from was taken."""
         self._has_stopped = False
         """Whether `should_stop` has ended the epoch."""
         self._arguments: dict[str, Any] = {}
@@ -174,6 +179,7 @@ class _Rank:
 
     def _state(self) -> dict[str, Any]:
         state = {"logs": self.session.logs.state_dict(), "attributes": self._attributes.state_dict()}
+        state["used"] = sorted({*self._used, *(path for path, start in self._made.items() if start.changes())})
         return state | {"due": dict(self._due), "paused": self._paused, "remade": dict(self._remade), "own": {}}
 
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -181,6 +187,7 @@ class _Rank:
         self._attributes.load_state_dict(state["attributes"], self.run.world.device)
         self._due, self.session.stage = dict(state["due"]), "train"
         self._paused, self._remade = state.get("paused", {}), dict(state.get("remade", {}))
+        self._used = list(state.get("used", ()))
         self.session.batches.discard()
         self.session.find_metrics()
 
@@ -208,11 +215,17 @@ class _Rank:
             with self._attributes.watching_layers():
                 self.session.call_hook(name, *arguments)
             if not name.endswith(("batch_end", *GRADIENT_HOOKS)):
-                before = self.session.metrics
-                self.session.find_metrics()
-                for path, metric in self.session.metrics.items():
-                    if before.get(path) is not metric and (path in before or self.call.stage != "fit"):
-                        self._remade[path] = name
+                self._note_new_objects(name)
+
+    def _note_new_objects(self, hook: str) -> None:
+        session = self.session
+        before = session.metrics | session.helpers
+        session.find_metrics()
+        for path, each in (session.metrics | session.helpers).items():
+            if before.get(path) is not each and (path in before or self.call.stage != "fit"):
+                self._remade[path] = hook
+            if before.get(path) is not each and path in session.helpers:
+                self._made[path] = Snapshot({path: each}, COPIED_ELEMENTS)
 
     # Training
 
@@ -243,19 +256,22 @@ class _Rank:
     def _report_metrics(self, appended: list[str]) -> None:
         """A checkpoint holds no objects, and neither does what comes back from workers."""
         waiting, self._attributes.waiting = self._attributes.waiting, {}
-        used = {path for (path, name), value in waiting.items() if name in SIGNS_OF_USE and value}
+        used = {
+            path for (path, name), value in waiting.items() if (name in SIGNS_OF_USE and value) or path in self._used
+        }
         spent = {path for path, hook in self._remade.items() if not (self.run.engine.batch and "_train_" in hook)}
         if lost := used - spent:
             self.run.world.warn(
-                f"The run goes on without the metric self.{min(lost)} and its results, since the module does not have "
-                "it now. Make each metric in __init__, setup or on_fit_start. For one in each epoch, reset it, or use "
-                "a torchmetrics.MetricTracker to keep them all."
+                f"The run goes on without the {'object' if min(lost) in self._used else 'metric'} self.{min(lost)} and "
+                "its results, since the module does not have it now. Make it in __init__, setup or on_fit_start. For "
+                "one in each epoch, reset it, or use a torchmetrics.MetricTracker to keep them all."
             )
         elif extra := self.session.metrics.keys() & appended:
             self.run.world.warn(
                 f"A hook added the metric self.{min(extra)} when the call before ended in mid-epoch, and it cannot be "
                 "taken back, so there is one more than in an unbroken run. Use a torchmetrics.MetricTracker."
             )
+        self._used = [path for path in self._used if path in self.session.helpers]
 
     def _start_training(self) -> None:
         if self.session.stage == "sanity":

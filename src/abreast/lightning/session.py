@@ -82,7 +82,7 @@ class Session:
         self._is_real = self._is_cut = False
         self._stack = ExitStack()
         self.metrics: dict[str, Any] = {}
-        self._helpers: dict[str, Any] = {}
+        self.helpers: dict[str, Any] = {}
         self._carried: set[str] = set()
         """The attributes in which a step has stored a tensor of a cut batch."""
         self._gives_outputs, self._gives_batch = (_reads(module, "on_train_batch_end", place) for place in (0, 1))
@@ -150,7 +150,7 @@ class Session:
         for path, metric in found.items():
             if self.metrics.get(path) is not metric and hasattr(metric, "distributed_available_fn"):
                 self._stack.enter_context(replacing(metric, {"distributed_available_fn": bool}))
-        self.metrics, self._helpers = found, attributes.helpers_in(self.module)
+        self.metrics, self.helpers = found, attributes.helpers_in(self.module)
         self._layers = attributes.layers_in(self.module)
 
     # Hooks and steps
@@ -225,7 +225,7 @@ class Session:
         return self._run_piece(where, data, rows)[1]
 
     def _run_piece(self, where: Where, data: Any, rows: list[int], slices: Slices | None = None) -> tuple[Any, Record]:
-        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self._helpers, self._is_cut))
+        self._where, self._recorder = where, (recorder := Recorder(rows, self.metrics, self.helpers, self._is_cut))
         recorder.slices = slices
         is_alone = self.run is not None and self.world.size == 1 and self._is_real and not self._is_cut
         is_only_run = is_alone and not self.call.may_retry and not isinstance(self.optimizer(), SAM)
@@ -312,7 +312,7 @@ class Session:
                         self._add_log(effect.target, value.get("value"), value.get("size", 1), value.get("metric"))
                     elif effect.kind == "helper":
                         helper, method = effect.target
-                        getattr(self._helpers[helper], method)(*value["args"].values(), **value["kwargs"])
+                        getattr(self.helpers[helper], method)(*value["args"].values(), **value["kwargs"])
                     elif effect.kind == "logger":
                         self.to_loggers(effect.target[0], effect.target[1], value)
                     elif effect.kind == "argument":
@@ -322,7 +322,7 @@ class Session:
         return arguments
 
     def _apply(self, change: attributes.Change) -> None:
-        attributes.apply(self._layers | self._helpers, change)
+        attributes.apply(self._layers | self.helpers, change)
         if change.kind == "set" and self._is_cut and any(getattr(leaf, "ndim", 0) for leaf in leaves(change.value)):
             self._carried.add(change.path[1])
 
