@@ -1,9 +1,11 @@
 """Evaluation losses and logs whose average over the pieces is not the batch's value."""
 
 import contextlib
+import math
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,10 @@ WRONG = {
     "perplexity": (lambda z, y: F.cross_entropy(z, y).exp().item(), "a function of a mean"),
     "psnr": (lambda z, y: 10 * torch.log10(1 / z.square().mean()), "a function of a mean"),
     "power": (lambda z, y: (2.5 * z[:, :2]).square().mean() ** 0.5, "a function of a mean"),
+    "python's perplexity": (lambda z, y: math.exp(F.cross_entropy(z, y).item()), "a function of a mean"),
+    "python's power": (lambda z, y: z.square().mean().item() ** 0.5, "a function of a mean"),
+    "python's psnr": (lambda z, y: 10 * math.log10(1 / z.square().mean().item()), "a function of a mean"),
+    "numpy's psnr": (lambda z, y: 20 * np.log10(255 / np.sqrt(z.square().mean().item())), "a function of a mean"),
     "largest": (lambda z, y: z.abs().max(), "an extreme"),
 }
 MEANS = {
@@ -51,6 +57,9 @@ MEANS = {
     "evenly ignored": lambda z, y: F.cross_entropy(torch.stack([z, z], 2), torch.stack([y, y * 0 - 100], 1)),
     "percent": lambda z, y: (z.argmax(1) == y).double().sum().mul_(100 / len(y)),
     "percent first": lambda z, y: ((z.argmax(1) == y).double() * (100 / len(y))).sum(),
+    "python's bits": lambda z, y: F.cross_entropy(z, y).item() / math.log(2),
+    "python's zero": lambda z, y: (z * 0).mean().item() + 0.0,
+    "setting beside its square": lambda z, y: (z * 0 + 0.25).mean().item() * 0 + 0.5,
     "decay": lambda z, y: F.cross_entropy(z, y) + CLASS_WEIGHTS.square().sum(),
     "kl": lambda z, y: F.kl_div(z.log_softmax(1), F.one_hot(y, 3).double(), reduction="batchmean"),
 }

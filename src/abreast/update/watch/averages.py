@@ -10,8 +10,9 @@ import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ SUMS, MEANS = {"sum", "nansum", "count_nonzero"}, {"mean", "nanmean"}
 SPREADS = {"max", "min", "amax", "amin", "median", "std", "var", "norm", "vector_norm"}
 OVER_AN_AXIS = SUMS | MEANS | SPREADS | {"softmax", "log_softmax", "normalize"}
 CURVES = {"sqrt", "exp", "exp2", "log", "log2", "log10", "reciprocal", "rdiv", "rtruediv"}
+NUMBERS_CURVES: list[Callable[[float], float]] = [math.sqrt, math.exp, math.log, math.log10, lambda mean: 2**mean]
+NUMBERS_CURVES += [partial(lambda peak, mean: 10 * math.log10(peak**2 / mean), peak) for peak in (1, 2, 255)]  # PSNR
 MULTIPLYING = {"mul", "rmul", "imul", "multiply"}
 SCALING = MULTIPLYING | {"div", "truediv", "idiv", "itruediv", "true_divide", "divide"}
 PICKING = {"unbind", "select", "narrow", "split", "chunk"}
@@ -130,7 +133,20 @@ class Forms(TorchFunctionMode):
         if isinstance(value, Tensor):
             reference, form = self._tensors.get(id(value), (None, None))
             return form if reference and reference() is value else None
-        return self._numbers.get(id(value), (None, None))[1]
+        if id(value) in self._numbers:
+            return self._numbers[id(value)][1]
+        return CURVED if isinstance(value, float) and self._is_curve_of_a_mean(value) else None
+
+    def _is_curve_of_a_mean(self, value: float) -> bool:
+        """Python's and NumPy's functions cannot be followed, but their results can be known by their digits."""
+        if value == round(value, 6):  # a setting or an accuracy may match by chance
+            return False
+        for mean in (number for number, form in self._numbers.values() if form in (MEAN, COUNTED)):
+            for curve in NUMBERS_CURVES if not math.isclose(value, mean, rel_tol=1e-6) else ():
+                with suppress(ArithmeticError, ValueError):
+                    if math.isclose(value, curve(mean), rel_tol=1e-12):
+                        return True
+        return False
 
     def _note(self, value: Any, form: str | None) -> None:
         if isinstance(value, Tensor) and form:
