@@ -21,7 +21,7 @@ from abreast.state import TrainState, saving, takeover
 from abreast.strategies import FSDP, resolve
 from abreast.strategies.needs import Needs
 from abreast.update.planning import timeout_of
-from abreast.verify import compare
+from abreast.verify import compare, logs
 from abreast.verify.compare import TOLERANCES, Difference, Tolerance
 from abreast.verify.copies import Originals
 from abreast.verify.diagnosis import UNREPEATABLE, Diagnosis, Findings, References, check_resume, pieces_in
@@ -104,6 +104,9 @@ def verify(
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
     verdict = _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
+    if found.logs or (verdict and found.logs is None):
+        report = f"{verdict.report}\n{paragraphs(logs.explained(found.logs) if found.logs else logs.UNDECIDED)}"
+        verdict = dataclasses.replace(verdict, report=report, differing_logs=tuple(found.logs or ()))
     return with_hashes(verdict, hashed, *others) if config.bitwise else verdict
 
 

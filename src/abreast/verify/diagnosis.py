@@ -16,6 +16,7 @@ from abreast.verify.compare import Difference, Records, Tolerance
 from abreast.verify.draws import PATTERNS
 from abreast.verify.lab import Lab, error_in, failure
 from abreast.verify.loading import loads_pieces
+from abreast.verify.logs import Gap, differing_logs
 from abreast.verify.rounding import amplified_rounding
 from abreast.verify.stored import Stored
 from abreast.verify.traces import BATCH, LOSS, Site, differs
@@ -53,6 +54,8 @@ class Findings:
     """Why the run could not be compared with a plain loop."""
     remedies: dict[str, Any] = field(default_factory=dict)
     """Those that were tried and worked."""
+    logs: dict[str, Gap] | None = field(default_factory=dict)
+    """Those that depend on the cut, or None if they could not be compared."""
 
 
 def pieces_in(records: Records) -> Iterator[PieceRecord]:
@@ -112,6 +115,8 @@ class Diagnosis:
                 found.causes.append(Cause("resume", detail=unresumed))
             found.remedies = self._remedies(found.causes)
         found.undecided = self.undecided
+        if any(piece.has_logs for piece in pieces_in(several)):
+            found.logs = differing_logs(self.lab, self.quiet, self.tolerance)
         return found
 
     def _unlike_plain(self, disagree: bool) -> Records:

@@ -53,7 +53,8 @@ def run_engine(
             for batch in engine.batches(trial.data):
                 with trial.recording(batch.size, batch.count) as record:
                     note = partial(trial.note_gradients, gradients=engine.gradients)
-                    record.loss = engine.update(batch, on_gradients=note).loss
+                    result = engine.update(batch, on_gradients=note)
+                    record.loss, record.logs = result.loss, dict(result.logs)
                 trial.note_weights(engine.weights())
                 if engine.step == trial.steps:
                     return trial.records

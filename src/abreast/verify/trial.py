@@ -82,6 +82,7 @@ class PieceRecord:
     layouts: list[tuple[bool, int]] = field(default_factory=list)
     """Of the stand-ins for its random numbers."""
     communicated: bool = False
+    has_logs: bool = False
 
 
 @dataclass
@@ -92,6 +93,8 @@ class Record:
     count: int
     """Of pieces."""
     loss: float = 0.0
+    logs: dict[str, float] = field(default_factory=dict)
+    """As the Engine reports them. The plain loop has none."""
     gradients: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     """By optimizer and parameter, before clipping."""
     weights: dict[str, np.ndarray] = field(default_factory=dict)
@@ -257,6 +260,7 @@ class Trial:
         tape = self.world.member.tape
         piece = PieceRecord(trace, drew=self._draws.count > 0, drew_on_host=self._draws.on_host)
         piece.layouts, piece.communicated = self._draws.layouts, tape is not None and tape.used
+        piece.has_logs = output is not None and bool(output.logs)
         if output is not None and isinstance(output.loss, BatchLoss):
             piece.batch_loss = True
             if setup.traced:

@@ -142,6 +142,8 @@ class Verdict:
         equals_plain: Whether the run equals a plain loop over uncut batches, apart from its random numbers. It is
             None if that could not be decided, and the report then says why.
         causes: A short name for every cause that was found. docs/verify.md lists them.
+        differing_logs: The names in `Output.logs` whose values depend on how the batch is cut. They change no weight,
+            so they do not make the verdict false.
     """
 
     agree: bool
@@ -154,6 +156,7 @@ class Verdict:
     report: str = ""
     equals_plain: bool | None = None
     causes: tuple[str, ...] = ()
+    differing_logs: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.agree and self.cause is None
