@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import linecache
+import operator
 import os
 import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -49,27 +51,46 @@ def digest_of(signature: Signature) -> int:
 def call_site(frame: FrameType | None) -> str:
     """The innermost line of user code in the stack, or else the innermost line of abreast outside this package."""
     internal = ""
-    while frame is not None:
-        file = frame.f_code.co_filename
-        place = f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
+    for each in outwards(frame):
+        file = each.f_code.co_filename
+        place = f"{file}:{each.f_lineno} in {each.f_code.co_name}"
         standard = file.startswith((_STDLIB, "<frozen")) and "-packages" not in file
         if file.startswith(_ABREAST):
             internal = internal or ("" if file.startswith(_COMM) else place)
         elif not standard and not file.startswith(_TORCH) and not (internal and file == "<string>"):
             return place
-        frame = frame.f_back
     return internal
+
+
+def _uncollected(read: Callable[[], Any]) -> Any:
+    """Reads from another thread's stack, with no garbage collection meanwhile.
+
+    Python 3.11 may collect in the middle of such a read. Freeing a tensor then lets that thread return from the frame,
+    and the process crashes. `map` runs no bytecode between the calls, so no other thread finds the collector off.
+    """
+    if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
+        try:
+            return list(map(operator.call, (gc.disable, read, gc.enable)))[1]
+        except BaseException:
+            gc.enable()
+            raise
+    return read()
+
+
+def read_frame(frame: FrameType, attribute: str) -> Any:
+    """For `f_back` and `f_locals`, which make new objects."""
+    return _uncollected(functools.partial(getattr, frame, attribute))
 
 
 def frame_of(thread: int | None) -> FrameType | None:
     """The table is not kept: with the caller's own frame it is a cycle, which keeps other threads' tensors alive."""
-    return sys._current_frames().get(thread or 0)  # noqa: SLF001 (documented)
+    return _uncollected(sys._current_frames).get(thread or 0)  # noqa: SLF001 (documented)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        frame = read_frame(frame, "f_back")
 
 
 def is_saving() -> bool:
@@ -128,7 +149,9 @@ def format_stack(frame: FrameType | None) -> str:
     """The innermost calls, without those that carry out a collective."""
     inside = list(takewhile(lambda each: each.f_code.co_filename.startswith(_COMM), outwards(frame)))
     frame = inside[-1] if inside else frame
-    return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
+    stack = traceback.StackSummary.extract(((each, each.f_lineno) for each in outwards(frame)), limit=12)
+    stack.reverse()
+    return "".join(stack.format()).rstrip()
 
 
 def format_ranks(ranks: Sequence[int]) -> str:

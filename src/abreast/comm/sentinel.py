@@ -54,7 +54,8 @@ class _Sentinel:
 
     def _run(self, stopping: threading.Event) -> None:
         if hasattr(signal, "pthread_sigmask"):  # signals are the other threads' to take, but for `dumps.GilAlarm`
-            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGTTOU})
+            crashes = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}  # if blocked, they print no stack
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGTTOU} - crashes)
         while not stopping.wait(max(0.0, self._checked + PERIOD - time.monotonic())):
             self._checked = time.monotonic()
             self._remove_filter()

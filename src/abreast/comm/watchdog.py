@@ -23,7 +23,7 @@ from types import FrameType
 import torch.distributed as dist
 
 from abreast.comm import diagnosis, dumps
-from abreast.comm.calls import call_site, describe, format_stack, frame_of, in_debugger, outwards, raw_call
+from abreast.comm.calls import call_site, describe, format_stack, frame_of, in_debugger, outwards, raw_call, read_frame
 from abreast.comm.channel import Call, Member
 from abreast.comm.clock import Stopwatch
 
@@ -313,7 +313,7 @@ def _awaited(frame: FrameType | None) -> str:
     """The stacks of what this frame waits for: a thread that it joins, such as a checkpoint's, or loader workers."""
     for each in outwards(frame):
         if each.f_code is threading.Thread.join.__code__:
-            joined = frame_of(each.f_locals["self"].ident)
+            joined = frame_of(read_frame(each, "f_locals")["self"].ident)
             return f"\nIt waits for a thread that is at:\n{format_stack(joined)}" if joined else ""
         if each.f_globals.get("__name__") == "torch.utils.data.dataloader":
             stacks = dumps.children.loader_stacks()[:3]
