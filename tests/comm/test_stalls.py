@@ -143,6 +143,15 @@ def test_the_only_rank_is_named_with_its_stack_and_goes_on(told, where, monkeypa
     assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("abreast")]
 
 
+def test_so_is_a_loader_worker_under_perf_which_blocks_the_signal_that_asks_for_its_stack(told):
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+    try:
+        trainer_of().fit(DataLoader(StuckSamples(), 2, num_workers=1))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    assert naming(told, "read_sample")
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "dp"])
 def test_all_ranks_stuck_give_one_warning_with_each_stack(told, strategy):
     def on_rank_0():

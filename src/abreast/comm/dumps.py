@@ -108,6 +108,7 @@ class Children:
     def in_child(self) -> None:
         if self.users and self._file is not None and signal.getsignal(signal.SIGWINCH) == signal.SIG_DFL:
             faulthandler.register(signal.SIGWINCH, file=self._file, all_threads=False)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGWINCH])  # `perf` starts its command with it blocked
         self.users, self._file, self._reading = 0, None, threading.Lock()
 
     def release(self) -> None:
