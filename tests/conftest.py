@@ -25,6 +25,7 @@ LONG_FILES = """
     launcher/test_slurm launcher/test_real_launchers launcher/test_elastic storage/test_s3 strategies/test_horovod
     checkpoint/test_benchmarks test_packaging verify/test_verify emergency/test_deaths strategies/test_fsdp
     strategies/test_mesh strategies/test_transformers test_examples comm/test_stalls verify/test_gallery
+    systems/test_windows
 """.split()  # noqa: SIM905
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.

@@ -23,6 +23,7 @@ def run_here(name):
         return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+@pytest.mark.backend
 def test_the_demo_reaches_97_percent_and_leaves_nothing_to_trip_a_second_run(tmp_path):
     printed = run_script(EXAMPLES / "digits.py", cwd=tmp_path, timeout=200).stdout
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) >= 97
@@ -51,6 +52,7 @@ def test_our_column_of_the_exactness_table():
     assert found["Resume with shuffling and dropout"] == 0
 
 
+@pytest.mark.backend
 def test_the_notebook_in_a_real_kernel(tmp_path, monkeypatch):
     nbclient, nbformat, *_ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel", "pandas", "matplotlib"))
     from ipykernel.kernelspec import write_kernel_spec

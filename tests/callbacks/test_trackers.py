@@ -102,6 +102,7 @@ def store(tmp_path_factory):
         yield mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
 
 
+@pytest.mark.backend
 def test_mlflow_continues_one_run_with_each_step_once(store, tmp_path):
     def make():
         return MLflowLogger("broken", tracking_uri=store.tracking_uri, params={"width": 8}, tags={"who": "me"})
@@ -124,6 +125,7 @@ def test_mlflow_continues_one_run_with_each_step_once(store, tmp_path):
     assert [len([*files.rglob(pattern)]) for pattern in ("*.png", "*.txt")] == [3 + len(ODD_NAMES)] * 2
 
 
+@pytest.mark.backend
 def test_mlflow_gives_each_change_of_a_parameter_a_key(store):
     logger = MLflowLogger(tracking_uri=store.tracking_uri)
     changes = [(0, "a"), (9, "b"), (9, "b"), (10, "a"), (10, "c"), (11, "c")]
@@ -139,6 +141,7 @@ def test_mlflow_gives_each_change_of_a_parameter_a_key(store):
     assert changed == {"p": "a", "p from step 9": "b", "p from step 10": "a", "p from step 10.1": "c"}
 
 
+@pytest.mark.backend
 def test_mlflow_takes_an_image_that_is_too_thin_for_its_thumbnail(store):
     logger, strip = MLflowLogger(tracking_uri=store.tracking_uri), torch.ones(2, 784)
     play([start(), record("image", 3, **image_fields("weights", strip))], logger)
@@ -146,6 +149,7 @@ def test_mlflow_takes_an_image_that_is_too_thin_for_its_thumbnail(store):
     assert pixels(file.read_bytes()).tolist() == [[255] * 784] * 2
 
 
+@pytest.mark.backend
 def test_mlflow_takes_any_name_nan_and_more_than_one_batch(store):
     logger = MLflowLogger(tracking_uri=store.tracking_uri)
     values = {"top@5": 1.0, "top#5": 2.0, "../up": math.nan} | {f"n{index}": 0.0 for index in range(1100)}
@@ -155,6 +159,7 @@ def test_mlflow_takes_any_name_nan_and_more_than_one_batch(store):
     assert math.isnan(metrics["step/_../up"])
 
 
+@pytest.mark.backend
 def test_an_mlflow_store_that_refuses_values_only_warns(store):
     logger = MLflowLogger(tracking_uri=store.tracking_uri)
 

@@ -13,6 +13,8 @@ from tests.support.accelerator import ACCELERATOR, ACCELERATORS
 from tests.support.backends import require
 from tests.support.processes import TORCHRUN, run
 
+pytestmark = pytest.mark.backend
+
 PRECISIONS = {"fp64", "fp32", "fp16", "fp16-master", "O3", "bf16", "bf16-master", "bf16-true"}
 
 

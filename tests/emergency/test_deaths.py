@@ -33,6 +33,7 @@ def reporting(faults):
     return reporting_step
 
 
+@pytest.mark.backend
 def test_any_rank_may_die_at_any_moment(tmp_path):
     # With the step that a survivor has finished by then. An epoch has four, and every third is validated.
     plan = {

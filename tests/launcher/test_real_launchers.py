@@ -26,6 +26,7 @@ from tests.support.processes import (
 )
 
 
+@pytest.mark.backend
 def test_under_torchrun_the_same_script_joins(tmp_path):
     torchrun(jobs.__file__, tmp_path, "--devices", 2)
     assert jobs.places(tmp_path) == [[0, 2, 0, 0], [1, 2, 1, 0]]

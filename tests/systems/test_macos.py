@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 
 import abreast
@@ -12,6 +13,8 @@ from tests.launcher import jobs
 from tests.reference import assert_same_weights
 from tests.support.processes import run
 from tests.systems import imitation
+
+pytestmark = pytest.mark.backend
 
 
 def script(folder):

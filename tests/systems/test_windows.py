@@ -30,6 +30,8 @@ from tests.reference import assert_same_weights, make_loader
 from tests.support.processes import ABREAST, Job, run, write_script
 from tests.systems import imitation
 
+pytestmark = pytest.mark.backend
+
 RUN = "run 漢"
 
 

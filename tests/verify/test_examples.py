@@ -8,6 +8,8 @@ import torch
 
 from abreast.cli import main
 
+pytestmark = pytest.mark.backend
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = sorted(path for path in EXAMPLES.rglob("*.py") if "Trainer(" in path.read_text(encoding="utf-8"))
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.verify.gallery import GALLERY
 
+pytestmark = pytest.mark.backend
+
 # The layer at which a case starts to differ, and by cause some words of the remedy.
 LAYERS = {"dropout": "1", "convnet": "1", "whitening": "1", "class_weights": "0", "ranking": "0"}
 REMEDIES = {
