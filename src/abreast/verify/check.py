@@ -104,7 +104,7 @@ def verify(
     if all(record.count == 1 for record in found.several):
         notes.append("No batch was cut into several pieces, so only one process had work.")
     verdict = _verdict(found, one, len(several.devices), real.micro_batch_size is not None, parts["tolerance"], notes)
-    if found.logs or (verdict and found.logs is None):
+    if found.logs != {}:
         report = f"{verdict.report}\n{paragraphs(logs.explained(found.logs) if found.logs else logs.UNDECIDED)}"
         verdict = dataclasses.replace(verdict, report=report, differing_logs=tuple(found.logs or ()))
     return with_hashes(verdict, hashed, *others) if config.bitwise else verdict
