@@ -83,3 +83,46 @@ class LateMeter(Plain):
 class FreshMeter(LateMeter):
     def on_validation_epoch_start(self):
         self.meter, self.fixed = Average(), self.fixed or Average()
+
+
+class MadeEarly(Plain):
+    def setup(self, stage):
+        self.meter, self.mean = Average(), MeanMetric()
+
+    def on_train_start(self):
+        self.meters = {"loss": Average()}
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        for each in (self.meter, self.mean, self.meters["loss"]):
+            each.update(loss.item(), len(batch[0]))
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch))
+
+    def on_train_epoch_end(self):
+        self.log_dict({"meter": self.meter.value, "mean": self.mean.compute(), "in dict": self.meters["loss"].value})
+
+
+class Slotted:
+    __slots__ = ("count", "total", "value")
+    __init__, update = Average.__init__, Average.update
+
+
+class Grouped:
+    def __init__(self):
+        self.meters = {"loss": Average()}
+
+    def update(self, *values):
+        self.meters["loss"].update(*values)
+
+
+class Holding(Plain):
+    def __init__(self, kind):
+        super().__init__()
+        self.idle, self.meter = globals()[kind](), globals()[kind]()
+
+    def training_step(self, batch):
+        self.meter.update((loss := self.loss(batch)).item(), len(batch[0]))
+        return loss

@@ -56,6 +56,24 @@ def test_but_not_one_that_is_made_for_each_use(modules, made, tmp_path):
     assert_same_run(go_on(modules, made.FreshMeter, tmp_path), (expected, theirs.rows[-1:]))
 
 
+@pytest.mark.parametrize("resumes, devices", [(True, 1), (False, 1), (False, 2)])
+def test_meters_from_setup_and_in_a_dict_equal_an_unbroken_run(modules, made, tmp_path, resumes, devices):
+    theirs = modules.lightning_trainer(expected := made.MadeEarly(), max_epochs=3)
+    theirs.fit(expected, modules.loader(16), modules.loader(8, seed=1))
+    found = go_on(modules, made.MadeEarly, tmp_path if resumes else None, devices=devices)
+    assert_same_run(found, (expected, theirs.rows[-1:]))
+
+
+@pytest.mark.parametrize("kind", ["Slotted", "Grouped"])
+def test_a_meter_that_cannot_be_followed_is_named_if_the_batch_is_cut(modules, made, kind):
+    def fit(**options):
+        abreast.from_lightning(made.Holding(kind), progress=False, **options).fit(modules.loader(16))
+
+    fit()
+    with pytest.warns(AbreastWarning, match="self.meter keeps changing numbers"):
+        fit(micro_batch_size=4)
+
+
 def test_an_increment_in_a_step_is_exact_unless_the_batch_is_cut(modules, made):
     data, module, expected = modules.loader(16), made.TrackedInStep(), made.TrackedInStep()
     modules.lightning_trainer(expected, max_epochs=1).fit(expected, data)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
+from itertools import islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -248,6 +249,29 @@ def helpers_in(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in _held(module) if is_helper(value)}
 
 
+def holds_helpers(value: Any) -> bool:
+    return isinstance(value, (dict, list, tuple)) and any(map(is_helper, (fields(value) or {}).values()))
+
+
+def unfollowed_numbers(module: nn.Module) -> dict[str, str]:
+    """By the module's attribute, the numbers in `__slots__` and in helpers' helpers, which no Snapshot sees."""
+    found, followed = {}, set(map(id, helpers_in(module).values()))
+    for name, value in _held(module):
+        if _is_helper_class(value.__class__) and not is_scheduler(value):
+            own = [x for x in (value, *_contents(value)) if _is_helper_class(x.__class__) and id(x) not in followed]
+            held = [x for each in own for x in _contents(each)]
+            found[name] = repr([x for x in held if isinstance(x, ATOMS) or (isinstance(x, ARRAYS) and not x.ndim)])
+    return found
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    """An object's attributes, with the first entries of each container in place of that."""
+    slots = [getattr(value, name, None) for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
+    for each in (*getattr(value, "__dict__", {}).values(), *slots):
+        entries = each.values() if isinstance(each, dict) else each if isinstance(each, CONTAINERS) else [each]
+        yield from islice(entries, LONGEST_NESTING_LIST)
+
+
 def _held(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its plain attributes, with each entry of a list or dict in place of that."""
     for name, value in plain_attributes(module).items():
@@ -373,6 +397,12 @@ def _owners(module: nn.Module) -> dict[str, Any]:
 
 def load(module: nn.Module, saved: Mapping[Path, Any], device: torch.device) -> None:
     _resize_trackers(module, saved)
+    holders = {key: value for key, value in saved.items() if holds_helpers(value)}
+    _set_all(module, holders, device)  # first, since other entries are those helpers' attributes
+    _set_all(module, {key: value for key, value in saved.items() if key not in holders}, device)
+
+
+def _set_all(module: nn.Module, saved: Mapping[Path, Any], device: torch.device) -> None:
     owners, copies = _owners(module), _copies(module)
     for (owner, name), value in saved.items():
         if owner in owners and (owner, name) not in copies:

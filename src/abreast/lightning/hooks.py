@@ -13,16 +13,24 @@ import torch
 from abreast import Run
 from abreast.callbacks import Callback
 from abreast.errors import SetupError
-from abreast.lightning.attributes import ChangedAttributes, Snapshot, load, noting_earlier
+from abreast.lightning.attributes import (
+    ChangedAttributes,
+    Snapshot,
+    holds_helpers,
+    load,
+    noting_earlier,
+    unfollowed_numbers,
+)
 from abreast.lightning.checks import overrides
 from abreast.lightning.logs import Logs
 from abreast.lightning.recording import COPIED_ELEMENTS
 from abreast.lightning.session import PLACEHOLDER, Call, Session
-from abreast.lightning.trees import cloned, is_plain
+from abreast.lightning.trees import cloned, fields, is_plain
 from abreast.optim import SAM
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 OUR_COLUMNS = ("loss", "step", "epoch")
+WATCHED_BATCHES = 3
 SIGNS_OF_USE = ("_update_count", "_num_vals_seen", "min_val")
 """The attributes that show that a metric, a `Running` or a `MinMaxMetric` holds results."""
 
@@ -160,6 +168,7 @@ class _Rank:
         """The helpers that hooks have made, as they were then."""
         self._used: list[str] = list(saved.get("used", ()))
         """Those that had changed since, when the state that the run goes on from was taken."""
+        self._numbers: list[dict[str, str]] = []
         self._has_stopped = False
         """Whether `should_stop` has ended the epoch."""
         self._arguments: dict[str, Any] = {}
@@ -195,7 +204,9 @@ class _Rank:
         state = self._state()
         if self.call.run_dir:
             for key in [key for key, value in state["attributes"].items() if not is_plain(value)]:
-                del state["attributes"][key]
+                value, used = state["attributes"].pop(key), set(state["used"])
+                if holds_helpers(value) and all(f"{key[1]}[{entry!r}]" in used for entry in fields(value) or ()):
+                    continue  # meters that a hook makes. A resume warns if it does not make them again
                 self.run.world.warn(
                     f"The module's {'.'.join(filter(None, key))} holds objects that a checkpoint cannot, so a resume "
                     "starts without them. Keep tensors, arrays, numbers and text in it, in lists, tuples and dicts."
@@ -244,6 +255,8 @@ class _Rank:
             state["attributes"] |= paused.get("attributes", {})  # for the metrics that these hooks make
             self._hook("on_fit_start")
             self._start_training()
+            made = {key: value for key, value in self._attributes.state_dict().items() if holds_helpers(value)}
+            state["attributes"] = made | state["attributes"]
             self._load(state)
             self._report_metrics(paused.get("appended", []))
             session.skips_evaluation = True  # until the first real validation
@@ -318,6 +331,7 @@ class _Rank:
     def end_batch(self) -> None:
         run, session = self.run, self.session
         self._finish_batch()
+        self._check_helpers()
         session.step = run.step
         self._due |= dict.fromkeys(("step's schedulers", "step's plateau"), session.batch)
         self._step_schedulers("step", plateau=False)
@@ -332,6 +346,19 @@ class _Rank:
         has_row = run.engine.batch == self.call.batches or run.step == self.call.max_steps
         if not (has_row or (every and run.step % every == 0)) and self._is_stopping():
             self._measure_at_stop()
+
+    def _check_helpers(self) -> None:
+        """Compares the first batches of a call, unless each step runs once on its whole batch and nothing is saved."""
+        if len(self._numbers) >= WATCHED_BATCHES:
+            return
+        self._numbers.append(now := unfollowed_numbers(self.module))
+        changed = [name for name, numbers in self._numbers[0].items() if now.get(name, numbers) != numbers]
+        if changed and (self.session.has_cut or self.run.world.size > 1 or self.call.run_dir):
+            self.run.world.warn(
+                f"self.{changed[0]} keeps changing numbers in __slots__ or in objects of its own, where they cannot be "
+                "followed. So they are not joined over the pieces, saved, or handed back from workers. Keep them in "
+                "its plain attributes, or keep a dict of such meters on the module itself."
+            )
 
     def _is_stopping(self) -> bool:
         """Whether any rank's module has just set `should_stop`. All ranks call it."""

@@ -79,7 +79,7 @@ class Session:
         self._hook: str | None = None
         self._recorder: Recorder | None = None
         self._where, self._data = Where("train", None, 0), None
-        self._is_real = self._is_cut = False
+        self._is_real = self._is_cut = self.has_cut = False
         self._stack = ExitStack()
         self.metrics: dict[str, Any] = {}
         self.helpers: dict[str, Any] = {}
@@ -185,6 +185,7 @@ class Session:
                 self.find_metrics()
         untouched = map_leaves(lambda leaf: leaf, data)  # the step may pop its labels
         self._is_real, self._is_cut = not (at.filler or builds), at.size != at.batch_size
+        self.has_cut |= self._is_cut
         is_watched = self.run is not None and self._is_real and (self._is_cut or self.world.size > 1)
         outside: dict[str, bool] = {}
         # Where no probe can tell `x[:4]` from all rows, the slice is looked for in the first batch.

@@ -389,6 +389,9 @@ class LightningTrainer(Trainer):
             return session
 
         owners = [module] if datamodule is None else [datamodule, module]
+        kept = {}
+        if stage == "fit" and self._hooks.step:  # a run that goes on keeps its sums, even if `setup` makes them anew
+            kept = attributes.ChangedAttributes(module, self._hooks.saved["attributes"]).state_dict()
         with attached(), self._keeping_trained_layers():
             for owner in owners:
                 if overrides(owner, "prepare_data"):
@@ -400,6 +403,7 @@ class LightningTrainer(Trainer):
             for owner in owners:
                 owner.setup(stage=stage)
             module.configure_model()
+        attributes.load(module, kept, _device_of(module))
         if stage != "fit" and not self._has_trained:
             self._build(None)
         yield call, attached
@@ -427,9 +431,12 @@ class LightningTrainer(Trainer):
             yield
         finally:
             if hooks.calls != calls:
-                device = next((each.device for each in module.parameters()), torch.device("cpu"))
-                attributes.load(module, hooks.saved["attributes"], device)
+                attributes.load(module, hooks.saved["attributes"], _device_of(module))
                 session = self._session(call)
                 session.stage = "finished"
                 for each in attributes.lightning_modules(module).values():
                     vars(each).update(session.cast_dtype(), **{"_trainer": Finished(session)} if hooks.step else {})
+
+
+def _device_of(module: Any) -> torch.device:
+    return next((each.device for each in module.parameters()), torch.device("cpu"))
